@@ -1,0 +1,37 @@
+"""Train deep-learning models as a graph of keyed ops, on PyTorch or TensorFlow."""
+
+from typing import TYPE_CHECKING
+
+from fe._core.imports import lazy_names
+
+if TYPE_CHECKING:
+    from fe._core.errors import DataError, GraphError, NonFiniteError
+    from fe.estimator import Estimator, enable_deterministic
+    from fe.network import Network, build
+    from fe.pipeline import Pipeline
+
+__version__ = "0.1.0"
+__all__ = [
+    "DataError",
+    "Estimator",
+    "GraphError",
+    "Network",
+    "NonFiniteError",
+    "Pipeline",
+    "build",
+    "enable_deterministic",
+]
+
+__getattr__ = lazy_names(
+    __name__,
+    {
+        "_core.errors": ["DataError", "GraphError", "NonFiniteError"],
+        "estimator": ["Estimator", "enable_deterministic"],
+        "network": ["Network", "build"],
+        "pipeline": ["Pipeline"],
+    },
+)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""Keys, modes, errors and seeds: what every other package builds on."""

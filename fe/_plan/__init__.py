@@ -1,0 +1,1 @@
+"""Resolve ops to the immutable, checked plan of one phase."""

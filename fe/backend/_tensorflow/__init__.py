@@ -1,0 +1,1 @@
+"""TensorFlow and Keras 3 behind the backend protocols."""

@@ -1,0 +1,94 @@
+"""An op at its place in a plan."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fe._core.modes import Phase
+from fe._core.part import made_at
+from fe.schedule.schedule import current_values
+
+
+@dataclass(frozen=True)
+class Node:
+    """An op that is active in some phase. Two phases that resolve to equal nodes can share their compiled step.
+
+    Attributes:
+        op: The user's op, which is never changed.
+        place: Where it stands, such as "network op 2" or, inside a control op, "network op 2.1".
+        body: The active ops inside it, if it is a control op.
+    """
+
+    op: Any
+    place: str
+    body: tuple["Node", ...] = ()
+
+    @property
+    def label(self) -> str:
+        """The op's class and place, for messages."""
+        return f"{type(self.op).__name__} ({self.place})"
+
+    def blame(self, error: BaseException, phase: Phase, detail: str = "") -> None:
+        """Add this op, the phase and the op's line to `error`, unless an op inside it already has."""
+        if not any(note.startswith("Raised by ") for note in getattr(error, "__notes__", ())):
+            error.add_note(f"Raised by {self.label} in {phase}{detail}.\n{made_at(self.op)}")
+
+
+def resolve(items: Iterable[Any], phase: Phase, prefix: str) -> tuple[Node, ...]:
+    """The nodes of the ops and schedulers in `items` that are active in `phase`, numbered from 1 after `prefix`."""
+    nodes = []
+    for number, item in enumerate(items, 1):
+        ops = current_values([item], phase.epoch)
+        for inner_number, op in enumerate(ops, 1):
+            if op._is_active(phase):
+                place = f"{prefix}{number}" + (f".{inner_number}" if len(ops) > 1 else "")
+                body = resolve(op._inner(), phase, f"{place}.")
+                if body or not op._inner():
+                    nodes.append(Node(op, place, body))
+    return tuple(nodes)
+
+
+def flatten(nodes: Sequence[Node]) -> Iterator[Node]:
+    """`nodes` and all the nodes inside them, outermost first."""
+    for node in nodes:
+        yield node
+        yield from flatten(node.body)
+
+
+def reads(nodes: Sequence[Node]) -> list[str]:
+    """The keys that `nodes` take from outside: those read before they are sure to be written, in first-use order."""
+    return list(_trace_keys(nodes, set())[0])
+
+
+def writes(nodes: Sequence[Node]) -> list[str]:
+    """Every key that `nodes` may write, in order."""
+    return list(dict.fromkeys(key for node in flatten(nodes) if not node.body for key in node.op.outputs))
+
+
+def sure_writes(nodes: Sequence[Node]) -> set[str]:
+    """The keys that `nodes` write whichever way their control ops go."""
+    return _trace_keys(nodes, set())[1]
+
+
+def _trace_keys(nodes: Sequence[Node], written: set[str]) -> tuple[dict[str, None], set[str]]:
+    needed: dict[str, None] = {}
+    written = set(written)
+
+    def need(keys: Iterable[str], have: set[str]) -> None:
+        needed.update(dict.fromkeys(key for key in keys if key not in have))
+
+    for node in nodes:
+        if not node.body:
+            need(node.op.inputs, written)
+            written = (written | set(node.op.outputs)) - set(node.op._removes())
+            continue
+        shape = node.op._control_flow()
+        need(shape.reads_before, written)
+        ends = [written] if shape.may_skip else []
+        for branch in [[inner] for inner in node.body] if shape.picks_one else [node.body]:
+            inner_needs, end = _trace_keys(branch, written)
+            need(inner_needs, written)
+            need(shape.reads_after, end)
+            ends.append(end)
+        written = set.intersection(*ends)
+    return needed, written

@@ -1,0 +1,94 @@
+"""The base of all ops, and how their inputs and outputs travel."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from fe._core.errors import GraphError
+from fe._core.keys import Keys
+from fe._core.part import Part
+from fe.schedule.schedule import all_values
+
+
+class ControlFlow(NamedTuple):
+    """What the key check must know of a control op."""
+
+    reads_before: Sequence[str] = ()
+    """The keys of a predicate that is asked before the body."""
+    reads_after: Sequence[str] = ()
+    """The keys of a predicate that is asked after it."""
+    loops: bool = False
+    """The body may run more than once."""
+    may_skip: bool = False
+    """The body may not run at all."""
+    picks_one: bool = False
+    """The inner ops are alternatives."""
+
+
+class Op(Part):
+    """Reads keys and writes keys.
+
+    Args:
+        inputs: A key, whose value `forward` gets bare, or a list of keys, whose values it gets as a list.
+        outputs: A key, for which `forward` returns a bare value, or a list of keys, for which it returns a list.
+        mode: The modes to run in: "train", "eval", "test", "infer", or negated, as in "!train". None means all.
+        ds_id: The data sets to run on, by name or negated. None means all.
+    """
+
+    def __init__(self, inputs: Keys = None, outputs: Keys = None, mode: Keys = None, ds_id: Keys = None) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        self.in_list = not isinstance(inputs, str | None)
+        self.out_list = not isinstance(outputs, str | None)
+
+    def _inner(self) -> Sequence[Any]:
+        """The ops, or schedulers of ops, that a control op holds."""
+        return ()
+
+    def _control_flow(self) -> ControlFlow:
+        """How a control op runs the ops that it holds."""
+        return ControlFlow()
+
+    def _removes(self) -> Sequence[str]:
+        """The keys that are gone after this op."""
+        return ()
+
+
+def walk(items: Sequence[Any]) -> list[Any]:
+    """Every op in a list of ops and schedulers, those inside control ops too, outermost first and once each."""
+    return all_values(found for op in all_values(items) for found in (op, *walk(op._inner())))
+
+
+def read_inputs(op: Op, data: Mapping[str, Any]) -> Any:
+    """What `op.forward` takes: a list of values, a bare one, or None."""
+    if op.in_list or len(op.inputs) > 1:
+        return [data[key] for key in op.inputs]
+    return data[op.inputs[0]] if op.inputs else None
+
+
+def name_outputs(op: Op, given: Any, result: Any) -> dict[str, Any]:
+    """What `op.forward` returned for the inputs `given`, by output key. Raises if the counts differ."""
+    keys = op.outputs
+    if not keys:
+        values = result if isinstance(result, list | tuple) else [result]
+        passed = given if isinstance(given, list) else [given]
+        if any(hasattr(value, "shape") and all(value is not item for item in passed) for value in values):
+            raise wrong_count(op, len(values))
+        return {}
+    if result is None:
+        raise wrong_count(op, 0)
+    if op.out_list or len(keys) > 1:
+        values = result if isinstance(result, list | tuple) else [result]
+        if len(values) != len(keys):
+            raise wrong_count(op, len(values))
+        return dict(zip(keys, values, strict=True))
+    if type(result) is tuple and len(result) > 1 and all(len(getattr(item, "shape", ())) for item in result):
+        raise wrong_count(op, len(result))
+    return {keys[0]: result}
+
+
+def wrong_count(op: Op, count: int) -> GraphError:
+    """The error for an op that returned `count` values."""
+    declared = len(op.outputs)
+    return GraphError(
+        f"{type(op).__name__} returned {count} value{'s' * (count != 1)}, but has {declared} "
+        f"output{'s' * (declared != 1)}: {op.outputs}. Give `outputs` one key for each value that it returns."
+    )

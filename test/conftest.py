@@ -1,0 +1,42 @@
+import os
+
+# Small models run faster on one thread, and test workers then do not compete for cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("MPLBACKEND", "agg")
+os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
+
+import ipaddress
+import socket
+
+import pytest
+from hypothesis import settings
+
+from fe._core.seeds import set_seed
+
+settings.register_profile("fe", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("fe")
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch, tmp_path_factory):
+    """No test inherits a seed, touches the user's data cache or looks up a host other than this one."""
+    set_seed(None)
+    monkeypatch.setenv("FE_DATA_DIR", str(tmp_path_factory.mktemp("data")))
+    look_up = socket.getaddrinfo
+
+    def loopback_only(host, *args, **kwargs):
+        try:
+            local = host in (None, "localhost") or ipaddress.ip_address(host).is_loopback
+        except ValueError:
+            local = False
+        if not local:
+            raise socket.gaierror(socket.EAI_NONAME, f"the tests reach only loopback, not {host}")
+        return look_up(host, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+
+
+@pytest.fixture(params=["torch", "tf"])
+def framework(request):
+    return request.param
