@@ -1,0 +1,25 @@
+"""Check the image shape that an architecture is built for."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from fe._core.errors import check_count
+
+
+def image_shape(
+    argument: str, shape: Any, *, channels_first: bool, minimum: int, multiple: int = 1, any_size: bool = False
+) -> tuple[Any, ...]:
+    """`shape` as a tuple, once its sides are known to fit. With `any_size`, a side may be None."""
+    layout = "(channels, height, width) on torch" if channels_first else "(height, width, channels) on TensorFlow"
+    sizes = tuple(shape) if isinstance(shape, Iterable) else ()
+    if len(sizes) != 3:
+        raise ValueError(f"{argument} is {layout}, without the batch size, but got {shape!r}.")
+    channels, *sides = sizes if channels_first else reversed(sizes)
+    check_count(f"The number of channels in {argument}", channels)
+    for side in sides:
+        if side is None and any_size:
+            continue
+        if check_count(f"Each side in {argument}", side) < minimum or side % multiple:
+            rule = f"multiples of {multiple}" if multiple > 1 else f"at least {minimum}"
+            raise ValueError(f"{argument} is {layout}, and the height and width must be {rule}, but got {shape!r}.")
+    return tuple(None if size is None else int(size) for size in sizes)

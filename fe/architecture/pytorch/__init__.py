@@ -1,0 +1,9 @@
+"""Ready-made torch models. Images are (channels, height, width)."""
+
+from fe._core.imports import require
+
+require("torch", "torch", __name__)
+
+from fe.architecture.pytorch.lenet import LeNet  # noqa: E402
+
+__all__ = ["LeNet"]

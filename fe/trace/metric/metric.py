@@ -1,0 +1,130 @@
+"""The base class of metrics."""
+
+import copy
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from fe._core.data import Data
+from fe._core.errors import DataError
+from fe._core.keys import Keys, base_key, ds_key, to_list
+from fe._core.modes import selects
+from fe._core.nest import map_leaves
+from fe._core.part import made_at
+from fe.trace.trace import Trace
+
+State = dict[str, Any]
+
+
+class Metric(Trace):
+    """A score for a whole epoch, kept as a state that merges across batches, data sets and workers.
+
+    A subclass defines `measure` and `result`, and `merge` unless its state simply adds up. A state is a dict of
+    numbers, NumPy arrays and lists of those. The result for all data is logged as `key`, and that for each named data
+    set as `key|ds_id`.
+
+    Args:
+        inputs: The keys that `measure` reads.
+        outputs: The keys to log.
+        mode: The modes to run in.
+        ds_id: The data sets to score. None means all.
+        per_ds: Whether to also log a result for each named data set.
+
+    Attributes:
+        higher_is_better: Which way the score improves, for traces such as BestModelSaver. None if neither.
+    """
+
+    higher_is_better: bool | None = None
+
+    def __init__(
+        self, inputs: Keys, outputs: Keys, mode: Keys = ("eval", "test"), ds_id: Keys = None, per_ds: bool = True
+    ) -> None:
+        super().__init__(inputs=inputs, outputs=outputs, mode=mode, ds_id=ds_id)
+        if not self.outputs:
+            raise ValueError(f"{type(self).__name__} needs a name to log its result under, but got {outputs!r}.")
+        self.per_ds = per_ds
+        self._states: dict[str, State] = {}
+
+    def measure(self, data: Data) -> State:
+        """The state of one batch. It is kept, so it must not share memory with the batch."""
+        raise NotImplementedError(f"{type(self).__name__} must define measure(self, data).")
+
+    def merge(self, total: State, part: State) -> State:
+        """The state of both together. Numbers and arrays add up, and lists join. It may change `total`."""
+        for name, value in part.items():
+            if isinstance(value, list):
+                total[name].extend(value)
+            elif np.shape(total[name]) == np.shape(value):
+                total[name] = total[name] + value
+            else:
+                raise DataError(
+                    f"{type(self).__name__} cannot add up batches of {self.inputs} that differ in their number of "
+                    f"classes or channels: {name!r} has shape {np.shape(total[name])}, then {np.shape(value)}. If the "
+                    f"data sets differ, give each its own metric, with ds_id and output_name.\n{made_at(self)}"
+                )
+        return total
+
+    def result(self, state: State) -> Any:
+        """The score of a state: a number or an array, or a dict of those by output key. It must not change `state`."""
+        raise NotImplementedError(f"{type(self).__name__} must define result(self, state).")
+
+    def on_epoch_begin(self, data: Data) -> None:
+        self._states = {}
+
+    def on_batch_end(self, data: Data) -> None:
+        self._add(current_ds_id(self), self.measure(data))
+
+    def on_epoch_end(self, data: Data) -> None:
+        if not self._states:
+            return
+        # Sorted, so that floats add up in the same order after a resume.
+        states = dict(sorted(self._states.items()))
+        first, *others = states.values()
+        whole = self._results(functools.reduce(self.merge, others, copy.deepcopy(first)) if others else first)
+        data.update(whole)
+        for ds_id in filter(None, states if self.per_ds else ()):
+            results = self._results(states[ds_id]) if others else whole
+            data.update({ds_key(key, ds_id): value for key, value in results.items()})
+
+    def get_outputs(self, ds_ids: str | Iterable[str] | None) -> list[str]:
+        return outputs_per_ds(self, ds_ids if self.per_ds else None, self.outputs)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"states": copy.deepcopy(self._states)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._states = {}
+        self.merge_state_dict(state)
+
+    def merge_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Add what another instance, with the same arguments, has seen of this epoch: pass its `state_dict()`."""
+        for ds_id, part in state["states"].items():
+            self._add(ds_id, copy.deepcopy(dict(part)))
+
+    def _higher_is_better(self, key: str) -> bool | None:
+        return self.higher_is_better if base_key(key) in self.outputs else None
+
+    def _add(self, ds_id: str, part: State) -> None:
+        part = map_leaves(_plain, part)
+        self._states[ds_id] = self.merge(self._states[ds_id], part) if ds_id in self._states else part
+
+    def _results(self, state: State) -> dict[str, Any]:
+        result = self.result(state)
+        return map_leaves(_plain, result if isinstance(result, Mapping) else {self.outputs[0]: result})
+
+
+def current_ds_id(trace: Trace) -> str:
+    """The data set whose batches `trace` is being given. Empty if it is unnamed, or outside a run."""
+    return getattr(getattr(trace, "system", None), "ds_id", None) or ""
+
+
+def outputs_per_ds(trace: Trace, ds_ids: str | Iterable[str] | None, keys: list[str]) -> list[str]:
+    """`keys`, then each of them for each of the named data sets that `trace` sees."""
+    named = sorted(ds_id for ds_id in to_list(ds_ids) if ds_id and selects(trace.ds_id, ds_id))
+    return [ds_key(key, ds_id) for ds_id in ["", *named] for key in keys]
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic | np.ndarray) and not value.ndim else value
