@@ -34,6 +34,9 @@ class NumpyOp(Op):
 class BatchedOp(NumpyOp):
     """A built-in op that is written for a stacked batch. One sample is a batch of one, so both give equal values."""
 
+    _per_sample = False
+    """Its results may differ in shape between samples, so `_apply` must get batches of one."""
+
     def __init__(self, inputs: Keys, outputs: Keys, mode: Keys = None, ds_id: Keys = None) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
         self.in_list = self.out_list = True
@@ -55,4 +58,4 @@ class BatchedOp(NumpyOp):
 
 def runs_on_batches(op: NumpyOp) -> bool:
     """Whether `op` can take a stacked batch in place of its samples. A subclass with its own `forward` cannot."""
-    return type(op).forward is BatchedOp.forward
+    return type(op).forward is BatchedOp.forward and not op._per_sample  # type: ignore[attr-defined]
