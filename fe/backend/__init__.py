@@ -1,0 +1,1 @@
+"""Tensor functions that work alike on torch tensors, TensorFlow tensors and NumPy arrays."""

@@ -1,0 +1,111 @@
+"""The math primitives on torch tensors."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from fe.backend._math import DTYPES, Generator, Math, Tensor
+from fe.backend._numpy import HostGenerator
+
+_DTYPES = {name: getattr(torch, name) for name in DTYPES}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_TINY = {dtype: torch.finfo(dtype).tiny for dtype in (torch.float32, torch.float64)}
+_REDUCTIONS = {"sum": torch.sum, "mean": torch.mean, "min": torch.amin, "max": torch.amax, "all": torch.all}
+
+_IGNORE_NOTHING = -(2**31)
+"""In place of torch's -100, so that a stray label raises rather than being left out of the loss."""
+
+
+class TorchMath(Math):
+    """torch tensors. Images have their channels on axis 1."""
+
+    channel_axis = 1
+
+    abs = staticmethod(torch.abs)
+    exp = staticmethod(torch.exp)
+    floor = staticmethod(torch.floor)
+    isfinite = staticmethod(torch.isfinite)
+    log = staticmethod(torch.log)
+    round = staticmethod(torch.round)
+    sigmoid = staticmethod(torch.sigmoid)
+    sign = staticmethod(torch.sign)
+    sqrt = staticmethod(torch.sqrt)
+    stop_gradient = staticmethod(torch.detach)
+    zeros_like = staticmethod(torch.zeros_like)
+    ones_like = staticmethod(torch.ones_like)
+    matmul = staticmethod(torch.matmul)
+    maximum = staticmethod(torch.maximum)
+    minimum = staticmethod(torch.minimum)
+    where = staticmethod(torch.where)
+    reshape = staticmethod(torch.reshape)
+    permute = staticmethod(torch.permute)
+    expand_dims = staticmethod(torch.unsqueeze)
+    squeeze = staticmethod(torch.squeeze)
+    flip = staticmethod(torch.flip)
+    roll = staticmethod(torch.roll)
+    concat = staticmethod(torch.cat)
+    argmax = staticmethod(torch.argmax)
+    log_softmax = staticmethod(torch.log_softmax)
+
+    def sort(self, x: Tensor) -> Tensor:
+        return torch.sort(x).values
+
+    def convert(self, value: Any, dtype: str | None = None, like: Tensor = None) -> Tensor:
+        native = _DTYPES[dtype] if dtype else None
+        if isinstance(value, torch.Tensor):
+            return value if native is None or value.dtype is native else value.to(native)
+        device = None if like is None else like.device
+        if isinstance(value, bool | int | float) and native and native.is_floating_point:
+            return torch.full((), value, dtype=native, device=device)  # Filled on the device: no copy to wait for.
+        if isinstance(value, np.ndarray):
+            # torch takes no negative strides, foreign byte order or read-only memory.
+            value = np.require(value, value.dtype.newbyteorder("="), "W")
+            value = value.copy() if min(value.strides, default=0) < 0 else value
+        return torch.as_tensor(value, device=device, dtype=native)
+
+    def dtype(self, x: Tensor) -> str:
+        return _NAMES.get(x.dtype) or str(x.dtype).removeprefix("torch.")
+
+    def to_device(self, x: Tensor, like: Tensor) -> Tensor:
+        return x.to(like.device)
+
+    def arange(self, size: Any, like: Tensor) -> Tensor:
+        return torch.arange(size, device=like.device)
+
+    def reduce(self, kind: str, x: Tensor, axis: tuple[int, ...] | None = None, keepdims: bool = False) -> Tensor:
+        if axis is None and not keepdims:
+            return _REDUCTIONS[kind](x)
+        axis = tuple(range(x.ndim)) if axis is None else axis
+        return _REDUCTIONS[kind](x, axis, keepdims) if axis else x
+
+    def take(self, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+        axis %= x.ndim
+        taken = x.index_select(axis, indices.reshape(-1).to(x.device))
+        return taken.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+    def take_from_rows(self, x: Tensor, indices: Tensor) -> Tensor:
+        return x[self.arange(len(x), x).reshape(-1, *[1] * (indices.ndim - 1)), indices]
+
+    def random_like(self, kind: str, x: Tensor, dtype: str) -> Tensor:
+        return (torch.rand if kind == "uniform" else torch.randn)(x.shape, dtype=_DTYPES[dtype], device=x.device)
+
+    def generator(self, seed: int) -> Generator:
+        return HostGenerator(seed, torch.from_numpy)
+
+    def sparse_entropy(self, y_pred: Tensor, indices: Tensor, axis: int, from_logits: bool, mean: bool) -> Tensor:
+        log_probabilities = self.log_probabilities(y_pred, axis, from_logits)
+        if axis != 1:
+            log_probabilities = log_probabilities.movedim(axis, 1)
+        reduction = "mean" if mean else "none"
+        return functional.nll_loss(log_probabilities, indices, ignore_index=_IGNORE_NOTHING, reduction=reduction)
+
+    def sigmoid_entropy(self, logits: Tensor, y_true: Tensor) -> Tensor:
+        return functional.binary_cross_entropy_with_logits(logits, y_true, reduction="none")
+
+    def safe_log(self, x: Tensor) -> Tensor:
+        return x.clamp_min(_TINY[x.dtype]).log()
+
+
+MATH = TorchMath()

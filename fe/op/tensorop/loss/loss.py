@@ -1,0 +1,86 @@
+"""The base classes of losses."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fe._core.keys import Keys, parse_keys
+from fe.backend._align import weigh
+from fe.backend._entropy import check_probabilities
+from fe.backend._math import Math, Tensor, math_of
+from fe.op.tensorop.tensorop import TensorOp
+
+
+class LossOp(TensorOp):
+    """The base class of losses. Subclass it and define `forward`.
+
+    Args:
+        inputs: The keys of the prediction and of the truth, in that order.
+        outputs: The key of the loss.
+        mode: The modes to run in.
+        ds_id: The data sets to run on.
+        average_loss: Whether `forward` should return one number, rather than a loss for each sample.
+    """
+
+    def __init__(
+        self,
+        inputs: Keys = None,
+        outputs: Keys = None,
+        mode: Keys = "!infer",
+        ds_id: Keys = None,
+        average_loss: bool = True,
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        self.average_loss = average_loss
+
+
+class PairLoss(LossOp):
+    """A built-in loss of a prediction and a truth. The key `sample_weight`, if any, is its third input."""
+
+    def __init__(
+        self, inputs: Keys, outputs: Keys, mode: Keys, ds_id: Keys, average_loss: bool, sample_weight: str | None
+    ) -> None:
+        name, keys = type(self).__name__, parse_keys(inputs, "inputs")
+        if len(keys) != 2:
+            raise ValueError(
+                f"{name} takes two inputs, the prediction and then the truth, such as ('y_pred', 'y'), but got {keys}. "
+                "A key of weights goes in sample_weight."
+            )
+        if not isinstance(sample_weight, str | None):
+            raise TypeError(f"sample_weight is the key that holds the weights, such as 'w', but got {sample_weight!r}.")
+        super().__init__(keys + parse_keys(sample_weight, "sample_weight"), outputs, mode, ds_id, average_loss)
+        if len(self.outputs) != 1:
+            raise ValueError(f"{name} writes one key, the loss, but outputs is {self.outputs}.")
+
+    def forward(self, data: Any, state: Mapping[str, Any]) -> Tensor:
+        math = math_of(*data)
+        y_pred = math.convert(data[0])
+        y_true = math.convert(data[1], like=y_pred)
+        if state.get("warmup"):
+            self._check(math, y_pred, y_true)
+        return self._loss(math, y_pred, y_true, data[2] if len(data) > 2 else None)
+
+    def _check(self, math: Math, y_pred: Tensor, y_true: Tensor) -> None:
+        """Look at the values of a warm-up batch, and raise if they are not what this loss is for."""
+
+    def _loss(self, math: Math, y_pred: Tensor, y_true: Tensor, weights: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
+    def _reduce(self, math: Math, losses: Tensor, weights: Tensor | None, axes: tuple[int, ...]) -> Tensor:
+        """The weighted mean of `losses`: over everything if `average_loss`, else over `axes`."""
+        if weights is not None:
+            losses = weigh(math, losses, weights)
+        return math.reduce("mean", losses, None if self.average_loss else axes)
+
+    def _check_not_logits(self, y_pred: Tensor) -> None:
+        check_probabilities(
+            y_pred,
+            f"{type(self).__name__} reads {self.inputs[0]!r} as probabilities, so it",
+            "If the model returns logits, pass from_logits=True. Otherwise check that inputs is (prediction, truth).",
+        )
+
+    def _check_targets(self, y_true: Tensor) -> None:
+        check_probabilities(
+            y_true,
+            f"The truth {self.inputs[1]!r}",
+            "Scale masks and targets to that range. Class indices need a prediction with one output for each class.",
+        )
