@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 
 from fe._core.errors import check_choice, warn
-from fe.op.numpyop.multivariate._geometry import Border
+from fe.op.numpyop.multivariate._geometry import Border, Sampling
 
 Range = float | tuple[float, float]
 Fill = float | tuple[float, ...] | list[float] | None
@@ -60,6 +60,12 @@ def parse_border(**arguments: Any) -> Border:
         if fill.any() and flag != cv2.BORDER_CONSTANT:
             warn(f"{name} has no effect with {mode_name}={mode!r}. Pass {mode_name}='constant' to fill with it.")
     return Border(flag, *fills.values())
+
+
+def parse_sampling(interpolation: int | str, border_mode: int | str, value: Fill, mask_value: Fill) -> Sampling:
+    """The four arguments that most warps take."""
+    border = parse_border(border_mode=border_mode, value=value, mask_value=mask_value)
+    return Sampling(border, parse_interpolation(interpolation))
 
 
 def is_number(value: Any) -> bool:

@@ -3,6 +3,7 @@
 Coordinates run along pixel edges: an image covers [0, width] by [0, height]. Batches are (N, H, W, C).
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -32,6 +33,13 @@ class Rect(NamedTuple):
     left: int
     height: int
     width: int
+
+    @classmethod
+    def between(cls, x_min: float, y_min: float, x_max: float, y_max: float, size: Size) -> "Rect":
+        """The pixels of an image that a box touches, or else the one nearest to the box."""
+        top, left = min(max(int(y_min), 0), size.height - 1), min(max(int(x_min), 0), size.width - 1)
+        bottom, right = min(math.ceil(y_max), size.height), min(math.ceil(x_max), size.width)
+        return cls(top, left, max(bottom - top, 1), max(right - left, 1))
 
     def of(self, pixels: np.ndarray) -> np.ndarray:
         """This block of an image or a batch, as a view."""
@@ -83,9 +91,10 @@ class Window(Geometry):
     size: Size
 
     @classmethod
-    def at(cls, rect: Rect) -> "Window":
-        """The same block of every sample."""
-        return cls([rect.top], [rect.left], Size(rect.height, rect.width))
+    def between(cls, x_min: float, y_min: float, x_max: float, y_max: float, size: Size) -> "Window":
+        """`Rect.between` of every sample."""
+        top, left, height, width = Rect.between(x_min, y_min, x_max, y_max, size)
+        return cls([top], [left], Size(height, width))
 
     def move(self, batch: np.ndarray, is_mask: bool) -> np.ndarray:
         if len(self.top) == 1:
