@@ -23,6 +23,12 @@ class Node:
     place: str
     body: tuple["Node", ...] = ()
 
+    def __eq__(self, other: object) -> bool:  # By the op's identity, since a user's op may define equality.
+        return isinstance(other, Node) and other.op is self.op and (other.place, other.body) == (self.place, self.body)
+
+    def __hash__(self) -> int:
+        return hash((id(self.op), self.place))
+
     @property
     def label(self) -> str:
         """The op's class and place, for messages."""

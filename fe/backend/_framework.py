@@ -1,0 +1,202 @@
+"""The protocol for running a step on a framework: tensors in and out, gradients, control flow and compilation."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from fe._core.seeds import get_seed
+
+if TYPE_CHECKING:
+    from fe.backend._handle import ModelHandle
+
+Tensor = Any
+Values = dict[str, Any]
+
+
+class Slot(Protocol):
+    """A number or tensor that steps read and replace, and that lasts between them."""
+
+    def get(self) -> Any: ...
+
+    def set(self, value: Any) -> None: ...
+
+
+Invoke = Callable[..., Any]
+"""`invoke(fn, *args)` calls a function that may hold a user's code."""
+
+
+def invoke_directly(fn: Callable[..., Any], *args: Any) -> Any:
+    """The `Invoke` of a step that needs no translation of Python's control flow."""
+    return fn(*args)
+
+
+class Program:
+    """A step as a framework runs it. This one runs eagerly."""
+
+    def __init__(self, step: Callable[[Values, Invoke], Values]) -> None:
+        self._step = step
+
+    def __call__(self, inputs: Values) -> Values:
+        return self._step(inputs, invoke_directly)
+
+    def prepare(self, inputs: Values) -> None:
+        """Do whatever the first call on such inputs would do beforehand, without running the step."""
+
+
+class Framework(ABC):
+    """What a Network needs of PyTorch or TensorFlow. A condition is a Python bool or a boolean scalar tensor."""
+
+    name: str
+    device: Any
+    """Where tensors and models go: the first GPU if there is one."""
+    num_gpus: int
+
+    _seeded_with: int | None = None
+
+    # Seeds
+
+    def follow_seed(self, again: bool = False) -> bool:
+        """Apply the run's seed, unless that was done before. Returns whether it did anything."""
+        seed = get_seed()
+        if seed is None or (seed == self._seeded_with and not again):
+            return False
+        self._seeded_with = seed
+        self._seed(seed)
+        return True
+
+    @abstractmethod
+    def _seed(self, seed: int) -> None:
+        """Seed the framework's generators and ask for deterministic kernels."""
+
+    @abstractmethod
+    def rng_state(self) -> dict[str, np.ndarray]:
+        """The state of the framework's global generators."""
+
+    @abstractmethod
+    def set_rng_state(self, state: Mapping[str, np.ndarray]) -> None:
+        """Go back to what `rng_state` returned."""
+
+    # Models and tensors
+
+    @abstractmethod
+    def is_model(self, value: Any) -> bool: ...
+
+    @abstractmethod
+    def handle(self, model: Any) -> "ModelHandle": ...
+
+    def building(self, precision: str | None) -> AbstractContextManager[Any]:
+        """The context in which to construct a model that computes in `precision`."""
+        return nullcontext()
+
+    @abstractmethod
+    def is_tensor(self, value: Any) -> bool: ...
+
+    @abstractmethod
+    def to_tensor(self, array: Any) -> Tensor:
+        """A NumPy array or one of this framework's tensors, on the device. Text stays as it is if it must."""
+
+    @abstractmethod
+    def to_host(self, value: Any) -> Tensor:
+        """Like `to_tensor`, but somewhere that `.numpy()` works."""
+
+    @abstractmethod
+    def to_numpy(self, tensor: Tensor) -> np.ndarray: ...
+
+    @abstractmethod
+    def describe(self, tensor: Tensor) -> tuple[tuple[int | None, ...], str]:
+        """The shape and the name of the dtype."""
+
+    @abstractmethod
+    def ones(self, shape: Sequence[int], dtype: str) -> Tensor: ...
+
+    # Gradients
+
+    @abstractmethod
+    def recording(self, enabled: bool, overwritten: Sequence["ModelHandle"] = ()) -> AbstractContextManager[Any]:
+        """A gradient scope, which yields its tape, if any.
+
+        Gradients taken in it are those at the weights of the forward pass, even after the `overwritten` models change.
+        """
+
+    @abstractmethod
+    def paused(self, tape: Any) -> AbstractContextManager[Any]:
+        """Record nothing during a part of a gradient scope."""
+
+    @abstractmethod
+    def detach(self, value: Any) -> Any:
+        """A tensor cut off from its gradient. Anything else is returned as it is."""
+
+    @abstractmethod
+    def watch(self, tensor: Tensor, tape: Any) -> Tensor:
+        """`tensor`, such that gradients can be taken with respect to it."""
+
+    @abstractmethod
+    def gradients(
+        self, target: Tensor, sources: Sequence[Tensor], tape: Any, retain: bool, higher_order: bool = False
+    ) -> list[Tensor | None]:
+        """The gradient of the sum of `target` for each source. None where it does not depend on that source."""
+
+    # Control flow, here as eager execution needs it
+
+    def while_loop(
+        self, condition: Callable[[Values], Any], body: Callable[[Values], Values], values: Values, limit: int | None
+    ) -> Values:
+        """Replace `values` with `body(values)` while `condition(values)` holds, `limit` times at most."""
+        passes = 0
+        while (limit is None or passes < limit) and condition(values):
+            values = body(values)
+            passes += 1
+        return values
+
+    def switch(self, index: Any, branches: Sequence[Callable[[], Values]]) -> Values:
+        """Run the branch at `index`. All branches give the same keys."""
+        return branches[int(index)]()
+
+    def when(self, condition: Any, action: Callable[[], None]) -> None:
+        """Run `action` if `condition` holds."""
+        if condition:
+            action()
+
+    def compile(self, step: Callable[[Values, Invoke], Values], eager: bool) -> Program:
+        """`step`, made ready to be called many times."""
+        return Program(step)
+
+    # The arithmetic of an update. Lists of gradients hold no None.
+
+    @abstractmethod
+    def slot(self, value: Any) -> Slot:
+        """A slot that starts at a Python int or float, or at a tensor."""
+
+    @abstractmethod
+    def where(self, condition: Any, yes: Any, no: Any) -> Any:
+        """One of two values, chosen without waiting for the device."""
+
+    @abstractmethod
+    def mean(self, tensor: Tensor) -> Tensor:
+        """The mean of all elements, in float32 or wider."""
+
+    @abstractmethod
+    def all_finite(self, tensors: Sequence[Tensor]) -> Any:
+        """The condition that no element is NaN or infinite."""
+
+    @abstractmethod
+    def zeros_like(self, tensor: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def dense(self, gradient: Tensor) -> Tensor:
+        """A gradient that may be sparse, as an ordinary tensor."""
+
+    @abstractmethod
+    def scaled(self, tensors: Sequence[Tensor], factor: Any) -> list[Tensor]:
+        """Each tensor times one scalar."""
+
+    @abstractmethod
+    def global_norm(self, tensors: Sequence[Tensor]) -> Tensor:
+        """The L2 norm of all the tensors' elements together."""
+
+    @abstractmethod
+    def clamped(self, tensors: Sequence[Tensor], bound: float) -> list[Tensor]:
+        """Each tensor with its elements held within plus and minus `bound`."""

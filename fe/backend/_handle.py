@@ -1,0 +1,220 @@
+"""The protocol for working with a model, and the state that fe keeps beside each one."""
+
+import inspect
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fe._core.errors import did_you_mean
+from fe.backend._framework import Framework, Slot, Tensor
+from fe.schedule.schedule import all_values, current_value
+
+OPTIMIZERS = ("adadelta", "adagrad", "adam", "adamax", "rmsprop", "sgd")
+
+
+@dataclass
+class ModelRecord:
+    """What fe knows of a model that is not one of the model's attributes."""
+
+    updates: Slot
+    """How many times an optimizer has changed the weights."""
+    model_fn: Callable[[], Any] | None = None
+    optimizer_fn: Any = None
+    position: int = 0
+    """Which of the models that `model_fn` returns this one is."""
+    precision: str | None = None
+    """Under mixed precision, "float16" or "bfloat16"."""
+    scaler: Any = None
+    """The LossScaler, under float16."""
+    held: list[Any] = field(default_factory=list)
+    """Weak references to the layers whose batch-norm statistics must not move."""
+    called: bool = False
+    revision: int = 0
+    """Goes up with each change that a compiled step would miss."""
+
+
+_records: "weakref.WeakKeyDictionary[Any, ModelRecord]" = weakref.WeakKeyDictionary()
+
+
+class ModelHandle(ABC):
+    """A framework-neutral view of a native model. It caches the model's structure, so make one per epoch."""
+
+    suffix: str
+    """How the name of a weights file ends."""
+
+    def __init__(self, model: Any, framework: Framework) -> None:
+        self.model = model
+        self.framework = framework
+        if model not in _records:
+            _records[model] = ModelRecord(updates=framework.slot(0))
+        self.record = _records[model]
+
+    @property
+    def name(self) -> str:
+        return getattr(self.model, "model_name", type(self.model).__name__)
+
+    def attach(self, **attributes: Any) -> None:
+        """Set attributes on the model without the framework taking them for parts of it."""
+        for name, value in attributes.items():
+            object.__setattr__(self.model, name, value)
+
+    # Optimizers
+
+    @property
+    def optimizer(self) -> Any:
+        """The optimizer of the current epoch."""
+        optimizer = getattr(self.model, "current_optimizer", None)
+        if optimizer is None:
+            raise ValueError(
+                f"Model {self.name!r} has no optimizer here. Give fe.build an optimizer_fn, such as 'adam'; "
+                "if that is a scheduler, it needs a value for every epoch in which the model is trained."
+            )
+        return optimizer
+
+    def optimizers(self) -> list[Any]:
+        """The optimizers of all epochs."""
+        return all_values([getattr(self.model, "optimizer", None)])
+
+    def select_optimizer(self, epoch: int) -> None:
+        """Point `current_optimizer` at the one for `epoch`."""
+        self.attach(current_optimizer=current_value(getattr(self.model, "optimizer", None), epoch))
+
+    @abstractmethod
+    def make_optimizer(self, optimizer_fn: Any) -> Any:
+        """An optimizer from one of `OPTIMIZERS` or from the user's function."""
+
+    @abstractmethod
+    def prepare_optimizer(self) -> None:
+        """Create, outside any compiled step, whatever the current optimizer cannot create inside one."""
+
+    @abstractmethod
+    def get_lr(self) -> float: ...
+
+    @abstractmethod
+    def set_lr(self, lr: float, weight_decay: float | None = None) -> None: ...
+
+    @abstractmethod
+    def apply(self, variables: Sequence[Tensor], gradients: Sequence[Tensor], condition: Any = True) -> None:
+        """Take one optimizer step, if `condition` holds."""
+
+    # The forward pass
+
+    @property
+    @abstractmethod
+    def built(self) -> bool:
+        """Whether the weights exist. Some models create them in their first call."""
+
+    @abstractmethod
+    def to_device(self) -> None: ...
+
+    @abstractmethod
+    def float_type(self) -> str:
+        """The dtype of the weights."""
+
+    @abstractmethod
+    def call(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool, taps: Sequence[Any] = (), tape: Any = None
+    ) -> tuple[Any, list[Any]]:
+        """The model's output, and that of each layer in `taps`. Under mixed precision, outputs come back as float32."""
+
+    @abstractmethod
+    def check_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Call the model once without training it, which builds it, and refuse one that could not be trained whole."""
+
+    @abstractmethod
+    def _parameters(self) -> Sequence[inspect.Parameter]:
+        """The parameters through which the model takes data."""
+
+    @abstractmethod
+    def explain(self, inputs: Mapping[str, Any]) -> str | None:
+        """After a call failed on `inputs`, which are named by key: a well-known cause and its fix, if one fits."""
+
+    def penalties(self) -> list[Tensor]:
+        """The losses that the model itself adds, such as regularizers."""
+        return []
+
+    def arrange(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """The positional arguments for several inputs: one each if the model takes that many, else one list."""
+        if len(inputs) < 2:
+            return inputs
+        kinds = [parameter.kind for parameter in self._parameters()]
+        positional = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
+        return inputs if positional > 1 or inspect.Parameter.VAR_POSITIONAL in kinds else [list(inputs)]
+
+    # Layers and weights
+
+    @abstractmethod
+    def layers(self) -> dict[str, Any]:
+        """All layers by name, nested ones too."""
+
+    @abstractmethod
+    def _children(self) -> list[Any]:
+        """The top-level layers, in order."""
+
+    def find_layer(self, layer: Any) -> Any:
+        """The layer given by its name, by its index among the top-level layers, or itself."""
+        layers = self.layers()
+        if isinstance(layer, str):
+            if layer in layers:
+                return layers[layer]
+            raise ValueError(
+                f"Model {self.name!r} has no layer {layer!r}.{did_you_mean(layer, layers)} It has: {', '.join(layers)}."
+            )
+        if isinstance(layer, int):
+            children = self._children()
+            if -len(children) <= layer < len(children):
+                return children[layer]
+            raise ValueError(f"Model {self.name!r} has {len(children)} layers, so there is none at index {layer}.")
+        if any(layer is known for known in (self.model, *layers.values())):
+            return layer
+        raise ValueError(f"{layer!r} is not a layer of model {self.name!r}. Give a layer of it, a name or an index.")
+
+    @abstractmethod
+    def freeze(self, layers: Sequence[Any]) -> Callable[[], None]:
+        """Hold the weights and batch-norm statistics of `layers`. Returns the function that lets them go again."""
+
+    @abstractmethod
+    def weights(self) -> dict[str, Tensor]:
+        """The floating-point weights, frozen ones too, under names such as "fc1/bias" or, on Keras, "dense/bias_0"."""
+
+    @abstractmethod
+    def trainable(self) -> list[Tensor]:
+        """The weights that an update changes."""
+
+    @abstractmethod
+    def statistics(self) -> list[Tensor]:
+        """The running statistics of normalization layers, which a forward pass changes."""
+
+    @abstractmethod
+    def variables(self) -> dict[str, Tensor]:
+        """All that the model holds, under names that are the same in any process: weights, buffers and seed state."""
+
+    @abstractmethod
+    def read(self, variables: Sequence[Tensor]) -> list[Tensor]:
+        """Copies of the values of `variables`, on their device."""
+
+    @abstractmethod
+    def assign(self, variables: Sequence[Tensor], values: Sequence[Any]) -> None:
+        """Overwrite `variables` with tensors or NumPy arrays."""
+
+    def snapshot(self) -> Callable[[], None]:
+        """A function that puts the model back as it is now."""
+        variables = list(self.variables().values())
+        values = self.read(variables)
+        return lambda: self.assign(variables, values)
+
+    @abstractmethod
+    def fingerprint(self) -> tuple[Any, ...]:
+        """What a compiled step takes for granted about the model. It is compiled again when this changes."""
+
+    # Files
+
+    @abstractmethod
+    def save(self, stem: Path, optimizer: bool, architecture: bool) -> list[Path]:
+        """Write the weights to `stem` plus `suffix`, and the other parts beside them. The weights' path comes first."""
+
+    @abstractmethod
+    def load(self, path: Path, optimizer: bool) -> None: ...

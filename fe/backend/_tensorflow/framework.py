@@ -1,0 +1,183 @@
+"""Running a step on TensorFlow."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras.src.random.seed_generator import global_seed_generator
+
+from fe._core.seeds import host_rng_kept
+from fe.backend._framework import Framework, Invoke, Program, Tensor, Values
+from fe.backend._handle import ModelHandle
+from fe.backend._tensorflow import control
+from fe.backend._tensorflow.handle import KerasHandle, compute_in
+from fe.backend._tensorflow.program import GraphProgram
+
+
+class _Slot:
+    def __init__(self, value: Any) -> None:
+        with tf.init_scope():
+            # An int32 variable would live on the host, and a GPU step would wait for it.
+            self._variable = tf.Variable(value, trainable=False, dtype=tf.int64 if isinstance(value, int) else None)
+
+    def get(self) -> Any:
+        return self._variable.read_value()
+
+    def set(self, value: Any) -> None:
+        self._variable.assign(value)
+
+
+class TensorFlow(Framework):
+    name = "tf"
+
+    def __init__(self) -> None:
+        if keras.backend.backend() != "tensorflow":
+            raise RuntimeError(
+                f"fe runs Keras models on TensorFlow, but Keras is set to {keras.backend.backend()!r}. "
+                "Set KERAS_BACKEND=tensorflow before Keras is imported."
+            )
+        self.num_gpus = len(tf.config.get_visible_devices("GPU"))
+        self.device = "/GPU:0" if self.num_gpus else "/CPU:0"
+
+    def _seed(self, seed: int) -> None:
+        with host_rng_kept():
+            keras.utils.set_random_seed(seed % 2**32)
+            global_seed_generator().state.assign([seed % 2**31, 0])
+        if self.num_gpus:
+            tf.config.experimental.enable_op_determinism()
+
+    def rng_state(self) -> dict[str, np.ndarray]:
+        with host_rng_kept():  # The generator is made on first use, from `random`.
+            return {"keras": np.array(global_seed_generator().state.numpy())}
+
+    def set_rng_state(self, state: Mapping[str, np.ndarray]) -> None:
+        with host_rng_kept():
+            global_seed_generator().state.assign(state["keras"])
+
+    def is_model(self, value: Any) -> bool:
+        return isinstance(value, keras.Model)
+
+    def handle(self, model: Any) -> ModelHandle:
+        return KerasHandle(model, self)
+
+    def building(self, precision: str | None) -> AbstractContextManager[Any]:
+        return compute_in(precision)
+
+    def is_tensor(self, value: Any) -> bool:
+        return tf.is_tensor(value) or isinstance(value, keras.Variable)
+
+    def to_tensor(self, array: Any) -> Tensor:
+        if tf.is_tensor(array):
+            return array
+        values = np.asarray(array)
+        if values.dtype.kind == "O" and not all(isinstance(item, str | bytes) for item in values.flat):
+            return array
+        if values.dtype.kind in "mM":
+            return array
+        if values.dtype.kind == "T":
+            values = values.astype(object)
+        return tf.constant(values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("=")))
+
+    def to_host(self, value: Any) -> Tensor:
+        return self.to_tensor(value)
+
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        tensor = self.dense(tensor)
+        array = np.asarray(tensor.numpy())
+        return array.astype(np.float32) if array.dtype.kind == "V" else array
+
+    def describe(self, tensor: Tensor) -> tuple[tuple[int | None, ...], str]:
+        return tuple(tensor.shape) if tensor.shape != tf.TensorShape(None) else (), tf.as_dtype(tensor.dtype).name
+
+    def ones(self, shape: Sequence[int], dtype: str) -> Tensor:
+        return tf.fill(shape, "") if dtype == "string" else tf.ones(shape, dtype)
+
+    def recording(self, enabled: bool, overwritten: Sequence[ModelHandle] = ()) -> AbstractContextManager[Any]:
+        # A tape keeps the values that it read, so later updates cannot disturb it.
+        return tf.GradientTape(persistent=True) if enabled else nullcontext()
+
+    @contextmanager
+    def paused(self, tape: Any) -> Iterator[None]:
+        with tape.stop_recording() if tape is not None and tape._recording else nullcontext():
+            yield
+
+    def detach(self, value: Any) -> Any:
+        return tf.stop_gradient(value) if isinstance(value, tf.Tensor) and value.dtype.is_floating else value
+
+    def watch(self, tensor: Tensor, tape: Any) -> Tensor:
+        _need(tape).watch(tensor.value if isinstance(tensor, keras.Variable) else tensor)
+        return tensor
+
+    def gradients(
+        self, target: Tensor, sources: Sequence[Tensor], tape: Any, retain: bool, higher_order: bool = False
+    ) -> list[Tensor | None]:
+        sources = [source.value if isinstance(source, keras.Variable) else source for source in sources]
+        with nullcontext() if higher_order else self.paused(_need(tape)):
+            return list(_need(tape).gradient(target, sources))
+
+    def while_loop(
+        self, condition: Callable[[Values], Any], body: Callable[[Values], Values], values: Values, limit: int | None
+    ) -> Values:
+        if tf.executing_eagerly():
+            return super().while_loop(condition, body, values, limit)
+        return control.while_loop(condition, body, values, limit)
+
+    def switch(self, index: Any, branches: Sequence[Callable[[], Values]]) -> Values:
+        return super().switch(index, branches) if tf.executing_eagerly() else control.switch(index, branches)
+
+    def when(self, condition: Any, action: Callable[[], None]) -> None:
+        control.when(condition, action)
+
+    def compile(self, step: Callable[[Values, Invoke], Values], eager: bool) -> Program:
+        return Program(step) if eager else GraphProgram(step)
+
+    def slot(self, value: Any) -> _Slot:
+        return _Slot(value)
+
+    def where(self, condition: Any, yes: Any, no: Any) -> Any:
+        dtype = next((v.dtype for v in (yes, no) if tf.is_tensor(v)), tf.int64 if isinstance(yes, int) else tf.float32)
+        return tf.where(condition, tf.convert_to_tensor(yes, dtype), tf.convert_to_tensor(no, dtype))
+
+    def mean(self, tensor: Tensor) -> Tensor:
+        tensor = tf.convert_to_tensor(tensor)
+        if tensor.dtype not in (tf.float32, tf.float64):
+            tensor = tf.cast(tensor, tf.float32)
+        return tensor if tensor.shape.rank == 0 else tf.reduce_mean(tensor)
+
+    def all_finite(self, tensors: Sequence[Tensor]) -> Any:
+        return tf.reduce_all([tf.reduce_all(tf.math.is_finite(_elements(tensor))) for tensor in tensors])
+
+    def zeros_like(self, tensor: Tensor) -> Tensor:
+        return tf.zeros(tensor.shape, tensor.dtype)
+
+    def dense(self, gradient: Tensor) -> Tensor:
+        return tf.convert_to_tensor(gradient) if isinstance(gradient, tf.IndexedSlices) else gradient
+
+    def scaled(self, tensors: Sequence[Tensor], factor: Any) -> list[Tensor]:
+        return [tf.math.scalar_mul(tf.cast(factor, tensor.dtype), tensor) for tensor in tensors]
+
+    def global_norm(self, tensors: Sequence[Tensor]) -> Tensor:
+        # Slices that repeat an index must be summed first.
+        return tf.linalg.global_norm([self.dense(tensor) for tensor in tensors])
+
+    def clamped(self, tensors: Sequence[Tensor], bound: float) -> list[Tensor]:
+        return [tf.clip_by_value(tensor, -bound, bound) for tensor in tensors]
+
+
+def _elements(tensor: Tensor) -> Tensor:
+    return tensor.values if isinstance(tensor, tf.IndexedSlices) else tensor
+
+
+def _need(tape: Any) -> Any:
+    if tape is None:
+        raise ValueError(
+            "On TensorFlow, gradients need a tape. In a TensorOp, set the class attribute `needs_gradients = True` "
+            "and pass tape=state['tape']."
+        )
+    return tape
+
+
+FRAMEWORK = TensorFlow()

@@ -1,0 +1,286 @@
+"""A Keras model behind the model protocol."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from fe._core.errors import GraphError
+from fe._core.files import atomic_path
+from fe._core.nest import map_leaves
+from fe.backend._framework import Tensor
+from fe.backend._handle import ModelHandle
+from fe.backend._tensorflow import control
+
+_OPTIMIZER_FORMAT = 1
+
+
+@contextmanager
+def compute_in(precision: str | None) -> Iterator[None]:
+    """Make the layers that are constructed in the block compute in `precision`, if given."""
+    before = keras.config.dtype_policy()
+    if precision:
+        keras.config.set_dtype_policy(f"mixed_{precision}")
+    try:
+        yield
+    finally:
+        if precision:
+            keras.config.set_dtype_policy(before)
+
+
+class KerasHandle(ModelHandle):
+    suffix = ".weights.h5"
+
+    def make_optimizer(self, optimizer_fn: Any) -> Any:
+        example = "For a Keras model, optimizer_fn looks like: lambda: keras.optimizers.Adam(1e-3)"
+        try:
+            optimizer = keras.optimizers.get(optimizer_fn) if isinstance(optimizer_fn, str) else optimizer_fn()
+        except TypeError as error:
+            error.add_note(example)
+            raise
+        if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+            raise TypeError(
+                "fe scales the loss itself. Return the inner optimizer, and pass mixed_precision='float16'."
+            )
+        if not isinstance(optimizer, keras.optimizers.Optimizer):
+            raise TypeError(f"optimizer_fn returned {optimizer!r}, which is not a Keras optimizer. {example}")
+        return optimizer
+
+    def prepare_optimizer(self) -> None:
+        self._build(self.optimizer)
+
+    def _build(self, optimizer: Any) -> None:
+        # A Keras optimizer is built only once, so it must know the frozen weights too, in case they are unfrozen.
+        if self.built and not optimizer.built:
+            with tf.init_scope():
+                optimizer.build(list(self.weights().values()))
+
+    def get_lr(self) -> float:
+        return float(self.optimizer.learning_rate.numpy())
+
+    def set_lr(self, lr: float, weight_decay: float | None = None) -> None:
+        optimizer = self.optimizer
+        optimizer.learning_rate = lr
+        if weight_decay is not None and weight_decay != optimizer.weight_decay:
+            optimizer.weight_decay = weight_decay
+            self.record.revision += 1
+
+    def apply(self, variables: Sequence[Tensor], gradients: Sequence[Tensor], condition: Any = True) -> None:
+        control.when(condition, lambda: self.optimizer.apply(list(gradients), list(variables)))
+
+    @property
+    def built(self) -> bool:
+        # A model with no `build` method calls itself built before its layers have made their weights.
+        return self.record.called or all(layer.built for layer in (self.model, *self.layers().values()))
+
+    def to_device(self) -> None:
+        """TensorFlow creates variables on a GPU if there is one."""
+
+    def float_type(self) -> str:
+        return next((weight.dtype for weight in self.weights().values()), self.model.variable_dtype)
+
+    def call(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool, taps: Sequence[Any] = (), tape: Any = None
+    ) -> tuple[Any, list[Any]]:
+        if tape is not None:  # A tape watches by itself only the weights that were trainable when they were made.
+            tape.watch([weight.value for weight in self.trainable() if not weight.value.trainable])
+        if kwargs and not set(kwargs) <= {parameter.name for parameter in self._parameters()}:
+            args, kwargs = [dict(kwargs)], {}  # The names are those of the model's inputs.
+        tapped: dict[int, Any] = {}
+        with ExitStack() as stack:
+            for layer in {id(layer): layer for layer in taps}.values():
+                stack.enter_context(_tapping(layer, tapped))
+            stack.enter_context(compute_in(self.record.precision))  # Some layers are constructed in the first call.
+            output = self.model(*args, **kwargs, training=training)
+        self.record.called = True
+        for layer in taps:
+            if id(layer) not in tapped:
+                raise GraphError(f"Model {self.name!r} did not call its layer {layer.name!r}, so that has no output.")
+        return map_leaves(_widen, output) if self.record.precision else output, [tapped[id(layer)] for layer in taps]
+
+    def check_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        # Its own generator must not move, or a run would depend on whether the model had been checked before.
+        seeds = [v for v in self.model.variables if not keras.backend.is_float_dtype(v.dtype)]
+        before = self.read(seeds)
+        with tf.GradientTape() as tape:
+            self.call(args, kwargs, training=False)
+        self.assign(seeds, before)
+        tracked = {id(variable.value) for variable in self.model.variables}
+        if untracked := [variable.name for variable in tape.watched_variables() if id(variable) not in tracked]:
+            raise GraphError(
+                f"Model {self.name!r} uses trainable variables that Keras 3 does not track, so they would never be "
+                f"trained or saved: {', '.join(untracked)}. Make them with `self.add_weight(...)` or `keras.Variable`, "
+                "and keep layers as attributes of the model."
+            )
+
+    def _parameters(self) -> Sequence[inspect.Parameter]:
+        parameters = inspect.signature(self.model.call).parameters.values()
+        return [p for p in parameters if p.name != "training" and (p.name != "mask" or p.default is p.empty)]
+
+    def explain(self, inputs: Mapping[str, Any]) -> str | None:
+        expected = [tuple(tensor.shape[1:]) for tensor in getattr(self.model, "inputs", None) or ()]
+        for (key, value), wanted in zip(inputs.items(), expected, strict=False):
+            shape = tuple(getattr(value, "shape", ()))
+            if len(shape) > 3 and shape[1:] != wanted and (*shape[2:], shape[1]) == wanted:
+                return (
+                    f"{key!r} has shape {shape}, which is channels-first, but the model takes samples of shape "
+                    f"{wanted}. In the Pipeline, use ExpandDims(axis=-1) for gray images, or remove ChannelTranspose."
+                )
+        return None
+
+    def penalties(self) -> list[Tensor]:
+        return list(self.model.losses)
+
+    def layers(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+
+        def visit(parent: Any, prefix: str) -> None:
+            for layer in parent._flatten_layers(include_self=False, recursive=False):
+                found[layer.name if layer.name not in found else prefix + layer.name] = layer
+                visit(layer, f"{prefix}{layer.name}/")
+
+        visit(self.model, "")
+        return found
+
+    def _children(self) -> list[Any]:
+        return list(self.model.layers)
+
+    def freeze(self, layers: Sequence[Any]) -> Callable[[], None]:
+        inner = [part for layer in layers for part in layer._flatten_layers()]
+        flags = [(item, item.trainable) for item in (*inner, *(w for layer in layers for w in layer.weights))]
+        for layer in layers:
+            layer.trainable = False
+        self.record.revision += 1
+
+        def unfreeze() -> None:
+            for item, flag in flags:  # Outermost first, since a layer passes its flag on to what it holds.
+                item.trainable = flag
+            self.record.revision += 1
+
+        return unfreeze
+
+    def weights(self) -> dict[str, Tensor]:
+        owners: dict[int, str] = {}
+        for name, layer in self.layers().items():  # Inner layers come later, and win.
+            owners.update({id(weight): f"{name}/" for weight in layer.weights})
+        named: dict[str, Tensor] = {}
+        # `model.weights` keeps its order whichever layers are frozen.
+        for weight in self.model.weights:
+            if keras.backend.is_float_dtype(weight.dtype):
+                stem = f"{owners.get(id(weight), '')}{weight.name}"
+                named[next(name for n in range(len(named) + 1) if (name := f"{stem}_{n}") not in named)] = weight
+        return named
+
+    def trainable(self) -> list[Tensor]:
+        return list(self.model.trainable_weights)
+
+    def statistics(self) -> list[Tensor]:
+        norms = [layer for layer in self.layers().values() if isinstance(layer, keras.layers.BatchNormalization)]
+        return [weight for norm in norms if norm.built for weight in (norm.moving_mean, norm.moving_variance)]
+
+    def variables(self) -> dict[str, Tensor]:
+        # Keras numbers its automatic names per process, so only the position is stable.
+        return {str(position): variable for position, variable in enumerate(self.model.variables)}
+
+    def read(self, variables: Sequence[Tensor]) -> list[Tensor]:
+        return [variable.value.read_value() for variable in variables]
+
+    def assign(self, variables: Sequence[Tensor], values: Sequence[Any]) -> None:
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(value)
+
+    def fingerprint(self) -> tuple[Any, ...]:
+        optimizer = getattr(self.model, "current_optimizer", None)
+        flags = tuple(item.trainable for item in (*self.layers().values(), *self.model.weights))
+        return optimizer, getattr(optimizer, "weight_decay", None), flags
+
+    @contextmanager
+    def _bare(self) -> Iterator[None]:
+        """Keras saves and loads whatever it finds on the model, so take the optimizers off meanwhile."""
+        attributes = vars(self.model)
+        removed = {name: attributes.pop(name) for name in ("optimizer", "current_optimizer") if name in attributes}
+        try:
+            yield
+        finally:
+            attributes.update(removed)
+
+    def _need_weights(self) -> None:
+        if not (self.built or self.model.weights):
+            raise ValueError(
+                f"Keras model {self.name!r} has not created its weights yet. In model_fn, start it from a keras.Input, "
+                "or call it once on an example."
+            )
+
+    def save(self, stem: Path, optimizer: bool, architecture: bool) -> list[Path]:
+        self._need_weights()
+        writers = {Path(f"{stem}{self.suffix}"): self.model.save_weights}
+        if architecture:
+            writers[Path(f"{stem}.keras")] = self.model.save
+        if optimizer:
+            from safetensors.numpy import save_file
+
+            self.prepare_optimizer()
+            values = {str(i): np.asarray(v.numpy(), order="C") for i, v in enumerate(self.optimizer.variables)}
+            metadata = {"format_version": str(_OPTIMIZER_FORMAT)}
+            writers[Path(f"{stem}_opt.safetensors")] = lambda path: save_file(values, path, metadata)
+        with self._bare():
+            for path, write in writers.items():
+                with atomic_path(path) as temporary:
+                    write(temporary)
+        return list(writers)
+
+    def load(self, path: Path, optimizer: bool) -> None:
+        self._need_weights()
+        with self._bare():
+            self.model.load_weights(path)
+        if optimizer:
+            stem = path.name.removesuffix(self.suffix).removesuffix(".keras")
+            self._load_optimizer(path.with_name(f"{stem}_opt.safetensors"))
+
+    def _load_optimizer(self, path: Path) -> None:
+        from safetensors import safe_open
+
+        with safe_open(path, "np") as file:
+            version = int((file.metadata() or {}).get("format_version", 0))
+            if version != _OPTIMIZER_FORMAT:
+                raise ValueError(f"{path} has format version {version}; this fe reads {_OPTIMIZER_FORMAT}. Upgrade fe.")
+            values = [file.get_tensor(str(position)) for position in range(len(file.keys()))]
+        self.prepare_optimizer()
+        if [value.shape for value in values] != [tuple(variable.shape) for variable in self.optimizer.variables]:
+            raise ValueError(f"{path} is not the state of a {type(self.optimizer).__name__} for this model.")
+        self.assign(self.optimizer.variables, values)
+
+
+@contextmanager
+def _tapping(layer: Any, tapped: dict[int, Any]) -> Iterator[None]:
+    """Record the output of `layer` during the block. Unlike a second Model, this works on subclassed models too."""
+    call = layer.call
+
+    def record(*args: Any, **kwargs: Any) -> Any:
+        tapped[id(layer)] = call(*args, **kwargs)
+        return tapped[id(layer)]
+
+    record.__signature__ = inspect.signature(call)  # type: ignore[attr-defined]
+    own = vars(layer).get("call")
+    vars(layer)["call"] = record
+    try:
+        yield
+    finally:
+        del vars(layer)["call"]
+        if own is not None:
+            vars(layer)["call"] = own
+
+
+def _widen(value: Any) -> Any:
+    """A half-precision tensor as float32, with the logits that Keras cached on it."""
+    if not (isinstance(value, tf.Tensor) and value.dtype in (tf.float16, tf.bfloat16)):
+        return value
+    wide = tf.cast(value, tf.float32)
+    if (logits := getattr(value, "_keras_logits", None)) is not None:
+        wide._keras_logits = tf.cast(logits, tf.float32)
+    return wide

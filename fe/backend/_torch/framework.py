@@ -1,0 +1,179 @@
+"""Running a step on PyTorch."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from fe.backend._framework import Framework, Tensor
+from fe.backend._handle import ModelHandle
+from fe.backend._torch.handle import TorchHandle
+
+
+class _Slot:
+    """Holds Python numbers for as long as no tensor flows in, so that counting costs nothing on a CPU."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def get(self) -> Any:
+        return self._value
+
+    def set(self, value: Any) -> None:
+        self._value = value
+
+
+class Torch(Framework):
+    name = "torch"
+
+    def __init__(self) -> None:
+        self.num_gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        self.device = torch.device("cuda", 0) if self.num_gpus else torch.device("cpu")
+
+    def _seed(self, seed: int) -> None:
+        torch.manual_seed(seed)
+        if self.num_gpus:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.backends.cudnn.benchmark = False
+            torch.use_deterministic_algorithms(True, warn_only=True)
+
+    def rng_state(self) -> dict[str, np.ndarray]:
+        state = {"cpu": torch.get_rng_state().numpy()}
+        if self.num_gpus:
+            state["cuda"] = torch.cuda.get_rng_state(self.device).numpy()
+        return state
+
+    def set_rng_state(self, state: Mapping[str, np.ndarray]) -> None:
+        torch.set_rng_state(torch.tensor(state["cpu"]))
+        if self.num_gpus and "cuda" in state:
+            torch.cuda.set_rng_state(torch.tensor(state["cuda"]), self.device)
+
+    def is_model(self, value: Any) -> bool:
+        return isinstance(value, torch.nn.Module)
+
+    def handle(self, model: Any) -> ModelHandle:
+        return TorchHandle(model, self)
+
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def to_tensor(self, array: Any) -> Tensor:
+        tensor = array if isinstance(array, torch.Tensor) else self.to_host(array)
+        return tensor.to(self.device) if self.num_gpus and isinstance(tensor, torch.Tensor) else tensor
+
+    def to_host(self, value: Any) -> Tensor:
+        if isinstance(value, torch.Tensor):
+            return value.cpu()
+        array = np.asarray(value)
+        if array.dtype.kind not in "biufc":
+            return value
+        if not (array.flags.c_contiguous and array.flags.writeable and array.dtype.isnative):
+            array = np.array(array, array.dtype.newbyteorder("="), order="C")
+        try:
+            return torch.from_numpy(array)
+        except ValueError:  # A reversed axis of length one counts as contiguous, but torch refuses its stride.
+            return torch.from_numpy(array.copy())
+
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
+
+    def describe(self, tensor: Tensor) -> tuple[tuple[int | None, ...], str]:
+        return tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
+
+    def ones(self, shape: Sequence[int], dtype: str) -> Tensor:
+        if dtype == "string":
+            return np.full(shape, "")
+        return torch.ones(shape, dtype=getattr(torch, dtype), device=self.device)
+
+    def recording(self, enabled: bool, overwritten: Sequence[ModelHandle] = ()) -> AbstractContextManager[Any]:
+        return _recording_copies(overwritten) if enabled and overwritten else torch.set_grad_enabled(enabled)
+
+    def paused(self, tape: Any) -> AbstractContextManager[Any]:
+        return torch.no_grad()
+
+    def detach(self, value: Any) -> Any:
+        return value.detach() if isinstance(value, torch.Tensor) and value.requires_grad else value
+
+    def watch(self, tensor: Tensor, tape: Any) -> Tensor:
+        return tensor if tensor.requires_grad else tensor.requires_grad_(True)
+
+    def gradients(
+        self, target: Tensor, sources: Sequence[Tensor], tape: Any, retain: bool, higher_order: bool = False
+    ) -> list[Tensor | None]:
+        tracked = [source for source in sources if source.requires_grad]
+        if not (tracked and target.requires_grad):
+            return [None] * len(sources)
+        seed = torch.ones_like(target) if target.ndim else None
+        found = iter(
+            torch.autograd.grad(target, tracked, seed, retain or higher_order, higher_order, allow_unused=True)
+        )
+        return [next(found) if source.requires_grad else None for source in sources]
+
+    def slot(self, value: Any) -> _Slot:
+        return _Slot(value)
+
+    def where(self, condition: Any, yes: Any, no: Any) -> Any:
+        if isinstance(condition, bool):
+            return yes if condition else no
+        return torch.where(condition, yes, no)
+
+    def mean(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype not in (torch.float32, torch.float64):
+            tensor = tensor.float()
+        return tensor.mean() if tensor.ndim else tensor
+
+    def all_finite(self, tensors: Sequence[Tensor]) -> Any:
+        values = [_elements(tensor) for tensor in tensors]
+        with torch.no_grad():
+            if self.num_gpus:
+                return torch.stack(torch._foreach_norm(values, math.inf)).isfinite().all()
+            # The norm is the quickest pass over the data. Only when it overflows are the elements looked at.
+            if math.isfinite(torch.stack(torch._foreach_norm(values)).sum().item()):
+                return True
+            return all(bool(value.isfinite().all()) for value in values)
+
+    def zeros_like(self, tensor: Tensor) -> Tensor:
+        return torch.zeros_like(tensor)
+
+    def dense(self, gradient: Tensor) -> Tensor:
+        return gradient.to_dense() if gradient.is_sparse else gradient
+
+    def scaled(self, tensors: Sequence[Tensor], factor: Any) -> list[Tensor]:
+        return list(torch._foreach_mul(list(tensors), factor))
+
+    def global_norm(self, tensors: Sequence[Tensor]) -> Tensor:
+        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm([_elements(tensor) for tensor in tensors])))
+
+    def clamped(self, tensors: Sequence[Tensor], bound: float) -> list[Tensor]:
+        return list(torch._foreach_clamp_max(torch._foreach_clamp_min(list(tensors), -bound), bound))
+
+
+def _elements(tensor: Tensor) -> Tensor:
+    return tensor.coalesce().values() if tensor.is_sparse else tensor
+
+
+@contextmanager
+def _recording_copies(overwritten: Sequence[ModelHandle]) -> Iterator[None]:
+    """Have autograd save copies of the weights that an optimizer will change in place before the last gradient."""
+    storages = {weight.untyped_storage().data_ptr() for handle in overwritten for weight in handle.trainable()}
+
+    def pack(tensor: Tensor) -> Tensor:
+        is_weight = not tensor.is_sparse and tensor.untyped_storage().data_ptr() in storages
+        kept = tensor.detach().clone() if is_weight else tensor.detach()
+        return kept, kept._version
+
+    def unpack(packed: tuple[Tensor, int]) -> Tensor:
+        kept, version = packed
+        if kept._version != version:  # With hooks installed, autograd leaves this check to them.
+            raise RuntimeError("A tensor that a gradient needs was changed in place. Use an out-of-place operation.")
+        return kept
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        yield
+
+
+FRAMEWORK = Torch()

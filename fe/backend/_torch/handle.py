@@ -1,0 +1,238 @@
+"""A torch Module behind the model protocol."""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.conv import _ConvNd
+
+from fe._core.errors import GraphError
+from fe._core.files import atomic_path
+from fe._core.nest import map_leaves
+from fe.backend._framework import Tensor
+from fe.backend._handle import ModelHandle
+from fe.backend._torch import optimizer as optimizers
+
+_HALF = (torch.float16, torch.bfloat16)
+
+
+class TorchHandle(ModelHandle):
+    suffix = ".pt"
+
+    @functools.cached_property
+    def _modules(self) -> list[Any]:
+        return list(self.model.modules())
+
+    @functools.cached_property
+    def _all_parameters(self) -> list[Tensor]:
+        return list(self.model.parameters())
+
+    @functools.cached_property
+    def _dtype(self) -> Any:
+        return next((p.dtype for p in self._all_parameters if p.is_floating_point()), torch.get_default_dtype())
+
+    @functools.cached_property
+    def _norms(self) -> list[Any]:
+        return [module for module in self._modules if isinstance(module, _NormBase) and module.track_running_stats]
+
+    def make_optimizer(self, optimizer_fn: Any) -> Any:
+        return optimizers.make(optimizer_fn, self._all_parameters)
+
+    def prepare_optimizer(self) -> None:
+        """A torch optimizer creates its state in its first step."""
+
+    def get_lr(self) -> float:
+        return float(self.optimizer.param_groups[0]["lr"])
+
+    def set_lr(self, lr: float, weight_decay: float | None = None) -> None:
+        for group in self.optimizer.param_groups:
+            if isinstance(group["lr"], torch.Tensor):
+                group["lr"].fill_(lr)
+            else:
+                group["lr"] = lr
+            if weight_decay is not None:
+                group["weight_decay"] = weight_decay
+
+    def apply(self, variables: Sequence[Tensor], gradients: Sequence[Tensor], condition: Any = True) -> None:
+        optimizers.step(self.optimizer, variables, gradients, condition)
+
+    @property
+    def built(self) -> bool:
+        return not any(torch.nn.parameter.is_lazy(t) for t in (*self._all_parameters, *self.model.buffers()))
+
+    def to_device(self) -> None:
+        self.model.to(self.framework.device)
+
+    def float_type(self) -> str:
+        return str(self._dtype).removeprefix("torch.")
+
+    def call(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool, taps: Sequence[Any] = (), tape: Any = None
+    ) -> tuple[Any, list[Any]]:
+        self._set_training(training)
+        args = [self._cast(value) for value in args]
+        kwargs = {name: self._cast(value) for name, value in kwargs.items()}
+        precision = self.record.precision
+        if not (taps or precision):
+            return self.model(*args, **kwargs), []
+        tapped: dict[Any, Any] = {}
+
+        def tap(layer: Any, _: Any, output: Any) -> Any:
+            tapped[layer] = output
+            # Later layers get a copy, so that an in-place activation cannot change what was tapped.
+            return output.clone() if isinstance(output, torch.Tensor) else output
+
+        with ExitStack() as stack:
+            for layer in set(taps):
+                stack.enter_context(layer.register_forward_hook(tap))
+            if precision:  # Cached casts of the weights would outlive an update within the step.
+                stack.enter_context(
+                    torch.autocast(self.framework.device.type, getattr(torch, precision), cache_enabled=False)
+                )
+            output = self.model(*args, **kwargs)
+        for layer in taps:
+            if layer not in tapped:
+                raise GraphError(f"Model {self.name!r} did not call its layer {layer}, so that has no output to give.")
+        return _widen(output) if precision else output, [tapped[layer] for layer in taps]
+
+    def _set_training(self, training: bool) -> None:
+        if self.record.held or any(module.training is not training for module in self._modules):
+            self.model.train(training)
+            for reference in self.record.held:
+                reference().eval()
+
+    def _cast(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return map_leaves(self._cast, value) if type(value) in (list, tuple, dict) else value
+        return value.to(self._dtype) if value.dtype is not self._dtype and value.is_floating_point() else value
+
+    def check_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if not self.built:
+            with torch.no_grad():
+                self.call(args, kwargs, training=False)
+
+    def _parameters(self) -> Sequence[inspect.Parameter]:
+        return self._forward_parameters
+
+    @functools.cached_property
+    def _forward_parameters(self) -> list[inspect.Parameter]:
+        return list(inspect.signature(self.model.forward).parameters.values())
+
+    def explain(self, inputs: Mapping[str, Any]) -> str | None:
+        first = next((module for module in self._modules if list(module.parameters(recurse=False))), None)
+        for key, value in inputs.items():
+            if not isinstance(value, torch.Tensor):
+                continue
+            if isinstance(first, _ConvNd):
+                rank, channels, shape = len(first.kernel_size) + 2, first.in_channels, tuple(value.shape)
+                wanted = f"The model's first layer takes {channels} channel{'s' * (channels != 1)} on axis 1"
+                if value.ndim == rank and shape[1] != channels and shape[-1] == channels:
+                    return (
+                        f"{key!r} has shape {shape}, which is channels-last, but torch models are channels-first. "
+                        f"{wanted}. In the Pipeline, use ExpandDims(axis=0) for gray images, or add ChannelTranspose."
+                    )
+                if value.ndim == rank - 1 and channels == 1:
+                    return f"{key!r} has shape {shape}, with no channel axis. {wanted}. Add ExpandDims(axis=0)."
+            if isinstance(first, _ConvNd | torch.nn.Linear) and not value.is_floating_point() and len(inputs) == 1:
+                return (
+                    f"{key!r} is {self.framework.describe(value)[1]}, but the model's weights are {self.float_type()}. "
+                    "Convert it in the Pipeline, with Minmax, Normalize or ToArray(dtype='float32')."
+                )
+        return None
+
+    def layers(self) -> dict[str, Any]:
+        return {name: module for name, module in self.model.named_modules() if name}
+
+    def _children(self) -> list[Any]:
+        return list(self.model.children())
+
+    def freeze(self, layers: Sequence[Any]) -> Callable[[], None]:
+        weights = [weight for layer in layers for weight in layer.parameters() if weight.requires_grad]
+        norms = [weakref.ref(module) for layer in layers for module in layer.modules() if isinstance(module, _NormBase)]
+        for weight in weights:
+            weight.requires_grad_(False)
+        self.record.held += norms
+
+        def unfreeze() -> None:
+            for weight in weights:
+                weight.requires_grad_(True)
+            for norm in norms:
+                self.record.held.remove(norm)
+
+        return unfreeze
+
+    def weights(self) -> dict[str, Tensor]:
+        return {name.replace(".", "/"): p for name, p in self.model.named_parameters() if p.is_floating_point()}
+
+    def trainable(self) -> list[Tensor]:
+        return [parameter for parameter in self._all_parameters if parameter.requires_grad]
+
+    def statistics(self) -> list[Tensor]:
+        return [buffer for norm in self._norms for buffer in (norm.running_mean, norm.running_var)]
+
+    def variables(self) -> dict[str, Tensor]:
+        return dict([*self.model.named_parameters(), *self.model.named_buffers()])
+
+    def read(self, variables: Sequence[Tensor]) -> list[Tensor]:
+        return [variable.detach().clone() for variable in variables]
+
+    def assign(self, variables: Sequence[Tensor], values: Sequence[Any]) -> None:
+        for variable, value in zip(variables, values, strict=True):
+            variable.data.copy_(value if isinstance(value, torch.Tensor) else self.framework.to_host(value))
+
+    def snapshot(self) -> Callable[[], None]:
+        restore_values = super().snapshot()
+        # A module may replace a buffer rather than write into it.
+        modules = [(module, module.training, dict(module._buffers)) for module in self._modules]
+
+        def restore() -> None:
+            for module, training, buffers in modules:
+                module.training = training
+                module._buffers.update(buffers)
+            restore_values()
+
+        return restore
+
+    def fingerprint(self) -> tuple[Any, ...]:
+        return ()
+
+    def save(self, stem: Path, optimizer: bool, architecture: bool) -> list[Path]:
+        if architecture:
+            raise ValueError(
+                f"save_architecture is for Keras models, and {self.name!r} is a torch model, whose architecture is "
+                "its code. Leave it False, and load the weights with fe.build(model_fn, ..., weights_path=...)."
+            )
+        weights = self.model.state_dict()
+        weights.update({name: value.cpu() for name, value in weights.items() if isinstance(value, torch.Tensor)})
+        files = {Path(f"{stem}.pt"): weights}
+        if optimizer:
+            files[Path(f"{stem}_opt.pt")] = self.optimizer.state_dict()
+        for path, state in files.items():
+            # Given a path, torch would write the temporary name into the archive.
+            with atomic_path(path) as temporary, open(temporary, "wb") as file:
+                torch.save(state, file)
+        return list(files)
+
+    def load(self, path: Path, optimizer: bool) -> None:
+        self.model.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
+        if optimizer:
+            state = torch.load(path.with_name(f"{path.stem}_opt.pt"), map_location="cpu", weights_only=True)
+            self.optimizer.load_state_dict(state)
+            optimizers.match_layout(self.optimizer)
+
+
+def _widen(output: Any) -> Any:
+    """A model's output with its half-precision tensors as float32."""
+    if isinstance(output, torch.Tensor):
+        return output.float() if output.dtype in _HALF else output
+    if isinstance(output, dict):  # In place, as a structured output has a class of its own.
+        for key in list(output):
+            output[key] = _widen(output[key])
+        return output
+    return map_leaves(_widen, output) if isinstance(output, list | tuple) else output
