@@ -1,14 +1,48 @@
 """What the univariate ops share."""
 
-from collections.abc import Sequence
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from fe._core.errors import GraphError
 from fe._core.keys import Keys
 from fe._core.seeds import SampleRandom
-from fe.op.numpyop.numpyop import BatchedOp
+from fe.op.numpyop.numpyop import BatchedOp, NumpyOp
 from fe.op.op import Op
+
+Limits = float | Sequence[float]
+"""A `(low, high)` pair, or one number that stands for such a pair."""
+
+
+def check_number(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> Any:
+    """Return `value`, or explain why the argument `name` is not a finite number from `least` to `most`."""
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, but got {value!r}.")
+    if not (math.isfinite(value) and least <= float(value) <= most):
+        raise ValueError(f"{name} must be finite and lie in [{least}, {most}], but got {value}.")
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def check_limits(
+    name: str, value: Any, least: float = -math.inf, most: float = math.inf, *, start: float | None = None
+) -> tuple[Any, Any]:
+    """The argument `name` as `(low, high)`. One number is the range from `start` to it, or else that number alone."""
+    if isinstance(value, numbers.Real):
+        value = (value, value) if start is None else sorted((start, float(value)))
+    if not isinstance(value, list | tuple | np.ndarray) or len(value) != 2:
+        raise TypeError(f"{name} must be a number or a (low, high) pair, but got {value!r}.")
+    low, high = (check_number(name, end, least, most) for end in value)
+    if low > high:
+        raise ValueError(f"{name} must run from low to high, but got {low} and then {high}.")
+    return low, high
+
+
+def check_spread(name: str, value: Any) -> tuple[Any, Any]:
+    """Like `check_limits`, but one number reaches that far to either side of zero."""
+    return check_limits(name, value, start=-float(value) if isinstance(value, numbers.Real) else None)
 
 
 def check_paired(op: Op) -> None:
@@ -32,4 +66,31 @@ class ColumnOp(BatchedOp):
         return [self._transform(column, stream) for column, stream in zip(columns, [rng, *copies], strict=True)]
 
     def _transform(self, batch: np.ndarray, rng: SampleRandom) -> np.ndarray:
+        raise NotImplementedError
+
+
+class SampleOp(NumpyOp):
+    """Transforms each key's value in one sample, for values that do not stack, such as paths and text."""
+
+    _draws_from_host = False
+
+    def __init_subclass__(cls) -> None:
+        # A user's own `forward` may draw from `random` or `np.random`.
+        if "forward" in vars(cls):
+            cls._draws_from_host = True
+
+    def __init__(self, inputs: Keys, outputs: Keys, mode: Keys = None, ds_id: Keys = None) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        self.in_list = self.out_list = True
+        check_paired(self)
+
+    def forward(self, data: Any, state: Mapping[str, Any]) -> Any:
+        if isinstance(data, str | bytes):
+            raise TypeError(f"{type(self).__name__}.forward takes a list with one value per input: [{data!r}].")
+        return self._run(data, state)
+
+    def _run(self, values: Sequence[Any], state: Mapping[str, Any]) -> list[Any]:
+        return [self._convert(value) for value in values]
+
+    def _convert(self, value: Any) -> Any:
         raise NotImplementedError

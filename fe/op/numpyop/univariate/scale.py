@@ -1,10 +1,47 @@
 """Ops that bring values into the range that a model takes."""
 
-import numpy as np
+import math
+from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fe._core.errors import DataError
 from fe._core.keys import Keys
 from fe._core.seeds import SampleRandom
-from fe.op.numpyop.univariate._base import ColumnOp
+from fe.op.numpyop.univariate._base import (
+    ColumnOp,
+    check_limits,
+    check_number,
+)
+from fe.op.op import Op
+
+_BLOCK = 1 << 16
+"""The number of values to take through all the steps of a formula at once, so that they stay in the CPU's cache."""
+
+
+def _rows(op: Op, batch: np.ndarray) -> np.ndarray:
+    """Each sample of a numeric batch as one row."""
+    if batch.dtype.kind not in "buif" or not batch.size:
+        raise DataError(
+            f"{type(op).__name__} takes arrays of numbers, but got {batch.dtype} of shape {batch.shape[1:]}. "
+            'Read image files with ReadImage, or parse text with ToArray(dtype="float32").'
+        )
+    return batch.reshape(len(batch), -1)
+
+
+def _unsigned_max(op: Op, dtype: np.dtype) -> float:
+    if dtype.kind == "i":
+        raise DataError(
+            f"{type(op).__name__} cannot tell which value is white in {dtype}. Pass max_value, such as 255."
+        )
+    return float(np.iinfo(dtype).max) if dtype.kind == "u" else 1.0
+
+
+def _check_positive(name: str, value: float) -> float:
+    if check_number(name, value) <= 0:
+        raise ValueError(f"{name} must be above 0, but got {value}.")
+    return float(value)
 
 
 class Minmax(ColumnOp):
@@ -25,17 +62,130 @@ class Minmax(ColumnOp):
         new_max: float = 1.0,
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
-        self.epsilon, self.new_min, self.new_max = epsilon, new_min, new_max
+        self._epsilon = _check_positive("epsilon", epsilon)
+        self._new_range = check_limits("(new_min, new_max)", (new_min, new_max))
 
     def _transform(self, batch: np.ndarray, rng: SampleRandom) -> np.ndarray:
-        rows = batch.reshape(len(batch), -1)
+        rows = _rows(self, batch)
         exact = np.promote_types(rows.dtype, np.float32)
         low = rows.min(axis=1, keepdims=True).astype(exact)
-        span = np.maximum(rows.max(axis=1, keepdims=True) - low, self.epsilon)
+        span = np.maximum(rows.max(axis=1, keepdims=True) - low, self._epsilon)
         scaled = rows.astype(exact)
         scaled -= low
         scaled /= span
-        if (self.new_min, self.new_max) != (0, 1):
-            scaled *= self.new_max - self.new_min
-            scaled += self.new_min
+        new_min, new_max = self._new_range
+        if (new_min, new_max) != (0, 1):
+            scaled *= new_max - new_min
+            scaled += new_min
         return scaled.astype(np.float32, copy=False).reshape(batch.shape)
+
+
+class Normalize(ColumnOp):
+    """Compute `(x - mean * max_pixel_value) / (std * max_pixel_value)`, as float32.
+
+    Args:
+        mean: One number, or one for each channel on the last axis. The default is that of ImageNet.
+        std: Likewise.
+        max_pixel_value: The value of white in the input. Use 1 if `mean` and `std` are in the input's own units.
+    """
+
+    def __init__(
+        self,
+        inputs: Keys,
+        outputs: Keys,
+        mode: Keys = None,
+        ds_id: Keys = None,
+        mean: float | Sequence[float] = (0.485, 0.456, 0.406),
+        std: float | Sequence[float] = (0.229, 0.224, 0.225),
+        max_pixel_value: float = 255.0,
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        scale = _check_positive("max_pixel_value", max_pixel_value)
+        means = [check_number("mean", value) * scale for value in np.ravel(mean)]
+        gains = [1 / (_check_positive("std", value) * scale) for value in np.ravel(std)]
+        if len(means) != len(gains) and 1 not in (len(means), len(gains)):
+            raise ValueError(f"mean has {len(means)} values and std has {len(gains)}. Give both one for each channel.")
+        self._terms = np.array(np.broadcast_arrays(means, gains))
+
+    def _transform(self, batch: np.ndarray, rng: SampleRandom) -> np.ndarray:
+        rows, channels = _rows(self, batch), self._terms.shape[1]
+        if channels > 1 and batch.shape[1:][-1:] != (channels,):
+            raise DataError(
+                f"Normalize has a mean and std for {channels} channels, but got a sample of shape {batch.shape[1:]}. "
+                "Give it one value for each channel on the last axis, and put any ChannelTranspose after it."
+            )
+        exact = np.promote_types(rows.dtype, np.float32)
+        # NumPy is slow to broadcast over a short last axis, so the terms are repeated to the length of a row.
+        length = rows.shape[1] if rows.shape[1] <= _BLOCK or batch.ndim < 4 else math.prod(batch.shape[2:])
+        mean, gain = self._terms.astype(exact)[:, None].repeat(length // channels, axis=1).reshape(2, -1)
+        rows = rows.reshape(-1, length)
+        result = np.empty(rows.shape, exact)
+        step = max(_BLOCK // length, 1)
+        for start in range(0, len(rows), step):
+            block = result[start : start + step]
+            block[...] = rows[start : start + step]
+            block -= mean
+            block *= gain
+        return result.astype(np.float32, copy=False).reshape(batch.shape)
+
+
+class ToFloat(ColumnOp):
+    """Divide by `max_value`, as float32.
+
+    Args:
+        max_value: None takes the largest value of an unsigned type, such as 255 for uint8, and 1 for floats.
+    """
+
+    def __init__(
+        self, inputs: Keys, outputs: Keys, mode: Keys = None, ds_id: Keys = None, max_value: float | None = None
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        self._max_value = None if max_value is None else _check_positive("max_value", max_value)
+
+    def _transform(self, batch: np.ndarray, rng: SampleRandom) -> np.ndarray:
+        scaled = _rows(self, batch).astype(np.float32)
+        scaled /= self._max_value or _unsigned_max(self, batch.dtype)
+        return scaled.reshape(batch.shape)
+
+
+class FromFloat(ColumnOp):
+    """Multiply by `max_value` and convert to `dtype`. Integers are rounded, and clipped to what the type holds.
+
+    Args:
+        max_value: None takes the largest value of an unsigned `dtype`, and 1 for floats.
+    """
+
+    def __init__(
+        self,
+        inputs: Keys,
+        outputs: Keys,
+        mode: Keys = None,
+        ds_id: Keys = None,
+        max_value: float | None = None,
+        dtype: DTypeLike = "uint16",
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        self._dtype = np.dtype(dtype)
+        self._max_value = (
+            _unsigned_max(self, self._dtype) if max_value is None else _check_positive("max_value", max_value)
+        )
+
+    def _transform(self, batch: np.ndarray, rng: SampleRandom) -> np.ndarray:
+        scaled = np.multiply(_rows(self, batch), self._max_value, dtype=np.float64)
+        if self._dtype.kind in "ui":
+            bounds = np.iinfo(self._dtype)
+            # The largest 64-bit integers round up as floats, and would then overflow.
+            top = bounds.max if float(bounds.max) == bounds.max else np.nextafter(float(bounds.max), 0)
+            scaled = np.rint(scaled).clip(bounds.min, top)
+        return scaled.astype(self._dtype).reshape(batch.shape)
+
+
+class Binarize(ColumnOp):
+    """Give float32 1 where a value is at least `threshold`, and 0 elsewhere."""
+
+    def __init__(self, threshold: float, inputs: Keys, outputs: Keys, mode: Keys = None, ds_id: Keys = None) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        self._threshold = check_number("threshold", threshold)
+
+    def _transform(self, batch: np.ndarray, rng: SampleRandom) -> np.ndarray:
+        return (_rows(self, batch) >= self._threshold).astype(np.float32).reshape(batch.shape)

@@ -1,0 +1,175 @@
+"""Decode an image file, or say what is wrong with it."""
+
+import io
+import math
+import struct
+from collections.abc import Mapping
+from typing import Any, BinaryIO, NamedTuple
+
+import cv2
+import numpy as np
+
+from fe._core.errors import DataError
+
+_FORMATS = ("PNG", "JPEG", "TIFF", "WEBP", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
+_JPEG_START = b"\xff\xd8\xff"
+_JPEG_END = b"\xff\xd9"
+_JPEG_FRAMES = (0xC0, 0xC1, 0xC2)
+_JPEG_APP1, _JPEG_SCAN = 0xE1, 0xDA
+_TIFF_STARTS = (b"II*\0", b"MM\0*")
+_WIDTH, _HEIGHT, _BITS, _ORIENTATION = 256, 257, 258, 274
+_STORED_MODES = ("L", "LA", "RGB", "RGBA", "I", "F")
+_REDUCED = {
+    1: 0,
+    2: cv2.IMREAD_REDUCED_GRAYSCALE_2,
+    4: cv2.IMREAD_REDUCED_GRAYSCALE_4,
+    8: cv2.IMREAD_REDUCED_GRAYSCALE_8,
+}
+
+
+class Request(NamedTuple):
+    """How to read a file."""
+
+    channels: int | None
+    """1, 3, or None for those that the file has."""
+    max_pixels: int
+    as_stored: bool = False
+    """Keep alpha, and a palette's indices."""
+    keep_depth: bool = False
+    shrink: int = 1
+    upright: bool = True
+
+
+class Decoded(NamedTuple):
+    """The (H, W, C) pixels of a file, gray or RGB and perhaps with alpha, before any EXIF turn."""
+
+    pixels: np.ndarray
+    orientation: Any = None
+    has_more_frames: bool = False
+
+
+def decode(file: io.BufferedReader, request: Request) -> Decoded:
+    """Decode by what the file holds, whatever its name. Raises a DataError that does not name the file."""
+    head = file.peek(32)
+    if not head:
+        raise DataError("it is empty. Copy or download it again")
+    try:
+        if head.startswith(_JPEG_START) and (decoded := _decode_plain_jpeg(file.read(), request)):
+            return decoded
+        decoded = _decode_any(file, head, request)
+    except (DataError, MemoryError):
+        raise
+    except Exception as error:  # Pillow's readers raise many types for a damaged file.
+        raise DataError(f"it is cut short or damaged ({error}). Copy or download it again") from error
+    pixels = decoded.pixels
+    if request.shrink > 1:
+        size = [max(side // request.shrink, 1) for side in pixels.shape[1::-1]]
+        pixels = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
+    return decoded._replace(pixels=np.atleast_3d(pixels))
+
+
+def _check_size(width: int, height: int, request: Request) -> None:
+    if width * height > request.max_pixels:
+        raise DataError(
+            f"it has {width:,} x {height:,} pixels, over the limit of {request.max_pixels:,}. "
+            "Shrink it, or raise ReadImage's max_pixels"
+        )
+
+
+def _tags(block: bytes) -> Mapping[int, Any]:
+    """The tags of an EXIF block or of a TIFF file. A damaged block has none."""
+    from PIL import Image
+
+    tags = Image.Exif()
+    try:
+        tags.load(block)
+    except (SyntaxError, ValueError, struct.error):
+        return {}
+    return tags
+
+
+def _decode_plain_jpeg(data: bytes, request: Request) -> Decoded | None:
+    """The quick way, for a gray or RGB JPEG that ends where it should. OpenCV may fill in a truncated one."""
+    at, channels, orientation = 2, 0, None
+    while at + 10 <= len(data) and data[at] == 0xFF and data[at + 1] != _JPEG_SCAN:
+        marker, end = data[at + 1], at + 2 + int.from_bytes(data[at + 2 : at + 4])
+        if marker in _JPEG_FRAMES:
+            height, width, channels = struct.unpack_from(">HHB", data, at + 5)
+            _check_size(width, height, request)
+        elif marker == _JPEG_APP1 and orientation is None and data.startswith(b"Exif\0\0", at + 4):
+            orientation = _tags(data[at + 4 : end]).get(_ORIENTATION)
+        at = end
+    if channels not in (1, 3) or not data.endswith(_JPEG_END):
+        return None
+    color = cv2.IMREAD_COLOR_RGB if (request.channels or channels) == 3 else cv2.IMREAD_GRAYSCALE
+    flags = color | _REDUCED[request.shrink] | cv2.IMREAD_IGNORE_ORIENTATION
+    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+    return None if pixels is None else Decoded(np.atleast_3d(pixels), orientation)
+
+
+def _open(file: BinaryIO, head: bytes) -> Any:
+    """Read the header. Unlike `Image.open`, this leaves the limit on pixels to us, and never runs Ghostscript."""
+    from PIL import Image
+
+    Image.init()
+    for name in _FORMATS:
+        reader, accepts = Image.OPEN.get(name, (None, None))
+        if reader and accepts and accepts(head) is True:
+            file.seek(0)
+            return reader(file, "")
+    kind = "a Git LFS pointer. Run `git lfs pull`" if head.startswith(b"version https:") else None
+    raise DataError(f"it is {kind}" if kind else f"it starts with {head[:16]!r}, and is none of {', '.join(_FORMATS)}")
+
+
+def _decode_any(file: BinaryIO, head: bytes, request: Request) -> Decoded:
+    from PIL import Image
+
+    try:
+        image = _open(file, head)
+    except SyntaxError:
+        if not head.startswith(_TIFF_STARTS):
+            raise
+        # Pillow has no mode for some TIFF files, such as those of float RGB.
+        file.seek(0)
+        tags = _tags(file.read())
+        if _WIDTH not in tags or _HEIGHT not in tags:
+            raise
+        _check_size(tags[_WIDTH], tags[_HEIGHT], request)
+        return Decoded(_decode_deep(file))
+    _check_size(*image.size, request)
+    more = image.format != "MPO" and getattr(image, "is_animated", False)
+    if image.format == "PNG":
+        image.verify()  # Decoding alone skips the checksums.
+        image = _open(file, head)
+    if image.format == "TIFF" and image.mode != "P":
+        deep = len(image.getbands()) > 1 and max(image.tag_v2.get(_BITS, (1,))) > 8
+        if deep or image.width * image.height > (Image.MAX_IMAGE_PIXELS or math.inf):
+            return Decoded(_decode_deep(file), None, more)
+    if image.mode in ("RGB", "RGBA") and (
+        image.format in ("PPM", "JPEG2000") or (image.format == "PNG" and head[24] == 16)
+    ):
+        pixels = _decode_deep(file)
+        gray_with_alpha = image.format == "PNG" and head[25] == 4
+        return Decoded(
+            pixels[..., ::3] if gray_with_alpha else pixels, _tags(image.info.get("exif", b"")).get(_ORIENTATION), more
+        )
+    image.load()  # This turns a TIFF file upright, and removes its tag.
+    orientation = (image.getexif() if image.format == "TIFF" else _tags(image.info.get("exif", b""))).get(_ORIENTATION)
+    return Decoded(_pixels(image, request), orientation, more)
+
+
+def _decode_deep(file: BinaryIO) -> np.ndarray:
+    """Decode with OpenCV, which keeps the 16 bits of a color image where Pillow drops 8."""
+    file.seek(0)
+    pixels = cv2.imdecode(np.frombuffer(file.read(), np.uint8), cv2.IMREAD_UNCHANGED)
+    if pixels is None:
+        raise DataError("it is cut short, damaged or of a layout that OpenCV cannot decode. Copy or save it again")
+    return pixels if pixels.ndim == 2 or pixels.shape[2] < 3 else pixels[..., [2, 1, 0, 3][: pixels.shape[2]]]
+
+
+def _pixels(image: Any, request: Request) -> np.ndarray:
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
+        return np.array(image).astype(np.uint16)
+    if image.mode in _STORED_MODES or (image.mode == "P" and request.as_stored):
+        return np.array(image)
+    return np.array(image.convert({"1": "L", "P": "RGBA", "PA": "RGBA"}.get(image.mode, "RGB")))

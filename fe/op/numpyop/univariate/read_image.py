@@ -1,0 +1,147 @@
+"""Read image files."""
+
+import io
+import os
+import unicodedata
+from typing import Any
+
+import cv2
+import numpy as np
+
+from fe._core.errors import DataError, check_choice, check_count, warn
+from fe._core.keys import Keys
+from fe.op.numpyop.univariate._base import (
+    SampleOp,
+)
+from fe.op.numpyop.univariate._decode import Request, decode
+from fe.op.numpyop.univariate._image import (
+    luminance,
+)
+
+_NAMED_FLAGS = {
+    "color": cv2.IMREAD_COLOR,
+    "gray": cv2.IMREAD_GRAYSCALE,
+    "grey": cv2.IMREAD_GRAYSCALE,
+    "unchanged": cv2.IMREAD_UNCHANGED,
+}
+_SHRINK_BITS = {cv2.IMREAD_REDUCED_GRAYSCALE_2: 2, cv2.IMREAD_REDUCED_GRAYSCALE_4: 4, cv2.IMREAD_REDUCED_GRAYSCALE_8: 8}
+_COLOR_BITS = cv2.IMREAD_COLOR | cv2.IMREAD_COLOR_RGB
+_KNOWN_BITS = (
+    _COLOR_BITS | cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION | sum(_SHRINK_BITS)
+)
+_EXIF_TURNS = {
+    2: (False, 1, -1),
+    3: (False, -1, -1),
+    4: (False, -1, 1),
+    5: (True, 1, 1),
+    6: (True, 1, -1),
+    7: (True, -1, -1),
+    8: (True, -1, 1),
+}
+"""For each EXIF orientation: whether rows and columns swap, and then the direction of each."""
+
+
+def _parse_flag(flag: str | int, max_pixels: int) -> Request:
+    if not isinstance(flag, int) or (flag != cv2.IMREAD_UNCHANGED and flag & ~_KNOWN_BITS):
+        flag = _NAMED_FLAGS[check_choice("color_flag, unless it is a cv2.IMREAD flag,", flag, _NAMED_FLAGS)]
+    if flag == cv2.IMREAD_UNCHANGED:
+        return Request(None, max_pixels, as_stored=True, keep_depth=True)
+    return Request(
+        channels=3 if flag & _COLOR_BITS else None if flag & cv2.IMREAD_ANYCOLOR else 1,
+        max_pixels=max_pixels,
+        keep_depth=bool(flag & cv2.IMREAD_ANYDEPTH),
+        shrink=next((factor for bit, factor in _SHRINK_BITS.items() if flag & bit), 1),
+        upright=not flag & cv2.IMREAD_IGNORE_ORIENTATION,
+    )
+
+
+def _with_channels(pixels: np.ndarray, wanted: int | None) -> np.ndarray:
+    """`pixels` without alpha, as gray or RGB."""
+    pixels = pixels[..., : 3 if pixels.shape[2] >= 3 else 1]
+    if wanted in (None, pixels.shape[2]):
+        return pixels
+    return pixels.repeat(3, axis=2) if wanted == 3 else luminance(pixels)
+
+
+class ReadImage(SampleOp):
+    """Read an image file as an array of shape (H, W, C), in RGB order and turned upright by its EXIF tag.
+
+    It reads PNG, JPEG, TIFF, WebP, BMP, GIF, PNM, JPEG 2000 and AVIF, whatever the file is called. A file that is
+    empty, cut short or not an image raises a `DataError` that names it.
+
+    Args:
+        parent_path: The folder that relative paths start from.
+        color_flag: "color" gives 3 channels of uint8 and "gray" gives 1; both drop alpha, and warn once if they narrow
+            a 16-bit image. "unchanged" keeps the depth, the alpha channel and a palette's indices, as masks need.
+            The `cv2.IMREAD` flags work too.
+        max_pixels: A file whose header claims more pixels is refused before it is decoded.
+    """
+
+    def __init__(
+        self,
+        inputs: Keys,
+        outputs: Keys,
+        mode: Keys = None,
+        ds_id: Keys = None,
+        parent_path: str | os.PathLike[str] = "",
+        color_flag: str | int = cv2.IMREAD_COLOR,
+        *,
+        max_pixels: int = 2**28,
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        self.parent_path = os.path.expanduser(parent_path)
+        self._request = _parse_flag(color_flag, check_count("max_pixels", max_pixels))
+        self._warned: set[str] = set()
+
+    def _convert(self, value: Any) -> np.ndarray:
+        request = self._request
+        with self._open(value) as file:
+            try:
+                pixels, orientation, has_more_frames = decode(file, request)
+            except DataError as error:
+                raise DataError(f"Cannot read the image {file.name}: {error}.") from error.__cause__
+        if has_more_frames:
+            self._warn_once("frames", f"{file.name} holds several frames or pages. ReadImage reads the first.")
+        if pixels.dtype != np.uint8 and not request.keep_depth:
+            pixels = self._narrow(pixels, file.name)
+        if not request.as_stored:
+            pixels = _with_channels(pixels, request.channels)
+        if request.upright and orientation in _EXIF_TURNS:
+            swap, down, across = _EXIF_TURNS[orientation]
+            pixels = (pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across]
+        return np.ascontiguousarray(pixels)
+
+    def _open(self, value: Any) -> io.BufferedReader:
+        name = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
+        if not isinstance(name, str | bytes | os.PathLike) or not name:
+            found = f"an array of shape {value.shape}" if isinstance(value, np.ndarray) else repr(value)
+            raise DataError(f"ReadImage takes the path of a file, but got {found}.")
+        name = os.fsdecode(name)
+        path = os.path.join(self.parent_path, name)
+        try:
+            return open(path, "rb")
+        except FileNotFoundError:
+            # A list of paths may have been typed by hand, or written on Windows or macOS.
+            tidy = os.path.expanduser(name.strip().replace("\\", os.sep))
+            for form in (tidy, unicodedata.normalize("NFC", tidy), unicodedata.normalize("NFD", tidy)):
+                if os.path.isfile(other := os.path.join(self.parent_path, form)):
+                    return open(other, "rb")
+            raise FileNotFoundError(
+                f"There is no image at {os.path.abspath(path)}. Check the name, and ReadImage's parent_path."
+            ) from None
+        except OSError:
+            if os.path.isdir(path):
+                raise DataError(f"Cannot read the image {path}: it is a folder. Give the path of a file.") from None
+            raise
+
+    def _narrow(self, pixels: np.ndarray, path: str) -> np.ndarray:
+        fix = 'Pass color_flag="unchanged" to keep its values.'
+        if pixels.dtype != np.uint16:
+            raise DataError(f"Cannot read the image {path} as 8 bits: it holds {pixels.dtype} values. {fix}")
+        self._warn_once("depth", f"ReadImage narrows {path}, and any other 16-bit image, to 8 bits. {fix}")
+        return ((pixels.astype(np.uint32) + 128) // 257).astype(np.uint8)
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warn(message)
