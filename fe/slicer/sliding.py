@@ -1,0 +1,217 @@
+"""Sliding-window inference."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from fe._core.errors import DataError, check_choice, check_count
+from fe._core.keys import Keys, to_list
+from fe.backend._math import Tensor
+from fe.slicer.slicer import Joiner, Slicer, as_array, as_numbers, same_kind
+
+_WHOLE = -1
+_PADDING: dict[str, Literal["edge", "reflect"]] = {"nearest": "edge", "mirror": "reflect"}
+
+
+class SlidingSlicer(Slicer):
+    """Moves a window over a value, and lays the results out where their windows were.
+
+    Along an axis that the window takes whole, such as the channels, a result may have a size of its own. Along the
+    others it must be as large as its window.
+
+    Args:
+        window_size: A size for every axis, the batch axis too, where -1 takes the whole axis: `(-1, -1, 64, 64)` on
+            torch images, and `(-1, 64, 64, -1)` on TensorFlow's.
+        strides: How far the window moves along every axis. By default, and for -1 or 0, by its own size.
+        pad_mode: What to do with a last window that reaches past the edge: "drop" it, pass it on "partial", or fill
+            it with a "constant", with the "nearest" value, or with a "mirror" image that does not repeat the edge.
+        pad_val: The constant. It also fills the parts of a result that no window covered.
+        slice: The keys to cut.
+        unslice: The keys to join. By default those in `slice`; None joins nothing.
+        unslice_mode: Where windows overlap, take their "avg" or their "sum". Averages of integers are rounded.
+        unslice_shape: The shape to lay the results out in, with -1 for an axis that is taken whole. By default that
+            of the first key in `slice`.
+        squeeze_window: Remove the axes whose `window_size` is 1 from each piece, and put them back in the result.
+        mode: The modes to run in. None means all.
+        ds_id: The data sets to run on. None means all.
+    """
+
+    def __init__(
+        self,
+        window_size: Sequence[int],
+        strides: Sequence[int] = (),
+        pad_mode: str = "drop",
+        pad_val: float = 0.0,
+        slice: Keys = None,
+        unslice: Keys = (),
+        unslice_mode: str = "avg",
+        unslice_shape: Sequence[int] | None = None,
+        squeeze_window: bool = False,
+        mode: Keys = None,
+        ds_id: Keys = None,
+    ) -> None:
+        super().__init__(slice, unslice, mode, ds_id)
+        self._window = _sizes("window_size", window_size)
+        rank = len(self._window)
+        steps = _sizes("strides", to_list(strides) or self._window, rank, minimum=0)
+        self._strides = tuple(step if step > 0 else size for step, size in zip(steps, self._window, strict=True))
+        self._pad_mode = check_choice("pad_mode", pad_mode, ("drop", "partial", "constant", *_PADDING))
+        self._pad_val = float(pad_val)
+        self._average = check_choice("unslice_mode", unslice_mode, ("avg", "sum")) == "avg"
+        self._shape = None if unslice_shape is None else _sizes("unslice_shape", unslice_shape, rank)
+        self._squeezed = tuple(axis for axis, size in enumerate(self._window) if squeeze_window and size == 1)
+        if not self.slice_inputs and any(
+            size == _WHOLE != window for size, window in zip(self._shape or [_WHOLE] * rank, self._window, strict=True)
+        ):
+            raise ValueError(
+                "A SlidingSlicer that slices nothing cannot tell how large its result is. Give it an unslice_shape, "
+                "with a size for every axis that the window moves along."
+            )
+
+    def _starts(self, shape: Sequence[int]) -> list[range]:
+        """Where the windows start, along each axis."""
+        if len(shape) != len(self._window):
+            raise DataError(
+                f"window_size {self._window} has {len(self._window)} axes, but the value has shape {tuple(shape)}. "
+                "Give a size for every axis, the batch axis too, with -1 for a whole one. Keys that differ in their "
+                "number of axes need a SlidingSlicer each."
+            )
+        starts = []
+        for axis, (size, window, stride) in enumerate(zip(shape, self._window, self._strides, strict=True)):
+            if window == _WHOLE:
+                starts.append(range(1))
+            elif self._pad_mode != "drop":
+                starts.append(range(0, min(size, max(size - window, 0) + stride), stride))
+            elif window <= size:
+                starts.append(range(0, size - window + 1, stride))
+            else:
+                raise DataError(
+                    f"window_size {self._window} does not fit into shape {tuple(shape)} along axis {axis}, so "
+                    "pad_mode='drop' would drop everything. Use a smaller window or another pad_mode."
+                )
+        return starts
+
+    def _slice_batch(self, batch: Tensor) -> list[Tensor]:
+        batch = as_array(batch)
+        starts = self._starts(batch.shape)
+        missing = [
+            (0, max(found[-1] + window - size, 0) if found else 0)
+            for found, window, size in zip(starts, self._window, batch.shape, strict=True)
+        ]
+        if self._pad_mode != "partial" and np.any(missing):
+            batch = same_kind(self._padded(as_numbers(batch), missing), batch)
+        cuts: list[Sequence[Any]] = [
+            found if axis in self._squeezed else [slice(at, None if size == _WHOLE else at + size) for at in found]
+            for axis, (found, size) in enumerate(zip(starts, self._window, strict=True))
+        ]
+        return [batch[(*cut, ...)] for cut in itertools.product(*cuts)]
+
+    def _padded(self, values: np.ndarray, missing: list[tuple[int, int]]) -> np.ndarray:
+        if self._pad_mode == "constant":
+            return np.pad(values, missing, constant_values=self._filler(values.dtype))
+        return np.pad(values, missing, _PADDING[self._pad_mode])
+
+    def _filler(self, dtype: np.dtype) -> np.ndarray:
+        with np.errstate(invalid="ignore"):
+            filler = np.array(self._pad_val).astype(dtype)
+        if dtype.kind != "f" and filler != self._pad_val:
+            raise DataError(f"pad_val {self._pad_val} does not fit into {dtype} values. Choose one that does.")
+        return filler
+
+    def _joiner(self, key: str, original: Mapping[str, Any]) -> Joiner:
+        shape = self._shape or (_WHOLE,) * len(self._window)
+        if self.slice_inputs:
+            source = tuple(as_array(original[self.slice_inputs[0]]).shape)
+            self._starts(source)
+            shape = tuple(
+                known if size == _WHOLE != window else size
+                for size, known, window in zip(shape, source, self._window, strict=True)
+            )
+        return _Canvas(self, shape)
+
+
+class _Canvas:
+    """Adds each piece to the result as it arrives, so that only the result is held in memory."""
+
+    def __init__(self, slicer: SlidingSlicer, shape: tuple[int, ...]) -> None:
+        self._slicer = slicer
+        self._shape = shape
+        self._starts = slicer._starts(shape)
+        self._corners = itertools.product(*self._starts)
+        self._added = 0
+
+    def add(self, piece: Tensor) -> None:
+        values = self._unsqueezed(as_numbers(piece))
+        if not self._added:
+            self._begin(as_array(piece), values)
+        self._added += 1
+        if (corner := next(self._corners, None)) is None:
+            return  # `result` reports the count.
+        target = self._total[tuple(slice(at, at + size) for at, size in zip(corner, self._window, strict=True))]
+        expected = target.shape if self._slicer._pad_mode == "partial" else self._window
+        if values.shape != expected:
+            raise DataError(
+                f"SlidingSlicer got a result of shape {values.shape} for a window of shape {expected}. A result must "
+                "keep the window's size along the axes that it moves on. Pad the model's convolutions, or resize its "
+                "output; join anything else with MeanUnslicer or AxisSlicer."
+            )
+        target += values[tuple(map(slice, target.shape))].astype(target.dtype, copy=False)
+
+    def _unsqueezed(self, values: np.ndarray) -> np.ndarray:
+        squeezed, rank = self._slicer._squeezed, len(self._shape)
+        if values.ndim + len(squeezed) != rank:
+            raise DataError(
+                f"SlidingSlicer got a result of shape {values.shape}, but its windows have {rank - len(squeezed)} "
+                "axes. Average a loss or a class score with MeanUnslicer; give any other key its own SlidingSlicer."
+            )
+        return np.expand_dims(values, squeezed)
+
+    def _begin(self, like: Tensor, values: np.ndarray) -> None:
+        self._like, self._dtype = like, values.dtype
+        shape, window = list(self._shape), list(self._slicer._window)
+        for axis, found in enumerate(values.shape):
+            if shape[axis] == _WHOLE or (shape[axis] == window[axis] and self._slicer._shape is None):
+                shape[axis] = window[axis] = found
+            elif window[axis] == _WHOLE:
+                window[axis] = shape[axis]
+        self._window = tuple(window)
+        self._total = np.zeros(shape, np.result_type(values, np.float32) if values.dtype.kind == "f" else np.int64)
+
+    def result(self) -> Tensor:
+        total, slicer = self._total, self._slicer
+        if self._added != (windows := math.prod(map(len, self._starts))):
+            raise DataError(
+                f"SlidingSlicer got {self._added} pieces, but shape {total.shape} has room for {windows} windows. "
+                "Its window_size, strides, pad_mode and unslice_shape must describe how the batch was cut."
+            )
+        counts = self._coverage()
+        dtype = self._dtype if slicer._average or self._dtype.kind == "f" else total.dtype
+        if slicer._average:
+            divisor = np.maximum(counts, 1)
+            total = total / divisor.astype(total.dtype) if dtype.kind == "f" else (total + divisor // 2) // divisor
+        if not counts.all():
+            total = np.where(counts, total, slicer._filler(dtype).astype(total.dtype))
+        return same_kind(total, self._like, None if dtype == self._dtype else dtype.name)
+
+    def _coverage(self) -> np.ndarray:
+        """How many windows covered each element, in a shape that broadcasts against the result."""
+        counts = np.ones((), np.int32)
+        for size, window, starts in zip(self._total.shape, self._window, self._starts, strict=True):
+            along = np.zeros(size, np.int32)
+            for at in starts:
+                along[at : at + window] += 1
+            counts = counts[..., None] * (along[:1] if (along == along[:1]).all() else along)
+        return counts
+
+
+def _sizes(name: str, sizes: Any, rank: int | None = None, minimum: int = 1) -> tuple[int, ...]:
+    given = sizes.tolist() if isinstance(sizes, np.ndarray) else to_list(sizes)
+    if not given or len(given) != (rank or len(given)):
+        axes = f"each of the {rank} axes of window_size" if rank else "every axis, such as (-1, -1, 64, 64)"
+        raise ValueError(f"{name} needs a size for {axes}, but got {sizes!r}.")
+    return tuple(
+        _WHOLE if size == _WHOLE else check_count(f"A size in {name} other than -1", size, minimum) for size in given
+    )
