@@ -22,7 +22,8 @@ Format = TypeVar("Format", "BoxFormat", "KeypointFormat")
 
 def parse_format(kind: type[Format], argument: str, params: Any) -> Format:
     """A format from its name, from a dict, or from an object with the same attributes."""
-    names = [field.name for field in fields(kind)]
+    names: list[str] = [field.name for field in fields(kind)]
+    given: dict[str, Any]
     if isinstance(params, str):
         given = {"format": params}
     elif isinstance(params, Mapping):

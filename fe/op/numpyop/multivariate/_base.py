@@ -123,7 +123,10 @@ class GeometricOp(BatchedOp):
         """The inputs by role, and the size that the image and the masks share."""
         if len(columns) != len(self._keys):
             raise DataError(f"{type(self).__name__} takes a list with one value for each of {self.inputs}.")
-        given = dict(zip(self._keys, columns, strict=True))
+        given = {
+            role: column if column.dtype.isnative else column.astype(column.dtype.newbyteorder("="))
+            for role, column in zip(self._keys, columns, strict=True)
+        }
         size = None
         for role in ("image", "mask", "masks"):
             if role not in given or (role == "masks" and given[role].shape[1:] == (0,)):

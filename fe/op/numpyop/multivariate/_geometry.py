@@ -6,14 +6,14 @@ Coordinates run along pixel edges: an image covers [0, width] by [0, height]. Ba
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from fe.op.numpyop.multivariate._pixels import NEAREST, fill_for, mirror, resample, whole_pixels
+from fe.op.numpyop.multivariate._pixels import NEAREST, extend, fill_for, mirror, resample, whole_pixels
 
 
 class Size(NamedTuple):
@@ -108,12 +108,6 @@ class Window(Geometry):
         return shift(-self.left[0], -self.top[0])
 
 
-@lru_cache(maxsize=256)
-def _border_sources(length: int, before: int, after: int, mode: int) -> np.ndarray:
-    """Which row of the image each row of the padded image shows. Likewise for columns."""
-    return cv2.copyMakeBorder(np.arange(length, dtype=np.int32)[None], 0, 0, before, after, mode)[0].astype(np.intp)
-
-
 @dataclass
 class Pad(Geometry):
     """Add the same margins to every sample."""
@@ -128,22 +122,13 @@ class Pad(Geometry):
         top, right, bottom, left = self.top, self.right, self.bottom, self.left
         if not (top or right or bottom or left):
             return batch
+        fill = self.border.fill(is_mask)
+        if fill is None:
+            return extend(batch, top, bottom, left, right, self.border.mode)
         count, height, width, channels = batch.shape
         padded = np.empty((count, top + height + bottom, left + width + right, channels), batch.dtype)
-        band = padded[:, top : top + height]
-        fill = self.border.fill(is_mask)
-        if fill is not None:
-            padded[:] = np.tile(fill_for(batch, fill), (*padded.shape[1:3], 1))
-            band[:, :, left : left + width] = batch
-            return padded
-        rows = _border_sources(height, top, bottom, self.border.mode)
-        columns = _border_sources(width, left, right, self.border.mode)
-        source = whole_pixels(batch)
-        band[:, :, left : left + width] = batch
-        for side in (slice(left), slice(left + width, None)):
-            band.view(source.dtype)[:, :, side] = source.take(columns[side], axis=2)
-        for side in (slice(top), slice(top + height, None)):
-            padded[:, side] = padded.take(top + rows[side], axis=1)
+        padded[:] = np.tile(fill_for(batch, fill), (padded.shape[2], 1))
+        Rect(top, left, height, width).of(padded)[:] = batch
         return padded
 
     def matrix(self, size: Size) -> np.ndarray:

@@ -66,10 +66,37 @@ def whole_pixels(batch: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(batch).view(f"V{batch.shape[3] * batch.itemsize}")
 
 
+def _tall_image(batch: np.ndarray) -> np.ndarray | None:
+    """A batch as one image of N * H rows, in a dtype that OpenCV can copy. None if there is no such view."""
+    dtype = {1: np.uint8, 2: np.uint16, 4: np.int32, 8: np.float64}.get(batch.itemsize)
+    if dtype is None or batch.shape[3] > 4:
+        return None
+    return batch.view(dtype).reshape(-1, *batch.shape[2:])
+
+
 def mirror(batch: np.ndarray) -> np.ndarray:
     """An (N, H, W, C) batch with left and right swapped."""
-    width, channels = batch.shape[2:]
-    if channels > 4 or batch.itemsize > 4:
-        return whole_pixels(batch).take(np.arange(width)[::-1], axis=2).view(batch.dtype)
-    rows = np.ascontiguousarray(batch).view({1: np.uint8, 2: np.uint16, 4: np.int32}[batch.itemsize])
-    return cv2.flip(rows.reshape(-1, width, channels), 1).view(batch.dtype).reshape(batch.shape)
+    tall = _tall_image(batch)
+    if tall is None:
+        return batch.take(np.arange(batch.shape[2])[::-1], axis=2)
+    return cv2.flip(tall, 1).view(batch.dtype).reshape(batch.shape)
+
+
+def extend(batch: np.ndarray, top: int, bottom: int, left: int, right: int, mode: int) -> np.ndarray:
+    """An (N, H, W, C) batch with margins that repeat its pixels as the OpenCV border `mode` does."""
+    count, height, width, channels = batch.shape
+    tall = _tall_image(batch)
+    if tall is None:
+        wide = batch.take(_border_sources(width, left, right, mode), axis=2)
+    else:
+        above, below = (top, bottom) if count == 1 else (0, 0)
+        wide = cv2.copyMakeBorder(tall, above, below, left, right, mode)
+        wide = wide.view(batch.dtype).reshape(count, -1, left + width + right, channels)
+    if wide.shape[1] == top + height + bottom:
+        return wide
+    return wide.take(_border_sources(height, top, bottom, mode), axis=1)
+
+
+def _border_sources(length: int, before: int, after: int, mode: int) -> np.ndarray:
+    """Which row of the image each row of the padded image shows. Likewise for columns."""
+    return cv2.copyMakeBorder(np.arange(length, dtype=np.int32)[None], 0, 0, before, after, mode)[0]

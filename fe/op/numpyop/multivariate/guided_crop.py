@@ -64,7 +64,7 @@ class CropNonEmptyMaskIfExists(FixedSizeCrop):
         self._empty = [0, *(check_number("ignore_values", value, -math.inf) for value in to_list(ignore_values))]
         self._ignored = [check_count("ignore_channels", channel, 0) for channel in to_list(ignore_channels)]
 
-    def _filled(self, mask: np.ndarray) -> np.ndarray:
+    def _filled(self, mask: np.ndarray) -> np.ndarray | np.bool:
         filled = np.isin(np.atleast_3d(mask), self._empty, invert=True)
         if max(self._ignored, default=0) >= filled.shape[2]:
             raise DataError(f"ignore_channels is {self._ignored}, counted from 0, but the mask is {mask.shape}.")
