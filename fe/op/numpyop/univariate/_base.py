@@ -89,6 +89,14 @@ class SampleOp(NumpyOp):
             raise TypeError(f"{type(self).__name__}.forward takes a list with one value per input: [{data!r}].")
         return self._run(data, state)
 
+    def forward_batch(self, data: Any, state: Mapping[str, Any]) -> Any:
+        if type(self).forward is not SampleOp.forward:
+            return super().forward_batch(data, state)
+        rng = SampleRandom.of(state, len(data[0]))
+        rows = enumerate(zip(*data, strict=True))
+        results = [self._run(row, {**state, "_rng": rng[index : index + 1]}) for index, row in rows]
+        return [np.stack(column) for column in zip(*results, strict=True)]
+
     def _run(self, values: Sequence[Any], state: Mapping[str, Any]) -> list[Any]:
         return [self._convert(value) for value in values]
 

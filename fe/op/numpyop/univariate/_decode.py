@@ -60,6 +60,10 @@ def decode(file: io.BufferedReader, request: Request) -> Decoded:
     except (DataError, MemoryError):
         raise
     except Exception as error:  # Pillow's readers raise many types for a damaged file.
+        from PIL import Image
+
+        if isinstance(error, Image.DecompressionBombError):
+            raise DataError("it is over Pillow's limit. Shrink it, or raise PIL.Image.MAX_IMAGE_PIXELS") from error
         raise DataError(f"it is cut short or damaged ({error}). Copy or download it again") from error
     pixels = decoded.pixels
     if request.shrink > 1:
@@ -117,8 +121,9 @@ def _open(file: BinaryIO, head: bytes) -> Any:
         if reader and accepts and accepts(head) is True:
             file.seek(0)
             return reader(file, "")
-    kind = "a Git LFS pointer. Run `git lfs pull`" if head.startswith(b"version https:") else None
-    raise DataError(f"it is {kind}" if kind else f"it starts with {head[:16]!r}, and is none of {', '.join(_FORMATS)}")
+    if head.startswith(b"version https:"):
+        raise DataError("it is a Git LFS pointer. Run `git lfs pull`")
+    raise DataError(f"it starts with {head[:16]!r}, and is none of {', '.join(_FORMATS)}. Convert it, or leave it out")
 
 
 def _decode_any(file: BinaryIO, head: bytes, request: Request) -> Decoded:

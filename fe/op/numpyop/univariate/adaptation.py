@@ -102,6 +102,8 @@ class PixelDistributionAdaptation(_Adaptation):
         transform_type: What to match: principal axes ("pca"), mean and deviation ("standard") or range ("minmax").
     """
 
+    _takes = "uint8"  # For a float image, albumentations 2.0.8 returns values on a scale of 255.
+
     def __init__(
         self,
         inputs: Keys,

@@ -30,6 +30,11 @@ def _rows(op: Op, batch: np.ndarray) -> np.ndarray:
     return batch.reshape(len(batch), -1)
 
 
+def _blocks(rows: np.ndarray) -> list[slice]:
+    step = max(_BLOCK // rows.shape[1], 1)
+    return [slice(start, start + step) for start in range(0, len(rows), step)]
+
+
 def _unsigned_max(op: Op, dtype: np.dtype) -> float:
     if dtype.kind == "i":
         raise DataError(
@@ -70,13 +75,16 @@ class Minmax(ColumnOp):
         exact = np.promote_types(rows.dtype, np.float32)
         low = rows.min(axis=1, keepdims=True).astype(exact)
         span = np.maximum(rows.max(axis=1, keepdims=True) - low, self._epsilon)
-        scaled = rows.astype(exact)
-        scaled -= low
-        scaled /= span
         new_min, new_max = self._new_range
-        if (new_min, new_max) != (0, 1):
-            scaled *= new_max - new_min
-            scaled += new_min
+        scaled = np.empty(rows.shape, exact)
+        for part in _blocks(rows):
+            block = scaled[part]
+            block[...] = rows[part]
+            block -= low[part]
+            block /= span[part]
+            if (new_min, new_max) != (0, 1):
+                block *= new_max - new_min
+                block += new_min
         return scaled.astype(np.float32, copy=False).reshape(batch.shape)
 
 
@@ -120,10 +128,9 @@ class Normalize(ColumnOp):
         mean, gain = self._terms.astype(exact)[:, None].repeat(length // channels, axis=1).reshape(2, -1)
         rows = rows.reshape(-1, length)
         result = np.empty(rows.shape, exact)
-        step = max(_BLOCK // length, 1)
-        for start in range(0, len(rows), step):
-            block = result[start : start + step]
-            block[...] = rows[start : start + step]
+        for part in _blocks(rows):
+            block = result[part]
+            block[...] = rows[part]
             block -= mean
             block *= gain
         return result.astype(np.float32, copy=False).reshape(batch.shape)
