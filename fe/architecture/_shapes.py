@@ -1,4 +1,4 @@
-"""Check the image shape that an architecture is built for."""
+"""The sizes that an architecture is built for, checked in one way for both frameworks."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -23,3 +23,17 @@ def image_shape(
             rule = f"multiples of {multiple}" if multiple > 1 else f"at least {minimum}"
             raise ValueError(f"{argument} is {layout}, and the height and width must be {rule}, but got {shape!r}.")
     return tuple(None if size is None else int(size) for size in sizes)
+
+
+def wide_blocks(depth: int, widen_factor: int, dropout: float) -> list[tuple[int, int, int]]:
+    """The input width, output width and stride of each block of a wide residual network."""
+    if (check_count("depth", depth, minimum=10) - 4) % 6:
+        raise ValueError(f"depth must be 6n + 4, such as 16, 22, 28 or 40, but got {depth}.")
+    if not 0 <= dropout < 1:
+        raise ValueError(f"dropout must be at least 0 and below 1, but got {dropout}.")
+    factor = check_count("widen_factor", widen_factor)
+    blocks, before = [], 16
+    for width, stride in ((16 * factor, 1), (32 * factor, 2), (64 * factor, 2)):
+        blocks += [(before, width, stride)] + [(width, width, 1)] * ((depth - 4) // 6 - 1)
+        before = width
+    return blocks

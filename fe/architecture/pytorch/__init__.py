@@ -5,5 +5,7 @@ from fe._core.imports import require
 require("torch", "torch", __name__)
 
 from fe.architecture.pytorch.lenet import LeNet  # noqa: E402
+from fe.architecture.pytorch.resnet import ResNet9, WideResidualNetwork  # noqa: E402
+from fe.architecture.pytorch.unet import AttentionUNet, UNet  # noqa: E402
 
-__all__ = ["LeNet"]
+__all__ = ["AttentionUNet", "LeNet", "ResNet9", "UNet", "WideResidualNetwork"]

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from fe._core.errors import check_count
 from fe.architecture._shapes import image_shape
+from fe.architecture.pytorch._output import full_precision
 
 
 class LeNet(nn.Module):
@@ -33,4 +34,4 @@ class LeNet(nn.Module):
         x = functional.max_pool2d(self.conv1(x), 2).relu()
         x = functional.max_pool2d(self.conv2(x), 2).relu()
         x = self.conv3(x).relu().flatten(1)
-        return self.fc2(self.fc1(x).relu()).softmax(-1, dtype=torch.promote_types(x.dtype, torch.float32))
+        return full_precision(self.fc2(self.fc1(x).relu())).softmax(-1)
