@@ -1,6 +1,25 @@
 """Metrics: traces that score an epoch, exactly, whatever the batch size."""
 
-from fe.trace.metric.classification import Accuracy
+from fe.trace.metric.classification import MCC, Accuracy, ConfusionMatrix, F1Score, Precision, Recall
+from fe.trace.metric.detection import MeanAveragePrecision
 from fe.trace.metric.metric import Metric
+from fe.trace.metric.probability import AUC, CalibrationError
+from fe.trace.metric.regression import MeanAbsoluteError
+from fe.trace.metric.segmentation import Dice
+from fe.trace.metric.text import BleuScore
 
-__all__ = ["Accuracy", "Metric"]
+__all__ = [
+    "AUC",
+    "MCC",
+    "Accuracy",
+    "BleuScore",
+    "CalibrationError",
+    "ConfusionMatrix",
+    "Dice",
+    "F1Score",
+    "MeanAbsoluteError",
+    "MeanAveragePrecision",
+    "Metric",
+    "Precision",
+    "Recall",
+]

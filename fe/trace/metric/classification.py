@@ -1,13 +1,16 @@
 """Metrics that count right and wrong classes."""
 
 import math
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
 from fe._core.data import Data
-from fe._core.keys import Keys
+from fe._core.errors import check_choice, check_count, did_you_mean, warn
+from fe._core.keys import Keys, to_list
 from fe.trace.metric._pairs import Pair
-from fe.trace.metric.metric import Metric, State
+from fe.trace.metric.metric import Metric, State, ratio
 
 
 class Accuracy(Metric):
@@ -43,4 +46,255 @@ class Accuracy(Metric):
         return {"correct": np.count_nonzero(true == pred), "total": len(true)}
 
     def result(self, state: State) -> float:
-        return state["correct"] / state["total"] if state["total"] else math.nan
+        return ratio(state["correct"], state["total"])
+
+
+class ConfusionMatrix(Metric):
+    """How often each true class (a row) is predicted as each class (a column).
+
+    Args:
+        true_key: The key of the truth: class indices or one-hot.
+        pred_key: The key of the prediction: a score for each class, or one value, which is rounded.
+        num_classes: The number of classes.
+        mode: The modes to run in.
+        ds_id: The data sets to score. None means all.
+        output_name: The key to log.
+        per_ds: Whether to also log a result for each named data set.
+        **kwargs: `from_logits`, as in Accuracy, and scikit-learn's `labels` and `normalize`.
+    """
+
+    def __init__(
+        self,
+        true_key: str,
+        pred_key: str,
+        num_classes: int,
+        mode: Keys = ("eval", "test"),
+        ds_id: Keys = None,
+        output_name: str = "confusion_matrix",
+        per_ds: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__((true_key, pred_key), output_name, mode, ds_id, per_ds)
+        options = _options(self, kwargs, {"labels": None, "normalize": None})
+        self.num_classes = check_count("num_classes", num_classes, minimum=2)
+        self._from_logits = options["from_logits"]
+        self._normalize = check_choice("normalize", options["normalize"], (None, "true", "pred", "all"))
+        self._labels = _parse_labels(options["labels"]) or list(range(num_classes))
+        if max(self._labels) >= num_classes:
+            raise ValueError(f"labels must be below num_classes ({num_classes}), but got {self._labels}.")
+
+    def measure(self, data: Data) -> State:
+        pair, size = Pair(self, data), self.num_classes
+        true, pred, _ = pair.labels(self._from_logits)
+        cells = pair.indices(true, "truth", size) * size + pair.indices(pred, "prediction", size)
+        return {"matrix": np.bincount(cells, minlength=size * size).reshape(size, size)}
+
+    def result(self, state: State) -> np.ndarray:
+        matrix = state["matrix"][np.ix_(self._labels, self._labels)]
+        if self._normalize is None:
+            return matrix
+        return matrix / np.maximum(matrix.sum({"true": 1, "pred": 0, "all": None}[self._normalize], keepdims=True), 1)
+
+
+class _ClassCounts(Metric):
+    """Keeps three rows of counts with a column per class: correct, true and predicted."""
+
+    higher_is_better = True
+    _from_logits: bool
+
+    def measure(self, data: Data) -> State:
+        pair = Pair(self, data)
+        true, pred, classes = pair.labels(self._from_logits)
+        true, pred = pair.indices(true, "truth"), pair.indices(pred, "prediction")
+        classes = max(classes, true.max(initial=0) + 1, pred.max(initial=0) + 1)
+        return {"counts": np.stack([np.bincount(x, minlength=classes) for x in (true[true == pred], true, pred)])}
+
+    def merge(self, total: State, part: State) -> State:
+        classes = max(total["counts"].shape[1], part["counts"].shape[1])
+        return {"counts": _widened(total["counts"], classes) + _widened(part["counts"], classes)}
+
+
+class MCC(_ClassCounts):
+    """The Matthews correlation coefficient, from -1 to 1. Unlike accuracy, it is not flattered by unbalanced classes.
+
+    Args:
+        true_key: The key of the truth: class indices or one-hot.
+        pred_key: The key of the prediction: a score for each class, or one value, which is rounded.
+        mode: The modes to run in.
+        ds_id: The data sets to score. None means all.
+        output_name: The key to log.
+        per_ds: Whether to also log a result for each named data set.
+        **kwargs: `from_logits`, as in Accuracy.
+    """
+
+    def __init__(
+        self,
+        true_key: str,
+        pred_key: str,
+        mode: Keys = ("eval", "test"),
+        ds_id: Keys = None,
+        output_name: str = "mcc",
+        per_ds: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__((true_key, pred_key), output_name, mode, ds_id, per_ds)
+        self._from_logits = _options(self, kwargs, {})["from_logits"]
+
+    def result(self, state: State) -> float:
+        correct, true, pred = state["counts"].astype(object)  # Squared pixel counts overflow int64.
+        total = true.sum()
+        spread = (total**2 - true @ true) * (total**2 - pred @ pred)
+        return (correct.sum() * total - true @ pred) / math.sqrt(spread) if spread else 0.0
+
+
+class _ClassScore(_ClassCounts):
+    """A score of each class: its correct predictions, over a count that the subclass chooses."""
+
+    def __init__(
+        self, true_key: str, pred_key: str, mode: Keys, ds_id: Keys, name: str, per_ds: bool, kwargs: Mapping[str, Any]
+    ) -> None:
+        super().__init__((true_key, pred_key), name, mode, ds_id, per_ds)
+        options = _options(self, kwargs, {"average": "auto", "labels": None, "pos_label": 1, "zero_division": "warn"})
+        self._from_logits = options["from_logits"]
+        self._labels = _parse_labels(options["labels"])
+        self._pos_label = check_count("pos_label", options["pos_label"], minimum=0)
+        self._average = check_choice(
+            "average", options["average"], ("auto", None, "binary", "micro", "macro", "weighted")
+        )
+        self._zero_division = zero = options["zero_division"]
+        if not (isinstance(zero, float) and math.isnan(zero)):
+            check_choice("zero_division", zero, ("warn", 0, 1, math.nan))
+        if self._average == "auto" and (self._labels or self._pos_label != 1):
+            self._average = None if self._labels else "binary"
+        if self._pos_label != 1 and (self._average != "binary" or self._pos_label):
+            raise ValueError("pos_label is 0 or 1, for average='binary'. To score other classes, pass labels=[...].")
+        if self._labels and self._average == "binary":
+            raise ValueError("labels has no effect with average='binary'. Choose the class with pos_label.")
+
+    def _denominator(self, true: np.ndarray, pred: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def result(self, state: State) -> float | np.ndarray:
+        counts, average = state["counts"], self._average
+        if average == "auto":
+            average = "binary" if counts.shape[1] == 2 else None
+        if average == "binary":
+            if counts[:, 2:].any():
+                raise ValueError(
+                    f"{type(self).__name__} has average='binary', but {self.inputs} hold {counts.shape[1]} classes. "
+                    "Pass average='macro', 'micro', 'weighted' or None."
+                )
+            counts = counts[:, [self._pos_label]]
+        elif self._labels:
+            counts = _widened(counts, max(self._labels) + 1)[:, self._labels]
+        elif average:
+            counts = counts[:, counts.any(0)]
+        correct, true, pred = counts.sum(1, keepdims=True) if average == "micro" else counts
+        scores = self._divide(correct, self._denominator(true, pred))
+        if average is None:
+            return scores
+        known = ~np.isnan(scores)
+        weights = true[known] if average == "weighted" and true[known].any() else np.ones(known.sum())
+        return ratio(scores[known] @ weights, weights.sum())
+
+    def _divide(self, correct: np.ndarray, denominator: np.ndarray) -> np.ndarray:
+        if self._zero_division == "warn" and not denominator.all():
+            warn(
+                f"{type(self).__name__} is 0/0 for a class that was never seen or never predicted, and is taken as 0. "
+                "Pass zero_division=0, 1 or float('nan') to choose."
+            )
+        fill = 0 if self._zero_division == "warn" else self._zero_division
+        return np.divide(correct, denominator, out=np.full(len(correct), float(fill)), where=denominator > 0)
+
+
+class Precision(_ClassScore):
+    """The share of a class's predictions that are right.
+
+    By default it is that of class 1 if there are two classes, and otherwise an array with a value for each class.
+
+    Args:
+        true_key: The key of the truth: class indices or one-hot.
+        pred_key: The key of the prediction: a score for each class, or one value, which is rounded.
+        mode: The modes to run in.
+        ds_id: The data sets to score. None means all.
+        output_name: The key to log.
+        per_ds: Whether to also log a result for each named data set.
+        **kwargs: `from_logits`, as in Accuracy, and scikit-learn's `average`, `labels`, `pos_label` and
+            `zero_division`.
+    """
+
+    def __init__(
+        self,
+        true_key: str,
+        pred_key: str,
+        mode: Keys = ("eval", "test"),
+        ds_id: Keys = None,
+        output_name: str = "precision",
+        per_ds: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(true_key, pred_key, mode, ds_id, output_name, per_ds, kwargs)
+
+    def _denominator(self, true: np.ndarray, pred: np.ndarray) -> np.ndarray:
+        return pred
+
+
+class Recall(_ClassScore):
+    """The share of a class's samples that are found. The arguments are those of Precision."""
+
+    def __init__(
+        self,
+        true_key: str,
+        pred_key: str,
+        mode: Keys = ("eval", "test"),
+        ds_id: Keys = None,
+        output_name: str = "recall",
+        per_ds: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(true_key, pred_key, mode, ds_id, output_name, per_ds, kwargs)
+
+    def _denominator(self, true: np.ndarray, pred: np.ndarray) -> np.ndarray:
+        return true
+
+
+class F1Score(_ClassScore):
+    """The harmonic mean of precision and recall. The arguments are those of Precision."""
+
+    def __init__(
+        self,
+        true_key: str,
+        pred_key: str,
+        mode: Keys = ("eval", "test"),
+        ds_id: Keys = None,
+        output_name: str = "f1_score",
+        per_ds: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(true_key, pred_key, mode, ds_id, output_name, per_ds, kwargs)
+
+    def _denominator(self, true: np.ndarray, pred: np.ndarray) -> np.ndarray:
+        return (true + pred) / 2
+
+
+def _options(metric: Metric, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    options = {"from_logits": False, **defaults}
+    for name in given:
+        if name not in options:
+            raise TypeError(
+                f"{type(metric).__name__} does not take {name!r}. It keeps counts, not samples, and its options are "
+                f"{', '.join(options)}.{did_you_mean(name, options)}"
+            )
+    return {**options, **given}
+
+
+def _parse_labels(labels: Iterable[int] | None) -> list[int]:
+    listed = labels.tolist() if isinstance(labels, np.ndarray) else labels
+    parsed = [check_count("Each of labels", label, minimum=0) for label in to_list(listed)]
+    if labels is not None and not parsed:
+        raise ValueError("labels is empty. List the classes to score, or leave it out.")
+    return parsed
+
+
+def _widened(counts: np.ndarray, classes: int) -> np.ndarray:
+    return np.pad(counts, ((0, 0), (0, classes - counts.shape[1]))) if classes > counts.shape[1] else counts

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -56,14 +57,9 @@ class Metric(Trace):
         for name, value in part.items():
             if isinstance(value, list):
                 total[name].extend(value)
-            elif np.shape(total[name]) == np.shape(value):
-                total[name] = total[name] + value
             else:
-                raise DataError(
-                    f"{type(self).__name__} cannot add up batches of {self.inputs} that differ in their number of "
-                    f"classes or channels: {name!r} has shape {np.shape(total[name])}, then {np.shape(value)}. If the "
-                    f"data sets differ, give each its own metric, with ds_id and output_name.\n{made_at(self)}"
-                )
+                self._check_alike(name, np.shape(total[name]), np.shape(value))
+                total[name] = total[name] + value
         return total
 
     def result(self, state: State) -> Any:
@@ -79,13 +75,10 @@ class Metric(Trace):
     def on_epoch_end(self, data: Data) -> None:
         if not self._states:
             return
-        # Sorted, so that floats add up in the same order after a resume.
-        states = dict(sorted(self._states.items()))
-        first, *others = states.values()
-        whole = self._results(functools.reduce(self.merge, others, copy.deepcopy(first)) if others else first)
+        whole = self._results(self._whole_state())
         data.update(whole)
-        for ds_id in filter(None, states if self.per_ds else ()):
-            results = self._results(states[ds_id]) if others else whole
+        for ds_id in filter(None, sorted(self._states) if self.per_ds else ()):
+            results = self._results(self._states[ds_id]) if len(self._states) > 1 else whole
             data.update({ds_key(key, ds_id): value for key, value in results.items()})
 
     def get_outputs(self, ds_ids: str | Iterable[str] | None) -> list[str]:
@@ -106,13 +99,44 @@ class Metric(Trace):
     def _higher_is_better(self, key: str) -> bool | None:
         return self.higher_is_better if base_key(key) in self.outputs else None
 
+    def _check_alike(self, name: str, shape: tuple[int, ...], other: tuple[int, ...]) -> None:
+        if shape != other:
+            raise DataError(
+                f"{type(self).__name__} cannot add up batches of {self.inputs} that differ in their number of classes "
+                f"or channels: {name!r} has shape {shape}, then {other}. If the data sets differ, give each its own "
+                f"metric, with ds_id and output_name.\n{made_at(self)}"
+            )
+
     def _add(self, ds_id: str, part: State) -> None:
         part = map_leaves(_plain, part)
         self._states[ds_id] = self.merge(self._states[ds_id], part) if ds_id in self._states else part
 
+    def _whole_state(self) -> State:
+        # Sorted, so that floats add up in the same order after a resume.
+        first, *others = (self._states[ds_id] for ds_id in sorted(self._states))
+        return functools.reduce(self.merge, others, copy.deepcopy(first)) if others else first
+
     def _results(self, state: State) -> dict[str, Any]:
         result = self.result(state)
         return map_leaves(_plain, result if isinstance(result, Mapping) else {self.outputs[0]: result})
+
+
+class RowMetric(Metric):
+    """A metric that needs every sample. Its state may hold lists of arrays, whose rows `np.concatenate` joins."""
+
+    def merge(self, total: State, part: State) -> State:
+        for name, value in part.items():
+            if not isinstance(value, list):
+                total[name] = total[name] + value
+                continue
+            chunks = total[name]
+            for chunk in value:
+                self._check_alike(name, chunks[-1].shape[1:], chunk.shape[1:])
+                chunks.append(chunk)
+                # Joining chunks of like size keeps their number logarithmic, and so a checkpoint quick.
+                while len(chunks) > 1 and 2 * len(chunks[-1]) >= len(chunks[-2]):
+                    chunks[-2:] = [np.concatenate(chunks[-2:])]
+        return total
 
 
 def current_ds_id(trace: Trace) -> str:
@@ -124,6 +148,11 @@ def outputs_per_ds(trace: Trace, ds_ids: str | Iterable[str] | None, keys: list[
     """`keys`, then each of them for each of the named data sets that `trace` sees."""
     named = sorted(ds_id for ds_id in to_list(ds_ids) if ds_id and selects(trace.ds_id, ds_id))
     return [ds_key(key, ds_id) for ds_id in ["", *named] for key in keys]
+
+
+def ratio(part: float, whole: float) -> float:
+    """`part / whole`, or NaN if there was nothing to score."""
+    return part / whole if whole else math.nan
 
 
 def _plain(value: Any) -> Any:
