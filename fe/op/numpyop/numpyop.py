@@ -1,10 +1,12 @@
 """The base classes of ops on NumPy data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from fe._core.errors import check_count
 from fe._core.keys import Keys
 from fe._core.seeds import SampleRandom
 from fe.op.op import Op, name_outputs, read_inputs
@@ -59,3 +61,127 @@ class BatchedOp(NumpyOp):
 def runs_on_batches(op: NumpyOp) -> bool:
     """Whether `op` can take a stacked batch in place of its samples. A subclass with its own `forward` cannot."""
     return type(op).forward is BatchedOp.forward and not op._per_sample  # type: ignore[attr-defined]
+
+
+class LambdaOp(NumpyOp):
+    """Applies a function. After a `Batch` op and in a Network's `pops`, it is applied to the whole batch.
+
+    Args:
+        fn: Takes one argument per input, and returns one value per output.
+    """
+
+    def __init__(
+        self, fn: Callable[..., Any], inputs: Keys = None, outputs: Keys = None, mode: Keys = None, ds_id: Keys = None
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        self.fn = _check_function(fn, "LambdaOp's fn")
+        self.in_list = True
+
+    def forward(self, data: Any, state: Mapping[str, Any]) -> Any:
+        return self.fn(*data)
+
+    def forward_batch(self, data: Any, state: Mapping[str, Any]) -> Any:
+        return self.forward(data, state)
+
+
+class Delete(NumpyOp):
+    """Removes keys, so that they are neither batched nor passed on.
+
+    Args:
+        keys: The keys to remove.
+    """
+
+    def __init__(self, keys: Keys, mode: Keys = None, ds_id: Keys = None) -> None:
+        super().__init__(keys, None, mode, ds_id)
+
+    def forward(self, data: Any, state: Mapping[str, Any]) -> None:
+        return None
+
+    def forward_batch(self, data: Any, state: Mapping[str, Any]) -> None:
+        return None
+
+    def _removes(self) -> Sequence[str]:
+        return self.inputs
+
+
+@dataclass(frozen=True)
+class FilteredData:
+    """Stands for a sample that a `RemoveIf` removed. `replacement` is that op's."""
+
+    replacement: bool = True
+
+
+class RemoveIf(NumpyOp):
+    """Leaves out samples. Later ones fill the batch. After a `Batch` op, it leaves out whole batches.
+
+    Args:
+        fn: Takes one argument per input, and returns True to remove the sample.
+        replacement: True keeps the epoch's length, by going through the data again for as many samples as were
+            removed. False shortens the epoch, so that no sample is seen twice.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        replacement: bool = True,
+        inputs: Keys = None,
+        mode: Keys = None,
+        ds_id: Keys = None,
+    ) -> None:
+        super().__init__(inputs, None, mode, ds_id)
+        if not isinstance(replacement, bool):
+            raise TypeError(f"replacement must be True or False, but got {replacement!r}. Pass keys as inputs=...")
+        self.fn = _check_function(fn, "RemoveIf's fn")
+        self.replacement = replacement
+        self.in_list = True
+
+    def forward(self, data: Any, state: Mapping[str, Any]) -> FilteredData | None:
+        return FilteredData(self.replacement) if truth(self.fn(*data), "RemoveIf's fn") else None
+
+    def forward_batch(self, data: Any, state: Mapping[str, Any]) -> FilteredData | None:
+        return self.forward(data, state)
+
+
+class Batch(NumpyOp):
+    """Sets how samples become a batch. The ops after it get whole batches, through their `forward_batch`.
+
+    Args:
+        batch_size: Overrides the Pipeline's batch size.
+        drop_last: Leave out a last batch that is not full.
+        pad_value: Pad samples of unequal shape with this value, at the end of each axis.
+        collate_fn: Takes the list of samples, each a dict, and returns the batch as a dict.
+    """
+
+    def __init__(
+        self,
+        batch_size: int | None = None,
+        drop_last: bool = False,
+        pad_value: float | str | None = None,
+        collate_fn: Callable[[list[dict[str, Any]]], Mapping[str, Any]] | None = None,
+        mode: Keys = None,
+        ds_id: Keys = None,
+    ) -> None:
+        super().__init__(None, None, mode, ds_id)
+        if pad_value is not None and collate_fn is not None:
+            raise ValueError("Batch takes a pad_value or a collate_fn, not both. Pad inside the collate_fn.")
+        if pad_value is not None and not np.isscalar(pad_value):
+            raise TypeError(f"pad_value must be one number or string, but got {pad_value!r}.")
+        self.batch_size = None if batch_size is None else check_count("batch_size", batch_size)
+        self.drop_last = drop_last
+        self.pad_value = pad_value
+        self.collate_fn = None if collate_fn is None else _check_function(collate_fn, "collate_fn")
+
+
+def truth(answer: Any, asked: str) -> bool:
+    """The yes or no that the user's function `asked` gave."""
+    if np.size(answer) != 1:
+        raise ValueError(
+            f"{asked} must return one True or False, but returned {np.size(answer)} values. Use np.any or np.all."
+        )
+    return bool(answer)
+
+
+def _check_function(fn: Any, argument: str) -> Any:
+    if not callable(fn):
+        raise TypeError(f"{argument} must be a function, but got {fn!r}.")
+    return fn

@@ -1,0 +1,234 @@
+"""Decide where tasks run, and hand them to workers in a fixed order."""
+
+import copy
+import hashlib
+import itertools
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Hashable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from fe._core.errors import warn
+from fe._core.nest import leaves
+from fe._loader.feed import Feed
+from fe._loader.job import Job, Result, Task
+from fe._loader.shipping import dump_job
+from fe.op._node import flatten
+from fe.op.numpyop._block import Block
+
+if TYPE_CHECKING:
+    from fe._loader.pool import Pool, Worker
+
+Results = Generator[tuple[Task, Result], None, None]
+
+_PATIENCE = 0.5
+"""The seconds spent on loading before workers are considered, which is about what starting them costs."""
+
+_TASK_SECONDS = 3e-4
+_BYTE_SECONDS = 5e-10
+"""What it costs to have a worker run a task, and for each byte that comes back."""
+
+_MOST_WORKERS = 16
+
+
+class Crew:
+    """A Pipeline's workers.
+
+    Attributes:
+        size: The number of workers. None measures how many pay.
+    """
+
+    def __init__(self, timeout: float | None) -> None:
+        self.size: int | None = None
+        self._timeout = timeout
+        self._pool: Pool | None = None
+        self._busy = False
+        self._chosen: dict[Hashable, int] = {}
+        self._meters: dict[Hashable, _Meter] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Crew, (self._timeout,)
+
+    def release(self) -> None:
+        """End the workers."""
+        if self._pool is not None:
+            self._pool.stop()
+        self._pool, self._busy = None, False
+
+    def results(
+        self, plan: Hashable, job: Job, feed: Feed, tasks: Iterator[Task], run_here: Callable[[Task], Result]
+    ) -> Results:
+        """Each task with its result, in order."""
+        if self.size is None and plan not in self._chosen:
+            yield from self._measure(plan, job, feed, tasks, run_here)
+        count = self._chosen.get(plan, 0) if self.size is None else self.size
+        if count and not self._busy:  # A loader that opens while another has the workers does without.
+            first = next(tasks, None)
+            if first is None:
+                return
+            tasks = itertools.chain([first], tasks)
+            if pool := self._start(plan, job, feed, count):
+                yield from self._spread(pool, job, feed, tasks, run_here)
+        for task in tasks:
+            yield task, run_here(task)
+
+    def _measure(
+        self, plan: Hashable, job: Job, feed: Feed, tasks: Iterator[Task], run_here: Callable[[Task], Result]
+    ) -> Results:
+        """Run tasks here until it is clear how many workers would pay."""
+        meter = self._meters.setdefault(plan, _Meter())
+        for task in tasks:
+            count = meter.workers()
+            before = _fingerprint(job, feed) if count else None
+            start = time.perf_counter()
+            result = run_here(task)
+            done = time.perf_counter()
+            if count is not None:
+                # Ops or data sets that keep state would give other values in workers, and timing must change none.
+                self._chosen[plan] = count if before and before == _fingerprint(job, feed) else 0
+                yield task, result
+                return
+            yield task, result
+            meter.add(done - start, time.perf_counter() - done, result)
+
+    def _start(self, plan: Hashable, job: Job, feed: Feed, count: int) -> "Pool | None":
+        from fe._loader.pool import Failed, Lost, Pool
+
+        if self._pool and len(self._pool.workers) != count and (self.size or len(self._pool.workers) < count):
+            self.release()
+        try:
+            self._pool = self._pool or Pool(count)
+            self._pool.load(_portable(job, feed))
+        except (Failed, Lost, OSError) as error:
+            self.release()
+            reason = error.args[0] if isinstance(error, Failed | Lost) else error
+            if self.size is not None:
+                raise RuntimeError(
+                    "The workers could not be given the Pipeline's ops and data set. Open files, locks and connections "
+                    f"inside the method that uses them, or pass num_process=0. The cause:\n{reason}"
+                ) from error.__cause__
+            warn(f"Loading goes on without workers, which could not be given the ops and the data set:\n{reason}")
+            self._chosen[plan] = 0
+        except BaseException:
+            self.release()
+            raise
+        return self._pool
+
+    def _spread(
+        self, pool: "Pool", job: Job, feed: Feed, tasks: Iterator[Task], run_here: Callable[[Task], Result]
+    ) -> Results:
+        from fe._loader.pool import AHEAD
+
+        pending: deque[tuple[Task, Worker]] = deque()
+        turns = itertools.cycle(pool.workers)
+        failure: Exception | None = None
+
+        def top_up() -> None:
+            nonlocal failure
+            try:
+                while not failure and len(pending) < AHEAD * len(pool.workers) and (task := next(tasks, None)):
+                    worker = next(turns)
+                    worker.give(task)
+                    pending.append((task, worker))
+            except Exception as error:  # It is raised when its turn comes, as it would be without workers.
+                failure = error
+
+        self._busy = True
+        try:
+            top_up()
+            while pending:
+                task, worker = pending.popleft()
+                result = self._collect(task, worker, job, feed, run_here) if self._pool is pool else run_here(task)
+                if self._pool is pool:
+                    top_up()
+                yield task, result
+                del result
+            if failure:
+                raise failure
+        except (GeneratorExit, Exception):
+            raise
+        except BaseException:  # An interrupt may have cut a message in two.
+            self.release()
+            raise
+        finally:
+            if self._pool is pool:
+                self._busy = False
+                for worker in pool.workers:
+                    worker.cancel()
+
+    def _collect(self, task: Task, worker: "Worker", job: Job, feed: Feed, run_here: Callable[[Task], Result]) -> Any:
+        from fe._loader.pool import Failed, Lost
+
+        phase = job.stages[task.part].phase
+        try:
+            return worker.take(self._timeout)
+        except Lost as lost:
+            self.release()
+            what, label, position, remedy = lost.args
+            sample = (
+                feed.describe(position) if position >= 0 else f"the batch that starts with {feed.describe(task.first)}"
+            )
+            raise RuntimeError(
+                f"A Pipeline worker {what} in {label or 'the loader'}, on {sample}, in {phase}. {remedy}."
+            ) from None
+        except Failed as failed:
+            trace = failed.args[0]
+        # A sample is a pure function of its position, so it fails here too, with its own type and a live traceback.
+        run_here(task)
+        raise RuntimeError(f"A Pipeline worker failed in {phase}, on work that succeeds with num_process=0:\n{trace}")
+
+
+class _Meter:
+    """The time that tasks take in this process, and the time that their consumer takes."""
+
+    def __init__(self) -> None:
+        self._loading: list[float] = []
+        self._using: list[float] = []
+        self._spent = 0.0
+        self._bytes = 0
+
+    def add(self, loading: float, using: float, result: Result) -> None:
+        self._loading.append(loading)
+        self._using.append(using)
+        if len(self._loading) > 1:  # The first task pays for imports.
+            self._spent += loading
+        if len(self._loading) <= 2:
+            output = result.output.columns if isinstance(result.output, Block) else result.output
+            self._bytes = max(self._bytes, sum(getattr(leaf, "nbytes", 8) for leaf in leaves(output)))
+
+    def workers(self) -> int | None:
+        """How many workers pay. None while it is too early to say."""
+        count = len(self._loading)
+        if count < 2 or (self._spent < _PATIENCE and count != 50):
+            return None
+        loading, using = (sorted(times)[(count - 1) // 2] for times in (self._loading, self._using))
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        if cores < 2 or loading < 4 * (_TASK_SECONDS + self._bytes * _BYTE_SECONDS) or loading < 0.1 * using:
+            return 0
+        if self._spent < _PATIENCE:
+            return None
+        return min(cores, _MOST_WORKERS, math.ceil(1.5 * loading / max(using, 1e-6)))
+
+
+def _portable(job: Job, feed: Feed) -> Job:
+    twin = copy.copy(job)
+    twin.datasets, twin.watch = feed.sent_datasets(), None
+    return twin
+
+
+def _fingerprint(job: Job, feed: Feed) -> bytes | None:
+    """A digest of the ops and data sets that workers would get. None if they cannot or should not be sent."""
+    ops = [node.op for stage in job.stages for node in flatten(stage.plan.nodes)]
+    if any(op.state_dict() for op in ops):
+        return None
+    try:
+        header, buffers = dump_job((ops, feed.sent_datasets()))
+    except Exception as error:
+        warn(f"Workers would speed up the Pipeline, but its ops or data set cannot be sent to them: {error}")
+        return None
+    digest = hashlib.blake2b(header)
+    for buffer in buffers:
+        digest.update(buffer.raw()[: 1 << 20])
+    return digest.digest()

@@ -1,0 +1,79 @@
+"""Pickle users' ops and data sets for workers, which never import the user's script."""
+
+import io
+import mmap
+import os
+import pickle
+import site
+import sys
+import sysconfig
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+_LARGE = 1 << 14
+"""Arrays from this many bytes on travel through shared memory."""
+
+
+def dump(value: Any, scripts_by_value: bool = False) -> tuple[bytes, list[pickle.PickleBuffer]]:
+    """Pickle `value`, leaving out its large arrays, which are returned beside it.
+
+    With `scripts_by_value`, code from the user's own single files is copied as it stands, as that of `__main__` always
+    is. Workers then need not run those files, and they see the globals' present values.
+    """
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, obj: Any) -> Any:
+            whole_file = type(obj) is np.memmap and isinstance(obj.base, mmap.mmap) and obj.mode != "c"
+            if whole_file and os.path.exists(obj.filename or ""):
+                order = "C" if obj.flags.c_contiguous else "F"
+                return np.memmap, (obj.filename, obj.dtype, "c", obj.offset, obj.shape, order)
+            return super().reducer_override(obj)
+
+    buffers: list[pickle.PickleBuffer] = []
+
+    def in_band(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < _LARGE:
+            return True
+        buffers.append(buffer)
+        return False
+
+    known = cloudpickle.list_registry_pickle_by_value()
+    scripts = [module for module in _scripts() if module.__name__ not in known] if scripts_by_value else []
+    file = io.BytesIO()
+    try:
+        for module in scripts:
+            cloudpickle.register_pickle_by_value(module)
+        Pickler(file, protocol=5, buffer_callback=in_band).dump(value)
+    finally:
+        for module in scripts:
+            cloudpickle.unregister_pickle_by_value(module)
+    return file.getvalue(), buffers
+
+
+def dump_job(value: Any) -> tuple[bytes, list[pickle.PickleBuffer]]:
+    """Like `dump`, with scripts by value unless they hold something that cannot be pickled."""
+    try:
+        return dump(value, scripts_by_value=True)
+    except Exception:
+        return dump(value)
+
+
+def _scripts() -> list[ModuleType]:
+    """The loaded Python files that are neither installed nor part of a package."""
+    installed = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), site.getusersitepackages())
+    installed += tuple(site.getsitepackages())
+    modules = dict(sys.modules)
+    files = {name: vars(module).get("__file__") for name, module in modules.items() if type(module) is ModuleType}
+    return [
+        modules[name]
+        for name, file in files.items()
+        if isinstance(file, str)
+        and file.endswith(".py")
+        and not file.endswith("__init__.py")
+        and not file.startswith(installed)
+        and not files.get(name.rpartition(".")[0])
+        and modules[name].__name__ == name != "__main__"
+    ]

@@ -1,0 +1,90 @@
+"""What a Pipeline does in one phase."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fe._core.errors import GraphError
+from fe._core.modes import Phase
+from fe._core.part import made_at
+from fe._plan.keyflow import check_keys
+from fe.op._node import Node, flatten, resolve
+from fe.op.numpyop.numpyop import Batch, RemoveIf
+from fe.op.op import walk
+
+
+@dataclass(frozen=True)
+class OpPlan:
+    """How samples become a batch.
+
+    Attributes:
+        before: The ops on samples.
+        batch: The Batch op, if there is one.
+        after: The ops on batches.
+        batch_size: None where the data comes in batches.
+    """
+
+    before: tuple[Node, ...]
+    batch: Node | None
+    after: tuple[Node, ...]
+    batch_size: int | None
+
+    @classmethod
+    def resolve(cls, ops: Sequence[Any], phase: Phase, batch_size: int | None) -> "OpPlan":
+        """The plan of the `ops` that are active in `phase`."""
+        nodes = resolve(ops, phase, "pipeline op ")
+        found = [index for index, node in enumerate(nodes) if isinstance(node.op, Batch)]
+        if not found:
+            return cls(nodes, None, (), batch_size)
+        batch = nodes[found[0]]
+        if len(found) > 1:
+            second = nodes[found[1]]
+            raise GraphError(
+                f"{batch.label} and {second.label} are both active in {phase}, but samples are batched once. "
+                f"Give them different modes or ds_ids, or remove one.\n{made_at(second.op)}"
+            )
+        return cls(nodes[: found[0]], batch, nodes[found[0] + 1 :], batch.op.batch_size or batch_size)
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        """All the ops, in order."""
+        return (*self.before, *([self.batch] if self.batch else []), *self.after)
+
+    @property
+    def options(self) -> Batch:
+        """The Batch op, or one with the defaults."""
+        return self.batch.op if self.batch else Batch()
+
+    @property
+    def filters(self) -> list[RemoveIf]:
+        """The ops that may remove samples or batches."""
+        return [node.op for node in flatten(self.nodes) if isinstance(node.op, RemoveIf)]
+
+    def check(self, available: Iterable[str], phase: Phase, ops: Sequence[Any]) -> set[str]:
+        """Check the keys that the ops read, and return the batch's. What follows a collate_fn cannot be known."""
+        return check_keys(self.before if self.options.collate_fn else self.nodes, available, phase, walk(ops))
+
+
+@dataclass(frozen=True)
+class PipelinePlan:
+    """A data set and its ops. Phases that do the same work have equal plans.
+
+    Attributes:
+        source: Where the samples come from. None if there is no data, as in infer mode.
+        ops: How they become a batch.
+        parts: For an InterleaveDataset, the ds_id and the plan of each data set in it.
+    """
+
+    source: Hashable
+    ops: OpPlan
+    parts: tuple[tuple[str, OpPlan], ...] = ()
+
+    @property
+    def batch_size(self) -> int | None:
+        """The samples in a full batch, unless the data set decides."""
+        return self.ops.batch_size
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        """All the ops that run, in order."""
+        return tuple(dict.fromkeys(node for _, ops in self.parts or [("", self.ops)] for node in ops.nodes))

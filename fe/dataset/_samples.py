@@ -1,0 +1,54 @@
+"""Read samples from any data set as dicts of NumPy data."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from fe._core.errors import DataError
+from fe._core.seeds import host_rng_kept
+from fe.backend._dispatch import framework_name, to_number
+from fe.dataset.dataset import FEDataset
+
+_PLAIN = (np.ndarray, np.generic, str, bytes, int, float, type(None))
+
+
+def to_sample(item: Any, keys: Iterable[str] | None = None) -> dict[str, Any]:
+    """What a data set returned, as a dict of all its keys or of those among `keys`. A pair becomes `x` and `y`."""
+    if not isinstance(item, Mapping):
+        if isinstance(item, list | tuple) and 1 <= len(item) <= 2 and not isinstance(item[0], Mapping):
+            item = dict(zip("xy", item, strict=False))
+        else:
+            size = f" of {len(item)} values" if isinstance(item, list | tuple) else ""
+            raise DataError(
+                f"The data set gave a {type(item).__name__}{size}. A sample is a dict such as "
+                "{'x': image, 'y': label}, or a pair, whose values get the keys 'x' and 'y'."
+            )
+    return {key: to_plain(value) for key, value in item.items() if keys is None or key in keys}
+
+
+def to_plain(value: Any) -> Any:
+    """`value` with its tensors and PIL images as NumPy arrays."""
+    if isinstance(value, _PLAIN):
+        return value
+    if isinstance(value, Mapping):
+        return {key: to_plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(to_plain, value))
+    return to_number(value) if hasattr(value, "__array_interface__") or framework_name(value) else value
+
+
+def keys_of(dataset: Any) -> list[str]:
+    """The keys of a data set's samples."""
+    if isinstance(dataset, FEDataset) and type(dataset)._keys is not FEDataset._keys:
+        return dataset._keys()
+    with host_rng_kept():
+        return list(to_sample(dataset[0]))
+
+
+def is_indexed(data: Any) -> bool:
+    """Whether `data` gives samples by index. A torch IterableDataset has a `__getitem__`, but it only raises."""
+    kind = type(data)
+    if any(base.__name__ == "IterableDataset" for base in kind.__mro__) or issubclass(kind, str | bytes):
+        return False
+    return hasattr(kind, "__len__") and hasattr(kind, "__getitem__")

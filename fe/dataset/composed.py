@@ -1,0 +1,317 @@
+"""Data sets that are made of other data sets."""
+
+import copy
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fe._core.errors import DataError, check_choice, check_count, warn
+from fe._core.keys import Keys, parse_keys, to_list
+from fe._core.modes import MODES
+from fe._core.seeds import derive, fresh_seed
+from fe.dataset._adapt import as_dataset
+from fe.dataset._order import Group, Order, subkey
+from fe.dataset._samples import is_indexed, keys_of, to_sample
+from fe.dataset.dataset import FEDataset
+from fe.dataset.stream import GeneratorDataset
+from fe.op.numpyop._block import own
+from fe.op.numpyop._run import forward_numpyop
+from fe.op.numpyop.numpyop import FilteredData, NumpyOp, RemoveIf
+from fe.op.op import walk
+
+
+class Layout(NamedTuple):
+    """One run through a data set that decides its own batches: their number, and the samples of each."""
+
+    size: int
+    group: Callable[[int], Group]
+
+
+class Composed(FEDataset):
+    """Holds other data sets."""
+
+    datasets: list[Any]
+
+    def _hold(self, datasets: Sequence[Any], refused: tuple[type, ...] = ()) -> None:
+        self.datasets = [as_dataset(dataset) for dataset in datasets]
+        name = type(self).__name__
+        if not self.datasets:
+            raise ValueError(f"{name} needs at least one data set.")
+        for dataset in self.datasets:
+            if not is_indexed(dataset) or isinstance(dataset, (GeneratorDataset, Mapping, *refused)):
+                raise TypeError(f"{name} takes data sets that give a sample by index, not a {type(dataset).__name__}.")
+            if not len(dataset):
+                raise DataError(f"{name} was given an empty {type(dataset).__name__}.")
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state of the data sets inside."""
+        inner = [dataset.state_dict() if isinstance(dataset, FEDataset) else {} for dataset in self.datasets]
+        return {"datasets": inner, "own": super().state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go back to what `state_dict` returned."""
+        for dataset, saved in zip(self.datasets, state["datasets"], strict=True):
+            if isinstance(dataset, FEDataset):
+                dataset.load_state_dict(saved)
+        super().load_state_dict(state["own"])
+
+    def _keys(self) -> list[str]:
+        return list(dict.fromkeys(key for dataset in self.datasets for key in keys_of(dataset)))
+
+
+class Grouped(Composed):
+    """A data set whose items are batches. A Pipeline shuffles it by its own seed."""
+
+    _shuffle: int | None = None
+
+    def __len__(self) -> int:
+        return self._own_layout().size
+
+    def __getitem__(self, index: Any) -> list[dict[str, Any]]:
+        """The samples of one batch."""
+        group = self._own_layout().group(self._position(index))
+        lists = [[to_sample(dataset[row]) for row in rows.tolist()] for dataset, rows in group.picks]
+        if group.paired:
+            return [{key: half[key] for half in halves for key in half} for halves in zip(*lists, strict=True)]
+        return [sample for samples in lists for sample in samples]
+
+    def fe_reset_ds(self, shuffle: bool = True, *, seed: int | None = None) -> None:
+        """Choose again which samples `dataset[i]` gives: at random, or else in order."""
+        self._shuffle = (fresh_seed() if seed is None else seed) if shuffle else None
+
+    def split(self, *fractions: Any, **options: Any) -> Any:  # type: ignore[override]
+        """Split every data set inside by the same fractions. Takes `seed`, `stratify` and `group` as they do."""
+        if not all(isinstance(fraction, float) for fraction in fractions):
+            raise TypeError(f"A {type(self).__name__} is split by fractions such as 0.1, but got {fractions}.")
+        for dataset in self.datasets:
+            if not isinstance(dataset, FEDataset):
+                raise TypeError(f"Only an FEDataset can be split, and this holds a {type(dataset).__name__}.")
+        for trial in (True, False):  # A split that fails for one data set leaves them all whole.
+            options = {**options, "seed": fresh_seed()} if options.get("seed") is None else options
+            distinct = {id(dataset): _twin(dataset) if trial else dataset for dataset in self.datasets}
+            parts = {name: to_list(dataset.split(*fractions, **options)) for name, dataset in distinct.items()}
+        children = [copy.copy(self) for _ in fractions]
+        for number, child in enumerate(children):
+            child.datasets = [parts[id(dataset)][number] for dataset in self.datasets]
+        return children[0] if len(children) == 1 else children
+
+    def _own_layout(self) -> Layout:
+        return self._layout(self._shuffle, ())
+
+    def _layout(self, key: int | None, batch_sizes: Sequence[int | None]) -> Layout:
+        """The batches under the shuffle `key`, given the batch size for each part."""
+        raise NotImplementedError
+
+
+def _twin(dataset: Any) -> Any:
+    twin = copy.copy(dataset)
+    if isinstance(twin, Composed):
+        twin.datasets = [_twin(inner) for inner in twin.datasets]
+    return twin
+
+
+class BatchDataset(Grouped):
+    """Makes every batch from set shares of several data sets, whatever the Pipeline's batch size.
+
+    Data sets with the same keys each give some of a batch's samples, as for balancing classes. Data sets with no key
+    in common give the keys of the same samples, paired at random. An epoch lasts until the slowest has been gone
+    through once; the others repeat.
+
+    Args:
+        datasets: The data sets.
+        num_samples: The samples per batch from each, as one number or a list. With `probability`, the batch size.
+        probability: For each data set, the chance that a sample comes from it.
+    """
+
+    def __init__(
+        self, datasets: Any, num_samples: int | Iterable[int], probability: Iterable[float] | None = None
+    ) -> None:
+        self._hold(datasets if isinstance(datasets, list | tuple) else [datasets], (Grouped,))
+        count = len(self.datasets)
+        self.num_samples = [check_count("num_samples", number) for number in to_list(num_samples)]
+        self.probability = None if probability is None else [float(chance) for chance in probability]
+        if self.probability is None:
+            self.num_samples *= count if len(self.num_samples) == 1 else 1
+            if len(self.num_samples) != count:
+                raise ValueError(f"num_samples has {len(self.num_samples)} entries for {count} data sets.")
+        elif len(self.num_samples) != 1:
+            raise ValueError("With probability, num_samples is one number: the batch size.")
+        elif len(self.probability) != count or min(self.probability) <= 0 or not abs(sum(self.probability) - 1) < 1e-3:
+            raise ValueError(f"probability needs {count} values above 0 that add up to 1, but got {self.probability}.")
+        keys = [set(keys_of(dataset)) for dataset in self.datasets]
+        self._paired = any(found != keys[0] for found in keys)
+        if self._paired and sum(map(len, keys)) != len(set().union(*keys)):
+            raise DataError(f"The data sets must have all keys or none in common, but have {list(map(sorted, keys))}.")
+        if self._paired and (self.probability or len(set(self.num_samples)) > 1):
+            raise ValueError("Data sets with different keys are paired, so they take one num_samples, no probability.")
+
+    def fe_batch_indices(self, batch_idx: int) -> list[list[int]]:
+        """For each data set, the indices of its samples in `self[batch_idx]`."""
+        return [rows.tolist() for _, rows in self._own_layout().group(self._position(batch_idx)).picks]
+
+    def _layout(self, key: int | None, batch_sizes: Sequence[int | None]) -> Layout:
+        orders = [Order(len(dataset), subkey(key, number)) for number, dataset in enumerate(self.datasets)]
+        chances = None if self.probability is None else np.array(self.probability) / sum(self.probability)
+        shares = np.array(self.num_samples) if chances is None else chances * self.num_samples[0]
+        size = max(math.ceil(len(dataset) / share - 1e-9) for dataset, share in zip(self.datasets, shares, strict=True))
+        edges: list[np.ndarray] = []
+
+        def group(number: int) -> Group:
+            if chances is not None and not edges:
+                counts = np.random.default_rng(derive(key or 0, "shares")).multinomial(
+                    self.num_samples[0], chances, size
+                )
+                edges.append(np.cumsum([np.zeros_like(counts[0]), *counts], axis=0))
+            starts, stops = edges[0][number : number + 2] if edges else (shares * number, shares * (number + 1))
+            spans = zip(self.datasets, orders, starts.tolist(), stops.tolist(), strict=True)
+            return Group([(dataset, order.take(start, stop)) for dataset, order, start, stop in spans], self._paired)
+
+        return Layout(size, group)
+
+
+class InterleaveDataset(Grouped):
+    """Takes each batch from one of several data sets, in turn.
+
+    An epoch holds as many whole rounds of the pattern as fit without repeating a sample, and at least one.
+
+    Args:
+        datasets: A list, or a dict by name. In the Pipeline's ops, `Batch` included, the names act as ds_ids.
+        pattern: Whose turn each batch is, by position or name, such as `[0, 0, 1]`. By default each has one.
+    """
+
+    def __init__(self, datasets: Sequence[Any] | Mapping[str, Any], pattern: Sequence[int | str] | None = None) -> None:
+        self._names = parse_keys(list(datasets), "The names of datasets") if isinstance(datasets, Mapping) else []
+        self._hold(list(datasets.values() if isinstance(datasets, Mapping) else datasets), (InterleaveDataset,))
+        choices: list[Any] = self._names or list(range(len(self.datasets)))
+        self.pattern = choices if pattern is None else [check_choice("pattern", turn, choices) for turn in pattern]
+        if unused := [choice for choice in choices if choice not in self.pattern]:
+            raise ValueError(f"pattern never uses the data sets {unused}. Add them to it, or leave them out.")
+        self._turns = [choices.index(turn) for turn in self.pattern]
+        self._batch_sizes: list[int] = []
+
+    def set_batch_sizes(self, batch_sizes: int | Sequence[int]) -> None:
+        """Set the batch size of all data sets, or of each, for `dataset[i]` and for a Pipeline that has none."""
+        sizes = [check_count("batch_sizes", size) for size in to_list(batch_sizes)]
+        if len(sizes) not in (1, len(self.datasets)):
+            raise ValueError(f"batch_sizes has {len(sizes)} entries for {len(self.datasets)} data sets.")
+        self._batch_sizes = sizes * (len(self.datasets) // len(sizes))
+
+    def _layout(self, key: int | None, batch_sizes: Sequence[int | None]) -> Layout:
+        parts = []
+        for number, dataset in enumerate(self.datasets):
+            if isinstance(dataset, Grouped):
+                parts.append(dataset._layout(subkey(key, number), ()))
+                continue
+            size = (batch_sizes and batch_sizes[number]) or (self._batch_sizes and self._batch_sizes[number]) or 1
+            parts.append(_plain_layout(dataset, size, subkey(key, number)))
+        turns = self._turns
+        rounds = max(1, min(part.size // turns.count(number) for number, part in enumerate(parts)))
+
+        def group(number: int) -> Group:
+            done, place = divmod(number, len(turns))
+            turn = turns[place]
+            inner = done * turns.count(turn) + turns[:place].count(turn)
+            return parts[turn].group(inner % parts[turn].size)._replace(part=turn)
+
+        return Layout(rounds * len(turns), group)
+
+
+def _plain_layout(dataset: Any, size: int, key: int | None) -> Layout:
+    order = Order(len(dataset), key)
+    return Layout(max(1, len(dataset) // size), lambda n: Group([(dataset, order.take(n * size, (n + 1) * size))]))
+
+
+class ExtendDataset(Composed):
+    """Gives a data set another length, and so another epoch length.
+
+    A Pipeline draws from all of the data, and repeats no sample until it has used them all.
+
+    Args:
+        dataset: The data set.
+        spoof_length: Its length from here on, in samples, or in batches for a data set whose items are batches.
+    """
+
+    def __init__(self, dataset: Any, spoof_length: int) -> None:
+        self._hold([dataset])
+        self.spoof_length = check_count("spoof_length", spoof_length)
+
+    def __len__(self) -> int:
+        return self.spoof_length
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.datasets[0][self._position(index) % len(self.datasets[0])]
+
+    def split(self, *fractions: Any, **options: Any) -> Any:  # type: ignore[override]
+        """Always raises, since repeats of a sample would land on both sides."""
+        raise TypeError("An ExtendDataset repeats its samples, so it cannot be split. Split first, then extend.")
+
+    def _describe(self, index: int) -> str:
+        return describe(self.datasets[0], index % len(self.datasets[0]))
+
+
+class OpDataset(Composed):
+    """Applies NumpyOps to each sample as it is read. A sample that a RemoveIf removes reads as its marker.
+
+    Args:
+        dataset: The data set.
+        ops: The ops. All of them run, whatever their modes.
+        mode: What the ops get as `state["mode"]`.
+        output_keys: The keys to keep. By default, all.
+        deep_remainder: Copy the values that no op wrote, so that writing to them cannot change the data set.
+    """
+
+    def __init__(
+        self, dataset: Any, ops: Sequence[NumpyOp], mode: str, output_keys: Keys = None, deep_remainder: bool = True
+    ) -> None:
+        self._hold([dataset], (Grouped,))
+        self.ops = to_list(ops)
+        self.mode = check_choice("mode", mode, MODES)
+        self.output_keys = set(parse_keys(output_keys, "output_keys"))
+        self.deep_remainder = deep_remainder
+
+    def __len__(self) -> int:
+        return len(self.datasets[0])
+
+    def __getitem__(self, index: Any) -> dict[str, Any] | FilteredData:
+        item = self.datasets[0][self._position(index)]
+        if isinstance(item, FilteredData):
+            return item
+        sample = to_sample(item)
+        state = {"mode": self.mode, "epoch": 1, "ds_id": "", "warmup": False}
+        if removed := forward_numpyop(self.ops, sample, state):
+            return removed
+        kept = {key: value for key, value in sample.items() if not self.output_keys or key in self.output_keys}
+        return own(kept) if self.deep_remainder else kept
+
+    @classmethod
+    def handle_warning(cls, candidates: Iterable[str]) -> None:
+        """Warn that the keys `candidates` are dropped because nothing reads them."""
+        if keys := sorted(candidates):
+            warn(f"The keys {keys} are dropped, since nothing reads them. To keep one, add it to output_keys.")
+
+    def _keys(self) -> list[str]:
+        keys = dict.fromkeys(keys_of(self.datasets[0]))
+        for op in self.ops:
+            keys.update(dict.fromkeys(op.outputs))
+            for key in (key for inner in walk([op]) for key in inner._removes()):
+                keys.pop(key, None)
+        return [key for key in keys if not self.output_keys or key in self.output_keys]
+
+    def _describe(self, index: int) -> str:
+        return describe(self.datasets[0], index)
+
+
+def describe(dataset: Any, index: int) -> str:
+    """The file of a sample of any data set, or an empty string."""
+    return dataset._describe(index) if isinstance(dataset, FEDataset) else ""
+
+
+def filters_in(dataset: Any) -> list[RemoveIf]:
+    """The ops with which a data set may remove its own samples."""
+    if not isinstance(dataset, Composed):
+        return []
+    ops = walk(dataset.ops) if isinstance(dataset, OpDataset) else []
+    found = [op for op in ops if isinstance(op, RemoveIf)]
+    return found + [op for inner in dataset.datasets for op in filters_in(inner)]

@@ -1,0 +1,361 @@
+"""The Pipeline: data sets and NumpyOps in, batches out."""
+
+import functools
+import numbers
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fe._core.errors import DataError, GraphError, check_choice, check_count, did_you_mean, warn
+from fe._core.keys import Keys, parse_keys, to_list
+from fe._core.modes import MODES, Phase
+from fe._core.nest import map_leaves
+from fe._core.part import check_part, made_at
+from fe._core.seeds import get_seed
+from fe._loader.crew import Crew
+from fe._loader.job import Stage
+from fe._loader.loader import Loader, Request
+from fe._loader.source import Source, all_sources, named_sources, split_side, to_sources
+from fe._loader.timing import benchmark
+from fe._plan.pipeline import OpPlan, PipelinePlan
+from fe.backend._dispatch import get_framework
+from fe.dataset._adapt import check_compatible
+from fe.dataset._samples import to_sample
+from fe.dataset.composed import BatchDataset
+from fe.op.numpyop._block import Block
+from fe.op.numpyop._run import Run
+from fe.op.numpyop.numpyop import FilteredData, NumpyOp
+from fe.op.op import walk
+from fe.schedule.schedule import Scheduler, all_values, current_value
+
+_DATA_MODES = ("train", "eval", "test")
+
+
+class Pipeline:
+    """Loads samples, runs NumpyOps on them, and batches them.
+
+    A sample depends only on the seed, the mode, the ds_id, the epoch and its position in the epoch, so the batches are
+    the same with any number of workers.
+
+    Args:
+        train_data: A data set: anything with `__len__` and `__getitem__`, a table, a dict of columns, a torch
+            DataLoader, a `tf.data.Dataset` or another iterable. Also a dict of data sets by ds_id, or a scheduler.
+        eval_data: Likewise, for evaluation.
+        test_data: Likewise, for testing.
+        batch_size: A number, a dict by mode, or a scheduler. With None, each item is handed on as it is.
+        ops: NumpyOps, or schedulers of them.
+        num_process: The number of worker processes. 0 loads in this process; None measures whether workers pay.
+        validation_split: The share of `train_data` to hold out, at random, as `eval_data`.
+        shuffle: Whether to shuffle the training data. Other data is never shuffled.
+        on_error: "raise", or "skip" to leave out a sample on which the data set or an op raises.
+        max_skipped: With "skip", the share of an epoch's samples past which it is an error. One is always allowed.
+        worker_timeout: The seconds that a worker may spend in one call of an op. None waits for ever.
+    """
+
+    def __init__(
+        self,
+        train_data: Any = None,
+        eval_data: Any = None,
+        test_data: Any = None,
+        batch_size: int | Mapping[str, Any] | Scheduler[Any] | None = None,
+        ops: NumpyOp | Scheduler[Any] | Sequence[Any] | None = None,
+        num_process: int | None = None,
+        *,
+        validation_split: float | None = None,
+        shuffle: bool = True,
+        on_error: str = "raise",
+        max_skipped: float = 0.1,
+        worker_timeout: float | None = 300.0,
+    ) -> None:
+        self.batch_size = batch_size
+        self.ops = to_list(ops)
+        self.num_process = None if num_process is None else check_count("num_process", num_process, 0)
+        for op in all_values(self.ops):
+            check_part(op, NumpyOp, "Pipeline(ops=...)")
+        _check_batch_size(batch_size)
+        if not isinstance(max_skipped, numbers.Real) or not 0 <= max_skipped <= 1:
+            raise ValueError(f"max_skipped is a share of the samples, from 0 to 1, but got {max_skipped!r}.")
+        if worker_timeout is not None and not (isinstance(worker_timeout, numbers.Real) and worker_timeout > 0):
+            raise ValueError(f"worker_timeout is a number of seconds above 0, or None, but got {worker_timeout!r}.")
+        self._shuffle = check_choice("shuffle", shuffle, (True, False))
+        self._max_skipped = max_skipped if check_choice("on_error", on_error, ("raise", "skip")) == "skip" else None
+        self._given = dict(zip(_DATA_MODES, (train_data, eval_data, test_data), strict=True))
+        self._data = {mode: to_sources(data, f"{mode}_data") for mode, data in self._given.items()}
+        if validation_split is not None:
+            self._hold_out(validation_split)
+        self._check_data()
+        self._own_seed = secrets.randbits(63)
+        self._restored_seed: int | None = None
+        self._skipped: list[dict[str, Any]] = []
+        self._drained = 0
+        self._crew = Crew(worker_timeout)
+
+    def __call__(
+        self,
+        mode: str,
+        epoch: int = 1,
+        ds_id: str = "",
+        shuffle: bool | None = None,
+        steps_per_epoch: int | None = None,
+        output_keys: Keys = None,
+    ) -> Loader:
+        """The batches of one epoch: `with pipeline("train") as loader: for batch in loader: ...`.
+
+        Args:
+            mode: "train", "eval" or "test".
+            epoch: The epoch, from 1.
+            ds_id: Which data set, if the mode has several.
+            shuffle: By default, only training data is shuffled.
+            steps_per_epoch: The number of batches. All are full; the data is gone through again if need be.
+            output_keys: The keys to load. By default, all.
+        """
+        phase = self._phase(mode, epoch, ds_id)
+        keys = parse_keys(output_keys, "output_keys") or None
+        if keys and (missing := set(keys) - (found := self._keys(phase))):
+            raise GraphError(
+                f"output_keys asks for {min(missing)!r}, but a batch in {phase} has {', '.join(sorted(found))}."
+                + did_you_mean(min(missing), found)
+            )
+        return self._checked_loader(phase, keys=keys, steps=steps_per_epoch, shuffle=shuffle)
+
+    def get_results(
+        self, mode: str = "train", epoch: int = 1, ds_id: str = "", num_steps: int = 1, shuffle: bool = False
+    ) -> Any:
+        """The first batch of an epoch, or, if `num_steps` is above 1, a list of up to that many."""
+        count = check_count("num_steps", num_steps)
+        with self._checked_loader(self._phase(mode, epoch, ds_id), max_steps=count, shuffle=shuffle) as loader:
+            batches = list(loader)
+        return batches[0] if count == 1 else batches
+
+    def transform(
+        self, data: Mapping[str, Any], mode: str, epoch: int = 1, ds_id: str = "", target_type: str = "np"
+    ) -> Any:
+        """Run the ops on one sample, which is not changed, and return a batch of one. Random ops draw anew each call.
+
+        Args:
+            data: The sample.
+            mode: "train", "eval", "test" or "infer".
+            epoch: The epoch, from 1.
+            ds_id: The data set whose ops to run.
+            target_type: "np" for NumPy arrays, or "torch" or "tf" for tensors. Text stays in NumPy arrays.
+
+        Returns:
+            The batch, or a `FilteredData` marker if a RemoveIf removed the sample.
+        """
+        check_choice("target_type", target_type, ("np", "torch", "tf"))
+        phase = Phase(check_choice("mode", mode, MODES), check_count("epoch", epoch), ds_id or "")
+        sample = to_sample(data)
+        stage = Stage(OpPlan.resolve(self.ops, phase, 1), phase, None, warmup=False)
+        stage.plan.check(sample, phase, self.ops)
+        run = Run(stage.state, phase, None)
+        block = stage.transform(Block.of_one(sample), run)
+        batch = stage.finish(block, run) if len(block) else FilteredData(run.dropped[0].replacement)
+        if target_type == "np" or isinstance(batch, FilteredData):
+            return batch
+        to_tensor = get_framework(target_type).to_tensor
+        return map_leaves(lambda v: to_tensor(v) if isinstance(v, np.ndarray) and v.dtype.kind in "biufc" else v, batch)
+
+    def benchmark(
+        self,
+        mode: str = "train",
+        epoch: int = 1,
+        ds_id: str | None = None,
+        num_steps: int = 1000,
+        log_interval: int = 100,
+        detailed: bool = True,
+    ) -> None:
+        """Print how fast batches come, and what each op costs.
+
+        Args:
+            mode: "train", "eval" or "test".
+            epoch: The epoch whose data and ops to use.
+            ds_id: The data set. By default, each in turn.
+            num_steps: The most batches to load. It stops at the end of the epoch.
+            log_interval: The batches between two lines.
+            detailed: Also time each op, in this process, on up to `log_interval` batches.
+        """
+        steps, interval = check_count("num_steps", num_steps), check_count("log_interval", log_interval)
+        for name in [ds_id] if ds_id is not None else self.get_ds_ids(epoch, mode) or [""]:
+            phase = self._phase(mode, epoch, name)
+            benchmark(functools.partial(self._checked_loader, phase), phase, steps, interval, detailed)
+
+    def get_modes(self, epoch: int | None = None) -> set[str]:
+        """The modes that have data in `epoch`, or in any epoch."""
+        if epoch is None:
+            return {mode for mode in _DATA_MODES if all_sources(self._data[mode])}
+        return {mode for mode in _DATA_MODES if self._sources(mode, epoch)}
+
+    def get_ds_ids(self, epoch: int, mode: str) -> list[str]:
+        """The names of the data sets of `mode` in `epoch`. An unnamed one is called ""."""
+        return list(self._sources(check_choice("mode", mode, MODES), epoch))
+
+    def get_epochs_with_data(self, total_epochs: int, mode: str) -> set[int]:
+        """The epochs, up to `total_epochs`, in which `mode` has data."""
+        return {epoch for epoch in range(1, total_epochs + 1) if self.get_ds_ids(epoch, mode)}
+
+    def get_scheduled_items(self, mode: str) -> list[Any]:
+        """Everything that may vary by epoch in `mode`: the ops, the batch size and the data sets."""
+        data = self._given.get(check_choice("mode", mode, MODES))
+        named = isinstance(self._data.get(mode), dict)
+        size = self.batch_size.get(mode) if isinstance(self.batch_size, Mapping) else self.batch_size
+        items = [*self.ops, size, *(data.values() if named and data else [data])]
+        return [item for item in items if item is not None]
+
+    def state_dict(self) -> dict[str, Any]:
+        """The seed, the skipped samples, and the state of the ops and the data sets."""
+        return {
+            "seed": self._seed,
+            "skipped": [dict(record) for record in self._skipped],
+            "drained": self._drained,
+            "ops": [op.state_dict() for op in walk(self.ops)],
+            "data": [source.state_dict() for source in all_sources(self._data)],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go back to what `state_dict` returned. The saved seed holds from then on."""
+        parts: dict[str, list[Any]] = {"ops": walk(self.ops), "data": all_sources(self._data)}
+        for name, what in (("ops", "ops"), ("data", "data sets")):
+            if len(parts[name]) != len(state[name]):
+                raise ValueError(f"The Pipeline had {len(state[name])} {what} when saved, but has {len(parts[name])}.")
+        for name, found in parts.items():
+            for part, saved in zip(found, state[name], strict=True):
+                part.load_state_dict(saved)
+        self._restored_seed = int(state["seed"])
+        self._skipped[:] = [dict(record) for record in state["skipped"]]
+        self._drained = state["drained"]
+
+    @property
+    def _seed(self) -> int:
+        return next(seed for seed in (self._restored_seed, get_seed(), self._own_seed) if seed is not None)
+
+    def _sources(self, mode: str, epoch: int) -> dict[str, Source]:
+        data = current_value(self._data.get(mode), epoch)
+        found = {
+            name: current_value(item, epoch) for name, item in (data if isinstance(data, dict) else {"": data}).items()
+        }
+        return {name: source for name, source in found.items() if source is not None}
+
+    def _phase(self, mode: str, epoch: int, ds_id: str | None) -> Phase:
+        """A phase that has data. A mode's only data set need not be named."""
+        names = self.get_ds_ids(check_count("epoch", epoch), mode)
+        if not names:
+            hint = "Use transform() on a sample" if mode == "infer" else f"Pass {mode}_data for that epoch"
+            raise ValueError(f"The Pipeline has no data in {Phase(mode, epoch)}. {hint}.")
+        return Phase(mode, epoch, names[0] if not ds_id and len(names) == 1 else check_choice("ds_id", ds_id, names))
+
+    def _plan(self, phase: Phase) -> PipelinePlan:
+        """What the Pipeline does in `phase`."""
+        size = current_value(self.batch_size, phase.epoch)
+        size = current_value(size.get(phase.mode), phase.epoch) if isinstance(size, Mapping) else size
+        source = self._sources(phase.mode, phase.epoch).get(phase.ds_id)
+        names = [name or phase.ds_id for name in source.part_names()] if source else []
+        parts = tuple((name, OpPlan.resolve(self.ops, phase._replace(ds_id=name), size)) for name in names)
+        if parts and phase.ds_id not in ("", *names):
+            for op in walk(self.ops):
+                if op.ds_id & {phase.ds_id, f"!{phase.ds_id}"}:
+                    raise GraphError(f"Ops choose the parts of {phase.ds_id!r} by their names, {names}.\n{made_at(op)}")
+        return PipelinePlan(source, parts[0][1] if parts else OpPlan.resolve(self.ops, phase, size), parts)
+
+    def _keys(self, phase: Phase) -> set[str]:
+        """The keys that every batch of `phase` has. Raises a GraphError if an op reads one that is not there."""
+        plan = self._plan(phase)
+        try:
+            keys = self._check_keys(phase)
+        except Exception as error:
+            if isinstance(error, GraphError) or plan.source is None:
+                raise
+            keys = None  # Loading names the sample at fault, or skips it.
+        plans = [ops for _, ops in plan.parts] or [plan.ops]
+        if keys is not None and not any(ops.options.collate_fn for ops in plans):
+            return keys
+        steps = len(plan.source.dataset.pattern) if plan.parts else 1  # type: ignore[attr-defined]
+        with self._loader(phase, max_steps=steps, warmup=True) as loader:
+            return set.intersection(*map(set, loader))
+
+    def _check_keys(self, phase: Phase) -> set[str]:
+        """Check the keys without running any op."""
+        plan = self._plan(phase)
+        if not isinstance(plan.source, Source):
+            raise ValueError(f"The Pipeline has no data in {phase}.")
+        parts = zip(plan.parts or [(phase.ds_id, plan.ops)], plan.source.keys(self._seed), strict=True)
+        return set.intersection(*(ops.check(keys, phase._replace(ds_id=name), self.ops) for (name, ops), keys in parts))
+
+    def _loader(
+        self,
+        phase: Phase,
+        keys: Iterable[str] | None = None,
+        steps: int | None = None,
+        max_steps: int | None = None,
+        warmup: bool = False,
+        shuffle: bool | None = None,
+        in_process: bool = False,
+    ) -> Loader:
+        """The batches of `phase`. `Request` explains the arguments."""
+        plan = self._plan(phase)
+        if plan.source is None:
+            raise ValueError(f"The Pipeline has no data in {phase}.")
+        request = Request(
+            self._seed,
+            self._shuffle and phase.mode == "train" if shuffle is None else shuffle,
+            None if keys is None else frozenset(keys),
+            steps,
+            max_steps,
+            warmup,
+            self._max_skipped,
+            self._skipped,
+            functools.partial(self._check_keys, phase),
+        )
+        self._crew.size = self.num_process
+        return Loader(plan, phase, request, None if in_process or self.num_process == 0 else self._crew)
+
+    def _checked_loader(self, phase: Phase, **options: Any) -> Loader:
+        loader = self._loader(phase, **options)
+        loader._explain()
+        return loader
+
+    def _drain_skipped(self) -> list[dict[str, Any]]:
+        """The samples skipped since the last call: mode, epoch, ds_id, index, file, op and error."""
+        records, self._drained = self._skipped[self._drained :], len(self._skipped)
+        return [dict(record) for record in records]
+
+    def _release(self) -> None:
+        """End the workers. They start again when they are needed."""
+        self._crew.release()
+
+    def _hold_out(self, share: float) -> None:
+        if not isinstance(share, numbers.Real) or not 0 < share < 1:
+            raise ValueError(f"validation_split is a share between 0 and 1, such as 0.2, but got {share!r}.")
+        if self._data["train"] is None or self._data["eval"] is not None:
+            raise ValueError("validation_split makes eval_data out of train_data. Pass train_data, and no eval_data.")
+        train = self._data["train"]
+        self._given["eval"] = self._given["train"]
+        self._data["train"], self._data["eval"] = (split_side(train, share, held_out) for held_out in (False, True))
+
+    def _check_data(self) -> None:
+        by_name = {mode: named_sources(self._data[mode]) for mode in _DATA_MODES}
+        for mode, first in (("eval", "train"), ("test", "train"), ("test", "eval")):
+            for name, other in by_name[mode]:
+                namesakes = [source for found, source in by_name[first] if found == name]
+                only = [source for _, source in by_name[first]]
+                for source in (namesakes or (only if len(only) == 1 else []))[:1]:
+                    check_compatible(source.dataset, other.dataset, f"{mode}_data")
+        sources = all_sources(self._data)
+        if self.batch_size is not None and sources and all(source.in_batches for source in sources):
+            message = f"A {type(sources[0].dataset).__name__} forms its own batches, so batch_size has no effect."
+            if not any(isinstance(source.dataset, BatchDataset) for source in sources):
+                raise DataError(f"{message} Leave it out, and set the batch size there.")
+            warn(f"{message} Leave it out.")
+
+
+def _check_batch_size(size: Any) -> None:
+    if isinstance(size, Scheduler):
+        for value in size.get_all_values():
+            _check_batch_size(value)
+    elif isinstance(size, Mapping):
+        for mode, value in size.items():
+            check_choice("A key of batch_size", mode, MODES)
+            _check_batch_size(value)
+    elif size is not None:
+        check_count("batch_size", size)
