@@ -43,9 +43,9 @@ def pair(math: Math, y_pred: Tensor, y_true: Tensor) -> tuple[Tensor, Tensor]:
     return y_pred, math.reshape(y_true, math.shape(y_pred))
 
 
-def per_sample(math: Math, losses: Tensor, kind: str = "mean") -> Tensor:
-    """`losses` reduced over every axis but the first."""
-    return math.reduce(kind, losses, tuple(range(1, len(losses.shape))))
+def sample_axes(x: Tensor) -> tuple[int, ...]:
+    """Every axis but the first."""
+    return tuple(range(1, len(x.shape)))
 
 
 def along(math: Math, values: Tensor, axis: int, rank: int) -> Tensor:

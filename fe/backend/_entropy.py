@@ -1,13 +1,12 @@
 """Cross entropy before any averaging: which form two shapes call for, its values, and the checks of warm-up."""
 
-import numbers
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from fe._core.errors import check_count
 from fe.backend._align import Shape, fits, pair, same_but_for_ones, without
+from fe.backend._arguments import weight_table
 from fe.backend._dispatch import to_number
 from fe.backend._math import Math, Tensor
 
@@ -100,35 +99,12 @@ def entropy(
     return math.reduce("mean", losses) if mean else losses
 
 
-def parse_weights(weights: Mapping[int, float] | None, argument: str = "class_weights") -> dict[int, float] | None:
-    """`weights` as a plain dict from index to weight."""
-    if weights is None:
-        return None
-    if not isinstance(weights, Mapping):
-        raise TypeError(f"{argument} takes a dict from index to weight, such as {{1: 5.0}}, but got {weights!r}.")
-    for weight in weights.values():
-        if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < np.inf:
-            raise ValueError(f"The weights in {argument} must be finite numbers of 0 or more, but one is {weight!r}.")
-    return {check_count(f"A key of {argument}", key, minimum=0): float(weight) for key, weight in weights.items()}
-
-
-def weight_table(weights: Mapping[int, float], size: int | None, argument: str = "class_weights") -> list[float]:
-    """The weight of each of `size` indices, where those not listed weigh 1."""
-    if size is None:
-        raise ValueError(
-            f"{argument} needs a prediction whose number of classes is known. Give that axis a fixed size."
-        )
-    if max(weights) >= size:
-        raise ValueError(f"{argument} has a weight for index {max(weights)}, but the indices are 0 to {size - 1}.")
-    return [weights.get(index, 1.0) for index in range(size)]
-
-
 def check_probabilities(values: Tensor, name: str, fix: str) -> None:
     """Raise if `values` leave [0, 1]. This reads them, so it is for warm-up. NaN is left to the check of the update."""
     array = to_number(values)
     if ((array < -_ROUNDING) | (array > 1 + _ROUNDING)).any():
         low, high = np.nanmin(array), np.nanmax(array)
-        raise ValueError(f"{name} must lie in [0, 1], but its values run from {low:.4g} to {high:.4g}. {fix}")
+        raise ValueError(f"{name} must lie in [0, 1], but the values run from {low:.4g} to {high:.4g}. {fix}")
 
 
 def check_indices(values: Tensor, classes: int, name: str) -> None:

@@ -89,6 +89,14 @@ class Math(ABC):
         """`x` on the device of `like`."""
         return x
 
+    def shared(self, x: Tensor) -> Tensor:
+        """`x` in memory that other processes can map."""
+        raise ValueError("Only torch tensors can be put in shared memory. Leave shared_memory at False.")
+
+    def compute_dtype(self, x: Tensor) -> str:
+        """The float type that the library's mixed-precision setting would have a layer compute `x` in."""
+        return "float32"
+
     @abstractmethod
     def arange(self, size: Any, like: Tensor) -> Tensor:
         """0, 1, ..., size - 1 as int64, on the device of `like`."""
@@ -150,10 +158,31 @@ class Math(ABC):
         x = self.convert(value)
         return x if self.dtype(x) in FLOATS else self.convert(x, "float32")
 
+    def common(self, *values: Any) -> list[Tensor]:
+        """`values` as tensors of one dtype. The tensors among them decide it, unless it cannot hold the others."""
+        native = [framework_name(value) is not None for value in values]
+        if not any(native):
+            native = [isinstance(value, np.ndarray) for value in values]
+        tensors = [self.convert(value) for value, own in zip(values, native, strict=True) if own]
+        others = [np.asarray(value) for value, own in zip(values, native, strict=True) if not own]
+        dtype = _promote({self.dtype(x) for x in tensors}, others)
+        return [self.convert(value, dtype, tensors[0] if tensors else None) for value in values]
+
     def precise(self, value: Any) -> Tensor:
         """`value` as float32, unless it is float64."""
         x = self.convert(value)
         return x if self.dtype(x) in ("float32", "float64") else self.convert(x, "float32")
+
+
+def _promote(dtypes: set[str], others: Sequence[np.ndarray]) -> str:
+    if not dtypes:
+        return np.result_type(*others).name
+    if floats := dtypes.intersection(FLOATS):
+        return floats.pop() if len(floats) == 1 else "float64" if "float64" in floats else "float32"
+    if any(other.dtype.kind == "f" for other in others):
+        return "float32"
+    dtype = np.result_type(*dtypes)
+    return dtype.name if all((other.astype(dtype) == other).all() for other in others) else "int64"
 
 
 @functools.cache

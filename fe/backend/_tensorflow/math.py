@@ -99,6 +99,9 @@ class TensorFlowMath(Math):
     def shape(self, x: Tensor) -> tuple[Any, ...]:
         return tuple(tf.shape(x)[axis] if size is None else size for axis, size in enumerate(x.shape))
 
+    def compute_dtype(self, x: Tensor) -> str:
+        return keras.config.dtype_policy().compute_dtype
+
     def arange(self, size: Any, like: Tensor) -> Tensor:
         return tf.range(tf.cast(size, tf.int64))
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from fe.backend._dispatch import framework_name
 from fe.backend._math import DTYPES, Generator, Math, Tensor
 from fe.backend._numpy import HostGenerator
 
@@ -56,6 +57,8 @@ class TorchMath(Math):
         native = _DTYPES[dtype] if dtype else None
         if isinstance(value, torch.Tensor):
             return value if native is None or value.dtype is native else value.to(native)
+        if isinstance(value, list | tuple) and framework_name(value):
+            return torch.stack([self.convert(item, dtype, like) for item in value])
         device = None if like is None else like.device
         if isinstance(value, bool | int | float) and native and native.is_floating_point:
             return torch.full((), value, dtype=native, device=device)  # Filled on the device: no copy to wait for.
@@ -70,6 +73,13 @@ class TorchMath(Math):
 
     def to_device(self, x: Tensor, like: Tensor) -> Tensor:
         return x.to(like.device)
+
+    def shared(self, x: Tensor) -> Tensor:
+        return x.share_memory_()
+
+    def compute_dtype(self, x: Tensor) -> str:
+        kind = x.device.type
+        return _NAMES[torch.get_autocast_dtype(kind)] if torch.is_autocast_enabled(kind) else "float32"
 
     def arange(self, size: Any, like: Tensor) -> Tensor:
         return torch.arange(size, device=like.device)

@@ -71,11 +71,13 @@ class PairLoss(LossOp):
             losses = weigh(math, losses, weights)
         return math.reduce("mean", losses, None if self.average_loss else axes)
 
-    def _check_not_logits(self, y_pred: Tensor) -> None:
+    def _check_not_logits(
+        self, y_pred: Tensor, fix: str = "If the model returns logits, pass from_logits=True."
+    ) -> None:
         check_probabilities(
             y_pred,
-            f"{type(self).__name__} reads {self.inputs[0]!r} as probabilities, so it",
-            "If the model returns logits, pass from_logits=True. Otherwise check that inputs is (prediction, truth).",
+            f"{type(self).__name__} reads {self.inputs[0]!r} as probabilities, which",
+            f"{fix} Otherwise check that inputs is (prediction, truth).",
         )
 
     def _check_targets(self, y_true: Tensor) -> None:
@@ -84,3 +86,19 @@ class PairLoss(LossOp):
             f"The truth {self.inputs[1]!r}",
             "Scale masks and targets to that range. Class indices need a prediction with one output for each class.",
         )
+
+
+class PlainLoss(PairLoss):
+    """A built-in loss that has no settings of its own."""
+
+    def __init__(
+        self,
+        inputs: Keys,
+        outputs: Keys,
+        mode: Keys = "!infer",
+        ds_id: Keys = None,
+        average_loss: bool = True,
+        *,
+        sample_weight: str | None = None,
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id, average_loss, sample_weight)
