@@ -1,0 +1,225 @@
+"""Traces that hold or average a model's weights."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fe._core.data import Data
+from fe._core.errors import GraphError, check_count
+from fe._core.part import made_at
+from fe.backend._dispatch import handle_of, to_number
+from fe.backend._framework import Invoke, Tensor, Values
+from fe.backend._handle import ModelHandle
+from fe.backend._math import get_math
+from fe.backend._update import read_slot
+from fe.trace.adapt._run import traces_beside
+from fe.trace.trace import Stage, Trace
+
+
+class Freeze(Trace):
+    """Keeps layers from training: neither their weights nor their batch-norm statistics move.
+
+    The layers are let go when the run ends.
+
+    Args:
+        model: A model from `fe.build`.
+        layers: A layer or a list of them, each by name, by index among the top-level layers, or as the object.
+        until_epoch: The last epoch in which they are frozen. None means the whole run.
+    """
+
+    _fit_only = True
+
+    def __init__(self, model: Any, layers: Any, until_epoch: int | None = None) -> None:
+        super().__init__(mode="train")
+        self._handle = handle_of(model)
+        # Not `to_list`: a layer that holds others may be iterable itself.
+        listed = list(layers) if isinstance(layers, list | tuple | set | range) else [layers]
+        if not listed:
+            raise ValueError("Freeze needs at least one layer, by name, by index or as the object.")
+        self.model = model
+        self.layers = [self._handle.find_layer(int(x) if isinstance(x, np.integer) else x) for x in listed]
+        self.until_epoch = None if until_epoch is None else check_count("until_epoch", until_epoch, 0)
+        self._frozen = False
+        self._release: Callable[[], None] | None = None
+
+    def on_begin(self, data: Data) -> None:
+        self._hold(False)
+        self._frozen = False
+
+    def on_epoch_begin(self, data: Data) -> None:
+        self._frozen = self.until_epoch is None or self.system.epoch_idx <= self.until_epoch
+        self._hold(self._frozen)
+
+    def on_end(self, data: Data) -> None:
+        self._hold(False)
+
+    def _close(self, error: BaseException | None) -> None:
+        self._hold(False)
+
+    def _hold(self, wanted: bool) -> None:
+        if wanted == (self._release is not None):
+            return
+        # Freezes of one model may share layers, and each undoes only its own change. So they unwind and start again.
+        peers = [trace for trace in traces_beside(self) if isinstance(trace, Freeze) and trace.model is self.model]
+        holding = [peer for peer in peers if (wanted if peer is self else peer._release)]
+        for peer in reversed(peers):
+            if peer._release:
+                peer._release()
+                peer._release = None
+        for peer in holding:
+            peer._release = peer._handle.freeze(peer.layers)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"frozen": self._frozen}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._frozen = state["frozen"]
+        self._hold(self._frozen)
+
+
+class _Average:
+    """The moving average of a model's weights and statistics. Moving it does not wait for the device."""
+
+    def __init__(self, model: Any, decay: float) -> None:
+        self._handle: ModelHandle = handle_of(model)
+        handle, framework = self._handle, self._handle.framework
+        self._variables = list({id(v): v for v in (*handle.weights().values(), *handle.statistics())}.values())
+        self._precise = get_math(framework.name).precise  # Steps this small would vanish in half precision.
+        self._slots = [framework.slot(self._precise(value)) for value in self.read_model()]
+        self._seen = framework.slot(read_slot(handle.record.updates))
+        self._rate = 1.0 - decay
+        self._program = framework.compile(self._step, eager=False)
+
+    def move(self) -> None:
+        """Move towards the model, if an optimizer has stepped since the last call."""
+        self._program({})
+
+    def _step(self, inputs: Values, invoke: Invoke) -> Values:
+        framework, updates = self._handle.framework, self._handle.record.updates.get()
+        stepped = updates != self._seen.get()
+        self._seen.set(updates)
+        if stepped is not False:
+            old = self.values()
+            gaps = [self._precise(value) - mean for value, mean in zip(self.read_model(), old, strict=True)]
+            for slot, mean, change in zip(self._slots, old, framework.scaled(gaps, self._rate), strict=True):
+                slot.set(framework.where(stepped, mean + change, mean))
+        return {}
+
+    def values(self) -> list[Tensor]:
+        return [slot.get() for slot in self._slots]
+
+    def load(self, arrays: Sequence[np.ndarray]) -> None:
+        for slot, tensor in zip(self._slots, self.to_tensors(arrays), strict=True):
+            slot.set(tensor)
+
+    def to_tensors(self, arrays: Sequence[np.ndarray]) -> list[Tensor]:
+        if [array.shape for array in arrays] != [tuple(variable.shape) for variable in self._variables]:
+            raise ValueError(f"The saved moving average does not have the shapes of model {self._handle.name!r}.")
+        return [self._handle.framework.to_tensor(np.array(array)) for array in arrays]
+
+    def read_model(self) -> list[Tensor]:
+        return self._handle.read(self._variables)
+
+    def write_model(self, values: Sequence[Tensor]) -> None:
+        self._handle.assign(self._variables, self._as_in_model(values))
+
+    def is_in_model(self) -> bool:
+        pairs = zip(self.read_model(), self._as_in_model(self.values()), strict=True)
+        return all(np.array_equal(to_number(held), to_number(mean), equal_nan=True) for held, mean in pairs)
+
+    def _as_in_model(self, values: Sequence[Tensor]) -> list[Tensor]:
+        math = get_math(self._handle.framework.name)
+        pairs = zip(values, self._variables, strict=True)
+        return [math.convert(value, math.dtype(math.convert(variable))) for value, variable in pairs]
+
+
+class EMA(Trace):
+    """Keeps an exponential moving average of a model's weights and batch-norm statistics, to evaluate and save.
+
+    The average starts at the initial weights. After each batch in which an optimizer really stepped, it becomes
+    `decay * average + (1 - decay) * weights`. The model holds the average from the end of each train epoch to the start
+    of the next, and after `fit`. Training always goes on from the raw weights, in a later `fit` too, unless you have
+    put other weights into the model meanwhile.
+
+    Args:
+        model: A model from `fe.build`.
+        decay: At least 0 and below 1. The average remembers about `1 / (1 - decay)` steps.
+    """
+
+    _fit_only = True
+
+    def __init__(self, model: Any, decay: float = 0.999) -> None:
+        super().__init__(mode="train")
+        if not 0 <= decay < 1:
+            raise ValueError(f"decay must be at least 0 and below 1, such as 0.999, but got {decay}.")
+        self._name = handle_of(model).name
+        self.model, self.decay = model, float(decay)
+        self._average: _Average | None = None
+        self._raw: list[Tensor] | None = None
+        """The weights that training goes on from, for as long as the model holds the average."""
+        self._training = False
+
+    def _stage(self) -> Stage:
+        return Stage.MEASURE  # Every other trace must find the weights already exchanged.
+
+    def _bind(self) -> None:
+        if sum(isinstance(trace, EMA) and trace.model is self.model for trace in traces_beside(self)) > 1:
+            raise GraphError(f"Model {self._name!r} has several EMA traces, but holds one average.\n{made_at(self)}")
+
+    def on_begin(self, data: Data) -> None:
+        self._training = False
+        if not (self._average and self._raw is not None and self._average.is_in_model()):
+            self._average = self._raw = None
+
+    def on_epoch_begin(self, data: Data) -> None:
+        self._training = True
+        self._use_raw()
+        self._start()
+
+    def on_batch_end(self, data: Data) -> None:
+        if self._average:
+            self._average.move()
+        else:
+            self._start()
+
+    def on_epoch_end(self, data: Data) -> None:
+        self._training = False
+        self._use_average()
+
+    def on_end(self, data: Data) -> None:
+        self._use_average()
+
+    def _start(self) -> None:
+        if self._average is None and handle_of(self.model).built:  # Some models make their weights in the first step.
+            self._average = _Average(self.model, self.decay)
+
+    def _use_average(self) -> None:
+        if self._average and self._raw is None:
+            self._raw = self._average.read_model()
+            self._average.write_model(self._average.values())
+
+    def _use_raw(self) -> None:
+        if self._average and self._raw is not None:
+            self._average.write_model(self._raw)
+            self._raw = None
+
+    def state_dict(self) -> dict[str, Any]:
+        def copies(tensors: list[Tensor] | None) -> list[np.ndarray] | None:
+            return None if tensors is None else [np.array(to_number(tensor)) for tensor in tensors]
+
+        average = self._average.values() if self._average else None
+        return {"average": copies(average), "raw": copies(self._raw), "training": self._training}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go back to what `state_dict` returned. Restore the model first."""
+        self._average = self._raw = None
+        self._training = state["training"]
+        if state["average"] is None:
+            return
+        self._average = _Average(self.model, self.decay)
+        self._average.load(state["average"])
+        if state["raw"] is not None:
+            self._raw = self._average.to_tensors(state["raw"])
+            if self._training:  # The run was stopped within a train epoch, and goes on there.
+                self._use_raw()
