@@ -1,7 +1,6 @@
 """Metrics of the predicted probabilities themselves. They rank an epoch's samples, and so keep them all."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from fe._core.calibration import equal_mass_edges
 from fe._core.data import Data
 from fe._core.errors import check_choice, check_count, warn
 from fe._core.keys import Keys
+from fe.summary.summary import ValWithError
 from fe.trace.metric._pairs import Pair
 from fe.trace.metric.metric import RowMetric, State
 
@@ -112,7 +112,7 @@ class CalibrationError(RowMetric):
             hits, probabilities = np.take_along_axis(hits, top, 1), np.take_along_axis(probabilities, top, 1)
         return {"hits": [hits], "probabilities": [probabilities]}
 
-    def result(self, state: State) -> Any:
+    def result(self, state: State) -> float | ValWithError:
         hits, probabilities = np.concatenate(state["hits"]), np.concatenate(state["probabilities"])
         if not len(hits):
             return math.nan
@@ -120,7 +120,6 @@ class CalibrationError(RowMetric):
         error = _binned_error(bins, hits, probabilities)
         if self._confidence is None:
             return error
-        from fe.summary import ValWithError
 
         # Resampling sorted rows with a fixed seed makes the interval independent of the order of the batches.
         order, rng = np.lexsort([*hits.T, *probabilities.T]), np.random.default_rng(0)
