@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import importlib.util
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -70,3 +71,12 @@ def to_number(data: Any) -> np.ndarray:
     if isinstance(data, list | tuple) and framework_name(data):
         return np.array([to_number(item) for item in data])
     return np.asarray(data)
+
+
+def default_framework(*values: Any) -> "Framework":
+    """The framework of `values`. Failing that, one that is imported, or else installed; torch before TensorFlow."""
+    if name := framework_name(*values):
+        return get_framework(name)
+    imported = (name for name, module in MODULES.items() if sys.modules.get(module))
+    installed = (name for name, module in MODULES.items() if importlib.util.find_spec(module))
+    return get_framework(next(imported, None) or next(installed, "torch"))

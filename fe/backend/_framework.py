@@ -98,6 +98,10 @@ class Framework(ABC):
     def to_tensor(self, array: Any) -> Tensor:
         """A NumPy array or one of this framework's tensors, on the device. Text stays as it is if it must."""
 
+    def scalar(self, value: float) -> Any:
+        """A number as the input of a step, such that another number needs no new compilation."""
+        return value
+
     @abstractmethod
     def to_host(self, value: Any) -> Tensor:
         """Like `to_tensor`, but somewhere that `.numpy()` works."""

@@ -111,13 +111,14 @@ class Updater:
         self._framework = framework
         self._merge, self._clip_norm, self._clip_value = merge, clip_norm, clip_value
         self._accumulator = Accumulator(framework) if merge > 1 else None
+        self.merges = merge > 1
         self.faults = framework.slot(0)
         """How many batches were left out because their loss or gradient was not finite."""
 
     def prepare(self, handle: ModelHandle) -> None:
         """Create state outside the step, where a compiled one can then find it."""
         handle.prepare_optimizer()
-        if self._accumulator:
+        if self._accumulator and handle.built:
             self._accumulator.prepare(handle)
 
     def submit(
@@ -129,7 +130,7 @@ class Updater:
         samples: Any,
         scaler: LossScaler | None,
     ) -> Any:
-        """Use one batch's gradients, which `scaler` has multiplied, if given. Returns the condition that it is sound."""
+        """Use one batch's gradients, which `scaler` has multiplied, if given. Returns whether it was sound."""
         framework = self._framework
         if scaler is None:
             sound = usable = framework.all_finite([loss, *gradients])

@@ -64,3 +64,19 @@ class ControlOp(Op):
 
 def _all_nodes(items: Sequence[Any]) -> tuple[Node, ...]:
     return tuple(Node(op, f"inner op {n}", _all_nodes(op._inner())) for n, op in enumerate(all_values(items), 1))
+
+
+def check_probability(prob: float) -> float:
+    """Return `prob`, or explain that it is not a chance."""
+    if not 0 <= prob <= 1:
+        raise ValueError(f"prob must lie between 0 and 1, but got {prob}.")
+    return float(prob)
+
+
+def check_shares(probs: Sequence[float] | None, count: int) -> list[float]:
+    """The chance of each of `count` alternatives: `probs` if those fit, and equal chances for None."""
+    if probs is None:
+        return [1 / count] * count
+    if len(probs) != count or min(probs) < 0 or not abs(sum(probs) - 1) < 1e-6:
+        raise ValueError(f"probs needs {count} chances, one for each op, that sum to 1, but got {list(probs)}.")
+    return [float(prob) for prob in probs]

@@ -67,6 +67,14 @@ class Trace(Part):
         """The keys that this trace writes in an epoch over the data sets `ds_ids`."""
         return list(self.outputs)
 
+    def _say(self, text: str) -> None:
+        """Tell the user something, unless the run is quiet."""
+        getattr(getattr(self, "system", None), "_say", print)(f"FastEstimator-{type(self).__name__}: {text}")
+
+    def _monitors(self) -> set[str]:
+        """The inputs that it reads at an epoch's end. Those that come with each batch are averaged for it."""
+        return set()
+
     def _stage(self) -> Stage:
         return Stage.READ_ALL if WILDCARD in self.inputs else Stage.USER
 

@@ -81,6 +81,9 @@ class TensorFlow(Framework):
             values = values.astype(object)
         return tf.constant(values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("=")))
 
+    def scalar(self, value: float) -> Any:
+        return tf.constant(value, tf.float32)
+
     def to_host(self, value: Any) -> Tensor:
         return self.to_tensor(value)
 

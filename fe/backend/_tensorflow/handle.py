@@ -104,12 +104,8 @@ class KerasHandle(ModelHandle):
         return map_leaves(_widen, output) if self.record.precision else output, [tapped[id(layer)] for layer in taps]
 
     def check_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        # Its own generator must not move, or a run would depend on whether the model had been checked before.
-        seeds = [v for v in self.model.variables if not keras.backend.is_float_dtype(v.dtype)]
-        before = self.read(seeds)
         with tf.GradientTape() as tape:
             self.call(args, kwargs, training=False)
-        self.assign(seeds, before)
         tracked = {id(variable.value) for variable in self.model.variables}
         if untracked := [variable.name for variable in tape.watched_variables() if id(variable) not in tracked]:
             raise GraphError(

@@ -9,7 +9,7 @@ import tensorflow as tf
 from fe.backend._framework import Invoke, Program, Values, invoke_directly
 
 _EXACT_TRACES = 4
-"""Shapes stay static for this many kinds of batch, as ops often read them. Then the varying dimensions are left open."""
+"""Ops often read shapes, so these stay static for this many kinds of batch. Then varying dimensions are left open."""
 
 
 @functools.cache

@@ -45,7 +45,7 @@ class TorchHandle(ModelHandle):
         return optimizers.make(optimizer_fn, self._all_parameters)
 
     def prepare_optimizer(self) -> None:
-        """A torch optimizer creates its state in its first step."""
+        _ = self.optimizer  # It must be there, but it creates its state in its first step.
 
     def get_lr(self) -> float:
         return float(self.optimizer.param_groups[0]["lr"])

@@ -15,6 +15,7 @@ class TensorOp(Op):
     """
 
     needs_gradients = False
+    _updates = False
 
     def forward(self, data: Any, state: Mapping[str, Any]) -> Any:
         """Transform the inputs into the outputs.
@@ -34,6 +35,12 @@ class TensorOp(Op):
     def get_fe_loss_keys(self) -> set[str]:
         """The keys that this op minimizes."""
         return set()
+
+    def _prepare(self) -> None:
+        """Runs before the first step of each phase, outside any compiled step."""
+
+    def _begin_scope(self, scope: Any) -> None:
+        """For an op that changes weights: runs before the forward pass of its gradient scope."""
 
 
 class LambdaOp(TensorOp):

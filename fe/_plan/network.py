@@ -1,0 +1,65 @@
+"""The plan of a Network in one phase."""
+
+from collections.abc import Iterable, Sequence, Set
+from dataclasses import dataclass, field
+from typing import Any
+
+from fe._core.modes import Phase
+from fe._plan.keyflow import KeyFlow
+from fe.op._node import Node, reads, writes
+from fe.op.tensorop._block import Block, compile_block, takes_gradients
+
+
+@dataclass(frozen=True)
+class NetworkPlan:
+    """What one step runs, and what it keeps. Phases with equal plans share a compiled step.
+
+    Attributes:
+        mode: The mode.
+        nodes: The active TensorOps.
+        pops: The active NumpyOps that follow them.
+        slicers: The active slicers.
+        wanted: The keys that are read after the step.
+        block: `nodes`, ready to run.
+        records: Whether the step records gradients.
+    """
+
+    mode: str
+    nodes: tuple[Node, ...]
+    pops: tuple[Node, ...]
+    slicers: tuple[Any, ...]
+    wanted: frozenset[str]
+    block: Block = field(compare=False)
+    records: bool = field(compare=False)
+
+    @classmethod
+    def of(
+        cls, mode: str, nodes: tuple[Node, ...], pops: tuple[Node, ...], slicers: Sequence[Any], wanted: Set[str] | None
+    ) -> "NetworkPlan":
+        """The plan that keeps `wanted`, or every key for None."""
+        unsliced = [key for slicer in slicers for key in slicer.unslice_inputs]
+        if wanted is None:
+            wanted = {*(unsliced if slicers else writes(nodes)), *writes(pops)}
+        block = compile_block(nodes, {*wanted, *reads(pops), *unsliced})
+        return cls(
+            mode, nodes, pops, tuple(slicers), frozenset(wanted), block, mode == "train" or takes_gradients(nodes)
+        )
+
+    def batch_keys(self) -> set[str]:
+        """The keys that the Pipeline should supply, if it has them."""
+        sliced = (key for slicer in self.slicers for key in (*slicer.slice_inputs, *slicer.unslice_inputs))
+        return {*self.block.needs, *sliced} | ({*self.wanted, *reads(self.pops)} - self.block.surely_gives)
+
+    def check(
+        self, available: Iterable[str], phase: Phase, listed: Sequence[Any], needed: Set[str] = frozenset()
+    ) -> KeyFlow:
+        """Follow the keys of a batch through the plan. Those in `needed` must come out, if it writes them."""
+        flow = KeyFlow(available, phase, listed)
+        before = set(flow.keys)
+        flow.follow(self.nodes, after=self.pops)
+        if self.slicers:
+            from fe.slicer._run import check_slicers
+
+            check_slicers(self.slicers, before, set(writes(self.nodes)), {*needed, *reads(self.pops)}, phase)
+        flow.follow(self.pops)
+        return flow

@@ -1,0 +1,101 @@
+"""Find mistakes before step 1, by following the keys of every distinct phase and rehearsing it on one batch."""
+
+from collections.abc import Iterable, Iterator, Sequence, Set
+from typing import Any
+
+from fe._core.errors import DataError, GraphError, did_you_mean
+from fe._core.keys import WILDCARD
+from fe._core.modes import Phase
+from fe._core.part import made_at
+from fe._plan.network import NetworkPlan
+from fe._run.order import batch_traces, keys_read
+from fe._run.roster import Roster
+from fe.backend._dispatch import handle_of
+from fe.op.op import walk
+from fe.schedule.schedule import current_value
+from fe.summary import System
+from fe.trace import Trace
+
+
+def distinct_phases(system: System, roster: Roster, modes: Sequence[str], epochs: Iterable[int]) -> Iterator[Phase]:
+    """The first phase with each combination of data, ops, optimizers and traces."""
+    pipeline, network, seen = system.pipeline, system.network, set()
+    optimizers = [getattr(model, "optimizer", None) for model in network._models()]
+    for epoch in epochs:
+        for mode in modes:
+            ds_ids = tuple(pipeline.get_ds_ids(epoch, mode))
+            others = ds_ids and [*roster.scheduled(epoch), *(current_value(item, epoch) for item in optimizers)]
+            for phase in (Phase(mode, epoch, ds_id) for ds_id in ds_ids):
+                kind = (mode, phase.ds_id, ds_ids, pipeline._plan(phase), network._parts(phase), *map(id, others))
+                if kind not in seen:
+                    seen.add(kind)
+                    yield phase
+
+
+def check_phase_keys(system: System, roster: Roster, phase: Phase) -> tuple[NetworkPlan, set[str]]:
+    """Follow the keys from the data set to the last trace. Returns the plan, and every key that is there at the end."""
+    pipeline, network = system.pipeline, system.network
+    ds_ids = pipeline.get_ds_ids(phase.epoch, phase.mode)
+    traces = roster.of_epoch(phase.epoch, phase.mode)
+    readers = batch_traces(traces, phase)
+    plan = network._plan(phase, roster.wanted(traces, phase))
+    listed = [*walk(pipeline.ops), *network._all_ops(), *(t for t in roster.all if not any(t is r for r in traces))]
+    flow = plan.check(pipeline._keys(phase), phase, listed, keys_read(readers))
+    flow.keys.update(roster.means.split_keys(flow.keys, ds_ids))
+    for index, trace in enumerate(traces):
+        if any(trace is reader for reader in readers):
+            inputs = [key for key in trace.inputs if key != WILDCARD]
+            _refuse_cycle(trace, set(inputs) - flow.keys, traces[index + 1 :], ds_ids)
+            flow.need(inputs, trace, f"The trace {type(trace).__name__}")
+        flow.keys.update(trace.get_outputs(ds_ids))
+    return plan, flow.keys
+
+
+def _refuse_cycle(trace: Trace, missing: Set[str], later: Sequence[Trace], ds_ids: Sequence[str]) -> None:
+    for other in later:
+        if keys := sorted(missing & set(other.get_outputs(ds_ids))):
+            raise GraphError(
+                f"The trace {type(trace).__name__} reads {keys[0]!r} from {type(other).__name__}, which in turn waits "
+                f"for one of its outputs, so neither can run first. Break the cycle.\n"
+                f"{made_at(trace)}\n{made_at(other)}"
+            )
+
+
+def check_run(system: System, roster: Roster, modes: Sequence[str], epochs: Iterable[int], eager: bool) -> set[str]:
+    """Check the keys of all phases and then rehearse each; unless `eager`, compile it too. Returns the keys seen."""
+    network = system.network
+    plans: dict[Phase, NetworkPlan] = {}
+    known: set[str] = set()
+    for phase in distinct_phases(system, roster, modes, epochs):
+        plans[phase], keys = check_phase_keys(system, roster, phase)
+        known |= keys
+
+    optimizers = [(model, getattr(model, "current_optimizer", None)) for model in network._models()]
+    try:
+        for phase, plan in plans.items():
+            network._select_optimizers(phase.epoch)
+            batch = _first_batch(system, phase, plan)
+            network._rehearse(plan, phase, batch)
+            if not eager:
+                with network._leaving_no_mark(network._framework()):
+                    network._step(plan, phase, batch, eager).prepare(batch)
+    finally:
+        for model, optimizer in optimizers:
+            handle_of(model).attach(current_optimizer=optimizer)
+    return known
+
+
+def check_monitored(monitored: Set[str], known: Set[str]) -> None:
+    """Refuse a key of `monitor_names` that no phase has."""
+    for key in sorted(monitored - known if known else ()):
+        raise GraphError(f"monitor_names holds {key!r}, but nothing writes it in any mode.{did_you_mean(key, known)}")
+
+
+def _first_batch(system: System, phase: Phase, plan: NetworkPlan) -> Any:
+    with system.pipeline._loader(phase, plan.batch_keys(), warmup=True) as loader:
+        for batch in loader:
+            return batch
+    raise DataError(
+        f"The Pipeline gives no batch in {phase}. Check that the data set is not smaller than a batch with "
+        "drop_last=True, and that RemoveIf does not remove every sample."
+    )

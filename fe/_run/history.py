@@ -1,0 +1,61 @@
+"""Record what traces log in the run's Summary."""
+
+from collections.abc import Set
+
+from fe._core.data import Data
+from fe.op.tensorop.model import UpdateOp
+from fe.trace.trace import Stage, Trace
+
+
+class Incidents(Trace):
+    """Reports what the run left out, and raises at log steps for an update that a GPU refused."""
+
+    def _stage(self) -> Stage:
+        return Stage.MEASURE
+
+    def on_batch_end(self, data: Data) -> None:
+        if self.system._is_log_step():
+            self.system.network._faults.settle()
+
+    def on_epoch_end(self, data: Data) -> None:
+        system = self.system
+        if samples := system.pipeline._drain_skipped():
+            data.write_with_log("num_skipped_samples", len(samples))
+            system.write_summary("skipped_samples", samples)
+        skipping = [op for op in system.network._all_ops() if isinstance(op, UpdateOp) and op.on_nonfinite == "skip"]
+        if skipping and system.mode == "train":
+            data.write_with_log("skipped_updates", sum(op.skipped for op in skipping))
+
+
+class History(Trace):
+    """Keeps the logs of train batches at log steps, and those of every other event except eval and test batches."""
+
+    def __init__(self, monitored: Set[str]) -> None:
+        super().__init__()
+        self._monitored = sorted(monitored)
+
+    def _stage(self) -> Stage:
+        return Stage.REPORT
+
+    def _record(self, data: Data) -> None:
+        for key, value in data.read_logs().items():
+            self.system.write_summary(key, value)
+
+    def _log_monitored(self, data: Data) -> None:
+        """Log the monitored keys that traces wrote without a log."""
+        for key in self._monitored:
+            if key in data and key not in data.read_logs():
+                data.write_with_log(key, data[key])
+
+    on_begin = on_end = _record
+
+    def on_batch_end(self, data: Data) -> None:
+        if self.system.mode == "train" and self.system._is_log_step():
+            self._log_monitored(data)
+            self._record(data)
+
+    def on_epoch_end(self, data: Data) -> None:
+        if self.system.mode != "train":
+            self._log_monitored(data)
+        self.system.write_summary("epoch", self.system.epoch_idx)
+        self._record(data)

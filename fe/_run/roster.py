@@ -1,0 +1,84 @@
+"""The traces of one run: the user's, and fe's own around them."""
+
+import sys
+from collections.abc import Sequence, Set
+from contextlib import ExitStack
+from typing import Any
+
+from fe._core.keys import base_key
+from fe._core.modes import Phase, selects
+from fe._core.part import check_part
+from fe._run.history import History, Incidents
+from fe._run.lines import LogLines
+from fe._run.means import Means
+from fe._run.order import batch_traces, epoch_traces, in_order, keys_read
+from fe._run.progress import EpochLines, ProgressBar, in_notebook
+from fe.schedule.schedule import all_values, current_values
+from fe.summary import System
+from fe.trace import Trace
+
+
+def console(verbose: int, fitting: bool, system: System, eval_log_steps: Sequence[int]) -> list[Trace]:
+    """The trace that shows the run's progress, if any."""
+    if verbose == 0 or (verbose == 1 and system.log_steps is None):
+        return []
+    if verbose == 2:
+        return [EpochLines()]
+    if in_notebook() or getattr(sys.stdout, "isatty", bool)():
+        return [ProgressBar()]
+    return [LogLines(fitting, eval_log_steps)]
+
+
+class Roster:
+    """Knows which traces take part at each point of a run, and closes them when it ends.
+
+    Args:
+        items: Traces and schedulers of traces.
+        system: The run.
+        modes: The modes of the run.
+        monitored: The keys to log besides the losses.
+    """
+
+    def __init__(self, items: Sequence[Any], system: System, modes: Sequence[str], monitored: Set[str]) -> None:
+        for trace in all_values(items):
+            check_part(trace, Trace, "Estimator(traces=...)")
+        self._items, self._system = list(items), system
+        self._given = [
+            trace
+            for trace in all_values(items)
+            if any(selects(trace.mode, mode) for mode in modes) and ("train" in modes or not trace._fit_only)
+        ]
+        system._traces = list(self._given)
+        for trace in self._given:
+            trace.system = system
+        for trace in self._given:
+            trace._bind()
+        watched = {base_key(key) for trace in self._given for key in trace._monitors()}
+        self.means = Means(system.network.get_loss_keys(), monitored, watched)
+        self._own = [Incidents(), self.means, History(monitored)]
+        for trace in self._own:
+            trace.system = system
+        self.all = system._traces = in_order([*self._own, *self._given], [""])
+
+    def scheduled(self, epoch: int) -> list[Trace]:
+        """The given traces that are present in `epoch`."""
+        taking_part = {id(trace) for trace in self._given}
+        return [trace for trace in current_values(self._items, epoch) if id(trace) in taking_part]
+
+    def of_epoch(self, epoch: int, mode: str) -> list[Trace]:
+        """The traces of one mode of one epoch, in order."""
+        ds_ids = self._system.pipeline.get_ds_ids(epoch, mode)
+        return epoch_traces([*self._own, *self.scheduled(epoch)], mode, ds_ids)
+
+    def wanted(self, traces: Sequence[Trace], phase: Phase) -> set[str]:
+        """The keys that the step of `phase` must keep for `traces`, where it has them."""
+        return keys_read(batch_traces(traces, phase)) | set(self.means.keys)
+
+    def __enter__(self) -> "Roster":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with ExitStack() as stack:  # Everything is closed, in order, even if something fails to close.
+            stack.callback(self._system.pipeline._release)
+            for trace in reversed(self.all):
+                stack.callback(trace._close, error)

@@ -1,0 +1,240 @@
+"""The Estimator: one loop that drives a Pipeline, a Network and traces."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from fe._core.data import Data
+from fe._core.errors import DataError, check_choice, check_count
+from fe._core.keys import Keys, parse_keys, to_list
+from fe._core.modes import Phase, selects
+from fe._core.nest import get_batch_size
+from fe._core.seeds import set_seed
+from fe._run.check import check_monitored, check_phase_keys, check_run
+from fe._run.order import batch_traces, fire, hooks
+from fe._run.roster import Roster, console
+from fe._step import HostView
+from fe.backend._dispatch import loaded_frameworks
+from fe.network import Network
+from fe.pipeline import Pipeline
+from fe.schedule import Scheduler
+from fe.summary import Summary, System
+from fe.trace import Trace
+
+__all__ = ["Estimator", "enable_deterministic"]
+
+
+def enable_deterministic(seed: int) -> None:
+    """Make runs repeatable: seed the Pipeline, `random`, NumPy and the frameworks. Call it before building anything.
+
+    No framework is imported for this. One that is imported later is seeded when `fe.build` or a Network first meets it.
+    On a GPU, it also asks for deterministic kernels, which can be slower.
+    """
+    set_seed(check_count("seed", seed, minimum=0))
+    for framework in loaded_frameworks():
+        framework.follow_seed(again=True)
+
+
+class Estimator:
+    """Trains, evaluates and tests.
+
+    Args:
+        pipeline: The data.
+        network: What happens in a step.
+        epochs: How many epochs to train.
+        train_steps_per_epoch: The exact number of batches per epoch and data set. Short data is cycled.
+        eval_steps_per_epoch: Likewise for evaluation.
+        traces: Traces, or schedulers of them.
+        log_steps: Log the first training step and every one that is a multiple of this. With 0 only epochs are
+            logged. None also prints nothing.
+        eval_log_steps: The eval batches after which a pipe gets a progress line. By default the first, and each third.
+        monitor_names: Keys to log besides the losses.
+        max_train_steps_per_epoch: The most batches per epoch and data set. It never lengthens an epoch.
+        max_eval_steps_per_epoch: Likewise for evaluation.
+
+    Attributes:
+        system: The state of the run.
+    """
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        network: Network,
+        epochs: int,
+        train_steps_per_epoch: int | None = None,
+        eval_steps_per_epoch: int | None = None,
+        traces: Trace | Scheduler[Any] | Iterable[Any] | None = None,
+        log_steps: int | None = 100,
+        eval_log_steps: Sequence[int] = (),
+        monitor_names: Keys = None,
+        *,
+        max_train_steps_per_epoch: int | None = None,
+        max_eval_steps_per_epoch: int | None = None,
+    ) -> None:
+        for name, value, kind in (("pipeline", pipeline, Pipeline), ("network", network, Network)):
+            if not isinstance(value, kind):
+                raise TypeError(f"{name} must be an fe.{kind.__name__}, but got a {type(value).__name__}.")
+        self.pipeline, self.network, self.traces = pipeline, network, to_list(traces)
+        self.monitor_names = set(parse_keys(monitor_names, "monitor_names"))
+        self._eval_log_steps = [check_count("eval_log_steps", step) for step in to_list(eval_log_steps)]
+        self._lengths = {
+            "train": _epoch_length("train", train_steps_per_epoch, max_train_steps_per_epoch),
+            "eval": _epoch_length("eval", eval_steps_per_epoch, max_eval_steps_per_epoch),
+            "test": (None, None),
+        }
+        log_steps = None if log_steps is None else check_count("log_steps", log_steps, minimum=0)
+        self.system = System(network, pipeline, check_count("epochs", epochs, minimum=0), log_steps)
+
+    def fit(
+        self,
+        summary: str | None = None,
+        warmup: bool = True,
+        eager: bool = False,
+        *,
+        initial_epoch: int = 0,
+        verbose: int = 1,
+    ) -> Summary:
+        """Train, evaluating after each epoch, and return the history.
+
+        Args:
+            summary: The experiment's name.
+            warmup: Call `check` first.
+            eager: On TensorFlow, run without `tf.function`, for debugging.
+            initial_epoch: How many epochs are already done. Epochs and steps are counted on from there.
+            verbose: 0 is silent. 1 shows a progress bar in a terminal or notebook, and log lines in a pipe.
+                2 prints one line per epoch.
+        """
+        system = self.system
+        if check_count("initial_epoch", initial_epoch, minimum=0) > system.total_epochs:
+            raise ValueError(
+                f"initial_epoch is {initial_epoch}, but epochs is {system.total_epochs}. `epochs` counts those "
+                "already done too, so raise it."
+            )
+        epochs = range(initial_epoch + 1, system.total_epochs + 1)
+        self._need_data(("train", "eval"), epochs)
+        system._reset(summary)
+        system.epoch_idx, system.global_step = initial_epoch, self._steps_in(range(1, initial_epoch + 1))
+        if warmup:
+            self._check(epochs, eager)
+        return self._run(("train", "eval"), epochs, eager, verbose)
+
+    def evaluate(self, summary: str | None = None, eager: bool = False, *, verbose: int = 1) -> Summary:
+        """Go over the eval data once, and return the history with the results under "eval".
+
+        Traces that steer or save the training, such as BestModelSaver, are left out. Arguments are as for `fit`.
+        """
+        return self._run_once("eval", summary, eager, verbose)
+
+    def test(self, summary: str | None = None, eager: bool = False, *, verbose: int = 1) -> Summary:
+        """Go over the test data once, and return the history with the results under "test".
+
+        Schedulers take the epoch at which `fit` ended, or without a `fit` the last. Arguments are as for `fit`.
+        """
+        return self._run_once("test", summary, eager, verbose)
+
+    def check(self) -> None:
+        """Look for mistakes in every distinct epoch, mode and data set, without training or changing anything.
+
+        It follows the keys from the data to the last trace, and takes one batch through the Pipeline and the Network.
+        """
+        self._check(range(1, self.system.total_epochs + 1), eager=True)
+
+    def get_scheduled_items(self, mode: str) -> list[Any]:
+        """The data, ops, optimizers and traces that bear on `mode`, schedulers included."""
+        traces = [item for item in self.traces if isinstance(item, Scheduler) or selects(item.mode, mode)]
+        return [*self.pipeline.get_scheduled_items(mode), *self.network.get_scheduled_items(mode), *traces]
+
+    # The loop
+
+    def _run(self, modes: Sequence[str], epochs: range, eager: bool, verbose: int) -> Summary:
+        system = self.system
+        system.mode, system.stop_training = modes[0], False
+        system._verbose = check_choice("verbose", verbose, (0, 1, 2))
+        with self._roster(modes, console(verbose, "train" in modes, system, self._eval_log_steps)) as roster:
+            fire(hooks(roster.all, "on_begin"), Data(), system)
+            for epoch in epochs:
+                for mode in modes:
+                    if not (system.stop_training or system._is_done(epoch, mode)):
+                        self._run_epoch(epoch, mode, roster, eager)
+            system.mode, system.ds_id = modes[0], ""
+            fire(hooks(roster.all, "on_end"), Data(), system)
+        return system.summary
+
+    def _run_epoch(self, epoch: int, mode: str, roster: Roster, eager: bool) -> None:
+        system, ds_ids = self.system, self.pipeline.get_ds_ids(epoch, mode)
+        if not ds_ids:
+            return
+        traces = roster.of_epoch(epoch, mode)
+        system.epoch_idx, system.mode, system.ds_id = epoch, mode, ""
+        self.network._select_optimizers(epoch)
+        if resumed := system._resumes_inside(epoch, mode):
+            ds_ids = ds_ids[ds_ids.index(resumed.phase.ds_id) :]
+        else:
+            fire(hooks(traces, "on_epoch_begin"), Data(), system)
+        for ds_id in ds_ids:
+            if not system.stop_training:
+                self._run_batches(Phase(mode, epoch, ds_id), traces, roster, eager)
+        self.network._faults.settle()
+        if not system.stop_training:
+            system.ds_id = ""
+            fire(hooks(traces, "on_epoch_end"), Data(), system)
+
+    def _run_batches(self, phase: Phase, traces: Sequence[Trace], roster: Roster, eager: bool) -> None:
+        system, framework = self.system, self.network._framework()
+        before, after = (hooks(batch_traces(traces, phase), name) for name in ("on_batch_begin", "on_batch_end"))
+        plan, _ = check_phase_keys(system, roster, phase)
+        step = self.network._stepper(plan, phase, eager)
+        with (
+            self.pipeline._loader(phase, plan.batch_keys(), *self._lengths[phase.mode]) as loader,
+            system._reading(phase, loader),
+        ):
+            for batch in loader:
+                system.batch_idx += 1
+                system.global_step += phase.mode == "train"
+                system._samples = get_batch_size(batch)
+                fire(before, Data(HostView(batch, framework)), system)
+                system._outputs = step(batch, system.global_step)
+                fire(after, Data(HostView(system._outputs, framework)), system)
+                if system.stop_training:
+                    break
+
+    # Before the loop
+
+    def _run_once(self, mode: str, summary: str | None, eager: bool, verbose: int) -> Summary:
+        system = self.system
+        epoch = system.epoch_idx or max(system.total_epochs, 1)
+        self._need_data((mode,), [epoch])
+        system.summary.name = summary or system.summary.name
+        system._bookmark = None
+        return self._run((mode,), range(epoch, epoch + 1), eager, verbose)
+
+    def _roster(self, modes: Sequence[str], extra: Sequence[Trace] = ()) -> Roster:
+        self.system.pipeline, self.system.network = self.pipeline, self.network
+        return Roster([*self.traces, *extra], self.system, modes, self.monitor_names)
+
+    def _check(self, epochs: range, eager: bool) -> None:
+        known = check_run(self.system, self._roster(("train", "eval")), ("train", "eval"), epochs, eager)
+        known |= check_run(self.system, self._roster(("test",)), ("test",), epochs[-1:], eager=True)
+        check_monitored(self.monitor_names, known)
+
+    def _need_data(self, modes: Sequence[str], epochs: Iterable[int]) -> None:
+        for epoch in epochs:
+            if not any(self.pipeline.get_ds_ids(epoch, mode) for mode in modes):
+                raise DataError(
+                    f"The Pipeline has no {' or '.join(modes)} data in epoch {epoch}. Give it {modes[0]}_data; "
+                    "if that is a scheduler, it needs a value for this epoch."
+                )
+
+    def _steps_in(self, epochs: range) -> int:
+        """How many training steps `epochs` take. A stream of unknown length counts for none."""
+        phases = (
+            Phase("train", epoch, ds_id) for epoch in epochs for ds_id in self.pipeline.get_ds_ids(epoch, "train")
+        )
+        return sum(self.pipeline._loader(phase, None, *self._lengths["train"]).steps or 0 for phase in phases)
+
+
+def _epoch_length(mode: str, steps: int | None, max_steps: int | None) -> tuple[int | None, int | None]:
+    name = f"{mode}_steps_per_epoch"
+    return (
+        None if steps is None else check_count(name, steps),
+        None if max_steps is None else check_count(f"max_{name}", max_steps),
+    )

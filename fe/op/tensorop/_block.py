@@ -1,0 +1,132 @@
+"""A list of TensorOps, with all that can be decided before a step decided: what to keep, retain and defer."""
+
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass
+
+from fe.op._node import Node, flatten, reads, sure_writes, writes
+from fe.op.op import ControlFlow
+from fe.op.tensorop.tensorop import LambdaOp
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """One op of a block.
+
+    Attributes:
+        node: The op and its place.
+        bodies: A control op's sub-plans: one, or one for each alternative.
+        retain: Whether gradients may be taken through the same graph after this op.
+        applies: Whether waiting updates are applied after this op. They wait while UpdateOps follow one another.
+        drops: The keys that nothing reads after this op.
+        user_code: Whether it runs code that fe did not write.
+    """
+
+    node: Node
+    bodies: tuple["Block", ...]
+    retain: bool
+    applies: bool
+    drops: tuple[str, ...]
+    user_code: bool
+
+
+@dataclass(frozen=True)
+class Block:
+    """Instructions that run in order.
+
+    Attributes:
+        instructions: The ops, with each Fuse replaced by its contents.
+        needs: The keys that it takes from outside, where they exist.
+        gives: The keys that it may write and that are read later.
+        surely_gives: Those of them that it writes whichever way its control ops go.
+        removes: The keys that it deletes for good.
+        updates: The ops in it, at any depth, that change weights.
+        overwrites: Those of them after which a gradient may still be taken.
+    """
+
+    instructions: tuple[Instruction, ...]
+    needs: tuple[str, ...]
+    gives: tuple[str, ...]
+    surely_gives: frozenset[str]
+    removes: frozenset[str]
+    updates: tuple[Node, ...]
+    overwrites: tuple[Node, ...]
+
+    def nodes(self) -> Iterator[Node]:
+        """Every node, at any depth."""
+        return flatten([instruction.node for instruction in self.instructions])
+
+
+def compile_block(nodes: Sequence[Node], wanted: Set[str], ends_scope: bool = True) -> Block:
+    """The block that runs `nodes` and keeps `wanted`. `ends_scope` says that no gradient is taken after it."""
+    nodes = list(_unfused(nodes))
+    removes = {key for node in flatten(nodes) for key in node.op._removes()} - sure_writes(nodes)
+    gives = [key for key in writes(nodes) if key in wanted and key not in removes]
+    live = set(gives)
+    instructions: list[Instruction] = []
+    for index in reversed(range(len(nodes))):
+        node, later = nodes[index], nodes[index + 1 :]
+        touched = dict.fromkeys([*reads([node]), *writes([node])])
+        instruction = Instruction(
+            node,
+            _compile_bodies(node, live),
+            retain=bool(later) or not ends_scope,
+            applies=not (later and not later[0].body and _changes_weights(later[0])),
+            drops=tuple(key for key in touched if key not in live),
+            user_code=isinstance(node.op, LambdaOp) or not type(node.op).forward.__module__.startswith("fe."),
+        )
+        instructions.insert(0, instruction)
+        live = (live - sure_writes([node])) | set(reads([node]))
+    return Block(
+        tuple(instructions),
+        tuple(sorted(live)),
+        tuple(gives),
+        frozenset(sure_writes(nodes).intersection(gives)),
+        frozenset(removes),
+        _updates(nodes),
+        _overwrites(instructions),
+    )
+
+
+def _compile_bodies(node: Node, live: Set[str]) -> tuple[Block, ...]:
+    if not node.body:
+        return ()
+    shape = node.op._control_flow()
+    if shape.picks_one:
+        return tuple(compile_block([inner], live, ends_scope=False) for inner in node.body)
+    if shape.loops:
+        live = {*live, *reads(node.body), *shape.reads_before, *shape.reads_after}
+    return (compile_block(node.body, live, ends_scope=shape.loops and bool(_updates(node.body))),)
+
+
+def _unfused(nodes: Sequence[Node]) -> Iterator[Node]:
+    for node in nodes:
+        if node.body and node.op._control_flow() == ControlFlow():
+            yield from _unfused(node.body)
+        else:
+            yield node
+
+
+def _changes_weights(node: Node) -> bool:
+    return node.op._updates or bool(node.op.get_fe_loss_keys())
+
+
+def _updates(nodes: Sequence[Node]) -> tuple[Node, ...]:
+    return tuple(node for node in flatten(nodes) if not node.body and _changes_weights(node))
+
+
+def takes_gradients(nodes: Sequence[Node]) -> bool:
+    """Whether any op among `nodes` takes gradients."""
+    return bool(_updates(nodes)) or any(node.op.needs_gradients for node in flatten(nodes))
+
+
+def _overwrites(instructions: Sequence[Instruction]) -> tuple[Node, ...]:
+    found: list[Node] = []
+    for index, instruction in enumerate(instructions):
+        applied_at = next(
+            at for at in range(index, len(instructions)) if instructions[at].applies or instruction.bodies
+        )
+        if takes_gradients([later.node for later in instructions[applied_at + 1 :]]):
+            found += _updates([instruction.node])
+        else:
+            found += [node for body in instruction.bodies for node in body.overwrites]
+    return tuple(found)

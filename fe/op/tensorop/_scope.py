@@ -1,0 +1,157 @@
+"""Running blocks of TensorOps: one gradient scope at a time."""
+
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from fe._core.modes import Phase
+from fe._core.nest import map_leaves
+from fe.backend._dispatch import handle_of
+from fe.backend._framework import Framework, Invoke, Values, invoke_directly
+from fe.backend._handle import ModelHandle
+from fe.op.op import name_outputs, read_inputs
+from fe.op.tensorop._block import Block
+
+
+@dataclass
+class Call:
+    """What all the scopes of one step share.
+
+    Attributes:
+        warmup: Whether the step is a rehearsal, which changes no weights.
+        records: Whether gradients are recorded.
+        samples: The size of the batch.
+        consulted: Gains "epoch" or "ds_id" when an op reads it from `state`, since a compiled step then depends on it.
+        protect: In a rehearsal, takes note of a model's state so that it can be put back.
+        passed_over: The ids of models inside a body that did not run. Their gradient is zero rather than missing.
+    """
+
+    framework: Framework
+    phase: Phase
+    warmup: bool = False
+    records: bool = True
+    samples: Any = 1.0
+    invoke: Invoke = invoke_directly
+    consulted: set[str] = field(default_factory=set)
+    protect: Callable[[ModelHandle], None] | None = None
+    passed_over: set[int] = field(default_factory=set)
+
+
+class State(MutableMapping[str, Any]):
+    """The `state` of a TensorOp's `forward`."""
+
+    def __init__(self, values: dict[str, Any], consulted: set[str]) -> None:
+        self._values, self._consulted = values, consulted
+
+    def __getitem__(self, key: str) -> Any:
+        if key in ("epoch", "ds_id"):
+            self._consulted.add(key)
+        return self._values[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._values[key] = value
+
+    def __delitem__(self, key: str) -> None:
+        del self._values[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return repr({key: value for key, value in self.items() if not key.startswith("_")})
+
+
+class Scope:
+    """One gradient scope: a whole step, or one pass of a loop that holds an UpdateOp.
+
+    Attributes:
+        retain: Whether the op that is running must leave the graph intact.
+        waiting: The updates to apply once the present run of UpdateOps has taken its gradients.
+        deferred: The updates to apply when the scope ends, by model name.
+        statistics: Batch-norm statistics from before the forward pass, by the id of their model.
+    """
+
+    def __init__(self, call: Call, tape: Any) -> None:
+        self.call, self.tape = call, tape
+        self.retain = True
+        self.waiting: list[Callable[[], None]] = []
+        self.deferred: dict[str, list[Callable[[], None]]] = {}
+        self.statistics: dict[int, list[Any]] = {}
+        mode, epoch, ds_id = call.phase
+        values = {"mode": mode, "epoch": epoch, "ds_id": ds_id, "warmup": call.warmup, "tape": tape}
+        self.state = State({**values, "deferred": self.deferred, "_scope": self}, call.consulted)
+
+    def run(self, block: Block, data: Values) -> None:
+        """Run `block` in this scope, changing `data`."""
+        state, invoke = self.state, self.call.invoke
+        for instruction in block.instructions:
+            op = instruction.node.op
+            try:
+                if instruction.bodies:
+                    op._control(instruction, data, self)
+                else:
+                    self.retain = instruction.retain
+                    given = read_inputs(op, data)
+                    result = invoke(op.forward, given, state) if instruction.user_code else op.forward(given, state)
+                    data.update(name_outputs(op, given, result))
+                    for key in op._removes():
+                        del data[key]
+                if self.waiting and instruction.applies:
+                    self._apply(self.waiting)
+            except Exception as error:
+                instruction.node.blame(error, self.call.phase)
+                raise
+            for key in instruction.drops:
+                data.pop(key, None)
+
+    def run_pass(self, block: Block, data: Mapping[str, Any]) -> Values:
+        """What one pass of a loop gives. If it changes weights, it is a scope of its own, with detached values."""
+        if not block.updates:
+            return self.run_branch(block, data)
+        with self.call.framework.paused(self.tape):
+            inputs = {key: map_leaves(self.call.framework.detach, data[key]) for key in block.needs if key in data}
+            return run_scope(block, inputs, self.call)
+
+    def run_branch(self, block: Block, data: Mapping[str, Any]) -> Values:
+        """What a body that shares this scope gives. No update is left waiting, since none can leave a branch."""
+        values = dict(data)
+        outside = dict(self.deferred)
+        self.deferred.clear()
+        self.run(block, values)
+        self.apply_deferred()
+        self.deferred.update(outside)
+        return {key: values[key] for key in block.gives if key in values}
+
+    def pass_over(self, block: Block, data: Mapping[str, Any], loops: bool) -> None:
+        """Take note of a body that did not run. A rehearsal runs it all the same, to check it, and drops the result."""
+        self.call.passed_over.update(id(model) for node in block.nodes() for model in node.op.get_fe_models())
+        if self.call.warmup:
+            (self.run_pass if loops else self.run_branch)(block, data)
+
+    def apply_deferred(self) -> None:
+        for updates in self.deferred.values():
+            self._apply(updates)
+        self.deferred.clear()
+
+    def _apply(self, updates: list[Callable[[], None]]) -> None:
+        with self.call.framework.paused(self.tape):
+            for update in updates:
+                update()
+        updates.clear()
+
+
+def run_scope(block: Block, data: Values, call: Call) -> Values:
+    """Run `block` on `data` as a gradient scope of its own, and return what it gives, detached."""
+    framework = call.framework
+    overwritten = [] if call.warmup else [handle_of(m) for node in block.overwrites for m in node.op.get_fe_models()]
+    with framework.recording(call.records, overwritten) as tape:
+        scope = Scope(call, tape)
+        for node in block.updates:
+            node.op._begin_scope(scope)
+        scope.run(block, data)
+        scope.apply_deferred()
+    del scope.state["_scope"]  # Or a cycle would keep the step's tensors until a collection.
+    return {key: map_leaves(framework.detach, data[key]) for key in block.gives if key in data}

@@ -1,0 +1,98 @@
+"""Control ops that choose at random, once for each batch."""
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fe.backend._framework import Values
+from fe.backend._random import Stream
+from fe.op._control import check_probability, check_shares
+from fe.op.op import ControlFlow
+from fe.op.tensorop._block import Block, Instruction
+from fe.op.tensorop._scope import Scope
+from fe.op.tensorop.meta.control import TensorControlOp
+from fe.schedule.schedule import all_values
+
+
+class _Choice(TensorControlOp):
+    def __init__(self, ops: Any) -> None:
+        super().__init__(ops)
+        self._stream = Stream()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._stream.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._stream.load_state_dict(state)
+
+    def _build_own(self, framework: str) -> None:
+        self._stream.build(framework)
+
+    def _choose(self, bodies: Sequence[Block | None], shares: Sequence[float], data: Values, scope: Scope) -> None:
+        """Run one of `bodies`, where None does nothing, changing `data`."""
+        framework = scope.call.framework
+        self._stream.build(framework.name)
+        draw = self._stream.uniform() * sum(shares)
+        index = sum(framework.where(draw >= edge, 1, 0) for edge in itertools.accumulate(shares[:-1]))
+        blocks = [body for body in bodies if body]
+        keys = [
+            key
+            for key in dict.fromkeys(key for block in blocks for key in block.gives)
+            if key in data or all(body and key in body.surely_gives for body in bodies)
+        ]
+        entered = set()
+
+        def run(body: Block | None) -> Values:
+            entered.add(id(body))
+            values = {**data, **(scope.run_branch(body, data) if body else {})}
+            return {key: values[key] for key in keys}
+
+        result = framework.switch(index, [functools.partial(run, body) for body in bodies])
+        for block in blocks:
+            if id(block) not in entered:
+                scope.pass_over(block, data, loops=False)
+        data.update(result)
+        for key in set().union(*(block.removes for block in blocks)):
+            data.pop(key, None)
+
+
+class Sometimes(_Choice):
+    """Runs its body on a random share of the batches. A key that is read afterwards needs a value before it.
+
+    Args:
+        tensor_op: An op or a list of them.
+        prob: The chance that it runs.
+    """
+
+    def __init__(self, tensor_op: Any, prob: float = 0.5) -> None:
+        self.prob = check_probability(prob)
+        super().__init__(tensor_op)
+        # When the body does not run, its outputs keep the values that they had.
+        self.inputs += [key for key in self.outputs if key not in self.inputs]
+
+    def _control_flow(self) -> ControlFlow:
+        return ControlFlow(may_skip=True)
+
+    def _control(self, instruction: Instruction, data: Values, scope: Scope) -> None:
+        self._choose([instruction.bodies[0], None], [self.prob, 1 - self.prob], data, scope)
+
+
+class OneOf(_Choice):
+    """Runs one of several ops on each batch. Those that are not active in a phase are left out of the draw.
+
+    Args:
+        *tensor_ops: The alternatives. Use `Fuse` for one that is several ops.
+        probs: The chance of each, summing to 1. By default they are equal.
+    """
+
+    def __init__(self, *tensor_ops: Any, probs: Sequence[float] | None = None) -> None:
+        super().__init__(tensor_ops[0] if len(tensor_ops) == 1 else tensor_ops)
+        self.probs = check_shares(probs, len(self.ops))
+
+    def _control_flow(self) -> ControlFlow:
+        return ControlFlow(picks_one=True)
+
+    def _control(self, instruction: Instruction, data: Values, scope: Scope) -> None:
+        share = {id(op): prob for item, prob in zip(self.ops, self.probs, strict=True) for op in all_values([item])}
+        self._choose(instruction.bodies, [share[id(node.op)] for node in instruction.node.body], data, scope)

@@ -1,0 +1,105 @@
+"""Control ops that run their body several times."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fe._core.errors import GraphError, check_count
+from fe.backend._framework import Values
+from fe.op._control import Predicate
+from fe.op.op import ControlFlow
+from fe.op.tensorop._block import Block, Instruction
+from fe.op.tensorop._scope import Scope
+from fe.op.tensorop.meta.control import TensorControlOp
+
+
+class Repeat(TensorControlOp):
+    """Runs its body a number of times, or again for as long as a predicate holds. Outputs feed the next pass by key.
+
+    Gradients flow through all passes, unless the body holds an UpdateOp. Then each pass takes its own, and values
+    enter and leave it detached.
+
+    Args:
+        op: An op or a list of them.
+        repeat: The number of passes, or a function whose parameter names are keys, which is asked after each pass.
+        max_iter: With a function, the most passes to run in all.
+    """
+
+    def __init__(self, op: Any, repeat: int | Callable[..., Any] = 1, max_iter: int | None = None) -> None:
+        self._predicate = Predicate(repeat, "repeat") if callable(repeat) else None
+        if self._predicate is None and max_iter is not None:
+            raise ValueError("max_iter caps a predicate. With a number for `repeat`, leave it out.")
+        self.repeat = repeat if callable(repeat) else check_count("repeat", repeat)
+        self.max_iter = None if max_iter is None else check_count("max_iter", max_iter)
+        super().__init__(op)
+
+    def _control_flow(self) -> ControlFlow:
+        return ControlFlow(reads_after=self._predicate.keys if self._predicate else (), loops=True)
+
+    def _control(self, instruction: Instruction, data: Values, scope: Scope) -> None:
+        (body,) = instruction.bodies
+        for _ in range(1 if callable(self.repeat) else self.repeat):
+            data.update(scope.run_pass(body, data))
+        if self._predicate and self.max_iter != 1:
+            _loop(self._predicate, self.max_iter and self.max_iter - 1, body, data, scope)
+        for key in body.removes:
+            data.pop(key, None)
+
+
+class While(TensorControlOp):
+    """Runs its body for as long as a predicate holds, which may be not at all. Outputs feed the next pass by key.
+
+    So a key that is read afterwards needs a value before the loop. Gradients flow as in `Repeat`.
+
+    Args:
+        op: An op or a list of them.
+        condition: A function whose parameter names are keys, which is asked before each pass.
+        max_iter: The most passes to run.
+    """
+
+    def __init__(self, op: Any, condition: Callable[..., Any], max_iter: int | None = None) -> None:
+        self._predicate = Predicate(condition, "condition")
+        self.condition = condition
+        self.max_iter = None if max_iter is None else check_count("max_iter", max_iter, minimum=0)
+        super().__init__(op)
+
+    def _control_flow(self) -> ControlFlow:
+        return ControlFlow(reads_before=self._predicate.keys, loops=True, may_skip=True)
+
+    def _control(self, instruction: Instruction, data: Values, scope: Scope) -> None:
+        (body,) = instruction.bodies
+        if not _loop(self._predicate, self.max_iter, body, data, scope):
+            scope.pass_over(body, data, loops=True)
+        for key in body.removes:
+            data.pop(key, None)
+
+
+def _loop(predicate: Predicate, limit: int | None, body: Block, data: Values, scope: Scope) -> bool:
+    """Run passes while `predicate` holds, changing `data`. Returns whether the body was entered, or traced."""
+    framework = scope.call.framework
+    if scope.call.warmup and body.updates:  # A rehearsal changes no weights, so such a loop might never end.
+        limit = 1 if limit is None else min(limit, 1)
+    entered = False
+
+    def condition(carried: Values) -> Any:
+        answer = scope.call.invoke(predicate, {**data, **carried})
+        shape = tuple(getattr(answer, "shape", ()))
+        if answer is None or any(size not in (1, None) for size in shape):
+            raise GraphError(
+                f"The predicate must give one True or False for the whole batch, but gave "
+                f"{f'shape {shape}' if shape else None}. Reduce it, as in `lambda error: reduce_max(error) > 0.1`."
+            )
+        return answer
+
+    def run(carried: Values) -> Values:
+        nonlocal entered
+        entered = True
+        result = scope.run_pass(body, {**data, **carried})
+        return {key: result.get(key, value) for key, value in carried.items()}
+
+    start = {key: data[key] for key in body.gives if key in data}
+    if body.updates:  # The outer scope must not try to differentiate a loop that changes weights.
+        with framework.paused(scope.tape):
+            data.update(framework.while_loop(condition, run, start, limit))
+    else:
+        data.update(framework.while_loop(condition, run, start, limit))
+    return entered

@@ -1,0 +1,6 @@
+"""Ops that run and update models."""
+
+from fe.op.tensorop.model.model import ModelOp
+from fe.op.tensorop.model.update import UpdateOp
+
+__all__ = ["ModelOp", "UpdateOp"]

@@ -1,0 +1,110 @@
+"""The state of a run, as traces see it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from fe._core.keys import to_list
+from fe._core.modes import MODES, Phase
+from fe.summary.summary import Summary, plain
+
+if TYPE_CHECKING:
+    from fe.network import Network
+    from fe.pipeline import Pipeline
+
+
+class Bookmark(NamedTuple):
+    """Where a resumed run goes on: after `batch_idx` batches of `phase`, or with no `cursor` after its whole mode."""
+
+    phase: Phase
+    batch_idx: int
+    cursor: Any
+
+
+class System:
+    """The state of a run. The Estimator makes it, and traces read it as `self.system`.
+
+    Attributes:
+        network: The Network.
+        pipeline: The Pipeline.
+        mode: "train", "eval" or "test".
+        ds_id: The name of the data set that is being read, or "" if it has none.
+        epoch_idx: The epoch, from 1.
+        batch_idx: The batch within this epoch, mode and data set, from 1.
+        global_step: The number of training batches so far, this one included.
+        total_epochs: The last epoch to run.
+        log_steps: How many steps lie between logs.
+        stop_training: Set it to True to end the run after this step. `on_end` still runs.
+        summary: The history so far.
+        custom_graphs: What traces have passed to `add_graph`, by name.
+    """
+
+    def __init__(self, network: "Network", pipeline: "Pipeline", total_epochs: int, log_steps: int | None) -> None:
+        self.network, self.pipeline = network, pipeline
+        self.total_epochs, self.log_steps = total_epochs, log_steps
+        self.stop_training = False
+        self._verbose = 1
+        self._traces: list[Any] = []
+        self._loader: Any = None
+        """The loader that is being read, if any."""
+        self._outputs: dict[str, Any] = {}
+        """The latest batch and its outputs, wherever they are: reading them may wait for the device."""
+        self._samples = 0
+        self._reset(None)
+
+    @property
+    def experiment_name(self) -> str | None:
+        """The name given to `fit` or `test`."""
+        return self.summary.name
+
+    @property
+    def num_devices(self) -> int:
+        """How many devices one step runs on."""
+        return 1
+
+    def write_summary(self, key: str, value: Any) -> None:
+        """Record `value` in the history, under the present mode and step."""
+        self.summary.history[self.mode][key][self.global_step] = plain(value)
+
+    def add_graph(self, graph_name: str, graph: Summary | list[Summary]) -> None:
+        """Keep one or more Summaries that belong in a plot of their own."""
+        self.custom_graphs[graph_name] = to_list(graph)
+
+    def _reset(self, name: str | None) -> None:
+        self.mode, self.ds_id = "train", ""
+        self.epoch_idx = self.batch_idx = self.global_step = 0
+        self.summary = Summary(name)
+        self.custom_graphs: dict[str, list[Summary]] = {}
+        self._bookmark: Bookmark | None = None
+
+    def _is_log_step(self) -> bool:
+        return bool(self.log_steps and (self.global_step == 1 or self.global_step % self.log_steps == 0))
+
+    def _is_done(self, epoch: int, mode: str) -> bool:
+        """Whether the run that is being resumed had finished this mode of this epoch."""
+        if self._bookmark is None:
+            return False
+        phase, _, cursor = self._bookmark
+        here, there = (epoch, MODES.index(mode)), (phase.epoch, MODES.index(phase.mode))
+        return here < there or (here == there and cursor is None)
+
+    def _resumes_inside(self, epoch: int, mode: str) -> Bookmark | None:
+        """The bookmark, if the run that is being resumed stopped partway through this mode of this epoch."""
+        mark = self._bookmark
+        return mark if mark and mark.phase[:2] == (mode, epoch) else None
+
+    @contextmanager
+    def _reading(self, phase: Phase, loader: Any) -> Iterator[None]:
+        """Count the batches of `loader`, from the bookmark if that lies in `phase`."""
+        self.ds_id, self.batch_idx, self._loader = phase.ds_id, 0, loader
+        if self._bookmark and self._bookmark.phase == phase:
+            loader.load_state_dict(self._bookmark.cursor)
+            self.batch_idx = self._bookmark.batch_idx
+        try:
+            yield
+        finally:
+            self._loader, self._outputs = None, {}
+
+    def _say(self, text: str) -> None:
+        if self._verbose == 1:
+            print(text, flush=True)
