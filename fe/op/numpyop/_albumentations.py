@@ -1,4 +1,4 @@
-"""Load albumentations quietly, and run its transforms repeatably."""
+"""Load albumentations without its check for updates, in workers too."""
 
 import os
 import sys
@@ -6,7 +6,6 @@ from types import ModuleType
 from typing import Any
 
 from fe._core.imports import require
-from fe._core.seeds import SampleRandom
 
 _NO_UPDATE_CHECK = "NO_ALBUMENTATIONS_UPDATE"
 
@@ -27,15 +26,6 @@ def load_albumentations(needed_by: str = "This op") -> ModuleType:
             del os.environ[_NO_UPDATE_CHECK]
         else:
             os.environ[_NO_UPDATE_CHECK] = before
-
-
-def apply_seeded(transform: Any, rng: SampleRandom, **targets: Any) -> dict[str, Any]:
-    """Call a transform or a Compose on one sample's `targets`, such as `image=` and `mask=`, seeded by one draw.
-
-    Calls that are each given a fresh `rng[:]` get the same random parameters.
-    """
-    transform.set_random_seed(int(rng.bits()[0]))
-    return transform(**targets)
 
 
 class Portable:

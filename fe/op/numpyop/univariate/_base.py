@@ -92,7 +92,9 @@ class SampleOp(NumpyOp):
     def forward_batch(self, data: Any, state: Mapping[str, Any]) -> Any:
         if type(self).forward is not SampleOp.forward:
             return super().forward_batch(data, state)
-        rng = SampleRandom.of(state, len(data[0]))
+        count, rng = len(data[0]), state.get("_rng")
+        if rng is None or len(rng) != count:  # After a Batch op, there is one stream for the whole batch.
+            rng = SampleRandom.at(SampleRandom.of(state, 1).bits().item(), np.arange(count))
         rows = enumerate(zip(*data, strict=True))
         results = [self._run(row, {**state, "_rng": rng[index : index + 1]}) for index, row in rows]
         return [np.stack(column) for column in zip(*results, strict=True)]

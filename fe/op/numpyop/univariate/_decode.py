@@ -16,6 +16,11 @@ _JPEG_START = b"\xff\xd8\xff"
 _JPEG_END = b"\xff\xd9"
 _JPEG_FRAMES = (0xC0, 0xC1, 0xC2)
 _JPEG_APP1, _JPEG_SCAN = 0xE1, 0xDA
+_PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+_PNG_DEPTH, _PNG_KIND = 24, 25
+_PNG_GRAY, _PNG_RGB, _PNG_GRAY_ALPHA = 0, 2, 4
+_PNG_SPECIAL_CHUNKS = (b"eXIf", b"acTL", b"iCCP")
+"""An orientation, more frames, or a profile that libpng may complain of on the terminal."""
 _TIFF_STARTS = (b"II*\0", b"MM\0*")
 _WIDTH, _HEIGHT, _BITS, _ORIENTATION = 256, 257, 258, 274
 _STORED_MODES = ("L", "LA", "RGB", "RGBA", "I", "F")
@@ -56,7 +61,7 @@ def decode(file: io.BufferedReader, request: Request) -> Decoded:
     try:
         if head.startswith(_JPEG_START) and (decoded := _decode_plain_jpeg(file.read(), request)):
             return decoded
-        decoded = _decode_any(file, head, request)
+        decoded = _decode_plain_png(file, head, request) or _decode_any(file, head, request)
     except (DataError, MemoryError):
         raise
     except Exception as error:  # Pillow's readers raise many types for a damaged file.
@@ -111,6 +116,25 @@ def _decode_plain_jpeg(data: bytes, request: Request) -> Decoded | None:
     return None if pixels is None else Decoded(np.atleast_3d(pixels), orientation)
 
 
+def _decode_plain_png(file: BinaryIO, head: bytes, request: Request) -> Decoded | None:
+    """The quick way, for a whole 8-bit gray or RGB PNG with nothing special in it."""
+    if not head.startswith(_PNG_START) or tuple(head[_PNG_DEPTH : _PNG_KIND + 1]) not in (
+        (8, _PNG_GRAY),
+        (8, _PNG_RGB),
+    ):
+        return None
+    width, height = struct.unpack_from(">II", head, len(_PNG_START))
+    _check_size(width, height, request)
+    data, at = file.read(), 8
+    while (chunk := data[at + 4 : at + 8]) != b"IEND":
+        if not chunk or chunk in _PNG_SPECIAL_CHUNKS:
+            return None
+        at += 12 + int.from_bytes(data[at : at + 4])
+    color = cv2.IMREAD_COLOR_RGB if head[_PNG_KIND] == _PNG_RGB else cv2.IMREAD_GRAYSCALE
+    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), color)
+    return None if pixels is None else Decoded(pixels)
+
+
 def _open(file: BinaryIO, head: bytes) -> Any:
     """Read the header. Unlike `Image.open`, this leaves the limit on pixels to us, and never runs Ghostscript."""
     from PIL import Image
@@ -141,7 +165,7 @@ def _decode_any(file: BinaryIO, head: bytes, request: Request) -> Decoded:
             raise
         _check_size(tags[_WIDTH], tags[_HEIGHT], request)
         return Decoded(_decode_deep(file))
-    _check_size(*image.size, request)
+    _check_size(image.width, image.height, request)
     more = image.format != "MPO" and getattr(image, "is_animated", False)
     if image.format == "PNG":
         image.verify()  # Decoding alone skips the checksums.
@@ -151,10 +175,10 @@ def _decode_any(file: BinaryIO, head: bytes, request: Request) -> Decoded:
         if deep or image.width * image.height > (Image.MAX_IMAGE_PIXELS or math.inf):
             return Decoded(_decode_deep(file), None, more)
     if image.mode in ("RGB", "RGBA") and (
-        image.format in ("PPM", "JPEG2000") or (image.format == "PNG" and head[24] == 16)
+        image.format in ("PPM", "JPEG2000") or (image.format == "PNG" and head[_PNG_DEPTH] == 16)
     ):
         pixels = _decode_deep(file)
-        gray_with_alpha = image.format == "PNG" and head[25] == 4
+        gray_with_alpha = image.format == "PNG" and head[_PNG_KIND] == _PNG_GRAY_ALPHA
         return Decoded(
             pixels[..., ::3] if gray_with_alpha else pixels, _tags(image.info.get("exif", b"")).get(_ORIENTATION), more
         )

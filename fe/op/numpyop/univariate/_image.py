@@ -7,7 +7,7 @@ import numpy as np
 
 from fe._core.errors import DataError
 from fe._core.seeds import SampleRandom
-from fe.op.numpyop._albumentations import Portable, apply_seeded, load_albumentations
+from fe.op.numpyop._albumentations import Portable, load_albumentations
 from fe.op.numpyop.univariate._base import ColumnOp
 from fe.op.op import Op
 
@@ -125,8 +125,8 @@ class WrappedOp(ImageOp):
 
     def _edit(self, image: np.ndarray, random: np.random.Generator) -> np.ndarray:
         given = image.copy() if image.dtype == np.uint8 else to_unit(self, image)
-        rng = SampleRandom(random.integers(2**64, size=1, dtype=np.uint64))
-        edited = apply_seeded(self._held.transform, rng, image=given, **self._extras(given, random))["image"]
+        self._held.transform.set_random_seed(int(random.integers(2**63)))
+        edited = self._held.transform(image=given, **self._extras(given, random))["image"]
         return edited if edited.dtype == np.uint8 else from_unit(edited, image.dtype)
 
     def _extras(self, image: np.ndarray, random: np.random.Generator) -> dict[str, Any]:

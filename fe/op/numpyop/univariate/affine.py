@@ -27,69 +27,61 @@ def warp(image: np.ndarray, matrix: Sequence[Sequence[float]]) -> np.ndarray:
     return framed.reshape(-1, channels).take(rows * (width + 2) + columns, axis=0)
 
 
-class ShearX(StrengthOp):
+class _Shear(StrengthOp):
+    def __init__(
+        self, inputs: Keys, outputs: Keys, mode: Keys = None, ds_id: Keys = None, shear_coef: float = 0.3
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        self._limits = check_spread("shear_coef", shear_coef)
+
+
+class ShearX(_Shear):
     """Slide rows sideways, in proportion to their distance from the middle. Bare places are 0.
 
     Args:
         shear_coef: The most that a row slides, either way, for each pixel of that distance.
     """
 
-    def __init__(
-        self, inputs: Keys, outputs: Keys, mode: Keys = None, ds_id: Keys = None, shear_coef: float = 0.3
-    ) -> None:
-        super().__init__(inputs, outputs, mode, ds_id)
-        self._limits = check_spread("shear_coef", shear_coef)
-
     def _edit(self, image: np.ndarray, random: np.random.Generator) -> np.ndarray:
         return warp(image, [(1, self._amount(random), 0), (0, 1, 0)])
 
 
-class ShearY(StrengthOp):
+class ShearY(_Shear):
     """Slide columns up or down, in proportion to their distance from the middle. Bare places are 0.
 
     Args:
         shear_coef: The most that a column slides, either way, for each pixel of that distance.
     """
 
-    def __init__(
-        self, inputs: Keys, outputs: Keys, mode: Keys = None, ds_id: Keys = None, shear_coef: float = 0.3
-    ) -> None:
-        super().__init__(inputs, outputs, mode, ds_id)
-        self._limits = check_spread("shear_coef", shear_coef)
-
     def _edit(self, image: np.ndarray, random: np.random.Generator) -> np.ndarray:
         return warp(image, [(1, 0, 0), (self._amount(random), 1, 0)])
 
 
-class TranslateX(StrengthOp):
+class _Translate(StrengthOp):
+    def __init__(
+        self, inputs: Keys, outputs: Keys, mode: Keys = None, ds_id: Keys = None, shift_limit: float = 0.2
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        self._limits = check_spread("shift_limit", shift_limit)
+
+
+class TranslateX(_Translate):
     """Shift the image sideways by whole pixels. Bare places are 0.
 
     Args:
         shift_limit: The largest shift either way, as a fraction of the width.
     """
 
-    def __init__(
-        self, inputs: Keys, outputs: Keys, mode: Keys = None, ds_id: Keys = None, shift_limit: float = 0.2
-    ) -> None:
-        super().__init__(inputs, outputs, mode, ds_id)
-        self._limits = check_spread("shift_limit", shift_limit)
-
     def _edit(self, image: np.ndarray, random: np.random.Generator) -> np.ndarray:
         return warp(image, [(1, 0, -round(self._amount(random) * image.shape[1])), (0, 1, 0)])
 
 
-class TranslateY(StrengthOp):
+class TranslateY(_Translate):
     """Shift the image up or down by whole pixels. Bare places are 0.
 
     Args:
         shift_limit: The largest shift either way, as a fraction of the height.
     """
-
-    def __init__(
-        self, inputs: Keys, outputs: Keys, mode: Keys = None, ds_id: Keys = None, shift_limit: float = 0.2
-    ) -> None:
-        super().__init__(inputs, outputs, mode, ds_id)
-        self._limits = check_spread("shift_limit", shift_limit)
 
     def _edit(self, image: np.ndarray, random: np.random.Generator) -> np.ndarray:
         return warp(image, [(1, 0, 0), (0, 1, -round(self._amount(random) * image.shape[0]))])

@@ -29,7 +29,7 @@ def _kernel_sizes(blur_limit: Any) -> range:
 
 
 def _pick(sizes: Sequence[int], random: np.random.Generator) -> int:
-    return sizes[random.integers(len(sizes))]
+    return sizes[int(random.integers(len(sizes)))]
 
 
 class Blur(ImageOp):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fe._core.calibration import load_calibrator
 from fe._core.errors import DataError, check_count
 from fe._core.hadamard import hadamard_codes
 from fe._core.keys import Keys
@@ -136,8 +137,6 @@ class Calibrate(NumpyOp):
         return calibrated.astype(batch.dtype, copy=False) if batch.dtype.kind == "f" else calibrated
 
     def _load(self, path: str) -> Callable[[np.ndarray], Any]:
-        from fe._core.calibration import load_calibrator
-
         if not os.path.exists(path):
             raise FileNotFoundError(
                 f"Calibrate found no calibrator at {path}. Save one there first, with PBMCalibrator(save_path=...)."

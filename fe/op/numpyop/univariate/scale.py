@@ -172,7 +172,7 @@ class FromFloat(ColumnOp):
         dtype: DTypeLike = "uint16",
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
-        self._dtype = np.dtype(dtype)
+        self._dtype: np.dtype = np.dtype(dtype)
         self._max_value = (
             _unsigned_max(self, self._dtype) if max_value is None else _check_positive("max_value", max_value)
         )

@@ -25,7 +25,7 @@ class ExpandDims(ColumnOp):
         super().__init__(inputs, outputs, mode, ds_id)
         if not isinstance(axis, numbers.Integral):
             raise TypeError(f"axis must be a whole number, but got {axis!r}. Add several axes with Reshape.")
-        self._axis = axis
+        self._axis: int = axis
 
     def _transform(self, batch: np.ndarray, rng: SampleRandom) -> np.ndarray:
         if not -batch.ndim <= self._axis < batch.ndim:

@@ -129,8 +129,6 @@ class PadSequence(ColumnOp):
                 f"PadSequence cannot pad {batch.dtype} values with {value.item()!r}. "
                 "Pad tokens with a string, and numbers with a number."
             )
-        if batch.dtype.kind == "f" or (
-            (np.isfinite(value) if value.dtype.kind == "f" else True) and value.astype(batch.dtype) == value
-        ):
-            return batch.dtype
-        return np.promote_types(batch.dtype, value.dtype)
+        with np.errstate(invalid="ignore"):
+            fits = batch.dtype.kind == "f" or value.astype(batch.dtype) == value
+        return batch.dtype if fits else np.promote_types(batch.dtype, value.dtype)

@@ -262,3 +262,10 @@ def test_rua_leaves_out_negated_names():
 def test_rua_explains_bad_choices(choices, error, message):
     with pytest.raises(error, match=message):
         ops.RUA("x", "x", choices=choices)
+
+
+def test_rua_spreads_the_one_stream_of_a_whole_batch_over_its_samples():
+    op, batch = ops.RUA("x", "x", level=30), np.stack([IMAGE] * 4)
+    first, again = (op.forward_batch([batch], seeded(0))[0] for _ in range(2))
+    assert_near(first, again)
+    assert len(np.unique(first, axis=0)) == 4
