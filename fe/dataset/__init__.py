@@ -1,9 +1,38 @@
 """Data sets: samples as dicts of keys, from arrays, tables, files and folders."""
 
+from typing import TYPE_CHECKING
+
 from fe._core.imports import lazy_names
+from fe.dataset.combined_dataset import CombinedDataset
+from fe.dataset.csv_dataset import CSVDataset
 from fe.dataset.dataset import FEDataset, InMemoryDataset
+from fe.dataset.dir_dataset import DirDataset, LabeledDirDataset, SiameseDirDataset
 from fe.dataset.numpy_dataset import NumpyDataset
+from fe.dataset.table_dataset import ParquetDataset, PickleDataset
 
-__all__ = ["FEDataset", "InMemoryDataset", "NumpyDataset"]
+if TYPE_CHECKING:
+    from fe.dataset.composed import BatchDataset, ExtendDataset, InterleaveDataset, OpDataset
+    from fe.dataset.stream import GeneratorDataset
 
-__getattr__ = lazy_names(__name__)
+__all__ = [
+    "BatchDataset",
+    "CSVDataset",
+    "CombinedDataset",
+    "DirDataset",
+    "ExtendDataset",
+    "FEDataset",
+    "GeneratorDataset",
+    "InMemoryDataset",
+    "InterleaveDataset",
+    "LabeledDirDataset",
+    "NumpyDataset",
+    "OpDataset",
+    "ParquetDataset",
+    "PickleDataset",
+    "SiameseDirDataset",
+]
+
+__getattr__ = lazy_names(
+    __name__,
+    {"composed": ["BatchDataset", "ExtendDataset", "InterleaveDataset", "OpDataset"], "stream": ["GeneratorDataset"]},
+)

@@ -69,7 +69,7 @@ def _describe_split(split: Mapping[str, Any]) -> str:
     arguments = list(map(str, split["fractions"]))
     arguments += [f"{name}={split[name]!r}" for name in ("seed", "stratify", "group") if split[name] is not None]
     part = "what was left by" if split["part"] is None else f"part {split['part'] + 1} of"
-    return f"{part} split({', '.join(arguments)}): {split['size']} of {split['parent_size']} samples"
+    return f"{part} split({', '.join(arguments)}): {split['size']} of {split['parent_size']}"
 
 
 def summarize(values: np.ndarray | Sequence[Any]) -> KeySummary:

@@ -50,7 +50,7 @@ class FEDataset:
         Returns:
             The new data set, or a list of them if there are several `fractions`.
         """
-        total = len(self)
+        total = self._units()
         requests = parse_requests(fractions, total)
         listed = [isinstance(request, np.ndarray) for request in requests]
         if any(listed) and (stratify is not None or group is not None):
@@ -60,6 +60,7 @@ class FEDataset:
         elif not all(listed):
             seed = fresh_seed()
         parts, rest = choose(requests, total, seed or 0, self._codes(stratify, "stratify"), self._codes(group, "group"))
+        self._check_parts([*parts, rest])
         asked = [
             f"{len(part)} indices" if is_listed else np.asarray(fraction).item()
             for fraction, part, is_listed in zip(fractions, parts, listed, strict=True)
@@ -137,6 +138,13 @@ class FEDataset:
         if argument == "stratify" and len(distinct) == len(codes):
             raise DataError(f"Every sample has its own value of {key!r}, so it has no classes. Stratify by bins of it.")
         return codes
+
+    def _units(self) -> int:
+        """How many things `split` chooses among: samples, unless a subclass moves them in larger units."""
+        return len(self)
+
+    def _check_parts(self, parts: list[np.ndarray]) -> None:
+        """Refuse a split that would leave some part unusable, before anything changes."""
 
     def _narrow(self, positions: np.ndarray) -> None:
         """Keep only the samples at `positions`."""
@@ -270,7 +278,7 @@ class InMemoryDataset(FEDataset):
 
     def __getitem__(self, index: int | str) -> Any:
         if isinstance(index, str):
-            values, column = self._values(index), self._columns[index]
+            values, column = self._column(index), self._columns[index]
             return list(values.tolist()) if isinstance(values, np.ndarray) and _is_plain(column) else values
         position = self._position(index)
         row = int(self._source_rows(position))
@@ -324,7 +332,7 @@ class InMemoryDataset(FEDataset):
         self._written |= {key}
         self._version += 1
 
-    def _rows_of(self, key: str, positions: np.ndarray) -> np.ndarray:
+    def _rows_of(self, key: str, positions: Any) -> Any:
         return positions if key in self._written else self._source_rows(positions)
 
     def _serves_columns(self) -> bool:
@@ -343,10 +351,11 @@ class InMemoryDataset(FEDataset):
         return list(self._columns) if self._serves_columns() else super()._keys()
 
     def _values(self, key: str) -> np.ndarray | list[Any]:
+        return self._column(key) if self._serves_columns() else super()._values(key)
+
+    def _column(self, key: str) -> np.ndarray | list[Any]:
         if key not in self._columns:
-            if key in self._keys():
-                return super()._values(key)
-            raise KeyError(f"{key!r} is not among the keys {self._keys()}.{did_you_mean(key, self._columns)}")
+            raise KeyError(f"{key!r} is not among the keys {list(self._columns)}.{did_you_mean(key, self._columns)}")
         values = self._columns[key].take(self._rows_of(key, np.arange(self._length)))
         return values if isinstance(values, np.ndarray) else [None if value is ABSENT else value for value in values]
 

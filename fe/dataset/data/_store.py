@@ -18,8 +18,10 @@ from fe._core.errors import DataError
 from fe._core.files import PathLike, atomic_path
 
 _TIMEOUTS = (5, 60)  # Seconds to connect, and to wait for the next bytes.
-_DAMAGE = (OSError, EOFError, LookupError, ValueError, TypeError, zlib.error)
-_ARCHIVE_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, pickle.UnpicklingError)
+_DAMAGE: tuple[type[Exception], ...] = (
+    *(OSError, EOFError, LookupError, ValueError, TypeError),
+    *(zlib.error, zipfile.BadZipFile, tarfile.TarError, pickle.UnpicklingError),
+)
 
 
 class Remote(NamedTuple):
@@ -95,11 +97,11 @@ class Store:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path, *also: type[Exception]) -> Iterator[None]:
     """Explain a failure to parse `path`. The file itself is left alone."""
     try:
         yield
-    except (*_DAMAGE, *_ARCHIVE_DAMAGE) as error:
+    except _DAMAGE + also as error:
         if isinstance(error, OSError) and error.errno and not isinstance(error, FileNotFoundError):
             raise  # A full disk or a missing permission is no fault of the file.
         raise DataError(

@@ -1,0 +1,218 @@
+import bz2
+import csv
+import gzip
+import io
+import lzma
+import zipfile
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fe import DataError
+from fe.dataset import CSVDataset
+from fe.dataset._csv_layout import MAX_FIELD_BYTES
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+CLEAN = "id,name,score\n1,café,1.5\n2,beta,-0.25\n"
+COLUMNS = {"id": [1, 2], "name": ["café", "beta"], "score": [1.5, -0.25]}
+NAN = float("nan")
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    path = tmp_path_factory.mktemp("csv") / "table.csv"
+
+    def load(content, **options):
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return CSVDataset(path, **options)
+
+    return load
+
+
+def shown(dataset):
+    """The columns as text, in which types and NaN can be compared."""
+    return repr({key: dataset[key] for key in dataset[0]})
+
+
+def zipped(*names):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name in names:
+            archive.writestr(name, CLEAN)
+    return buffer.getvalue()
+
+
+SAME = {
+    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
+    "utf-32": CLEAN.encode("utf-32"),
+    "old mac line ends": CLEAN.replace("\n", "\r"),
+    "doubled line ends": CLEAN.replace("\n", "\r\r\n"),
+    "end-of-file mark": CLEAN + "\x1a",
+    "bars": CLEAN.replace(",", "|"),
+    "spaces after commas": CLEAN.replace(",", ", "),
+    "excel's hint": "sep=;\n" + CLEAN.replace(",", ";"),
+    "title with a comma": "Scores, March\n" + CLEAN,
+    "several titles": "Scores\nExported,2024\n\n" + CLEAN,
+    "comment with commas": "# a, b, c\n" + CLEAN,
+    "empty last column": CLEAN.replace("\n", ",\n"),
+    "empty first column": "".join(f",{line}\n" for line in CLEAN.splitlines()),
+    "commas after rows only": "id,name,score\n1,café,1.5,\n2,beta,-0.25,\n",
+    "commas after the header only": CLEAN.replace("score", "score,,"),
+    "joined files": "id,name,score\n1,café,1.5\n\ufeffid,name,score\n2,beta,-0.25\n",
+    "typeset numbers": CLEAN.replace("-", "\u2212").replace("1.5", " +1.5\u00a0"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "bzip2": bz2.compress(CLEAN.encode()),
+    "xz": lzma.compress(CLEAN.encode()),
+    "zip": zipped("a.csv", "__MACOSX/._a.csv"),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_reads_like_the_clean_file(load, name):
+    assert shown(load(SAME[name])) == repr(COLUMNS)
+
+
+@given(
+    rows=st.lists(
+        st.tuples(st.integers(-(2**63), 2**63 - 1), st.text('ab ,;|\t"\né'), st.floats(allow_nan=False)),
+        min_size=1,
+        max_size=6,
+    ),
+    delimiter=st.sampled_from(",\t|"),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_what_the_csv_module_writes_comes_back(load, rows, delimiter, encoding):
+    rows = [(number, f"t{text}", value) for number, text, value in rows]
+    buffer = io.StringIO()
+    csv.writer(buffer, delimiter=delimiter).writerows([("n", "t", "v"), *rows])
+    assert [tuple(sample.values()) for sample in load(buffer.getvalue().encode(encoding))] == rows
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "expected"),
+    [
+        ("a,b,c\n1,x,TRUE\nNA,,false\n", {}, {"a": [1.0, NAN], "b": ["x", NAN], "c": [True, False]}),
+        ("a,b\n1,x\nnull,\n", {"fill_na": 0}, {"a": [1.0, 0.0], "b": ["x", 0]}),
+        ("a,b\n1,x\n,NA\n", {"fill_na": None}, {"a": [1.0, None], "b": ["x", "NA"]}),
+        ("a,b\n1,x\n2,NA\n", {"keep_default_na": True}, {"a": [1, 2], "b": ["x", NAN]}),
+        ("a,b\n1,x\n2,\n", {"na_filter": False}, {"a": [1, 2], "b": ["x", ""]}),
+        ("a,b\n1,01\n?,02\n", {"na_values": "?"}, {"a": [1.0, NAN], "b": ["01", "02"]}),
+        ("a,b\n-9,-9\n-9.0,2\n", {"na_values": {"a": [-9]}}, {"a": [NAN, NAN], "b": [-9, 2]}),
+        (
+            "a,b\n12345678901234567890123,9007199254740993\n1,\n",
+            {},
+            {"a": ["12345678901234567890123", "1"], "b": [9007199254740993, NAN]},
+        ),
+        ('a,b\n"1,234.5","2,000"\n', {}, {"a": [1234.5], "b": [2000]}),
+        ("a;b\n1.234,5;2.000\n", {}, {"a": [1234.5], "b": [2000]}),
+        ("a;b\n1.5;2.000\n", {}, {"a": [1.5], "b": [2.0]}),
+        ("a;b\n1,234;x\n", {"decimal": ","}, {"a": [1.234], "b": ["x"]}),
+        ("a;b\n1,234;x\n", {"thousands": ","}, {"a": [1234], "b": ["x"]}),
+        ("a\tb\n1,5\tx\n", {"decimal": ","}, {"a": [1.5], "b": ["x"]}),
+        ("a;b\nx;y\n", {"delimiter": ","}, {"a;b": ["x;y"]}),
+        ("text\nx;y\nz\nw\n", {}, {"text": ["x;y", "z", "w"]}),
+        ("a::b\n1::x\n", {"sep": "::"}, {"a": [1], "b": ["x"]}),
+        (' a  b\n1\t"x y"\n', {"sep": r"\s+"}, {"a": [1], "b": ["x y"]}),
+        (",y\n0,cat\n", {}, {"Unnamed: 0": [0], "y": ["cat"]}),
+        (",y\n0,cat\n", {"index_col": 0}, {"y": ["cat"]}),
+        ("a,,c\n1,2,3\n", {}, {"a": [1], "Unnamed: 1": [2], "c": [3]}),
+        ("a,,c\nx,y,z\nu,v,w\n", {}, {"a": ["x", "u"], "Unnamed: 1": ["y", "v"], "c": ["z", "w"]}),
+        ("x.png,3\n", {"header": None}, {"0": ["x.png"], "1": [3]}),
+        ("x.png,3\n", {"names": ["p", "y"]}, {"p": ["x.png"], "y": [3]}),
+        ("a,b\nx.png,3\n", {"names": ["p", "y"], "header": 0}, {"p": ["x.png"], "y": [3]}),
+        ('"u" and,v\na,b\n1,2\n3,4\n', {"skiprows": 1, "nrows": 1}, {"a": [1], "b": [2]}),
+        ("a,b\nkg,m\n1,2\nTotal\n", {"skiprows": [1], "skipfooter": 1}, {"a": [1], "b": [2]}),
+        ('a,b\n#no\n1,"x#y"#note\n', {"comment": "#"}, {"a": [1], "b": ["x#y"]}),
+        ('a\tb\n"x\t1\n', {"quoting": 3}, {"a": ['"x'], "b": [1]}),
+        ("a,b\n1,2\n3\n", {"on_bad_lines": "skip"}, {"a": [1], "b": [2]}),
+        ("a,b,c\n007,1,NA\n", {"dtype": {"a": int, "b": str}}, {"a": [7], "b": ["1"], "c": ["NA"]}),
+        ("a,b\n1,NA\n", {"dtype": str}, {"a": ["1"], "b": ["NA"]}),
+        (
+            "a,b,c\n007,5%,x\n",
+            {"usecols": ["a", "b"], "converters": {"b": lambda text: int(text[:-1])}},
+            {"a": ["007"], "b": [5]},
+        ),
+        ("a\nyes\nno\n", {"true_values": ["yes"], "false_values": ["no"]}, {"a": [True, False]}),
+        ("a\nпривет\n".encode("cp1251"), {"encoding": "cp1251"}, {"a": ["привет"]}),
+    ],
+)
+def test_values_and_arguments(load, content, options, expected):
+    assert shown(load(content, **options)) == repr(expected)
+
+
+def test_dtypes_and_dates_that_are_asked_for(load):
+    data = load("a,d\n1.5,02/01/2024\n", dtype={"a": "float32"}, parse_dates=["d"], dayfirst=True)
+    assert (data["a"].dtype, data[0]["d"]) == (np.float32, np.datetime64("2024-01-02"))
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "column"),
+    [
+        ("a,b\n1,x\n?,y\n3,z\n", r"line 3: '\?'", ["1", "?", "3"]),
+        ("a\tb\n27\tx\n8,20\ty\n", "line 3: '8,20'", ["27", "8,20"]),
+        ('a,b\n"1,234",x\n', "line 2: '1,234'", ["1,234"]),
+        ("a,b\n5%,x\n", "line 2: '5%'", ["5%"]),
+        ("a,3\nb,4\n", "looks like data", ["b"]),
+    ],
+)
+def test_doubts_are_voiced(load, content, message, column):
+    with pytest.warns(UserWarning, match=message):
+        assert load(content)["a"] == column
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("", {}, "is empty"),
+        ("a,b\n", {}, "no rows"),
+        ('a,b\n1,"x\ny"\n\n2\n', {}, "line 5: the row has 1 fields"),
+        ("a,b\n1,x\n2,y,\n", {}, "line 3"),
+        ("a,b\n1,x,\n2,y\n3,z\n", {}, "line 2"),
+        ("a,b\n1,2,3\n4,5,6\n", {}, "line 2"),
+        ('a,b\n1,"x\n2,y\n', {}, "line 2: a quote is not closed"),
+        ("a;b\n1,234;x\n", {}, "line 2: '1,234' in column 'a' could be"),
+        ("a,b\n1,привет\n".encode("cp1251"), {}, "line 2.*name its encoding"),
+        ("a\ncafé\n".encode() + b"x\xe9\n", {}, "line 3.*not utf-8"),
+        (CLEAN.encode("cp1252"), {"encoding": "utf-8"}, "line 2.*not utf-8"),
+        (CLEAN + "\0\0\0\0", {}, "line 4: a zero byte"),
+        (zipped("a.xml", "b.xml"), {}, "Save the table as CSV"),
+        (gzip.compress(CLEAN.encode())[:-9], {}, "cut short"),
+        (CLEAN, {"dtype": {"name": float}}, "café"),
+        (CLEAN, {"include_if": {"id": "1"}}, "leaves .* empty"),
+    ],
+)
+def test_refusals_name_the_file_and_the_cause(load, content, options, message):
+    with pytest.raises(DataError, match=message) as error:
+        load(content, **options)
+    assert "table.csv" in str(error.value)
+
+
+def test_mistaken_arguments(load, tmp_path):
+    with pytest.raises(TypeError, match="Did you mean 'encoding'"):
+        load(CLEAN, encodng="utf-8")
+    with pytest.raises(ValueError, match="Did you mean 'score'"):
+        load(CLEAN, include_if=lambda scor: True)
+    (tmp_path / "train.csv").touch()
+    with pytest.raises(FileNotFoundError, match="Did you mean 'train.csv'"):
+        CSVDataset(tmp_path / "trian.csv")
+
+
+def test_the_field_limit(load):
+    before = csv.field_size_limit()
+    assert len(load("a,b\n1," + "x" * 2**20)[0]["b"]) == 2**20
+    for field in ("x" * (MAX_FIELD_BYTES + 1), "猫" * (MAX_FIELD_BYTES // 3 + 1)):
+        with pytest.raises(DataError, match="line 3: a field is longer than the limit of 16,777,216 bytes"):
+            load(f"a,b\n1,x\n2,{field}\n")
+    assert csv.field_size_limit() == before
+
+
+@pytest.mark.parametrize(
+    "keep", [{"id": 2}, {"id": [2, 5], "name": "beta"}, lambda score, id: score < id - 1, "score < 0"]
+)
+def test_include_if(load, keep):
+    data = load(CLEAN, include_if=keep)
+    assert data["name"] == ["beta"]
+    assert data._describe(0).endswith("table.csv, line 3")
