@@ -11,9 +11,8 @@ from fe._loader import run_on_batch
 from fe._plan.network import NetworkPlan
 from fe.backend._dispatch import framework_name, to_number
 from fe.backend._framework import Framework, Invoke, Values
-from fe.backend._handle import ModelHandle
 from fe.op._node import Node, reads
-from fe.op.tensorop._scope import Call, run_scope
+from fe.op.tensorop._scope import Call, Rehearsal, run_scope
 from fe.op.tensorop.model import UpdateOp
 
 _SAMPLES, _FAULTS = "|samples", "|faults"
@@ -69,13 +68,13 @@ class CompiledPlan:
         phase: Phase,
         framework: Framework,
         eager: bool,
-        protect: Callable[[ModelHandle], None] | None = None,
+        rehearsal: Rehearsal | None = None,
     ) -> None:
-        self.plan, self.phase, self._framework, self._protect = plan, phase, framework, protect
+        self.plan, self.phase, self._framework, self.rehearsal = plan, phase, framework, rehearsal
         self.consulted: set[str] = set()
         updates = [node for node in plan.block.updates if isinstance(node.op, UpdateOp)]
         self.counts_samples = any(node.op._updater.merges for node in updates)
-        self.guards = [] if protect else [node for node in updates if node.op.on_nonfinite == "raise"]
+        self.guards = [] if rehearsal else [node for node in updates if node.op.on_nonfinite == "raise"]
         self.program = framework.compile(self._run, eager)
 
     def serves(self, phase: Phase) -> bool:
@@ -84,8 +83,8 @@ class CompiledPlan:
     def _run(self, inputs: Values, invoke: Invoke) -> Values:
         plan, data = self.plan, dict(inputs)
         samples = data.pop(_SAMPLES, 1.0)
-        warmup = self._protect is not None
-        call = Call(self._framework, self.phase, warmup, plan.records, samples, invoke, self.consulted, self._protect)
+        warmup = self.rehearsal is not None
+        call = Call(self._framework, self.phase, warmup, plan.records, samples, invoke, self.consulted, self.rehearsal)
         outputs = run_scope(plan.block, data, call)
         if self.guards:
             outputs[_FAULTS] = [node.op._updater.faults.get() for node in self.guards]
@@ -171,5 +170,5 @@ class Step:
             return np.array(to_number(value)) if hasattr(value, "shape") else value
 
         phase, arrays = self._phase, {key: map_leaves(to_array, data.pop(key)) for key in self._pop_keys if key in data}
-        state = {**phase._asdict(), "warmup": self._compiled._protect is not None}
+        state = {**phase._asdict(), "warmup": self._compiled.rehearsal is not None}
         return {**data, **run_on_batch(self._plan.pops, arrays, state, phase)}

@@ -113,9 +113,7 @@ class Estimator:
         self._need_data(("train", "eval"), epochs)
         system._reset(summary)
         system.epoch_idx, system.global_step = initial_epoch, self._steps_in(range(1, initial_epoch + 1))
-        if warmup:
-            self._check(epochs, eager)
-        return self._run(("train", "eval"), epochs, eager, verbose)
+        return self._run(("train", "eval"), epochs, eager, verbose, warmup)
 
     def evaluate(self, summary: str | None = None, eager: bool = False, *, verbose: int = 1) -> Summary:
         """Go over the eval data once, and return the history with the results under "eval".
@@ -136,7 +134,7 @@ class Estimator:
 
         It follows the keys from the data to the last trace, and takes one batch through the Pipeline and the Network.
         """
-        self._check(range(1, self.system.total_epochs + 1), eager=True)
+        self._check(self._roster(("train", "eval")), range(1, self.system.total_epochs + 1), eager=True)
 
     def get_scheduled_items(self, mode: str) -> list[Any]:
         """The data, ops, optimizers and traces that bear on `mode`, schedulers included."""
@@ -145,11 +143,13 @@ class Estimator:
 
     # The loop
 
-    def _run(self, modes: Sequence[str], epochs: range, eager: bool, verbose: int) -> Summary:
+    def _run(self, modes: Sequence[str], epochs: range, eager: bool, verbose: int, warmup: bool = False) -> Summary:
         system = self.system
         system.mode, system.stop_training = modes[0], False
         system._verbose = check_choice("verbose", verbose, (0, 1, 2))
         with self._roster(modes, console(verbose, "train" in modes, system, self._eval_log_steps)) as roster:
+            if warmup:
+                self._check(roster, epochs, eager)
             fire(hooks(roster.all, "on_begin"), Data(), system)
             for epoch in epochs:
                 for mode in modes:
@@ -211,9 +211,10 @@ class Estimator:
         self.system.pipeline, self.system.network = self.pipeline, self.network
         return Roster([*self.traces, *extra], self.system, modes, self.monitor_names)
 
-    def _check(self, epochs: range, eager: bool) -> None:
-        known = check_run(self.system, self._roster(("train", "eval")), ("train", "eval"), epochs, eager)
-        known |= check_run(self.system, self._roster(("test",)), ("test",), epochs[-1:], eager=True)
+    def _check(self, roster: Roster, epochs: range, eager: bool) -> None:
+        known = check_run(self.system, roster, epochs, eager)
+        known |= check_run(self.system, self._roster(("test",)), epochs[-1:], eager=True)
+        roster.bind()
         check_monitored(self.monitor_names, known)
 
     def _need_data(self, modes: Sequence[str], epochs: Iterable[int]) -> None:

@@ -19,6 +19,7 @@ from fe.op._node import Node, flatten, resolve
 from fe.op.numpyop import NumpyOp
 from fe.op.op import walk
 from fe.op.tensorop import TensorOp
+from fe.op.tensorop._scope import Rehearsal
 from fe.op.tensorop.loss import LossOp
 from fe.op.tensorop.meta.control import build_one
 from fe.pipeline import Pipeline
@@ -216,12 +217,12 @@ class Network:
                 node.blame(error, phase)
                 raise
 
-    def _rehearse(self, plan: NetworkPlan, phase: Phase, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """Run `batch` eagerly with `state["warmup"]` set, and then put everything back."""
+    def _rehearse(self, plan: NetworkPlan, phase: Phase, batch: Mapping[str, Any], observe: Any = None) -> Values:
+        """Run `batch` eagerly with `state["warmup"]` set, and then put everything back. See `Rehearsal`."""
         framework = self._framework(batch)
         with self._leaving_no_mark(framework) as protect:
             self._prepare_ops(plan, phase)
-            compiled = CompiledPlan(plan, phase, framework, eager=True, protect=protect)
+            compiled = CompiledPlan(plan, phase, framework, eager=True, rehearsal=Rehearsal(protect, observe))
             return Step(compiled, phase, framework, self._narrows(), self._faults)(batch)
 
     @contextmanager

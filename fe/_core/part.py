@@ -8,15 +8,20 @@ from fe._core.modes import Phase, parse_ds_ids, parse_modes, selects
 from fe._core.origin import Origin, user_origin
 
 
-class Part:
-    """A piece of the graph that reads and writes named keys."""
+class Described:
+    """Remembers the line and the arguments that made it, for error messages, reports and exports."""
 
     _origin: Origin
+    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        part = super().__new__(cls)
-        part._origin = user_origin()
-        return part
+        made = super().__new__(cls)
+        made._origin, made._arguments = user_origin(), (args, kwargs)
+        return made
+
+
+class Part(Described):
+    """A piece of the graph that reads and writes named keys."""
 
     def __init__(self, inputs: Keys = None, outputs: Keys = None, mode: Keys = None, ds_id: Keys = None) -> None:
         self.inputs = parse_keys(inputs, "inputs")

@@ -1,6 +1,6 @@
 """Find mistakes before step 1, by following the keys of every distinct phase and rehearsing it on one batch."""
 
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
 from fe._core.errors import DataError, GraphError, did_you_mean
@@ -12,24 +12,8 @@ from fe._run.order import batch_traces, keys_read
 from fe._run.roster import Roster
 from fe.backend._dispatch import handle_of
 from fe.op.op import walk
-from fe.schedule.schedule import current_value
 from fe.summary import System
 from fe.trace import Trace
-
-
-def distinct_phases(system: System, roster: Roster, modes: Sequence[str], epochs: Iterable[int]) -> Iterator[Phase]:
-    """The first phase with each combination of data, ops, optimizers and traces."""
-    pipeline, network, seen = system.pipeline, system.network, set()
-    optimizers = [getattr(model, "optimizer", None) for model in network._models()]
-    for epoch in epochs:
-        for mode in modes:
-            ds_ids = tuple(pipeline.get_ds_ids(epoch, mode))
-            others = ds_ids and [*roster.scheduled(epoch), *(current_value(item, epoch) for item in optimizers)]
-            for phase in (Phase(mode, epoch, ds_id) for ds_id in ds_ids):
-                kind = (mode, phase.ds_id, ds_ids, pipeline._plan(phase), network._parts(phase), *map(id, others))
-                if kind not in seen:
-                    seen.add(kind)
-                    yield phase
 
 
 def check_phase_keys(system: System, roster: Roster, phase: Phase) -> tuple[NetworkPlan, set[str]]:
@@ -61,12 +45,12 @@ def _refuse_cycle(trace: Trace, missing: Set[str], later: Sequence[Trace], ds_id
             )
 
 
-def check_run(system: System, roster: Roster, modes: Sequence[str], epochs: Iterable[int], eager: bool) -> set[str]:
+def check_run(system: System, roster: Roster, epochs: Iterable[int], eager: bool) -> set[str]:
     """Check the keys of all phases and then rehearse each; unless `eager`, compile it too. Returns the keys seen."""
     network = system.network
     plans: dict[Phase, NetworkPlan] = {}
     known: set[str] = set()
-    for phase in distinct_phases(system, roster, modes, epochs):
+    for phase in roster.distinct_phases(epochs):
         plans[phase], keys = check_phase_keys(system, roster, phase)
         known |= keys
 

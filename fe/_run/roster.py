@@ -1,7 +1,7 @@
 """The traces of one run: the user's, and fe's own around them."""
 
 import sys
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,7 +13,7 @@ from fe._run.lines import LogLines
 from fe._run.means import Means
 from fe._run.order import batch_traces, epoch_traces, in_order, keys_read
 from fe._run.progress import EpochLines, ProgressBar, in_notebook
-from fe.schedule.schedule import all_values, current_values
+from fe.schedule.schedule import all_values, current_value, current_values
 from fe.summary import System
 from fe.trace import Trace
 
@@ -42,23 +42,27 @@ class Roster:
     def __init__(self, items: Sequence[Any], system: System, modes: Sequence[str], monitored: Set[str]) -> None:
         for trace in all_values(items):
             check_part(trace, Trace, "Estimator(traces=...)")
-        self._items, self._system = list(items), system
+        self._items, self._system, self.modes = list(items), system, modes
         self._given = [
             trace
             for trace in all_values(items)
             if any(selects(trace.mode, mode) for mode in modes) and ("train" in modes or not trace._fit_only)
         ]
-        system._traces = list(self._given)
-        for trace in self._given:
-            trace.system = system
-        for trace in self._given:
-            trace._bind()
+        self.all: list[Trace] = list(self._given)
+        self.bind()
         watched = {base_key(key) for trace in self._given for key in trace._monitors()}
         self.means = Means(system.network.get_loss_keys(), monitored, watched)
         self._own = [Incidents(), self.means, History(monitored)]
-        for trace in self._own:
-            trace.system = system
-        self.all = system._traces = in_order([*self._own, *self._given], [""])
+        self.all = in_order([*self._own, *self._given], [""])
+        self.bind()
+
+    def bind(self) -> None:
+        """Make this the roster of the system, and give every trace that system."""
+        self._system._traces, self._system._roster = self.all, self
+        for trace in self.all:
+            trace.system = self._system
+        for trace in self.all:
+            trace._bind()
 
     def scheduled(self, epoch: int) -> list[Trace]:
         """The given traces that are present in `epoch`."""
@@ -69,6 +73,20 @@ class Roster:
         """The traces of one mode of one epoch, in order."""
         ds_ids = self._system.pipeline.get_ds_ids(epoch, mode)
         return epoch_traces([*self._own, *self.scheduled(epoch)], mode, ds_ids)
+
+    def distinct_phases(self, epochs: Iterable[int]) -> dict[Phase, list[int]]:
+        """The first phase with each combination of data, ops, optimizers and traces, and all the epochs that have it."""
+        pipeline, network = self._system.pipeline, self._system.network
+        optimizers = [getattr(model, "optimizer", None) for model in network._models()]
+        found: dict[Any, tuple[Phase, list[int]]] = {}
+        for epoch in epochs:
+            others = [*self.scheduled(epoch), *(current_value(item, epoch) for item in optimizers)]
+            for mode in self.modes:
+                ds_ids = tuple(pipeline.get_ds_ids(epoch, mode))
+                for phase in (Phase(mode, epoch, ds_id) for ds_id in ds_ids):
+                    kind = (mode, phase.ds_id, ds_ids, pipeline._plan(phase), network._parts(phase), *map(id, others))
+                    found.setdefault(kind, (phase, []))[1].append(epoch)
+        return dict(found.values())
 
     def wanted(self, traces: Sequence[Trace], phase: Phase) -> set[str]:
         """The keys that the step of `phase` must keep for `traces`, where it has them."""

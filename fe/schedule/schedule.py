@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from fe._core.errors import check_count
+from fe._core.part import Described
 
 T = TypeVar("T")
 
 
-class Scheduler(Generic[T]):
+class Scheduler(Described, Generic[T]):
     """A value that depends on the epoch. None means absent."""
 
     def get_current_value(self, epoch: int) -> T | None:

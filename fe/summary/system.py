@@ -45,6 +45,7 @@ class System:
         self.stop_training = False
         self._verbose = 1
         self._traces: list[Any] = []
+        self._roster: Any = None
         self._loader: Any = None
         """The loader that is being read, if any."""
         self._outputs: dict[str, Any] = {}

@@ -86,4 +86,4 @@ class Trace(Part):
         return None
 
     def _close(self, error: BaseException | None) -> None:
-        """Runs last, however the run ended: the place to release files and threads."""
+        """Runs last, however the run ended, even before `on_begin`: the place to release files and threads."""

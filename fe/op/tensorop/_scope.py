@@ -9,8 +9,22 @@ from fe._core.nest import map_leaves
 from fe.backend._dispatch import handle_of
 from fe.backend._framework import Framework, Invoke, Values, invoke_directly
 from fe.backend._handle import ModelHandle
+from fe.op._node import Node
 from fe.op.op import name_outputs, read_inputs
 from fe.op.tensorop._block import Block
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """Marks a step as a warm-up, which changes no weights.
+
+    Attributes:
+        protect: Takes note of a model's state, so that it can be put back.
+        observe: Is shown each op that is not a control op, with its inputs and its outputs by key.
+    """
+
+    protect: Callable[[ModelHandle], None]
+    observe: Callable[[Node, Values, Values], None] | None = None
 
 
 @dataclass
@@ -22,7 +36,6 @@ class Call:
         records: Whether gradients are recorded.
         samples: The size of the batch.
         consulted: Gains "epoch" or "ds_id" when an op reads it from `state`, since a compiled step then depends on it.
-        protect: In a rehearsal, takes note of a model's state so that it can be put back.
         passed_over: The ids of models inside a body that did not run. Their gradient is zero rather than missing.
     """
 
@@ -33,7 +46,7 @@ class Call:
     samples: Any = 1.0
     invoke: Invoke = invoke_directly
     consulted: set[str] = field(default_factory=set)
-    protect: Callable[[ModelHandle], None] | None = None
+    rehearsal: Rehearsal | None = None
     passed_over: set[int] = field(default_factory=set)
 
 
@@ -86,7 +99,7 @@ class Scope:
 
     def run(self, block: Block, data: Values) -> None:
         """Run `block` in this scope, changing `data`."""
-        state, invoke = self.state, self.call.invoke
+        state, invoke, rehearsal = self.state, self.call.invoke, self.call.rehearsal
         for instruction in block.instructions:
             op = instruction.node.op
             try:
@@ -96,7 +109,10 @@ class Scope:
                     self.retain = instruction.retain
                     given = read_inputs(op, data)
                     result = invoke(op.forward, given, state) if instruction.user_code else op.forward(given, state)
-                    data.update(name_outputs(op, given, result))
+                    outputs = name_outputs(op, given, result)
+                    if rehearsal and rehearsal.observe:
+                        rehearsal.observe(instruction.node, {key: data[key] for key in op.inputs}, outputs)
+                    data.update(outputs)
                     for key in op._removes():
                         del data[key]
                 if self.waiting and instruction.applies:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fe._core.errors import GraphError, check_count
+from fe._core.nest import map_leaves
 from fe.backend._framework import Values
 from fe.op._control import Predicate
 from fe.op.op import ControlFlow
@@ -99,7 +100,7 @@ def _loop(predicate: Predicate, limit: int | None, body: Block, data: Values, sc
     start = {key: data[key] for key in body.gives if key in data}
     if body.updates:  # The outer scope must not try to differentiate a loop that changes weights.
         with framework.paused(scope.tape):
-            data.update(framework.while_loop(condition, run, start, limit))
+            data.update(framework.while_loop(condition, run, map_leaves(framework.detach, start), limit))
     else:
         data.update(framework.while_loop(condition, run, start, limit))
     return entered

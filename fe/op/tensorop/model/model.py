@@ -84,9 +84,9 @@ class ModelOp(TensorOp):
             handle.attach(fe_input_spec=FeInputSpec(kwargs or (inputs[0] if len(inputs) == 1 else inputs), self.model))
         training = self.trainable and state.get("mode") == "train"
         try:
-            if (scope := state.get("_scope")) and scope.call.protect:
+            if (scope := state.get("_scope")) and scope.call.rehearsal:
                 handle.check_call(args, kwargs)
-                scope.call.protect(handle)
+                scope.call.rehearsal.protect(handle)
             if self.gradients:
                 output, tapped = handle.call(args, kwargs, training, self.intermediate_layers, tape)
             else:
