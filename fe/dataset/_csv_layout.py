@@ -1,14 +1,9 @@
 """Turn a CSV file, as people and spreadsheets save it, into named columns of text."""
 
-import bz2
-import codecs
 import csv
-import gzip
 import io
-import lzma
+import math
 import re
-import zipfile
-import zlib
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,24 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fe._core.errors import DataError, check_choice, check_count, warn
+from fe.dataset._text_file import read_text
 from fe.dataset.numpy_dataset import check_names
 
 MAX_FIELD_BYTES = 2**24
 
 _DELIMITERS = (",", "\t", ";", "|")
 _SNIFFED_RECORDS = 100
-_BOMS = {  # UTF-32's comes first, as it starts with UTF-16's.
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-_NOT_TEXT = {
-    b"PK\x03\x04": "a spreadsheet or an archive of several files. Save the table as CSV",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the table as CSV",
-    b"PAR1\x15": "a Parquet file. Read it with ParquetDataset",
-}
+_TOTAL = re.compile(r"\s*((grand )?totals?|totale|totaal|sum|summe|gesamt):?\s*", re.IGNORECASE)
 _NUMBER = re.compile(r"\s*[-+]?(\d[\d.,]*|\.\d+)([eE][-+]?\d+)?\s*")
 
 
@@ -73,7 +58,7 @@ class Layout:
     header: Any = "infer"
     names: Any = None
     skiprows: Any = None
-    skipfooter: int = 0
+    skipfooter: int | None = None
     nrows: int | None = None
     comment: str | None = None
     quotechar: str = '"'
@@ -86,7 +71,7 @@ class Layout:
 
     def __post_init__(self) -> None:
         check_choice("on_bad_lines", self.on_bad_lines, ["error", "warn", "skip"])
-        check_count("skipfooter", self.skipfooter, 0)
+        check_count("skipfooter", self.skipfooter or 0, 0)
         if self.nrows is not None:
             check_count("nrows", self.nrows)
         if self.header not in ("infer", None):
@@ -95,7 +80,7 @@ class Layout:
 
 def read_table(path: str, layout: Layout) -> TextTable:
     """Read `path`, refusing by its line any row that does not fit the header."""
-    text = _decode(_read_bytes(path), path, layout).lstrip("\ufeff").removesuffix("\x1a")
+    text = read_text(path, layout.encoding, layout.encoding_errors)
     with _field_limit():
         if hint := re.match(r'"?sep=(.)"?(?=[\r\n])', text):  # A line by which Excel is told the delimiter.
             text, layout = text[hint.end() :], replace(layout, delimiter=layout.delimiter or hint[1])
@@ -103,9 +88,27 @@ def read_table(path: str, layout: Layout) -> TextTable:
         records = _records(text, path, layout)
         start = list(islice(records, _SNIFFED_RECORDS + (layout.header if isinstance(layout.header, int) else 0)))
         header, rest = _take_header(start, path, layout)
-        body = islice(_without_footer(rest, records, layout.skipfooter), layout.nrows)
+        body = islice(_without_footer(rest, records, layout.skipfooter or 0), layout.nrows)
         columns, lines = _to_columns(header, body, path, layout)
+    if layout.skipfooter is None and _ends_in_total(columns):
+        warn(
+            f"{path}, line {lines[-1]}, adds up the rows above it, so it was left out. To say that this is right, pass "
+            "skipfooter=1. To keep it as a sample, pass skipfooter=0."
+        )
+        columns, lines = {name: texts[:-1] for name, texts in columns.items()}, lines[:-1]
     return TextTable(columns, lines, str(layout.delimiter))
+
+
+def _ends_in_total(columns: dict[str, list[str]]) -> bool:
+    """Whether the last row is called a total, and holds the sum of some column."""
+    if not any(_TOTAL.fullmatch(texts[-1]) and texts.count(texts[-1]) == 1 for texts in columns.values()):
+        return False
+    for texts in columns.values():
+        with suppress(ValueError):
+            *values, total = (float(text.replace(",", ".") or 0) for text in texts)
+            if total and len(values) > 1 and math.isclose(math.fsum(values), total, rel_tol=1e-6):
+                return True
+    return False
 
 
 def too_long(path: str, line: int) -> DataError:
@@ -124,61 +127,6 @@ def _field_limit() -> Iterator[None]:
         yield
     finally:
         csv.field_size_limit(before)
-
-
-def _read_bytes(path: str) -> bytes:
-    with open(path, "rb") as file:
-        data = file.read()
-    try:
-        if data.startswith(b"\x1f\x8b"):
-            data = gzip.decompress(data)
-        elif re.match(rb"BZh\d1AY&SY", data):
-            data = bz2.decompress(data)
-        elif data.startswith(b"\xfd7zXZ\0"):
-            data = lzma.decompress(data)
-        elif data.startswith(b"PK\x03\x04"):
-            with zipfile.ZipFile(io.BytesIO(data)) as archive:
-                names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
-                data = archive.read(names[0]) if len(names) == 1 else data
-    except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
-        raise DataError(f"{path} is compressed, but is damaged or cut short ({error}). Copy it again.") from error
-    for magic, what in _NOT_TEXT.items():
-        if data.startswith(magic):
-            raise DataError(f"{path} is not text but {what}.")
-    return data
-
-
-def _decode(data: bytes, path: str, layout: Layout) -> str:
-    encoding = layout.encoding or _guess_encoding(data, layout.encoding_errors)
-    try:
-        text = data.decode(encoding, layout.encoding_errors)
-    except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise DataError(
-            f"{path}, line {line}: the bytes {data[error.start : error.end]!r} are not {encoding} text. Save the file "
-            "as UTF-8, or name its encoding, such as encoding='cp1251' or encoding='shift_jis'."
-        ) from None
-    if (place := text.find("\0")) >= 0:
-        line = text.count("\n", 0, place) + 1
-        raise DataError(f"{path}, line {line}: a zero byte. The file is not {encoding} text, or it is damaged.")
-    return text
-
-
-def _guess_encoding(data: bytes, errors: str) -> str:
-    for bom, encoding in _BOMS.items():
-        if data.startswith(bom):
-            return encoding
-    even, odd = data[0:1000:2].count(0), data[1:1000:2].count(0)
-    if abs(even - odd) > len(data[:1000]) / 8:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    with suppress(UnicodeDecodeError):
-        data.decode("utf-8", errors)
-        return "utf-8"
-    # Western text has lone accents. Runs of them mean another script, or UTF-8 with a damaged byte.
-    runs = [run[0] for run in islice(re.finditer(rb"[\x80-\xff]+", data), 10_000)]
-    foreign = sum(len(run) for run in runs if len(run) > 2) > sum(map(len, runs)) / 2
-    utf8 = sum(run.decode("utf-8", "ignore").encode() == run for run in runs) > len(runs) / 10
-    return "utf-8" if foreign or utf8 else "cp1252"
 
 
 def _records(text: str, path: str, layout: Layout) -> Iterator[Record]:

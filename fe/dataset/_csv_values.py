@@ -18,6 +18,7 @@ from fe.dataset._csv_layout import MAX_FIELD_BYTES, TextTable, too_long
 _MISSING = r"(?i)^(|[-+]?nan|n/?a|#n/a|#n/a n/a|#na|<na>|null|none|-?1\.#(ind|qnan))$"
 _NUMBER_LIKE = r"^[-+(]?[$€£¥]? ?[-+]?(\d+|\d{1,3}([., ]\d{3})+)([.,]\d+)?[\s\x{a0}]?[-%$€£¥)]?$"
 _BLIND_GROUPING = "\u00a0\u202f'\u2019"  # Marks between thousands that can be nothing else.
+_ASCII_FORMS = {0x2212: "-", **{point: chr(point - 0xFEE0) for point in range(0xFF0B, 0xFF1A)}}
 
 
 class Notation(NamedTuple):
@@ -78,7 +79,8 @@ class _Cells:
         if options.na_filter and options.keep_default_na is not False:
             self.no_number = self.no_number | _matches(trimmed, _MISSING)
             self.no_text = self.no_number if options.keep_default_na else self.no_text | _matches(trimmed, "^$")
-        self.present = pc.replace_substring(trimmed.filter(pa.array(~self.no_number)), "\u2212", "-")
+        self.trimmed = trimmed
+        self.present = _plain_numerals(trimmed.filter(pa.array(~self.no_number)))
 
     def notations(self, candidates: list[Notation]) -> list[Notation]:
         """Those in which every cell is a number. A leading zero marks an identifier, such as a postcode."""
@@ -142,6 +144,7 @@ def parse_columns(names: list[str], table: TextTable, options: Values, path: str
         values = notation.parse(cells.present) if notation else _booleans(cells.present)
         if values is None and not notation:
             _warn_if_numeric(cells, candidates, table, path)
+            _warn_if_padded(cells, table, path)
         parsed[cells.name] = cells.text() if values is None else cells.spread(values)
     return parsed
 
@@ -164,6 +167,18 @@ def _choose(
     return None if _matches(cells.present, ",").any() else _POINT
 
 
+def _plain_numerals(texts: pa.Array) -> pa.Array:
+    """Respell typeset minus signs, full-width digits, and the negatives of accounts: (1.50) and 1.50-."""
+    if not _matches(texts[:100], r"\p{Nd}").any():
+        return texts
+    if not pc.all(pc.string_is_ascii(texts)).as_py():
+        texts = pa.array([text.translate(_ASCII_FORMS) for text in texts.to_pylist()], pa.large_string())
+    if _matches(texts, r"[-)]$").any():
+        for pattern in (r"^\(([\d.,]*[.,]\d+)\)$", r"^([\d.,]*[.,]\d+)-$"):
+            texts = pc.replace_substring_regex(texts, pattern, r"-\1")
+    return texts
+
+
 def _booleans(texts: pa.Array) -> np.ndarray | None:
     if not len(texts) or not _matches(texts, "(?i)^(true|false)$").all():
         return None
@@ -179,7 +194,23 @@ def _warn_if_numeric(cells: _Cells, candidates: list[Notation], table: TextTable
     if odd.any():
         warn(
             f"{path}: column {cells.name!r} is read as text because of {cells.line_of(odd, table)}. To read numbers, "
-            f"pass decimal, thousands, na_values or converters. If it is text, pass dtype={{{cells.name!r}: str}}."
+            f"pass decimal, thousands, na_values or converters, or skiprows for a row of units. If it is text, pass "
+            f"dtype={{{cells.name!r}: str}}."
+        )
+
+
+def _warn_if_padded(cells: _Cells, table: TextTable, path: str) -> None:
+    """Text is kept as it is typed, so "cat " would quietly be another class than "cat"."""
+    padded = pc.not_equal(cells.raw, cells.trimmed)
+    if not pc.any(padded).as_py():
+        return
+    twins = pc.and_(padded, pc.is_in(cells.trimmed, cells.raw)).to_numpy(zero_copy_only=False) & ~cells.no_text
+    if twins.any():
+        row = int(twins.argmax())
+        warn(
+            f"{path}, line {table.lines[row]}: {cells.raw[row].as_py()[:40]!r} differs from other values of column "
+            f"{cells.name!r} only by spaces. To remove them, pass converters={{{cells.name!r}: str.strip}}. To keep "
+            f"them, pass dtype={{{cells.name!r}: str}}."
         )
 
 

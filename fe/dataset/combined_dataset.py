@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from fe._core.errors import DataError
-from fe._core.seeds import host_rng_kept
 from fe.dataset._adapt import as_dataset, check_compatible
+from fe.dataset._samples import is_indexed, keys_of, to_sample
 from fe.dataset.dataset import FEDataset
 
 
@@ -41,7 +41,7 @@ class CombinedDataset(FEDataset):
 
     def __getitem__(self, index: int) -> Any:
         dataset, position = self._locate(index)
-        return dataset[position]
+        return dataset[position] if isinstance(dataset, FEDataset) else to_sample(dataset[position])
 
     def state_dict(self) -> dict[str, Any]:
         """The rows that splits left here and in each of the data sets."""
@@ -102,12 +102,8 @@ def _joined(pieces: list[Any], order: np.ndarray) -> np.ndarray | list[Any]:
 
 
 def _keys_of(dataset: Any, number: int) -> list[str]:
-    if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
+    if not is_indexed(dataset):
         raise TypeError(f"Data set {number} is a {type(dataset).__name__}, which lacks __len__ or __getitem__.")
     if not len(dataset):
         raise DataError(f"Data set {number} is empty.")
-    with host_rng_kept():
-        sample = dataset[0]
-    if not isinstance(sample, Mapping):
-        raise TypeError(f"A sample is a dict of keys and values, but data set {number} gave a {type(sample).__name__}.")
-    return list(sample)
+    return keys_of(dataset)

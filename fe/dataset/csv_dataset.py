@@ -99,7 +99,7 @@ def _read(path: str, fill_na: Any, options: dict[str, Any]) -> tuple[dict[str, C
     values = Values(**written)
     parsed: dict[str, Any] = {name: parse_text(name, table, values) for name in texts} | converted
     parsed |= parse_columns([name for name in names if name not in parsed], table, values, path)
-    return {name: _filled(*parsed[name], fill_na) for name in names}, table.lines
+    return {name: _filled(parsed[name], fill_na) for name in names}, table.lines
 
 
 def _pop(options: dict[str, Any], names: list[str]) -> dict[str, Any]:
@@ -147,7 +147,8 @@ def _from_series(series: Any) -> Column:
     return column
 
 
-def _filled(column: Column, missing: np.ndarray, fill_na: Any) -> Column:
+def _filled(parsed: tuple[Column, np.ndarray], fill_na: Any) -> Column:
+    column, missing = parsed
     if (isinstance(fill_na, str) and fill_na == "pandas_default") or not missing.any():
         return column
     return to_column([fill_na if empty else column.get(row) for row, empty in enumerate(missing.tolist())])

@@ -21,7 +21,7 @@ class FEDataset:
     """Samples by index. A subclass defines `__len__`, and a `__getitem__` that returns a dict, and gains the rest."""
 
     # Defaults live on the class, so that a subclass need not call super().__init__().
-    _rows: np.ndarray | None = None  # The rows of the source that a split left here.
+    _kept_rows: np.ndarray | None = None  # The rows of the source that a split left here.
     _splits: Sequence[dict[str, Any]] = ()
     _version = 0  # Goes up whenever the samples change, so that a copy in a worker is known to be stale.
 
@@ -50,7 +50,7 @@ class FEDataset:
         Returns:
             The new data set, or a list of them if there are several `fractions`.
         """
-        total = self._units()
+        total = self._split_units()
         requests = parse_requests(fractions, total)
         listed = [isinstance(request, np.ndarray) for request in requests]
         if any(listed) and (stratify is not None or group is not None):
@@ -59,7 +59,9 @@ class FEDataset:
             seed = check_count("seed", seed, 0)
         elif not all(listed):
             seed = fresh_seed()
-        parts, rest = choose(requests, total, seed or 0, self._codes(stratify, "stratify"), self._codes(group, "group"))
+        parts, rest = choose(
+            requests, total, seed or 0, self._codes_of(stratify, "stratify"), self._codes_of(group, "group")
+        )
         self._check_parts([*parts, rest])
         asked = [
             f"{len(part)} indices" if is_listed else np.asarray(fraction).item()
@@ -84,25 +86,28 @@ class FEDataset:
             samples = [self[index] for index in indices]
         flat = [item for sample in samples for item in (sample if isinstance(sample, list) else [sample])]
         keys = {key: summarize(_whole(column)) for key, column in _to_columns(flat).items()}
+        single = [key for key in keys if keys[key].shape in ((), (1,))]
+        if single and self._take(np.arange(1), single) and (batch := self._take(np.arange(total), single)):
+            keys |= {key: summarize(values) for key, values in batch.items()}
         inspected = len(indices) if len(indices) < total else None
         return DatasetSummary(total, keys, copy.deepcopy(list(self._splits)), num_inspected=inspected)
 
     def state_dict(self) -> dict[str, Any]:
         """Which rows of its source the data set holds, and how it was split. Empty if it never was."""
-        if self._rows is None:
+        if self._kept_rows is None:
             return {}
-        return {"rows": self._rows.copy(), "splits": copy.deepcopy(list(self._splits))}
+        return {"rows": self._kept_rows.copy(), "splits": copy.deepcopy(list(self._splits))}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Hold the rows that `state_dict` returned, so that a split without a seed comes out as it did then."""
-        saved, current = _sizes(state.get("splits", ())), _sizes(self._splits if self._rows is not None else ())
+        saved, current = _sizes(state.get("splits", ())), _sizes(self._splits if self._kept_rows is not None else ())
         if saved != current:
             raise DataError(
                 f"The {type(self).__name__} was {saved} when it was saved, but is {current}. "
                 "Load the same data and split it in the same way."
             )
-        if self._rows is not None:
-            if not np.array_equal(self._rows, state["rows"]):
+        if self._kept_rows is not None:
+            if not np.array_equal(self._kept_rows, state["rows"]):
                 self._reselect(np.array(state["rows"], np.int64))
                 self._version += 1
             self._splits = copy.deepcopy(list(state["splits"]))
@@ -121,25 +126,27 @@ class FEDataset:
         """The file that a sample comes from, for an error message. Empty if there is none."""
         return ""
 
-    def _values(self, key: str) -> np.ndarray | list[Any]:
+    def _values_of(self, key: str) -> np.ndarray | list[Any]:
         """One key of every sample."""
+        if (batch := self._take(np.arange(len(self)), [key])) is not None:
+            return batch[key]
         with host_rng_kept():
-            return _whole(to_column([self[index][key] for index in range(len(self))]))
+            return _whole(to_column([self[index].get(key) for index in range(len(self))]))
 
-    def _codes(self, key: str | None, argument: str) -> np.ndarray | None:
+    def _codes_of(self, key: str | None, argument: str) -> np.ndarray | None:
         """For each sample, a number that stands for its value of `key`."""
         if key is None:
             return None
         if not isinstance(key, str):
             raise TypeError(f"{argument} takes the name of a key, such as 'y', but got a {type(key).__name__}.")
-        if key not in (keys := self._keys()):
+        if key not in (keys := type(self)._keys(self)):  # A subclass may keep an attribute of that name.
             raise ValueError(f"{argument}={key!r} is not among the data set's keys, {keys}.{did_you_mean(key, keys)}")
-        distinct, codes = factorize(self._values(key))
+        distinct, codes = factorize(self._values_of(key))
         if argument == "stratify" and len(distinct) == len(codes):
             raise DataError(f"Every sample has its own value of {key!r}, so it has no classes. Stratify by bins of it.")
         return codes
 
-    def _units(self) -> int:
+    def _split_units(self) -> int:
         """How many things `split` chooses among: samples, unless a subclass moves them in larger units."""
         return len(self)
 
@@ -148,16 +155,16 @@ class FEDataset:
 
     def _narrow(self, positions: np.ndarray) -> None:
         """Keep only the samples at `positions`."""
-        self._rows = self._source_rows(positions)
+        self._kept_rows = self._source_rows(positions)
         if not isinstance(self, _Selection):
             self.__class__ = _selection_of(type(self))  # type: ignore[arg-type]
 
     def _reselect(self, rows: np.ndarray) -> None:
         """Hold other rows of the source."""
-        self._rows = rows
+        self._kept_rows = rows
 
     def _source_rows(self, positions: Any) -> Any:
-        return positions if self._rows is None else self._rows[positions]
+        return positions if self._kept_rows is None else self._kept_rows[positions]
 
     def _position(self, index: Any) -> int:
         """`index` counted from the start, once it is known to name a sample."""
@@ -184,25 +191,25 @@ class _Selection(FEDataset):
     """Put in front of a user's class when it is split, to show only some rows of what that class serves."""
 
     _source_class: type[FEDataset]
-    _rows: np.ndarray
+    _kept_rows: np.ndarray
 
-    def _source(self) -> FEDataset:
+    def _unsplit(self) -> FEDataset:
         """This object as the user's class, whose methods expect to see all rows."""
         source = object.__new__(self._source_class)
         source.__dict__ = self.__dict__
         return source
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._kept_rows)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._source()[int(self._rows[self._position(index)])]
+        return self._unsplit()[int(self._kept_rows[self._position(index)])]
 
     def _take(self, indices: np.ndarray, keys: Iterable[str] | None = None) -> dict[str, Any] | None:
-        return self._source()._take(self._rows[indices], keys)
+        return self._unsplit()._take(self._kept_rows[indices], keys)
 
     def _describe(self, index: int) -> str:
-        return self._source()._describe(int(self._rows[index]))
+        return self._unsplit()._describe(int(self._kept_rows[index]))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return (_new_selection, (self._source_class,), *super().__reduce_ex__(4)[2:])
@@ -220,14 +227,14 @@ def _new_selection(kind: type[FEDataset]) -> FEDataset:
 class _Sample(dict[str, Any]):
     """A sample that passes assignments on to its data set. A copy of it is a plain dict."""
 
-    __slots__ = ("_dataset", "_index", "_rows")
+    __slots__ = ("_dataset", "_index", "_kept_rows")
 
     def __init__(self, values: Iterable[tuple[str, Any]], dataset: "InMemoryDataset", index: int) -> None:
         super().__init__(values)
-        self._dataset, self._index, self._rows = dataset, index, dataset._rows
+        self._dataset, self._index, self._kept_rows = dataset, index, dataset._kept_rows
 
     def __setitem__(self, key: str, value: Any) -> None:
-        if self._rows is not self._dataset._rows:
+        if self._kept_rows is not self._dataset._kept_rows:
             raise DataError("The data set was split after this sample was read. Read it again before changing it.")
         self._dataset._put(self._index, key, value)
         super().__setitem__(key, value)
@@ -250,7 +257,7 @@ class InMemoryDataset(FEDataset):
         data: A dict of keys and values for each sample: in a list, or in a dict by index from 0.
     """
 
-    # Keys that were written to here. Their columns are this data set's own, in its order; the rest go through _rows.
+    # Keys that were written to here. Their columns are this data set's own, in its order. Others are the source's.
     _written: frozenset[str] = frozenset()
 
     def __init__(self, data: Mapping[int, Mapping[str, Any]] | Sequence[Mapping[str, Any]]) -> None:
@@ -350,9 +357,6 @@ class InMemoryDataset(FEDataset):
     def _keys(self) -> list[str]:
         return list(self._columns) if self._serves_columns() else super()._keys()
 
-    def _values(self, key: str) -> np.ndarray | list[Any]:
-        return self._column(key) if self._serves_columns() else super()._values(key)
-
     def _column(self, key: str) -> np.ndarray | list[Any]:
         if key not in self._columns:
             raise KeyError(f"{key!r} is not among the keys {list(self._columns)}.{did_you_mean(key, self._columns)}")
@@ -360,10 +364,10 @@ class InMemoryDataset(FEDataset):
         return values if isinstance(values, np.ndarray) else [None if value is ABSENT else value for value in values]
 
     def _narrow(self, positions: np.ndarray) -> None:
-        if self._rows is None:
+        if self._kept_rows is None:
             self._written = frozenset()  # What was written before the first split is part of the source.
         self._columns = {**self._columns, **{key: self._columns[key].select(positions) for key in self._written}}
-        self._rows, self._length = self._source_rows(positions), len(positions)
+        self._kept_rows, self._length = self._source_rows(positions), len(positions)
 
     def _reselect(self, rows: np.ndarray) -> None:
         if self._written:
@@ -372,7 +376,7 @@ class InMemoryDataset(FEDataset):
                 "the split, so their values belong to this run's rows. Assign them before splitting, or give split "
                 "the seed of the saved run."
             )
-        self._rows, self._length = rows, len(rows)
+        self._kept_rows, self._length = rows, len(rows)
 
 
 def _checked_key(key: Any) -> str:

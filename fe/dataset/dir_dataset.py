@@ -169,10 +169,10 @@ class SiameseDirDataset(FEDataset):
         number = int(np.searchsorted(self._ends, index, "right"))
         return self._paths.get(self._class_starts[self._source_rows(number)] + index - self._span(number)[0])
 
-    def _units(self) -> int:
+    def _split_units(self) -> int:
         return len(self._ends)
 
-    def _codes(self, key: str | None, argument: str) -> None:
+    def _codes_of(self, key: str | None, argument: str) -> None:
         if key is not None:
             raise ValueError(f"A SiameseDirDataset is split by whole classes, so {argument} does not apply.")
 
@@ -187,7 +187,7 @@ class SiameseDirDataset(FEDataset):
         self._reselect(self._source_rows(positions))
 
     def _reselect(self, rows: np.ndarray | None) -> None:
-        self._rows = rows
+        self._kept_rows = rows
         self._ends = np.cumsum(self._class_sizes if rows is None else self._class_sizes[rows])
 
 

@@ -25,10 +25,10 @@ def ids(dataset):
 
 class Computed(FEDataset):
     def __init__(self, count):
-        self.count = count
+        self._rows = self._keys = self._values = self._source = range(count)  # Names that users may well choose.
 
     def __len__(self):
-        return self.count
+        return len(self._rows)
 
     def __getitem__(self, index):
         return {"id": index % len(self), "y": index % 4 == 0, "patient": f"p{index // 4}"}
@@ -351,6 +351,12 @@ class TestCombined:
         batch = data._take(np.array(indices))
         assert (batch["id"].tolist(), batch["t"]) == (indices, ["abcdefg"[index] for index in indices])
         assert [data[index]["t"] for index in indices] == batch["t"]
+
+    def test_pairs_and_exact_class_counts(self):
+        data = CombinedDataset([[(0.5, 1)], {"x": np.zeros(3), "y": [0, 0, 0]}])
+        assert data[0] == {"x": 0.5, "y": 1} and data._take(np.arange(2)) is None
+        data = CombinedDataset([{"y": [0] * 500}, {"y": [1] * 3}])
+        assert data.summary().keys["y"].class_counts == {0: 500, 1: 3}
 
     def test_a_split_leaves_the_members_whole(self):
         first = numbered(3)

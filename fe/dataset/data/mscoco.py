@@ -97,7 +97,7 @@ class _CocoDataset(FEDataset):
         self._reselect(None)
 
     def __len__(self) -> int:
-        return len(self._complete if self._rows is None else self._rows)
+        return len(self._complete if self._kept_rows is None else self._kept_rows)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         row = self._source_rows(self._position(index))
@@ -120,7 +120,7 @@ class _CocoDataset(FEDataset):
         self._reselect(self._source_rows(positions))
 
     def _reselect(self, rows: np.ndarray | None) -> None:
-        self._rows = rows
+        self._kept_rows = rows
         self._spares = np.flatnonzero(self._complete) if rows is None else rows[self._complete[rows]]
 
 
