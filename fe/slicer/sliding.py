@@ -9,6 +9,7 @@ import numpy as np
 
 from fe._core.errors import DataError, check_choice, check_count
 from fe._core.keys import Keys, to_list
+from fe._core.padding import as_filler
 from fe.backend._math import Tensor
 from fe.slicer.slicer import Joiner, Slicer, as_array, as_numbers, same_kind
 
@@ -111,15 +112,8 @@ class SlidingSlicer(Slicer):
 
     def _padded(self, values: np.ndarray, missing: list[tuple[int, int]]) -> np.ndarray:
         if self._pad_mode == "constant":
-            return np.pad(values, missing, constant_values=self._filler(values.dtype))
+            return np.pad(values, missing, constant_values=as_filler(self._pad_val, values.dtype, "pad_val"))
         return np.pad(values, missing, _PADDING[self._pad_mode])
-
-    def _filler(self, dtype: np.dtype) -> np.ndarray:
-        with np.errstate(invalid="ignore"):
-            filler = np.array(self._pad_val).astype(dtype)
-        if dtype.kind != "f" and filler != self._pad_val:
-            raise DataError(f"pad_val {self._pad_val} does not fit into {dtype} values. Choose one that does.")
-        return filler
 
     def _joiner(self, key: str, original: Mapping[str, Any]) -> Joiner:
         shape = self._shape or (_WHOLE,) * len(self._window)
@@ -193,7 +187,7 @@ class _Canvas:
             divisor = np.maximum(counts, 1)
             total = total / divisor.astype(total.dtype) if dtype.kind == "f" else (total + divisor // 2) // divisor
         if not counts.all():
-            total = np.where(counts, total, slicer._filler(dtype).astype(total.dtype))
+            total = np.where(counts, total, as_filler(slicer._pad_val, dtype, "pad_val").astype(total.dtype))
         return same_kind(total, self._like, None if dtype == self._dtype else dtype.name)
 
     def _coverage(self) -> np.ndarray:
