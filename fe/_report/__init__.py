@@ -1,0 +1,1 @@
+"""Reports: what a run recorded, and the pages that show it."""
