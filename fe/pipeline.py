@@ -1,7 +1,6 @@
 """The Pipeline: data sets and NumpyOps in, batches out."""
 
 import functools
-import numbers
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -75,9 +74,11 @@ class Pipeline:
         for op in all_values(self.ops):
             check_part(op, NumpyOp, "Pipeline(ops=...)")
         _check_batch_size(batch_size)
-        if not isinstance(max_skipped, numbers.Real) or not 0 <= max_skipped <= 1:
+        if not isinstance(max_skipped, int | float | np.number) or not 0 <= max_skipped <= 1:
             raise ValueError(f"max_skipped is a share of the samples, from 0 to 1, but got {max_skipped!r}.")
-        if worker_timeout is not None and not (isinstance(worker_timeout, numbers.Real) and worker_timeout > 0):
+        if worker_timeout is not None and not (
+            isinstance(worker_timeout, int | float | np.number) and worker_timeout > 0
+        ):
             raise ValueError(f"worker_timeout is a number of seconds above 0, or None, but got {worker_timeout!r}.")
         self._shuffle = check_choice("shuffle", shuffle, (True, False))
         self._max_skipped = max_skipped if check_choice("on_error", on_error, ("raise", "skip")) == "skip" else None
@@ -258,9 +259,14 @@ class Pipeline:
                     raise GraphError(f"Ops choose the parts of {phase.ds_id!r} by their names, {names}.\n{made_at(op)}")
         return PipelinePlan(source, parts[0][1] if parts else OpPlan.resolve(self.ops, phase, size), parts)
 
-    def _keys(self, phase: Phase) -> set[str]:
-        """The keys that every batch of `phase` has. Raises a GraphError if an op reads one that is not there."""
+    def _keys(self, phase: Phase, given: Iterable[str] | None = None) -> set[str]:
+        """The keys that every batch of `phase` has. Raises a GraphError if an op reads one that is not there.
+
+        `given` stands in for the data set's keys, as in infer mode.
+        """
         plan = self._plan(phase)
+        if given is not None:
+            return plan.ops.check(given, phase, self.ops)
         try:
             keys = self._check_keys(phase)
         except Exception as error:
@@ -325,7 +331,7 @@ class Pipeline:
         self._crew.release()
 
     def _hold_out(self, share: float) -> None:
-        if not isinstance(share, numbers.Real) or not 0 < share < 1:
+        if not isinstance(share, int | float | np.number) or not 0 < share < 1:
             raise ValueError(f"validation_split is a share between 0 and 1, such as 0.2, but got {share!r}.")
         if self._data["train"] is None or self._data["eval"] is not None:
             raise ValueError("validation_split makes eval_data out of train_data. Pass train_data, and no eval_data.")

@@ -16,7 +16,7 @@ Namer = Callable[[int], str]
 def collate(column: Column, key: str, pad_value: Any, name: Namer) -> Any:
     """One key of a batch, as a C-contiguous, writable array of native byte order. Dicts are batched key by key."""
     if isinstance(column, np.ndarray) and column.dtype.kind != "O":
-        return column if column.flags.carray and column.dtype.isnative else _fresh(column)
+        return _ready(column)
     values = [to_plain(value) for value in column]
     if all(isinstance(value, Mapping) and value.keys() == values[0].keys() for value in values):
         return {inner: collate([v[inner] for v in values], f"{key}.{inner}", pad_value, name) for inner in values[0]}
@@ -31,7 +31,7 @@ def collate(column: Column, key: str, pad_value: Any, name: Namer) -> Any:
         arrays = [np.array(value, object) for value in values]
     odd = next((row for row, array in enumerate(arrays) if array.shape != arrays[0].shape), None)
     if odd is None:
-        return collate_ready(np.array(arrays))
+        return _ready(np.array(arrays))
     if pad_value is None:
         raise DataError(
             f"{key!r} cannot be batched: it has the shape {arrays[0].shape} in {name(0)}, but {arrays[odd].shape} in "
@@ -41,7 +41,7 @@ def collate(column: Column, key: str, pad_value: Any, name: Namer) -> Any:
     return _pad(arrays, key, pad_value, name)
 
 
-def collate_ready(array: np.ndarray) -> np.ndarray:
+def _ready(array: np.ndarray) -> np.ndarray:
     """An array that nothing else holds, laid out as a batch must be."""
     return array if array.flags.carray and array.dtype.isnative else _fresh(array)
 
@@ -57,7 +57,7 @@ def detach(value: Any) -> Any:
         array = np.array(value)
     except ValueError:
         return own(value)
-    return collate_ready(array) if array.dtype.kind in "biufc" or _is_text(value) else own(value)
+    return _ready(array) if array.dtype.kind in "biufc" or _is_text(value) else own(value)
 
 
 def _fresh(array: np.ndarray) -> np.ndarray:
@@ -90,7 +90,7 @@ def _pad(arrays: Sequence[np.ndarray], key: str, pad_value: Any, name: Namer) ->
     padded = np.full((len(arrays), *shape), pad_value, dtype)
     for row in filled:
         if arrays[row].size:
-            padded[(row, *map(slice, arrays[row].shape))] = arrays[row]
+            padded[row][tuple(slice(size) for size in arrays[row].shape)] = arrays[row]
     return padded
 
 

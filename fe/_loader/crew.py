@@ -96,6 +96,11 @@ class Crew:
     def _start(self, plan: Hashable, job: Job, feed: Feed, count: int) -> "Pool | None":
         from fe._loader.pool import Failed, Lost, Pool
 
+        if stateful := _stateful(job):
+            warn(
+                f"{stateful[0]} keeps state, and each worker changes only its own copy. The results depend on "
+                "num_process, and a resumed run may differ. Pass num_process=0."
+            )
         if self._pool and len(self._pool.workers) != count and (self.size or len(self._pool.workers) < count):
             self.release()
         try:
@@ -218,13 +223,16 @@ def _portable(job: Job, feed: Feed) -> Job:
     return twin
 
 
+def _stateful(job: Job) -> list[str]:
+    return [node.label for stage in job.stages for node in flatten(stage.plan.nodes) if node.op.state_dict()]
+
+
 def _fingerprint(job: Job, feed: Feed) -> bytes | None:
     """A digest of the ops and data sets that workers would get. None if they cannot or should not be sent."""
-    ops = [node.op for stage in job.stages for node in flatten(stage.plan.nodes)]
-    if any(op.state_dict() for op in ops):
+    if _stateful(job):
         return None
     try:
-        header, buffers = dump_job((ops, feed.sent_datasets()))
+        header, buffers = dump_job(([stage.plan for stage in job.stages], feed.sent_datasets()))
     except Exception as error:
         warn(f"Workers would speed up the Pipeline, but its ops or data set cannot be sent to them: {error}")
         return None

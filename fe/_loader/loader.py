@@ -279,6 +279,9 @@ def _open(
     grouped = isinstance(source.dataset, Grouped)
     splits = source.in_batches and not grouped and bool(plan.ops.before or plan.ops.batch)
     as_is = not grouped and not splits and (source.in_batches or plan.batch_size is None)
+    options = plan.ops.options
+    if source.in_batches and (options.batch_size or (options.drop_last and not grouped)):
+        warn(f"A {type(source.dataset).__name__} forms its own batches: Batch's batch_size and drop_last do not apply.")
     stages = [
         Stage(ops, phase._replace(ds_id=ds_id), request.keys, request.warmup, as_is)
         for ds_id, ops in plan.parts or [(phase.ds_id, plan.ops)]

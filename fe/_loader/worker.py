@@ -42,6 +42,7 @@ def main(parent: int, tied: bool, addresses: list[int | str]) -> None:
     threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
     threading.Thread(target=_watch, args=(parent,), daemon=True).start()
     worker = _Worker([SharedFile(address) for address in addresses])
+    reply: tuple[str, Any]
     while True:
         kind, *arguments = inbox.get()
         with warnings.catch_warnings(record=True) as caught:

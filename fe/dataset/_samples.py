@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from fe._core.errors import DataError
-from fe._core.seeds import host_rng_kept
 from fe.backend._dispatch import framework_name, to_number
 from fe.dataset.dataset import FEDataset
+from fe.op.numpyop._draws import seeding
 
 _PLAIN = (np.ndarray, np.generic, str, bytes, int, float, type(None))
 
@@ -16,7 +16,7 @@ _PLAIN = (np.ndarray, np.generic, str, bytes, int, float, type(None))
 def to_sample(item: Any, keys: Iterable[str] | None = None) -> dict[str, Any]:
     """What a data set returned, as a dict of all its keys or of those among `keys`. A pair becomes `x` and `y`."""
     if not isinstance(item, Mapping):
-        if isinstance(item, list | tuple) and 1 <= len(item) <= 2 and not isinstance(item[0], Mapping):
+        if isinstance(item, list | tuple) and len(item) <= 2 and not all(isinstance(v, Mapping) for v in item):
             item = dict(zip("xy", item, strict=False))
         else:
             size = f" of {len(item)} values" if isinstance(item, list | tuple) else ""
@@ -42,7 +42,8 @@ def keys_of(dataset: Any) -> list[str]:
     """The keys of a data set's samples."""
     if isinstance(dataset, FEDataset) and type(dataset)._keys is not FEDataset._keys:
         return dataset._keys()
-    with host_rng_kept():
+    with seeding() as seed:
+        seed(0)
         return list(to_sample(dataset[0]))
 
 

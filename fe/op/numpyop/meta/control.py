@@ -1,7 +1,6 @@
 """Sequences, choices and loops of NumpyOps. After a `Batch` op, each decides once for the whole batch."""
 
 import itertools
-import numbers
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -44,7 +43,7 @@ class Sometimes(MetaOp):
     """
 
     def __init__(self, numpy_op: Ops, prob: float = 0.5) -> None:
-        if not isinstance(prob, numbers.Real) or not 0 <= prob <= 1:
+        if not isinstance(prob, int | float | np.number) or not 0 <= prob <= 1:
             raise ValueError(f"prob must be a number from 0 to 1, but got {prob!r}.")
         self.prob = prob
         super().__init__(numpy_op)
