@@ -1,0 +1,216 @@
+"""Turn `--name value` into the arguments of a function, typed by its annotations and defaults."""
+
+import ast
+import enum
+import inspect
+import json
+import re
+import types
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path, PurePath
+from typing import Any
+
+from fe._core.errors import did_you_mean
+from fe.cli._errors import UsageError
+
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_NONE = ("None", "null")
+_WANTED = {bool: "true or false", int: "a whole number", float: "a number", dict: 'a dict, such as {"a": 1}'}
+_EMPTY = inspect.Parameter.empty
+
+
+def takes(function: Callable[..., Any], name: str) -> bool:
+    """Whether the function has a parameter of this name."""
+    return name in _parameters(function)[0]
+
+
+def read_arguments(
+    function: Callable[..., Any], flags: Sequence[str], file: str | None = None
+) -> tuple[list[Any], dict[str, Any]]:
+    """The positional and the named arguments for `function`. Flags win over the JSON object in `file`."""
+    parameters, open_ended = _parameters(function)
+    owner = getattr(function, "__name__", "The script's function")
+
+    def find(name: str, shown: str) -> inspect.Parameter:
+        if name not in parameters and not (open_ended and name.isidentifier()):
+            valid = "".join(f"\n  {_show(parameter)}" for parameter in parameters.values())
+            listed = f"Its flags are:{valid}" if valid else "It has no parameters."
+            raise UsageError(f"{owner} does not take {shown}.{did_you_mean(name, parameters)} {listed}")
+        return parameters.get(name) or inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY)
+
+    values = {
+        name: _from_json(value, find(name, f"{name!r}, which {file} sets"))
+        for name, value in (_read_json(file) if file else {}).items()
+    }
+    for flag, words in _group(flags):
+        parameter = find(flag[2:].replace("-", "_"), flag)
+        values[parameter.name] = _from_words(words, parameter)
+    if missing := [f"--{name}" for name, one in parameters.items() if one.default is _EMPTY and name not in values]:
+        raise UsageError(f"{owner} has no default for {', '.join(missing)}. Give a value.")
+    by_position = [one for one in parameters.values() if one.kind is one.POSITIONAL_ONLY]
+    return [values.pop(one.name, one.default) for one in by_position], values
+
+
+def read_bool(flag: str, text: str) -> bool:
+    """The truth value that `text` spells."""
+    if text.lower() not in _TRUTH:
+        raise UsageError(f"{flag} takes true or false, but got {text!r}.")
+    return _TRUTH[text.lower()]
+
+
+def _parameters(function: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:
+    """The parameters that have a name, and whether there is a `**kwargs`."""
+    try:
+        every = inspect.signature(function, eval_str=True).parameters
+    except (NameError, AttributeError, SyntaxError, TypeError):  # Annotations meant only for a type checker.
+        every = inspect.signature(function).parameters
+    named = {name: one for name, one in every.items() if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)}
+    return named, any(one.kind is one.VAR_KEYWORD for one in every.values())
+
+
+def _show(parameter: inspect.Parameter) -> str:
+    return f"--{parameter.name} " + ("(required)" if parameter.default is _EMPTY else f"({parameter.default!r})")
+
+
+def _group(flags: Sequence[str]) -> list[tuple[str, list[str]]]:
+    """Each flag with the words that follow it."""
+    groups: list[tuple[str, list[str]]] = []
+    for word in flags:
+        if word.startswith("--"):
+            flag, equals, value = word.partition("=")
+            groups.append((flag, [value] if equals else []))
+        elif groups:
+            groups[-1][1].append(word)
+        else:
+            raise UsageError(f"{word!r} belongs to no flag. Give the script's values as --name VALUE.")
+    return groups
+
+
+def _read_json(file: str) -> dict[str, Any]:
+    try:
+        values = json.loads(Path(file).expanduser().read_bytes())
+    except OSError as error:
+        raise UsageError(f"Cannot read --hyperparameters {file}: {error.strerror}.") from None
+    except ValueError as error:
+        raise UsageError(f"--hyperparameters {file} is not valid JSON: {error}.") from None
+    if not isinstance(values, dict):
+        raise UsageError(f'--hyperparameters {file} must hold one object, such as {{"epochs": 2}}.')
+    return values
+
+
+def _kinds(parameter: inspect.Parameter) -> list[Any]:
+    """The types that a parameter takes, by its annotation or else its default. Empty if that says nothing."""
+    if parameter.annotation not in (_EMPTY, Any) and not isinstance(parameter.annotation, str):
+        return _members(parameter.annotation)
+    default = parameter.default
+    if type(default) is int:
+        return [int, float]
+    if isinstance(default, list | tuple) and default and all(isinstance(item, str) for item in default):
+        return [tuple[str, ...] if isinstance(default, tuple) else list[str]]
+    plain = isinstance(default, bool | float | str | list | tuple | dict | PurePath | enum.Enum)
+    return [type(default)] if plain else []
+
+
+def _members(annotation: Any) -> list[Any]:
+    origin, inner = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in (typing.Union, types.UnionType):
+        members = [kind for member in inner for kind in _members(member)]
+        return sorted(members, key=lambda kind: kind is str)  # Anything reads as a string, so that comes last.
+    return _members(inner[0]) if origin is typing.Annotated else [annotation]
+
+
+def _from_words(words: list[str], parameter: inspect.Parameter) -> Any:
+    flag, kinds = f"--{parameter.name}", _kinds(parameter)
+    if not words:
+        if kinds and bool not in kinds:
+            raise UsageError(f"{flag} needs a value.")
+        return True
+    if len(words) > 1:
+        kinds = [kind for kind in kinds if _is_sequence(kind)] if kinds else [list]
+        if not kinds:
+            raise UsageError(f"{flag} takes one value, but got {words}. Put quotes around a value with spaces.")
+    elif words[0] in _NONE and (parameter.annotation is _EMPTY or parameter.default is None or type(None) in kinds):
+        return None
+    try:
+        return _convert(words[0], kinds) if len(words) == 1 else _sequence(words, kinds[0])
+    except ValueError:
+        wanted = " or ".join(dict.fromkeys(map(_describe, kinds))).replace("a whole number or a number", "a number")
+        raise UsageError(f"{flag} takes {wanted}, but got {' '.join(words)!r}.") from None
+
+
+def _from_json(value: Any, parameter: inspect.Parameter) -> Any:
+    kinds = _kinds(parameter)
+    if isinstance(value, str):
+        return _from_words([value], parameter) if kinds and str not in kinds else value
+    wants_tuple = any((typing.get_origin(kind) or kind) is tuple for kind in kinds)
+    return tuple(value) if wants_tuple and isinstance(value, list) else value
+
+
+def _convert(text: str, kinds: Sequence[Any]) -> Any:
+    if not kinds:
+        return _literal(text)
+    for kind in kinds:
+        try:
+            return _as_kind(text, kind)
+        except (ValueError, KeyError):
+            continue
+    raise ValueError(text)
+
+
+def _as_kind(text: str, kind: Any) -> Any:
+    base = typing.get_origin(kind) or kind
+    if base is typing.Literal:
+        return {str(option): option for option in typing.get_args(kind)}[text]
+    if not isinstance(base, type) or base in (object, Any):
+        return _literal(text)
+    if issubclass(base, enum.Enum):
+        return {word: member for member in base for word in (member.name, str(member.value))}[text]
+    if base is bool:
+        return _TRUTH[text.lower()]
+    if base is int and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d{1,2}", text) and float(text).is_integer():
+        return int(float(text))
+    if issubclass(base, int | float | str | PurePath):
+        return base(text)
+    if _is_sequence(kind):
+        whole = _literal(text) if text.startswith(("[", "(")) else None
+        if isinstance(whole, list | tuple):
+            return tuple(whole) if base is tuple else list(whole)
+        return _sequence([word.strip() for word in text.strip("[]()").split(",") if word.strip()], kind)
+    value = _literal(text)
+    if (base is type(None) or issubclass(base, Mapping)) and not isinstance(value, base):
+        raise ValueError(text)
+    return value
+
+
+def _is_sequence(kind: Any) -> bool:
+    return (typing.get_origin(kind) or kind) in (list, tuple, Sequence)
+
+
+def _sequence(words: Sequence[str], kind: Any) -> Any:
+    inner = [member for one in typing.get_args(kind) if one is not Ellipsis for member in _members(one)]
+    items = [_convert(word, sorted(inner, key=lambda one: one is str)) for word in words]
+    return tuple(items) if (typing.get_origin(kind) or kind) is tuple else items
+
+
+def _literal(text: str) -> Any:
+    """The Python or JSON value that `text` spells, or else the text itself."""
+    if re.fullmatch(r"[\d_]*_[\d_]*|0\d+", text):  # A date or an id, which a number would not give back.
+        return text
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(text)
+        except (ValueError, SyntaxError, TypeError):
+            continue
+    return text
+
+
+def _describe(kind: Any) -> str:
+    base = typing.get_origin(kind) or kind
+    if base is typing.Literal or isinstance(base, enum.EnumType):
+        options = typing.get_args(kind) or [member.name for member in base]
+        return f"one of {', '.join(map(str, options))}"
+    if _is_sequence(kind):
+        inner = typing.get_args(kind)
+        return "a list" + (f" in which each item is {_describe(inner[0])}" if inner else "")
+    return "None" if base is type(None) else _WANTED.get(base, f"a {getattr(base, '__name__', base)}")
