@@ -30,7 +30,7 @@ def same_but_for_ones(first: Shape, second: Shape) -> bool:
 
 def pair(math: Math, y_pred: Tensor, y_true: Tensor) -> tuple[Tensor, Tensor]:
     """The prediction as float32 or float64, and the truth with the same dtype and shape."""
-    y_pred = math.precise(y_pred)
+    y_pred = math.precise(math.convert(y_pred, like=y_true))
     y_true = math.constant(y_true, y_pred)
     predicted, true = tuple(y_pred.shape), tuple(y_true.shape)
     if predicted == true and None not in true[1:]:

@@ -63,7 +63,7 @@ def focal_terms(
     """Binary cross entropy, scaled down where the prediction is already right."""
     scores, y_true = pair(math, y_pred, y_true)
     targets = y_true * (1 - label_smoothing) + label_smoothing / 2
-    losses = entropy(math, math.convert(y_pred), targets, Layout("binary"), from_logits)
+    losses = entropy(math, math.convert(y_pred, like=scores), targets, Layout("binary"), from_logits)
     if gamma:
         probabilities = math.sigmoid(scores) if from_logits else scores
         wrong = probabilities * (1 - targets) + (1 - probabilities) * targets

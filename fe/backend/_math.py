@@ -75,7 +75,10 @@ class Math(ABC):
 
     @abstractmethod
     def convert(self, value: Any, dtype: str | None = None, like: Tensor = None) -> Tensor:
-        """A tensor, array, list or number as a tensor. What is not yet a tensor goes to the device of `like`."""
+        """A tensor, array, list or number as a tensor.
+
+        What is not yet a tensor goes to the device of `like`, if that is one.
+        """
 
     @abstractmethod
     def dtype(self, x: Tensor) -> str:
@@ -162,7 +165,7 @@ class Math(ABC):
         """`values` as tensors of one dtype. The tensors among them decide it, unless it cannot hold the others."""
         native = [framework_name(value) is not None for value in values]
         if not any(native):
-            native = [isinstance(value, np.ndarray) for value in values]
+            native = [isinstance(value, np.ndarray | np.generic) for value in values]
         tensors = [self.convert(value) for value, own in zip(values, native, strict=True) if own]
         others = [np.asarray(value) for value, own in zip(values, native, strict=True) if not own]
         dtype = _promote({self.dtype(x) for x in tensors}, others)

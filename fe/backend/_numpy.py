@@ -52,14 +52,14 @@ class NumpyMath(Math):
     maximum = staticmethod(np.maximum)
     minimum = staticmethod(np.minimum)
     where = staticmethod(np.where)
-    reshape = staticmethod(np.reshape)
+    reshape = staticmethod(lambda x, shape: np.reshape(x, shape))
     permute = staticmethod(np.transpose)
     expand_dims = staticmethod(np.expand_dims)
     squeeze = staticmethod(np.squeeze)
     flip = staticmethod(np.flip)
     roll = staticmethod(np.roll)
     concat = staticmethod(np.concatenate)
-    argmax = staticmethod(np.argmax)
+    argmax = staticmethod(lambda x, axis: np.argmax(x, axis))
     sort = staticmethod(np.sort)
 
     def sigmoid(self, x: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ def _cross_entropy(
     form: str, y_pred: Tensor, y_true: Tensor, from_logits: bool, average: bool, class_weights: ClassWeights
 ) -> Tensor:
     math = math_of(y_pred, y_true)
-    y_pred = math.convert(y_pred)
+    y_pred = math.convert(y_pred, like=y_true)
     y_true = math.convert(y_true, like=y_pred)
     layout = find_layout(math, tuple(y_pred.shape), tuple(y_true.shape), form)
     losses = entropy(math, y_pred, y_true, layout, from_logits, parse_weights(class_weights), average)

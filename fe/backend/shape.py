@@ -86,7 +86,7 @@ def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
 def gather(tensor: Tensor, indices: Tensor) -> Tensor:
     """The rows `tensor[indices]`. Negative indices count from the end, and a column of indices is read as a list."""
     math = math_of(tensor, indices)
-    x = math.convert(tensor, like=None if math_of(tensor) is math else indices)
+    x = math.convert(tensor, like=indices)
     return math.take(x, _indices(math, indices, x, 0))
 
 
@@ -96,7 +96,7 @@ def gather_from_batch(tensor: Tensor, indices: Tensor) -> Tensor:
     Negative indices count from the end, and indices of shape (N, 1) are read as (N,).
     """
     math = math_of(tensor, indices)
-    x = math.convert(tensor, like=None if math_of(tensor) is math else indices)
+    x = math.convert(tensor, like=indices)
     if len(x.shape) < 2:
         raise ValueError(f"gather_from_batch picks along axis 1, which a tensor of shape {tuple(x.shape)} lacks.")
     places = _indices(math, indices, x, 1)

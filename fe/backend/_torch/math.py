@@ -59,7 +59,7 @@ class TorchMath(Math):
             return value if native is None or value.dtype is native else value.to(native)
         if isinstance(value, list | tuple) and framework_name(value):
             return torch.stack([self.convert(item, dtype, like) for item in value])
-        device = None if like is None else like.device
+        device = like.device if isinstance(like, torch.Tensor) else None
         if isinstance(value, bool | int | float) and native and native.is_floating_point:
             return torch.full((), value, dtype=native, device=device)  # Filled on the device: no copy to wait for.
         if isinstance(value, np.ndarray):

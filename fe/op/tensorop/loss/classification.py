@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fe._core.errors import check_choice
+from fe._core.errors import check_choice, warn
 from fe._core.keys import Keys
 from fe.backend import _losses
 from fe.backend._align import sample_axes, weigh
@@ -67,7 +67,8 @@ class CrossEntropy(PairLoss):
             layout = find_layout(*shapes, self.form, self.class_axis)
             # A batch with as many tokens as classes fits both axes, and must be read like the batches before it.
             settled = self._shapes and self._shapes[0] is math and self._layout.form == layout.form == "sparse"
-            if not (settled and len(self._shapes[1]) == len(shapes[1]) and self._layout.axis in class_axes(*shapes)):
+            same_rank = settled and len(self._shapes[1]) == len(shapes[1])
+            if not (same_rank and self._layout.axis in class_axes(*shapes, self.class_axis)):
                 self._layout = layout
             self._shapes = shapes
         return self._layout
@@ -76,10 +77,16 @@ class CrossEntropy(PairLoss):
         form, axis = self._layout_of(math, y_pred, y_true)
         if not self.from_logits:
             self._check_not_logits(y_pred)
-        if form == "sparse":
-            check_indices(y_true, y_pred.shape[axis], f"The truth {self.inputs[1]!r}")
-        else:
+        if form != "sparse":
             self._check_targets(y_true)
+            return
+        check_indices(y_true, y_pred.shape[axis], f"The truth {self.inputs[1]!r}")
+        candidates = class_axes(math, y_pred.shape, y_true.shape, self.class_axis)
+        if axis == 1 and candidates == [1, 2]:
+            warn(
+                f"CrossEntropy takes the classes of {self.inputs[0]!r} from axis 1, but in the shape "
+                f"{tuple(y_pred.shape)} they could be last too. Pass class_axis=-1 if they are, and else class_axis=1."
+            )
 
     def _loss(self, math: Math, y_pred: Tensor, y_true: Tensor, weights: Tensor | None) -> Tensor:
         layout = self._layout_of(math, y_pred, y_true)

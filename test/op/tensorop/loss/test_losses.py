@@ -144,6 +144,30 @@ def test_tokens_keep_their_class_axis_when_a_batch_is_as_long_as_the_vocabulary(
     close(run(library, op(CrossEntropy, from_logits=True, class_axis=-1), scores, tokens), expected)
 
 
+def test_warm_up_warns_when_torchs_class_axis_is_a_guess():
+    with pytest.warns(UserWarning, match="class_axis=-1"):
+        run("torch", op(CrossEntropy, from_logits=True, warmup=True), normal(2, 4, 4), np.zeros((2, 4), int))
+
+
+@pytest.mark.parametrize(
+    ("kind", "y_pred", "y_true"),
+    [
+        (CrossEntropy, 0.7 * MASKS + 0.1, LABEL_MAPS),
+        (CrossEntropy, 0.7 * MASKS + 0.1, LABEL_MAPS[..., None]),
+        (CrossEntropy, 0.7 * MASKS[..., :1] + 0.1, MASKS[..., 1]),
+        (CrossEntropy, 0.7 * MASKS + 0.1, MASKS),
+        (MeanSquaredError, MAPS[..., :1], MASKS[..., 0]),
+        (DiceLoss, 0.7 * MASKS + 0.1, MASKS),
+        (FocalLoss, 0.7 * MASKS + 0.1, MASKS),
+    ],
+)
+def test_a_graph_need_not_know_the_height_and_width(kind, y_pred, y_true):
+    data = [y_pred, y_true, np.abs(MAPS[..., 0])]
+    specs = [tf.TensorSpec([None, None, None, *item.shape[3:]], item.dtype) for item in data]
+    graph = tf.function(op(kind, sample_weight="w"), input_signature=specs, autograph=False)
+    close(graph(*data), run("numpy", op(kind, sample_weight="w"), *data))
+
+
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_binary_maps_are_weighed_by_class_and_averaged_within_a_sample(library):
     losses = F.binary_cross_entropy_with_logits(
