@@ -23,7 +23,6 @@ class FEDataset:
     # Defaults live on the class, so that a subclass need not call super().__init__().
     _kept_rows: np.ndarray | None = None  # The rows of the source that a split left here.
     _splits: Sequence[dict[str, Any]] = ()
-    _version = 0  # Goes up whenever the samples change, so that a copy in a worker is known to be stale.
 
     def __len__(self) -> int:
         raise NotImplementedError(f"{type(self).__name__} must define __len__.")
@@ -72,7 +71,6 @@ class FEDataset:
         for dataset, rows, number in zip([*children, self], [*parts, rest], [*range(len(parts)), None], strict=True):
             dataset._narrow(rows)
             dataset._splits = [*dataset._splits, {**record, "part": number, "size": len(rows)}]
-            dataset._version += 1
         return children[0] if len(children) == 1 else children
 
     def summary(self) -> DatasetSummary:
@@ -109,7 +107,6 @@ class FEDataset:
         if self._kept_rows is not None:
             if not np.array_equal(self._kept_rows, state["rows"]):
                 self._reselect(np.array(state["rows"], np.int64))
-                self._version += 1
             self._splits = copy.deepcopy(list(state["splits"]))
 
     def _take(self, indices: np.ndarray, keys: Iterable[str] | None = None) -> dict[str, Any] | None:
@@ -337,7 +334,6 @@ class InMemoryDataset(FEDataset):
     def _adopt(self, key: str, column: Column) -> None:
         self._columns = {**self._columns, key: column}
         self._written |= {key}
-        self._version += 1
 
     def _rows_of(self, key: str, positions: Any) -> Any:
         return positions if key in self._written else self._source_rows(positions)
