@@ -8,19 +8,18 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fe._core.errors import warn
 from fe._core.nest import leaves
 from fe._loader.feed import Feed
 from fe._loader.job import Job, Result, Task
+from fe._loader.pool import AHEAD, Failed, Lost, Pool, Worker
 from fe._loader.shipping import dump_job
 from fe.op._node import flatten
 from fe.op.numpyop._block import Block
 
-if TYPE_CHECKING:
-    from fe._loader.pool import Pool, Worker
-
+Runner = Callable[[Task], Result]
 Results = Generator[tuple[Task, Result], None, None]
 
 _PATIENCE = 0.5
@@ -31,6 +30,8 @@ _BYTE_SECONDS = 5e-10
 """What it costs to have a worker run a task, and for each byte that comes back."""
 
 _MOST_WORKERS = 16
+_MOST_BYTES = 2 << 30
+"""Ops and data sets that are larger than this are copied for workers only if the user asks for workers."""
 
 
 class Crew:
@@ -55,11 +56,9 @@ class Crew:
         """End the workers."""
         if self._pool is not None:
             self._pool.stop()
-        self._pool, self._busy = None, False
+        self._pool = None
 
-    def results(
-        self, plan: Hashable, job: Job, feed: Feed, tasks: Iterator[Task], run_here: Callable[[Task], Result]
-    ) -> Results:
+    def results(self, plan: Hashable, job: Job, feed: Feed, tasks: Iterator[Task], run_here: Runner) -> Results:
         """Each task with its result, in order."""
         if self.size is None and plan not in self._chosen:
             yield from self._measure(plan, job, feed, tasks, run_here)
@@ -69,14 +68,23 @@ class Crew:
             if first is None:
                 return
             tasks = itertools.chain([first], tasks)
-            if pool := self._start(plan, job, feed, count):
-                yield from self._spread(pool, job, feed, tasks, run_here)
+            self._busy = True
+            try:
+                if pool := (yield from self._start(plan, job, feed, count, tasks, run_here)):
+                    yield from self._spread(pool, job, feed, tasks, run_here)
+            except (GeneratorExit, Exception):
+                raise
+            except BaseException:  # An interrupt may have cut a message in two.
+                self.release()
+                raise
+            finally:
+                self._busy = False
+                for worker in self._pool.workers if self._pool else ():
+                    worker.cancel()
         for task in tasks:
             yield task, run_here(task)
 
-    def _measure(
-        self, plan: Hashable, job: Job, feed: Feed, tasks: Iterator[Task], run_here: Callable[[Task], Result]
-    ) -> Results:
+    def _measure(self, plan: Hashable, job: Job, feed: Feed, tasks: Iterator[Task], run_here: Runner) -> Results:
         """Run tasks here until it is clear how many workers would pay."""
         meter = self._meters.setdefault(plan, _Meter())
         for task in tasks:
@@ -93,9 +101,10 @@ class Crew:
             yield task, result
             meter.add(done - start, time.perf_counter() - done, result)
 
-    def _start(self, plan: Hashable, job: Job, feed: Feed, count: int) -> "Pool | None":
-        from fe._loader.pool import Failed, Lost, Pool
-
+    def _start(
+        self, plan: Hashable, job: Job, feed: Feed, count: int, tasks: Iterator[Task], run_here: Runner
+    ) -> Generator[tuple[Task, Result], None, Pool | None]:
+        """Give the workers the job, and return them. Where they were not asked for, work here while they start."""
         if stateful := _stateful(job):
             warn(
                 f"{stateful[0]} keeps state, and each worker changes only its own copy. The results depend on "
@@ -104,28 +113,27 @@ class Crew:
         if self._pool and len(self._pool.workers) != count and (self.size or len(self._pool.workers) < count):
             self.release()
         try:
-            self._pool = self._pool or Pool(count)
-            self._pool.load(_portable(job, feed))
-        except (Failed, Lost, OSError) as error:
+            pool = self._pool = self._pool or Pool(count)
+            for step in (lambda: pool.load(_portable(job, feed)), pool.confirm):
+                while self.size is None and not pool.started and not pool.answered():
+                    if (task := next(tasks, None)) is None:
+                        return None
+                    yield task, run_here(task)
+                if self._pool is not pool:
+                    return None
+                step()
+        except (Failed, Lost) as error:
             self.release()
-            reason = error.args[0] if isinstance(error, Failed | Lost) else error
             if self.size is not None:
                 raise RuntimeError(
                     "The workers could not be given the Pipeline's ops and data set. Open files, locks and connections "
-                    f"inside the method that uses them, or pass num_process=0. The cause:\n{reason}"
+                    f"inside the method that uses them, or pass num_process=0. The cause:\n{error.args[0]}"
                 ) from error.__cause__
-            warn(f"Loading goes on without workers, which could not be given the ops and the data set:\n{reason}")
+            warn(f"Loading goes on without workers, which could not be given the ops and data set:\n{error.args[0]}")
             self._chosen[plan] = 0
-        except BaseException:
-            self.release()
-            raise
         return self._pool
 
-    def _spread(
-        self, pool: "Pool", job: Job, feed: Feed, tasks: Iterator[Task], run_here: Callable[[Task], Result]
-    ) -> Results:
-        from fe._loader.pool import AHEAD
-
+    def _spread(self, pool: Pool, job: Job, feed: Feed, tasks: Iterator[Task], run_here: Runner) -> Results:
         pending: deque[tuple[Task, Worker]] = deque()
         turns = itertools.cycle(pool.workers)
         failure: Exception | None = None
@@ -140,32 +148,19 @@ class Crew:
             except Exception as error:  # It is raised when its turn comes, as it would be without workers.
                 failure = error
 
-        self._busy = True
-        try:
+        top_up()
+        while pending and self._pool is pool:
+            task, worker = pending.popleft()
+            result = self._collect(task, worker, job, feed, run_here)
             top_up()
-            while pending:
-                task, worker = pending.popleft()
-                result = self._collect(task, worker, job, feed, run_here) if self._pool is pool else run_here(task)
-                if self._pool is pool:
-                    top_up()
-                yield task, result
-                del result
-            if failure:
-                raise failure
-        except (GeneratorExit, Exception):
-            raise
-        except BaseException:  # An interrupt may have cut a message in two.
-            self.release()
-            raise
-        finally:
-            if self._pool is pool:
-                self._busy = False
-                for worker in pool.workers:
-                    worker.cancel()
+            yield task, result
+            del result
+        for task, _ in pending:  # The workers were released meanwhile.
+            yield task, run_here(task)
+        if failure:
+            raise failure
 
-    def _collect(self, task: Task, worker: "Worker", job: Job, feed: Feed, run_here: Callable[[Task], Result]) -> Any:
-        from fe._loader.pool import Failed, Lost
-
+    def _collect(self, task: Task, worker: Worker, job: Job, feed: Feed, run_here: Runner) -> Any:
         phase = job.stages[task.part].phase
         try:
             return worker.take(self._timeout)
@@ -235,6 +230,8 @@ def _fingerprint(job: Job, feed: Feed) -> bytes | None:
         header, buffers = dump_job(([stage.plan for stage in job.stages], feed.sent_datasets()))
     except Exception as error:
         warn(f"Workers would speed up the Pipeline, but its ops or data set cannot be sent to them: {error}")
+        return None
+    if len(header) + sum(buffer.raw().nbytes for buffer in buffers) > _MOST_BYTES:
         return None
     digest = hashlib.blake2b(header)
     for buffer in buffers:

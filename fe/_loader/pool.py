@@ -98,6 +98,10 @@ class Worker:
             if slot is not None and not lent:
                 self._free.append(slot)
 
+    def answered(self) -> bool:
+        """Whether taking all that is owed needs no wait."""
+        return self._replies.qsize() >= len(self._owed) or self.process.poll() is not None
+
     def cancel(self) -> None:
         """Let the worker pass over the tasks that it has not begun."""
         self._status.cancelled = True
@@ -145,16 +149,26 @@ class Worker:
 
 
 class Pool:
-    """Workers that outlast epochs, and end when this object or its process does."""
+    """Workers that outlast epochs, and end when this object or its process does.
+
+    Attributes:
+        started: The workers have loaded a job, and so have done their imports.
+    """
 
     def __init__(self, size: int) -> None:
         self._job_file = SharedFile()
+        self.started = False
         self.workers: list[Worker] = []
         self.stop: Callable[[], Any] = weakref.finalize(self, _stop, self.workers, self._job_file, os.getpid())
-        self.workers += [Worker(self._job_file) for _ in range(size)]
+        try:
+            for _ in range(size):
+                self.workers.append(Worker(self._job_file))
+        except OSError as error:
+            self.stop()
+            raise Failed(f"A process could not be started: {error}") from error
 
     def load(self, job: Any) -> None:
-        """Give all workers a job. Raises `Failed` if it cannot be sent or loaded."""
+        """Let all workers start to load a job. Raises `Failed` if it cannot be sent."""
         try:
             header, buffers = dump_job(job)
         except Exception as error:
@@ -171,8 +185,16 @@ class Pool:
         spans = self._job_file.write(buffers)
         for worker in self.workers:
             worker.give_job(header, spans)
+
+    def answered(self) -> bool:
+        """Whether no worker is still at work."""
+        return all(worker.answered() for worker in self.workers)
+
+    def confirm(self) -> None:
+        """Wait until the job is loaded. Raises `Failed` or `Lost` if it could not be."""
         for worker in self.workers:
             worker.take(_START_SECONDS)
+        self.started = True
 
 
 def _stop(workers: list[Worker], job_file: SharedFile, owner: int) -> None:

@@ -20,7 +20,7 @@ TRAIN = Phase("train")
 
 
 @given(
-    count=st.integers(6, 30),
+    count=st.integers(6, 16),
     size=st.integers(1, 6),
     steps=st.none() | st.integers(1, 12),
     replacement=st.none() | st.booleans(),

@@ -6,6 +6,7 @@ import sys
 import textwrap
 import threading
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -18,9 +19,7 @@ import fe
 from fe._core.modes import Phase
 from fe._core.seeds import set_seed
 from fe._loader import crew
-from fe.dataset import NumpyDataset
-from fe.dataset.composed import BatchDataset, InterleaveDataset
-from fe.dataset.stream import GeneratorDataset
+from fe.dataset import BatchDataset, GeneratorDataset, InterleaveDataset, NumpyDataset
 from fe.op.numpyop import Batch, LambdaOp, NumpyOp, RemoveIf
 from fe.op.numpyop.meta import Sometimes
 from fe.op.numpyop.multivariate import HorizontalFlip, RandomCrop
@@ -140,8 +139,6 @@ def test_a_dead_or_stalled_worker_names_the_op_and_the_sample(fault, message):
 
 
 def test_what_happens_only_in_a_worker_reaches_the_user():
-    import warnings
-
     home = os.getpid()
 
     def away(y):
@@ -172,9 +169,13 @@ def test_measuring_picks_workers_only_for_costly_ops_without_state(monkeypatch):
     slow = LambdaOp(lambda: time.sleep(0.02))
 
     def run(data, *ops):
-        batches = epoch_of(fe.Pipeline(data, batch_size=1, ops=[pid_op(), *ops]))
-        assert sorted(flat_labels(batches)) == list(range(12))
-        return pids(batches) - {os.getpid()}
+        pipeline = fe.Pipeline(data, batch_size=1, ops=[pid_op(), *ops])
+        for epoch in range(1, 200):  # It loads in this process for as long as the workers take to start.
+            batches = epoch_of(pipeline, epoch=epoch)
+            assert sorted(flat_labels(batches)) == list(range(12))
+            if (others := pids(batches) - {os.getpid()}) or pipeline._crew._pool is None:
+                return others
+        pytest.fail("The workers were started but never used.")
 
     assert run(numbers(12), slow)
     assert not run(numbers(12), slow, Counts())
@@ -183,6 +184,19 @@ def test_measuring_picks_workers_only_for_costly_ops_without_state(monkeypatch):
     for _ in range(50):
         meter.add(2e-5, 1e-4, crew.Result({"x": np.ones(9)}, {}))
     assert meter.workers() == 0
+
+
+def test_an_op_that_declares_state_is_warned_of_and_a_release_loses_no_batch():
+    class Keeps(NumpyOp):
+        def state_dict(self):
+            return {"calls": 0}
+
+    pipeline = fe.Pipeline(numbers(6), batch_size=1, ops=Keeps(), num_process=1, shuffle=False)
+    with pipeline("train") as loader:
+        with pytest.warns(UserWarning, match=r"Keeps \(pipeline op 1\) keeps state"):
+            next(loader)
+        pipeline._release()
+        assert flat_labels(loader) == [1, 2, 3, 4, 5]
 
 
 def test_workers_start_after_tensorflow_has_run_and_map_a_memmap(tmp_path):

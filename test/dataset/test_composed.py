@@ -8,9 +8,7 @@ from loading import assert_same, epoch_of, flat_labels, labels, numbers
 import fe
 from fe._core.modes import Phase
 from fe._core.seeds import set_seed
-from fe.dataset import NumpyDataset
-from fe.dataset.composed import BatchDataset, ExtendDataset, InterleaveDataset, OpDataset
-from fe.dataset.stream import GeneratorDataset
+from fe.dataset import BatchDataset, ExtendDataset, GeneratorDataset, InterleaveDataset, NumpyDataset, OpDataset
 from fe.op.numpyop import Batch, LambdaOp, RemoveIf
 
 
