@@ -1,0 +1,79 @@
+"""The Estimator's `predict` and `export`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fe import _inference
+from fe._core.files import PathLike
+from fe._core.keys import Keys
+
+
+class InferenceMethods:
+    """What an Estimator does in infer mode. Schedulers take the epoch at which `fit` ended, or else the last."""
+
+    pipeline: Any
+    network: Any
+    system: Any
+
+    def predict(
+        self,
+        data: Any,
+        keys: Keys = None,
+        keep: Keys = (),
+        batch_size: int | None = None,
+        *,
+        stream: bool = False,
+        ds_id: str | None = None,
+    ) -> Any:
+        """Run the infer-mode Pipeline and Network on data that needs no labels.
+
+        Ops that need a key which the data lacks are left out, and so is RemoveIf: each sample gets a row.
+
+        Args:
+            data: An array or a list of samples, a dict of columns, a table, a data set or an iterable of samples; or
+                the path of a folder of images, of one image, or of a CSV, Parquet, `.npy` or `.npz` file.
+            keys: The keys to return. By default, all that the Network can compute for each sample.
+            keep: Keys of the data to copy into the results as they are, such as an id.
+            batch_size: By default the Pipeline's, or else 32.
+            stream: Return an iterator with the results of one batch at a time, so that memory stays flat.
+            ds_id: The data set whose ops to run, if the ops differ between data sets.
+
+        Returns:
+            `Predictions`: an array for each key, in the order of the data. For a folder, `"file"` names each image.
+        """
+        epoch = self._inference_epoch()
+        return _inference.predict(
+            self.pipeline, self.network, epoch, data, keys, keep, batch_size, stream=stream, ds_id=ds_id
+        )
+
+    def export(
+        self,
+        path: PathLike,
+        *,
+        keys: Keys = None,
+        class_names: Sequence[str] | Mapping[str, int] | None = None,
+        example: Any = None,
+        ds_id: str | None = None,
+    ) -> Path:
+        """Write the infer-mode ops and the models to one file, which `fe.load` reads without the training script.
+
+        The file is written only if it loads and predicts as this Estimator does. It holds no sample of the data.
+
+        Args:
+            path: The file, such as "model.fe".
+            keys: The keys that it predicts. By default, all that the Network computes from its models' inputs.
+            class_names: The name of each class in order, or a dict from name to label. By default, the class folders
+                of the training data.
+            example: A few samples, in any form that `predict` takes, from which the inputs' shapes and types are
+                read. By default, some of the Pipeline's data.
+            ds_id: The data set whose ops to store, if the ops differ between data sets.
+
+        Returns:
+            The path of the file.
+        """
+        options: dict[str, Any] = {"keys": keys, "class_names": class_names, "example": example, "ds_id": ds_id}
+        return _inference.export(self.pipeline, self.network, self._inference_epoch(), path, **options)
+
+    def _inference_epoch(self) -> int:
+        return self.system.epoch_idx or max(self.system.total_epochs, 1)
