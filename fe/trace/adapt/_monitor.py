@@ -112,8 +112,16 @@ class Monitor(Trace):
             )
         return "max" if higher else "min"
 
+    def _monitors(self) -> set[str]:
+        return set(self.inputs)
+
     def on_begin(self, data: Data) -> None:
         self._bind()
+        system = getattr(self, "system", None)
+        if system and hasattr(getattr(system, "pipeline", None), "get_ds_ids"):
+            mode, epochs = min(self.mode), range(1, max(system.total_epochs, 1) + 1)
+            if not any(system.pipeline.get_ds_ids(epoch, mode) for epoch in epochs):
+                warn(f"{type(self).__name__} will do nothing: it follows {mode} results, but there is no {mode}_data.")
 
     def _improved(self, data: Data, margin: float = 0.0) -> bool:
         """Count this epoch's result, and tell whether it beats the best by more than `margin`. NaN never does."""

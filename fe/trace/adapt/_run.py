@@ -1,19 +1,34 @@
 """What traces ask of their run. A System that was made by hand may lack any of it."""
 
+from collections.abc import Iterable
 from typing import Any
 
+from fe._core.keys import base_key
+from fe.summary import System
 from fe.trace.trace import Trace
 
 
 def is_log_step(system: Any) -> bool:
     """Whether the train step that has just run is one that gets logged."""
-    every = getattr(system, "log_steps", None)
-    return bool(every and (system.global_step == 1 or system.global_step % every == 0))
+    return hasattr(system, "log_steps") and System._is_log_step(system)
 
 
 def traces_beside(trace: Trace) -> list[Trace]:
     """All the traces of the run that `trace` is in, itself included."""
     return list(getattr(getattr(trace, "system", None), "_traces", None) or [trace])
+
+
+def from_batches(trace: Trace, keys: Iterable[str]) -> list[str]:
+    """Those of `keys` that `trace`, which reads "*", must ask the step for.
+
+    The others are losses, which a step always keeps, or come from other traces. They may be absent in some modes.
+    """
+    known = set(loss_keys(trace))
+    for other in traces_beside(trace):
+        if other._stage() < trace._stage():
+            other._bind()  # It may name its outputs only then.
+        known.update(other.outputs)
+    return [key for key in keys if key not in known and base_key(key) not in known]
 
 
 def network_of(trace: Trace) -> Any:

@@ -8,11 +8,11 @@ import numpy as np
 
 from fe._core.data import Data
 from fe._core.errors import check_count
-from fe._core.keys import WILDCARD, Keys, base_key, parse_keys
+from fe._core.keys import WILDCARD, Keys, base_key, parse_keys, unique
 from fe._core.nest import leaves
 from fe.backend._dispatch import to_number
 from fe.trace.adapt._monitor import Monitor
-from fe.trace.adapt._run import loss_keys, traces_beside
+from fe.trace.adapt._run import from_batches, loss_keys, traces_beside
 from fe.trace.trace import Trace
 
 
@@ -81,9 +81,12 @@ class TerminateOnNaN(Trace):
 
     def __init__(self, monitor_names: Keys = None, mode: Keys = None, ds_id: Keys = None) -> None:
         self._names = parse_keys(monitor_names, "monitor_names")
-        super().__init__(inputs=self._names or WILDCARD, mode=mode, ds_id=ds_id)
+        super().__init__(inputs=unique([WILDCARD, *self._names]), mode=mode, ds_id=ds_id)
         self._fit_only = "test" not in self.mode
         self._watched = set(self._names)
+
+    def _bind(self) -> None:
+        self.inputs = from_batches(self, self.inputs)
 
     def on_begin(self, data: Data) -> None:
         self._watched = set(self._names)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fe._core.data import Data
-from fe._core.errors import GraphError, check_count
+from fe._core.errors import GraphError, check_count, warn
 from fe._core.part import made_at
 from fe.backend._dispatch import handle_of, to_number
 from fe.backend._framework import Invoke, Tensor, Values
@@ -20,7 +20,7 @@ from fe.trace.trace import Stage, Trace
 class Freeze(Trace):
     """Keeps layers from training: neither their weights nor their batch-norm statistics move.
 
-    The layers are let go when the run ends.
+    The layers are let go between epochs and when the run ends.
 
     Args:
         model: A model from `fe.build`.
@@ -31,7 +31,7 @@ class Freeze(Trace):
     _fit_only = True
 
     def __init__(self, model: Any, layers: Any, until_epoch: int | None = None) -> None:
-        super().__init__(mode="train")
+        super().__init__()
         self._handle = handle_of(model)
         # Not `to_list`: a layer that holds others may be iterable itself.
         listed = list(layers) if isinstance(layers, list | tuple | set | range) else [layers]
@@ -43,18 +43,19 @@ class Freeze(Trace):
         self._frozen = False
         self._release: Callable[[], None] | None = None
 
-    def on_begin(self, data: Data) -> None:
-        self._hold(False)
-        self._frozen = False
-
     def on_epoch_begin(self, data: Data) -> None:
         self._frozen = self.until_epoch is None or self.system.epoch_idx <= self.until_epoch
         self._hold(self._frozen)
+
+    def on_epoch_end(self, data: Data) -> None:
+        self._frozen = False  # A scheduler may leave this trace out of the next epoch.
+        self._hold(False)
 
     def on_end(self, data: Data) -> None:
         self._hold(False)
 
     def _close(self, error: BaseException | None) -> None:
+        self._frozen = False
         self._hold(False)
 
     def _hold(self, wanted: bool) -> None:
@@ -105,6 +106,10 @@ class _Average:
             for slot, mean, change in zip(self._slots, old, framework.scaled(gaps, self._rate), strict=True):
                 slot.set(framework.where(stepped, mean + change, mean))
         return {}
+
+    def missed_steps(self) -> bool:
+        """Whether an optimizer has stepped since the last `move`."""
+        return bool(read_slot(self._handle.record.updates) != read_slot(self._seen))
 
     def values(self) -> list[Tensor]:
         return [slot.get() for slot in self._slots]
@@ -174,6 +179,12 @@ class EMA(Trace):
 
     def on_epoch_begin(self, data: Data) -> None:
         self._training = True
+        if self._average and self._average.missed_steps():
+            warn(
+                f"Model {self._name!r} was trained while EMA was not active, from the averaged weights. The average "
+                "starts again from what that gave."
+            )
+            self._average = self._raw = None
         self._use_raw()
         self._start()
 

@@ -1,7 +1,17 @@
 """Traces that write files: weights, tables, TensorBoard logs and images."""
 
 from fe.trace.io.csv_logger import CSVLogger
+from fe.trace.io.display import BatchDisplay, GridDisplay, ImageSaver, ImageViewer
 from fe.trace.io.savers import BestModelSaver, ModelSaver
 from fe.trace.io.tensorboard import TensorBoard
 
-__all__ = ["BestModelSaver", "CSVLogger", "ModelSaver", "TensorBoard"]
+__all__ = [
+    "BatchDisplay",
+    "BestModelSaver",
+    "CSVLogger",
+    "GridDisplay",
+    "ImageSaver",
+    "ImageViewer",
+    "ModelSaver",
+    "TensorBoard",
+]

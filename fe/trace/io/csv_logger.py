@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from fe._core.data import Data
-from fe._core.errors import DataError
+from fe._core.errors import DataError, did_you_mean, warn
 from fe._core.files import PathLike, atomic_path
-from fe._core.keys import WILDCARD, Keys, base_key, parse_keys, unique
+from fe._core.keys import WILDCARD, Keys, base_key, parse_keys, to_list, unique
 from fe._core.modes import MODES
 from fe._core.part import made_at
 from fe.backend._dispatch import to_number
-from fe.trace.adapt._run import is_log_step, loss_keys
+from fe.trace.adapt._run import is_log_step, loss_keys, traces_beside
 from fe.trace.io._cells import as_text, per_sample
 from fe.trace.trace import Trace
 
@@ -129,14 +129,16 @@ class CSVLogger(Trace):
         if not isinstance(instance_id_key, str | None):
             raise TypeError(f"instance_id_key takes one key, such as 'id', but got {instance_id_key!r}.")
         self._id_key = instance_id_key
-        super().__init__(
-            inputs=unique([WILDCARD, *self._names, *parse_keys(instance_id_key, "instance_id_key")]), mode=mode
-        )
+        # The monitored keys are not inputs, as each may exist in some modes only.
+        super().__init__(inputs=[WILDCARD, *to_list(instance_id_key)], mode=mode)
         self.filename = Path(filename).expanduser()
         self._table = _Table(self.filename)
         self._first_epoch: int | None = None
         """The first epoch of a `fit`. None in `evaluate` and `test`."""
         self._started = False
+
+    def _monitors(self) -> set[str]:
+        return set(self._names) - {WILDCARD}
 
     def on_begin(self, data: Data) -> None:
         # The file is left as it is until the first row: a run that is resumed, or fails at once, must not lose it.
@@ -158,6 +160,15 @@ class CSVLogger(Trace):
     def on_epoch_end(self, data: Data) -> None:
         if row := self._row(data):
             self._append([row], None, None)
+
+    def on_end(self, data: Data) -> None:
+        if self._first_epoch is None or self.system.epoch_idx < self._first_epoch:
+            return
+        columns = self._table.columns
+        for name in sorted(self._monitors()):
+            if not any(re.match(f"'?{re.escape(name)}($|[_|])", column) for column in columns):
+                known = [*loss_keys(self), *(key for trace in traces_beside(self) for key in trace.outputs)]
+                warn(f"CSVLogger has no column for {name!r}, as nothing wrote it.{did_you_mean(name, known)}")
 
     def _chosen(self, values: Mapping[str, Any]) -> dict[str, Any]:
         everything = not self._names or WILDCARD in self._names

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import secrets
 import tempfile
@@ -176,9 +177,9 @@ class BestModelSaver(Monitor):
     def on_end(self, data: Data) -> None:
         if self._ahead is None or not self.monitor_op(self._ahead, self.best):
             self._note.unlink(missing_ok=True)
-        if self.model_path is None:
-            warn(f"BestModelSaver saved nothing, as no eval epoch ended with a number for {self._key!r}.")
-        elif self.load_best_final:
+        if self.model_path is None and self.since_best and math.isinf(self.best):
+            warn(f"BestModelSaver saved nothing, as {self._key!r} was never finite.")
+        if self.model_path and self.load_best_final:
             load_model(self.model, self.model_path)
             self._say(f"Restored model from {self.model_path}")
 

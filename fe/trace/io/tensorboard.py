@@ -17,7 +17,7 @@ from fe._core.modes import MODES, Phase
 from fe.backend._dispatch import handle_of, to_number
 from fe.backend._math import get_math
 from fe.op._node import resolve
-from fe.trace.adapt._run import loss_keys, network_of
+from fe.trace.adapt._run import from_batches, loss_keys, network_of
 from fe.trace.io._cells import as_text, per_sample
 from fe.trace.trace import Trace
 
@@ -108,6 +108,9 @@ class TensorBoard(Trace):
         self._folder: RunFolder | None = None
         self._forget()
 
+    def _bind(self) -> None:
+        self.inputs = from_batches(self, self.inputs)
+
     def _forget(self) -> None:
         self._settings: dict[str, Any] = {}
         """The hyperparameters, until they are written."""
@@ -187,8 +190,10 @@ class TensorBoard(Trace):
     def _scalars(self, data: Data, means: list[str] | None = None) -> Iterator[Any]:
         from fe.trace.io._events import values
 
-        logs = data.read_logs()
+        logs, losses = data.read_logs(), loss_keys(self)
         for key, value in data.items():
+            if key in losses:  # It may hold a value for each sample.
+                value = to_number(value).mean()
             if not (isinstance(value, numbers.Real) or key in logs or getattr(value, "shape", None) == ()):
                 continue
             try:

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 
 from tensorboard.compat.proto.graph_pb2 import GraphDef
 
-from fe.backend._dispatch import framework_name, handle_of
+from fe.backend._dispatch import handle_of
 from fe.backend._handle import ModelHandle
 from fe.op._node import Node
+from fe.op.tensorop.model import ModelOp
 
 
 def draw(stages: Iterable[tuple[str, Sequence[Node]]]) -> bytes:
@@ -56,8 +57,8 @@ class _Drawing:
                 self.add_ops(name, node.body)
                 continue
             inputs = self._read(op.inputs)
-            if op.outputs and framework_name(model := getattr(op, "model", None)):
-                inputs += self._add_layers(name, handle_of(model))
+            if isinstance(op, ModelOp):
+                inputs += self._add_layers(name, handle_of(op.model))
             made = self._add(f"{name}/forward", kind, inputs, place=node.place)
             for key in op.outputs:
                 self._sources[key] = self._add(f"{name}/{_clean(key)}", "Key", [made], key=key)
