@@ -1,0 +1,133 @@
+"""Record each `fit` in the database that `fe history` reads."""
+
+import math
+import numbers
+import os
+import socket
+import sys
+import time
+import traceback
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fe._core.data import Data
+from fe._core.errors import warn
+from fe.summary._history import history_path, process_mark, write_run
+from fe.summary._secrets import mask_arguments, mask_text
+from fe.summary.summary import Summary, ValWithError
+from fe.trace.trace import Stage, Trace
+
+_SECONDS_BETWEEN_WRITES = 30
+_WAIT_SECONDS = 0.05
+"""How long a write waits for a locked database. Each write holds the whole run, so the next makes up for it."""
+
+
+class RunRecorder(Trace):
+    """Writes the run down when it starts, now and then while it lasts, and when it ends. It never raises."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._open = False
+        self._identity: dict[str, Any] = {}
+        self._path: Path | None = None
+        self._due = math.inf
+
+    def _stage(self) -> Stage:
+        return Stage.REPORT
+
+    def _bind(self) -> None:
+        if not self._open:
+            self._open = True
+            with self._harmless():
+                self._path, self._identity = history_path(), {}
+                self._write("running")
+
+    def on_batch_end(self, data: Data) -> None:
+        if time.monotonic() >= self._due:
+            with self._harmless():
+                self._write("running")
+
+    def _close(self, error: BaseException | None) -> None:
+        if self._open:
+            self._open = False
+            with self._harmless():
+                self._write(_status(error, self.system.stop_training), error)
+
+    def _write(self, status: str, error: BaseException | None = None) -> None:
+        if self._path:
+            self._identity = self._identity or _identity()
+            run = {**self._identity, **self._progress(), **_failure(error), "status": status, "updated": time.time()}
+            write_run(self._path, run, _WAIT_SECONDS, keep=status != "running")
+            self._due = time.monotonic() + _SECONDS_BETWEEN_WRITES
+
+    @contextmanager
+    def _harmless(self) -> Iterator[None]:
+        """Turn any fault into one warning, after which this run is left unrecorded."""
+        try:
+            yield
+        except Exception as fault:
+            where = f" in {self._path}" if self._path else ""
+            self._path, self._due = None, math.inf
+            try:
+                warn(f"This run is not recorded{where}: {fault} (FE_HISTORY takes another path, or 0 for no history).")
+            except Warning as warning:  # Warnings were turned into errors, but the training matters more.
+                print(warning, file=sys.stderr)
+
+    def _progress(self) -> dict[str, Any]:
+        system = self.system
+        name = system.experiment_name
+        return {
+            "name": None if name is None else str(name),
+            "epoch": system.epoch_idx,
+            "epochs": system.total_epochs,
+            "step": system.global_step,
+            "metrics": _last_values(system.summary),
+        }
+
+
+def _identity() -> dict[str, Any]:
+    script, *arguments = map(str, sys.argv or [""])
+    if "ipykernel" in script:  # Its arguments are the kernel's, not the user's.
+        script, arguments = os.environ.get("JPY_SESSION_NAME", "notebook"), []
+    return {
+        "uid": uuid.uuid4().hex,
+        "started": time.time(),
+        "script": os.path.abspath(script) if os.path.isfile(script) else script,
+        "arguments": mask_arguments(arguments),
+        "folder": os.getcwd(),
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "process": process_mark(os.getpid()),
+        "version": sys.modules["fe"].__version__,
+    }
+
+
+def _status(error: BaseException | None, stopped: bool) -> str:
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return "stopped" if stopped or error else "completed"
+    if isinstance(error, KeyboardInterrupt) or (isinstance(error, SystemExit) and error.code in (130, 143)):
+        return "interrupted"
+    return "failed"
+
+
+def _failure(error: BaseException | None) -> dict[str, str | None]:
+    if _status(error, False) != "failed":
+        return {"error": None, "traceback": None}
+    arguments = [str(argument) for argument in sys.argv[1:]]
+    texts = {"error": traceback.format_exception_only(error), "traceback": traceback.format_exception(error)}
+    return {name: mask_text("".join(lines).strip(), arguments) for name, lines in texts.items()}
+
+
+def _last_values(summary: Summary) -> dict[str, dict[str, float | str]]:
+    """The latest value of each key that holds single numbers, by mode. NaN and infinity are not JSON, so are text."""
+    values: dict[str, dict[str, float | str]] = {}
+    for mode, keys in summary.history.items():
+        for key, steps in keys.items():
+            value = steps[max(steps)] if steps and key != "epoch" else None
+            value = value.y if isinstance(value, ValWithError) else value
+            if isinstance(value, numbers.Real):
+                values.setdefault(mode, {})[str(key)] = float(value) if math.isfinite(value) else str(float(value))
+    return values

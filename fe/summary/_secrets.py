@@ -1,0 +1,70 @@
+"""Hide passwords and tokens in a command line, or in a message, before it is stored."""
+
+import re
+from collections.abc import Sequence
+
+MASK = "***"
+
+_SECRET_NAME = re.compile(
+    r"(token|secret|password|passwd|passphrase|credentials?|authorization|cookie)(_|$)"
+    r"|(^|_)(pwd|pw|pass|auth|sig|signature|pat)$"
+    r"|(^|(api|access|account|private|license|subscription|encryption|ssh|wandb|comet|openai)_?)key(_|$)"
+)
+_NAMED = re.compile(r"""(?<![\w.-])(?P<name>[\w.-]+)["']?\s*[=:]\s*""")
+_VALUE = re.compile(r""""[^"]*"|'[^']*'|(?:(?:Bearer|Basic|Token) +)?[^\s&;,"'}]+""", re.IGNORECASE)
+_URL_USER = re.compile(r"(?<=://)(?:[^\s/?#:]+(?=@)|[^\s/:]*:(?!\d+[/?#])\S*(?=@))")
+_KNOWN_FORMS = re.compile(
+    r"\b(?:(?:hf_|gh[opsur]_)[A-Za-z0-9]{20,}|(?:github_pat_|glpat-|sk-|xox[abprs]-)[\w-]{20,}"
+    r"|A[KS]IA[A-Z0-9]{16}\b|eyJ[\w-]{8,}\.[\w-]+\.[\w-]+)"
+)
+
+
+def _is_secret(name: str) -> bool:
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[.-]", "_", name.lstrip("-"))
+    return bool(_SECRET_NAME.search(words.lower()))
+
+
+def _mask_text(text: str, found: list[str]) -> str:
+    def hide(match: re.Match[str]) -> str:
+        found.append(match[0])
+        return MASK
+
+    text = _KNOWN_FORMS.sub(hide, _URL_USER.sub(hide, text))
+    start = 0
+    while named := _NAMED.search(text, start):
+        start = named.end()
+        if _is_secret(named["name"]) and (value := _VALUE.match(text, start)):
+            text = text[:start] + hide(value) + text[value.end() :]
+    return text
+
+
+def _mask_arguments(arguments: Sequence[str], found: list[str]) -> list[str]:
+    masked, hide_next = [], False
+    for argument in arguments:
+        name, equals, value = argument.partition("=")
+        is_secret = bool(re.fullmatch(r"[\w.+-]+", name)) and _is_secret(name)
+        if hide_next and not argument.startswith("--"):
+            found.append(argument)
+            masked.append(MASK)
+        elif equals and is_secret:
+            found.append(value)
+            masked.append(f"{name}={MASK}")
+        else:
+            masked.append(_mask_text(argument, found))
+        hide_next = is_secret and not equals and name.startswith("-")
+    return masked
+
+
+def mask_arguments(arguments: Sequence[str]) -> list[str]:
+    """A command line with the values of flags such as `--token`, and the credentials in URLs, replaced by stars."""
+    return _mask_arguments(arguments, [])
+
+
+def mask_text(text: str, arguments: Sequence[str] = ()) -> str:
+    """`text` without anything that looks like a secret, nor those that the command line `arguments` holds."""
+    found: list[str] = []
+    _mask_arguments(arguments, found)
+    for secret in sorted(found, key=len, reverse=True):
+        if len(secret) > 3:  # A shorter one would blot out ordinary words and numbers.
+            text = text.replace(secret, MASK)
+    return _mask_text(text, [])
