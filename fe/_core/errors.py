@@ -1,12 +1,16 @@
 """The errors that fe raises, and helpers that make them say what to do."""
 
 import difflib
+import math
 import numbers
+import operator
 import warnings
 from collections.abc import Iterable
 from typing import Any
 
 from fe._core.origin import user_frame
+
+_LIMITS = {"above": operator.gt, "at_least": operator.ge, "below": operator.lt, "at_most": operator.le}
 
 
 class GraphError(ValueError):
@@ -35,6 +39,17 @@ def check_count(name: str, value: Any, minimum: int = 1) -> int:
     if int(value) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, but got {value}.")
     return int(value)
+
+
+def check_number(name: str, value: Any, **limits: float) -> float:
+    """Return `value` as a float, if it is finite and within the limits `above`, `at_least`, `below` and `at_most`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, but got {value!r}.")
+    if not (math.isfinite(value) and all(_LIMITS[kind](value, limit) for kind, limit in limits.items())):
+        stated = [f"{kind.replace('_', ' ')} {limit}" for kind, limit in limits.items() if math.isfinite(limit)]
+        wanted = " and ".join(["finite", *stated])
+        raise ValueError(f"{name} must be {wanted}, but got {value}.")
+    return float(value)
 
 
 def check_choice(name: str, value: Any, options: Iterable[Any]) -> Any:

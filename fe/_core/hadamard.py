@@ -1,5 +1,7 @@
 """Error-correcting codes for class labels."""
 
+import math
+
 import numpy as np
 
 from fe._core.errors import check_count
@@ -26,3 +28,22 @@ def hadamard_codes(n_classes: int, code_length: int | None = None) -> np.ndarray
     # These columns are the same for every class, so a model would learn nothing from them.
     codes[::2, ::shortest] = -1
     return codes
+
+
+def distance_offset(codes: np.ndarray, max_prob: float, power: float) -> float:
+    """The offset at which weights of `(distance + offset) ** -power` give a perfect code a share of `max_prob`."""
+    from scipy.optimize import brentq
+
+    if not 1 / len(codes) < max_prob < 1:
+        raise ValueError(f"max_prob must lie above 1 / n_classes ({1 / len(codes):.3g}) and below 1, not {max_prob}.")
+    if not 0 < power < math.inf:
+        raise ValueError(f"power must be above 0, but got {power}.")
+    log_distances = np.log((codes.shape[1] - codes @ codes.T)[~np.eye(len(codes), dtype=bool)], dtype=np.float64)
+
+    def excess(log_offset: float) -> float:
+        rivals = np.exp(-power * np.logaddexp(0, log_distances - log_offset)).reshape(len(codes), -1).sum(1)
+        return 1 / (1 + rivals.min()) - max_prob
+
+    if excess(-80) < 0:  # A smaller offset would be 0 in float32.
+        raise ValueError(f"power={power} is too low to reach max_prob={max_prob}. Raise power, or lower max_prob.")
+    return math.exp(brentq(excess, -80, 80))

@@ -1,26 +1,12 @@
 """Check the arguments that tensor functions and ops share."""
 
-import math
-import numbers
 import operator
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from fe._core.errors import check_count
-
-_LIMITS = {"above": operator.gt, "at_least": operator.ge, "below": operator.lt, "at_most": operator.le}
-
-
-def check_number(name: str, value: Any, **limits: float) -> float:
-    """Return `value` as a float, if it is finite and within the limits `above`, `at_least`, `below` and `at_most`."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, but got {value!r}.")
-    if not (math.isfinite(value) and all(_LIMITS[kind](value, limit) for kind, limit in limits.items())):
-        wanted = " and ".join(["finite", *(f"{kind.replace('_', ' ')} {limit}" for kind, limit in limits.items())])
-        raise ValueError(f"{name} must be {wanted}, but got {value}.")
-    return float(value)
+from fe._core.errors import check_count, check_number
 
 
 def parse_axes(axis: Any, rank: int, argument: str = "axis") -> tuple[int, ...]:

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from fe._core.errors import check_choice
+from fe._core.errors import check_choice, check_number
 from fe.backend._align import along, pair, sample_axes
-from fe.backend._arguments import check_number, parse_weights, weight_table
+from fe.backend._arguments import parse_weights, weight_table
 from fe.backend._entropy import Layout, entropy
 from fe.backend._math import Math, Tensor
 

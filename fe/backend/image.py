@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from fe._core.errors import check_choice, check_count
+from fe._core.errors import check_choice, check_count, check_number
 from fe.backend._align import along
-from fe.backend._arguments import check_number
 from fe.backend._math import Math, Tensor, math_of
 
 Statistic = float | Sequence[float]

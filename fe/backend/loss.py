@@ -5,9 +5,10 @@ Each computes in at least float32. None broadcasts: (N, 1) is matched with (N,),
 
 from collections.abc import Mapping
 
+from fe._core.errors import check_number
 from fe.backend import _losses
 from fe.backend._align import pair, sample_axes
-from fe.backend._arguments import check_number, parse_weights
+from fe.backend._arguments import parse_weights
 from fe.backend._entropy import entropy, find_layout
 from fe.backend._math import Tensor, math_of
 

@@ -5,7 +5,8 @@ from math import prod
 
 import numpy as np
 
-from fe.backend._arguments import check_number, parse_axes
+from fe._core.errors import check_number
+from fe.backend._arguments import parse_axes
 from fe.backend._math import Math, Tensor, math_of
 
 Axes = int | Sequence[int] | None

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from fe._core.errors import DataError, GraphError, check_count, did_you_mean
+from fe._core.errors import DataError, GraphError, check_count, check_number, did_you_mean
 from fe._core.keys import Keys, parse_keys
 from fe._core.seeds import derive, get_seed, host_rng_kept
-from fe.backend._arguments import check_number
 from fe.backend._dispatch import handle_of, to_number
 from fe.backend._handle import ModelHandle
 from fe.backend._math import Tensor, get_math

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from fe._core.errors import check_count
-from fe._core.hadamard import hadamard_codes
+from fe._core.hadamard import distance_offset, hadamard_codes
 from fe._core.keys import to_list
-from fe.layers._settings import distance_offset, head_widths
+from fe.layers._settings import head_widths
 
 
 class HadamardCode(nn.Module):

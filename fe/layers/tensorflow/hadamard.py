@@ -6,8 +6,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from fe._core.hadamard import hadamard_codes
-from fe.layers._settings import distance_offset, head_widths
+from fe._core.hadamard import distance_offset, hadamard_codes
+from fe.layers._settings import head_widths
 
 
 @keras.saving.register_keras_serializable("fe")

@@ -6,8 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fe._core.errors import DataError, check_choice, did_you_mean
-from fe.op.numpyop.multivariate._arguments import check_number
+from fe._core.errors import DataError, check_choice, check_number, did_you_mean
 from fe.op.numpyop.multivariate._geometry import Size
 
 _BOX_COLUMNS = {
@@ -78,11 +77,11 @@ class BoxFormat:
 
     def __post_init__(self) -> None:
         check_choice("The format in bbox_params", self.format, _BOX_COLUMNS)
-        check_number("min_visibility", self.min_visibility, high=1)
+        check_number("min_visibility", self.min_visibility, at_least=0, at_most=1)
         for name in ("min_area", "min_width", "min_height"):
-            check_number(name, getattr(self, name))
+            check_number(name, getattr(self, name), at_least=0)
         if self.max_accept_ratio is not None:
-            check_number("max_accept_ratio", self.max_accept_ratio, low=1)
+            check_number("max_accept_ratio", self.max_accept_ratio, at_least=1)
 
     def _unit(self, size: Size) -> Any:
         return size[::-1] if self.format in ("yolo", "albumentations") else 1

@@ -73,16 +73,6 @@ def is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def check_number(name: str, value: Any, low: float = 0, high: float = math.inf) -> float:
-    """Return `value`, or explain why the argument `name` is not a number from `low` to `high`."""
-    if not is_number(value):
-        raise TypeError(f"{name} must be a number, but got {value!r}.")
-    if not low <= value <= high:
-        limits = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise ValueError(f"{name} must be {limits}, but got {value}.")
-    return float(value)
-
-
 def parse_pair(name: str, value: Any) -> tuple[Any, Any]:
     """Two numbers. One number stands for both."""
     pair = tuple(value) if isinstance(value, tuple | list | np.ndarray) else (value, value)

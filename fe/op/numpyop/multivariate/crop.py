@@ -4,12 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from fe._core.errors import DataError, check_count
+from fe._core.errors import DataError, check_count, check_number
 from fe._core.keys import Keys
 from fe._core.seeds import SampleRandom
-from fe.op.numpyop.multivariate._arguments import (
-    check_number,
-)
 from fe.op.numpyop.multivariate._base import GeometricOp, Given, shared
 from fe.op.numpyop.multivariate._geometry import (
     Geometry,
@@ -143,7 +140,7 @@ class RandomCropFromBorders(GeometricOp):
     ) -> None:
         super().__init__(**shared(locals()))
         shares = {"crop_top": crop_top, "crop_left": crop_left, "crop_bottom": crop_bottom, "crop_right": crop_right}
-        self._shares = np.array([check_number(name, share, high=1) for name, share in shares.items()])
+        self._shares = np.array([check_number(name, share, at_least=0, at_most=1) for name, share in shares.items()])
         if max(crop_left + crop_right, crop_top + crop_bottom) > 1:
             raise ValueError(f"The shares of opposite sides must add up to 1 at most, but got {shares}.")
 

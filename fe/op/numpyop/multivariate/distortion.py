@@ -3,13 +3,12 @@
 import cv2
 import numpy as np
 
-from fe._core.errors import check_count
+from fe._core.errors import check_count, check_number
 from fe._core.keys import Keys
 from fe._core.seeds import SampleRandom
 from fe.op.numpyop.multivariate._arguments import (
     Fill,
     Range,
-    check_number,
     parse_range,
     parse_sampling,
 )
@@ -60,8 +59,9 @@ class ElasticTransform(GeometricOp):
         masks_out: str | None = None,
     ) -> None:
         super().__init__(**shared(locals()))
-        self._alpha, self._alpha_affine = check_number("alpha", alpha), check_number("alpha_affine", alpha_affine)
-        self._sigma, _ = parse_range("sigma", check_number("sigma", sigma), above=0)
+        self._alpha = check_number("alpha", alpha, at_least=0)
+        self._alpha_affine = check_number("alpha_affine", alpha_affine, at_least=0)
+        self._sigma = check_number("sigma", sigma, above=0)
         self._kernel = (17, 17) if approximate else (0, 0)
         self._fields = 1 if same_dxdy else 2
         self._sampling = parse_sampling(interpolation, border_mode, value, mask_value)
@@ -114,7 +114,7 @@ class GridDistortion(GeometricOp):
         super().__init__(**shared(locals()))
         self._steps = check_count("num_steps", num_steps)
         self._change = parse_range("distort_limit", distort_limit, signed=True)
-        check_number("The low end of distort_limit", self._change[0], low=-1)
+        check_number("The low end of distort_limit", self._change[0], at_least=-1)
         self._sampling = parse_sampling(interpolation, border_mode, value, mask_value)
 
     def _sources(self, length: int, changes: np.ndarray) -> np.ndarray:

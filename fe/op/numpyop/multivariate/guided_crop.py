@@ -1,18 +1,16 @@
 """Random crops that a mask or boxes guide."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import cv2
 import numpy as np
 
-from fe._core.errors import DataError, check_count
+from fe._core.errors import DataError, check_count, check_number
 from fe._core.keys import Keys, to_list
 from fe._core.seeds import SampleRandom
 from fe.op.numpyop.multivariate._annotations import read_rows
 from fe.op.numpyop.multivariate._arguments import (
-    check_number,
     parse_interpolation,
     parse_pair,
 )
@@ -61,7 +59,7 @@ class CropNonEmptyMaskIfExists(FixedSizeCrop):
         super().__init__(height, width, **shared(locals()))
         if not (mask_in or masks_in):
             raise ValueError("CropNonEmptyMaskIfExists needs mask_in or masks_in. Without a mask, use RandomCrop.")
-        self._empty = [0, *(check_number("ignore_values", value, -math.inf) for value in to_list(ignore_values))]
+        self._empty = [0, *(check_number("ignore_values", value) for value in to_list(ignore_values))]
         self._ignored = [check_count("ignore_channels", channel, 0) for channel in to_list(ignore_channels)]
 
     def _filled(self, mask: np.ndarray) -> np.ndarray | np.bool:
@@ -118,7 +116,7 @@ class BBoxSafeRandomCrop(GeometricOp):
         super().__init__(**shared(locals()))
         if not bbox_in:
             raise ValueError(f"{type(self).__name__} needs bbox_in, the key of the boxes to keep in view.")
-        self._erosion = check_number("erosion_rate", erosion_rate, high=1)
+        self._erosion = check_number("erosion_rate", erosion_rate, at_least=0, at_most=1)
 
     def _bounds(self, size: Size, rng: SampleRandom, given: Given) -> tuple[float, float, float, float]:
         end = np.array(size[::-1])
@@ -206,7 +204,9 @@ class RandomCropNearBBox(GeometricOp):
         self._keys["cropping_bbox"] = cropping_bbox_in
         self.inputs.append(cropping_bbox_in)
         shares = parse_pair("max_part_shift", max_part_shift)
-        self._shares = np.array([check_number("max_part_shift", share, high=1) for share in shares[::-1]])
+        self._shares = np.array(
+            [check_number("max_part_shift", share, at_least=0, at_most=1) for share in shares[::-1]]
+        )
 
     def _geometry(self, size: Size, rng: SampleRandom, given: Given) -> Geometry:
         key, box = self._keys["cropping_bbox"], given["cropping_bbox"][0]

@@ -6,12 +6,11 @@ from typing import Any
 
 import cv2
 
-from fe._core.errors import check_count
+from fe._core.errors import check_count, check_number
 from fe._core.keys import Keys
 from fe._core.seeds import SampleRandom
 from fe.op.numpyop.multivariate._arguments import (
     Fill,
-    check_number,
     parse_border,
     parse_interpolation,
     parse_range,
@@ -122,7 +121,7 @@ class CropAndPad(GeometricOp):
         values = amount if isinstance(amount, list) and amount else parse_range(name, amount)
         for value in values:
             if not self._in_pixels:
-                check_number(name, value, low=-1)
+                check_number(name, value, at_least=-1)
             elif not isinstance(value, numbers.Integral):
                 raise TypeError(f"px takes whole numbers, but got {value!r}. For shares of the size, use percent.")
         return values

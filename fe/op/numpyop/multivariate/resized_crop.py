@@ -5,12 +5,11 @@ from typing import Any
 
 import cv2
 
-from fe._core.errors import DataError, check_count
+from fe._core.errors import DataError, check_count, check_number
 from fe._core.keys import Keys
 from fe._core.seeds import SampleRandom
 from fe.op.numpyop.multivariate._arguments import (
     Range,
-    check_number,
     parse_interpolation,
     parse_range,
 )
@@ -69,7 +68,7 @@ class RandomResizedCrop(GeometricOp):
         self._size = Size(check_count("height", height), check_count("width", width))
         self._areas = parse_range("scale", scale)
         for area in self._areas:
-            check_number("scale", area, high=1)
+            check_number("scale", area, at_least=0, at_most=1)
         self._ratios = parse_range("ratio", ratio, above=0)
         self._interpolation = parse_interpolation(interpolation)
 
@@ -125,7 +124,7 @@ class RandomSizedCrop(GeometricOp):
         super().__init__(**shared(locals()))
         self._heights = [check_count("min_max_height", end) for end in parse_range("min_max_height", min_max_height)]
         self._size = Size(check_count("height", height), check_count("width", width))
-        self._ratio, _ = parse_range("w2h_ratio", check_number("w2h_ratio", w2h_ratio), above=0)
+        self._ratio = check_number("w2h_ratio", w2h_ratio, above=0)
         self._interpolation = parse_interpolation(interpolation)
 
     def _part(self, height: int) -> Size:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fe._core.errors import GraphError
+from fe._core.errors import GraphError, check_number
 from fe._core.keys import Keys
 from fe._core.seeds import SampleRandom
 from fe.op.numpyop.numpyop import BatchedOp, NumpyOp
@@ -15,15 +15,6 @@ from fe.op.op import Op
 
 Limits = float | Sequence[float]
 """A `(low, high)` pair, or one number that stands for such a pair."""
-
-
-def check_number(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> Any:
-    """Return `value`, or explain why the argument `name` is not a finite number from `least` to `most`."""
-    if not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, but got {value!r}.")
-    if not (math.isfinite(value) and least <= float(value) <= most):
-        raise ValueError(f"{name} must be finite and lie in [{least}, {most}], but got {value}.")
-    return value.item() if isinstance(value, np.generic) else value
 
 
 def check_limits(
@@ -34,7 +25,9 @@ def check_limits(
         value = (value, value) if start is None else sorted((start, float(value)))
     if not isinstance(value, list | tuple | np.ndarray) or len(value) != 2:
         raise TypeError(f"{name} must be a number or a (low, high) pair, but got {value!r}.")
-    low, high = (check_number(name, end, least, most) for end in value)
+    for end in value:
+        check_number(name, end, at_least=least, at_most=most)
+    low, high = (end.item() if isinstance(end, np.generic) else end for end in value)  # Whole numbers stay whole.
     if low > high:
         raise ValueError(f"{name} must run from low to high, but got {low} and then {high}.")
     return low, high
@@ -76,7 +69,7 @@ class SampleOp(NumpyOp):
 
     def __init_subclass__(cls) -> None:
         # A user's own `forward` may draw from `random` or `np.random`.
-        if "forward" in vars(cls):
+        if cls.forward is not SampleOp.forward or cls.forward_batch is not SampleOp.forward_batch:
             cls._draws_from_host = True
 
     def __init__(self, inputs: Keys, outputs: Keys, mode: Keys = None, ds_id: Keys = None) -> None:

@@ -6,11 +6,11 @@ from typing import Any
 import cv2
 import numpy as np
 
+from fe._core.errors import check_number
 from fe._core.keys import Keys
 from fe.op.numpyop.univariate._base import (
     Limits,
     check_limits,
-    check_number,
     check_spread,
 )
 from fe.op.numpyop.univariate._image import (
@@ -84,7 +84,7 @@ class Sharpness(_Enhance):
 
 def _check_factor(name: str, value: Any) -> tuple[float, float]:
     if isinstance(value, numbers.Real):
-        spread = check_number(name, value, 0)
+        spread = check_number(name, value, at_least=0)
         return max(1 - spread, 0), 1 + spread
     return check_limits(name, value, 0)
 

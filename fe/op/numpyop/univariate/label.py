@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from fe._core.calibration import load_calibrator
-from fe._core.errors import DataError, check_count
+from fe._core.errors import DataError, check_count, check_number
 from fe._core.hadamard import hadamard_codes
 from fe._core.keys import Keys
 from fe._core.seeds import SampleRandom
 from fe.op.numpyop.numpyop import NumpyOp
 from fe.op.numpyop.univariate._base import (
     ColumnOp,
-    check_number,
     check_paired,
 )
 from fe.op.op import Op
@@ -55,7 +54,7 @@ class Onehot(ColumnOp):
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
         self._count = check_count("num_classes", num_classes)
-        self._off = check_number("label_smoothing", label_smoothing, 0, 1) / self._count
+        self._off = check_number("label_smoothing", label_smoothing, at_least=0, at_most=1) / self._count
         self._on = 1 - label_smoothing + self._off
 
     def _transform(self, batch: np.ndarray, rng: SampleRandom) -> np.ndarray:

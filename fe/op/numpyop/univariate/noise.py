@@ -5,12 +5,11 @@ from functools import partial
 import cv2
 import numpy as np
 
-from fe._core.errors import DataError, check_choice
+from fe._core.errors import DataError, check_choice, check_number
 from fe._core.keys import Keys
 from fe.op.numpyop.univariate._base import (
     Limits,
     check_limits,
-    check_number,
 )
 from fe.op.numpyop.univariate._image import (
     ImageOp,

@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from fe._core.errors import DataError, check_count
+from fe._core.errors import DataError, check_count, check_number
 from fe._core.keys import Keys
 from fe._core.seeds import SampleRandom
 from fe.op.numpyop.univariate._base import (
     ColumnOp,
     Limits,
     check_limits,
-    check_number,
 )
 from fe.op.numpyop.univariate._image import (
     ImageOp,

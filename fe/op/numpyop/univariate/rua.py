@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fe._core.errors import GraphError, check_choice
+from fe._core.errors import GraphError, check_choice, check_number
 from fe._core.keys import Keys, to_list
 from fe._core.part import check_part
 from fe._core.seeds import SampleRandom
@@ -16,7 +16,6 @@ from fe.op.numpyop.numpyop import NumpyOp, runs_on_batches
 from fe.op.numpyop.univariate._base import (
     ColumnOp,
     SampleOp,
-    check_number,
 )
 from fe.op.numpyop.univariate._image import (
     StrengthOp,
@@ -111,7 +110,7 @@ class RUA(SampleOp):
         level: float = 18,
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
-        strength = check_number("level", level, 0, _TOP_LEVEL) / _TOP_LEVEL
+        strength = check_number("level", level, at_least=0, at_most=_TOP_LEVEL) / _TOP_LEVEL
         given = to_list(choices)
         names = _chosen_names([choice for choice in given if isinstance(choice, str)])
         self._ops = [_DEFAULTS[name](self.inputs, self.outputs) for name in names]

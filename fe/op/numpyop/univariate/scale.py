@@ -6,13 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fe._core.errors import DataError
+from fe._core.errors import DataError, check_number
 from fe._core.keys import Keys
 from fe._core.seeds import SampleRandom
 from fe.op.numpyop.univariate._base import (
     ColumnOp,
     check_limits,
-    check_number,
 )
 from fe.op.op import Op
 
@@ -43,12 +42,6 @@ def _unsigned_max(op: Op, dtype: np.dtype) -> float:
     return float(np.iinfo(dtype).max) if dtype.kind == "u" else 1.0
 
 
-def _check_positive(name: str, value: float) -> float:
-    if check_number(name, value) <= 0:
-        raise ValueError(f"{name} must be above 0, but got {value}.")
-    return float(value)
-
-
 class Minmax(ColumnOp):
     """Map each sample's lowest value to `new_min` and its highest to `new_max`, as float32.
 
@@ -67,7 +60,7 @@ class Minmax(ColumnOp):
         new_max: float = 1.0,
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
-        self._epsilon = _check_positive("epsilon", epsilon)
+        self._epsilon = check_number("epsilon", epsilon, above=0)
         self._new_range = check_limits("(new_min, new_max)", (new_min, new_max))
 
     def _transform(self, batch: np.ndarray, rng: SampleRandom) -> np.ndarray:
@@ -108,9 +101,9 @@ class Normalize(ColumnOp):
         max_pixel_value: float = 255.0,
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
-        scale = _check_positive("max_pixel_value", max_pixel_value)
+        scale = check_number("max_pixel_value", max_pixel_value, above=0)
         means = [check_number("mean", value) * scale for value in np.ravel(mean)]
-        gains = [1 / (_check_positive("std", value) * scale) for value in np.ravel(std)]
+        gains = [1 / (check_number("std", value, above=0) * scale) for value in np.ravel(std)]
         if len(means) != len(gains) and 1 not in (len(means), len(gains)):
             raise ValueError(f"mean has {len(means)} values and std has {len(gains)}. Give both one for each channel.")
         self._terms = np.array(np.broadcast_arrays(means, gains))
@@ -147,7 +140,7 @@ class ToFloat(ColumnOp):
         self, inputs: Keys, outputs: Keys, mode: Keys = None, ds_id: Keys = None, max_value: float | None = None
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
-        self._max_value = None if max_value is None else _check_positive("max_value", max_value)
+        self._max_value = None if max_value is None else check_number("max_value", max_value, above=0)
 
     def _transform(self, batch: np.ndarray, rng: SampleRandom) -> np.ndarray:
         scaled = _rows(self, batch).astype(np.float32)
@@ -174,7 +167,7 @@ class FromFloat(ColumnOp):
         super().__init__(inputs, outputs, mode, ds_id)
         self._dtype: np.dtype = np.dtype(dtype)
         self._max_value = (
-            _unsigned_max(self, self._dtype) if max_value is None else _check_positive("max_value", max_value)
+            _unsigned_max(self, self._dtype) if max_value is None else check_number("max_value", max_value, above=0)
         )
 
     def _transform(self, batch: np.ndarray, rng: SampleRandom) -> np.ndarray:

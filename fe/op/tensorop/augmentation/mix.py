@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fe._core.errors import check_number
 from fe._core.keys import Keys
 from fe.backend._align import along, fits, without
-from fe.backend._arguments import check_number
 from fe.backend._dispatch import to_number
 from fe.backend._math import FLOATS, Math, Tensor, math_of
 from fe.backend._random import Stream

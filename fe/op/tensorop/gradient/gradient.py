@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fe._core.errors import GraphError
+from fe._core.errors import GraphError, check_number
 from fe._core.keys import Keys, parse_keys
-from fe.backend._arguments import check_number
 from fe.backend._dispatch import handle_of
 from fe.backend._math import FLOATS, Tensor, math_of
 from fe.backend.elementwise import clip_by_value

@@ -1,10 +1,9 @@
 """Losses for predicting numbers."""
 
-from fe._core.errors import check_choice
+from fe._core.errors import check_choice, check_number
 from fe._core.keys import Keys
 from fe.backend import _losses
 from fe.backend._align import sample_axes
-from fe.backend._arguments import check_number
 from fe.backend._math import Math, Tensor
 from fe.op.tensorop.loss.loss import PairLoss, PlainLoss
 

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from fe._core.errors import check_choice
+from fe._core.errors import check_choice, check_number
 from fe._core.keys import Keys, parse_keys
 from fe._core.modes import MODES
-from fe.backend._arguments import check_number
 from fe.backend._dispatch import framework_name, get_framework, handle_of, to_number
 from fe.backend._math import Math, Tensor, math_of
 from fe.backend.elementwise import lambertw

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 
+from fe._core.errors import check_number
 from fe._core.keys import Keys
 from fe.backend import _losses
 from fe.backend._align import pair, same_but_for_ones, weigh
-from fe.backend._arguments import check_number, parse_weights
+from fe.backend._arguments import parse_weights
 from fe.backend._math import Math, Tensor
 from fe.op.tensorop.loss.loss import PairLoss
 

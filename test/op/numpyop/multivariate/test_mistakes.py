@@ -28,7 +28,7 @@ IMAGE = np.zeros((60, 80, 3), np.uint8)
         ("Rotate", {"limit": (1, 2, 3)}, "a number or a pair"),
         ("Rotate", {"value": "red"}, "value must be a number"),
         ("RandomScale", {"scale_limit": 1}, "must stay above -1"),
-        ("RandomResizedCrop", {"scale": (0.5, 2)}, "scale must be from 0 to 1"),
+        ("RandomResizedCrop", {"scale": (0.5, 2)}, "scale must be finite and at least 0 and at most 1"),
         ("RandomCropFromBorders", {"crop_left": 0.95}, "add up to 1 at most"),
         ("Affine", {"scale": {"z": 2}}, "A key of scale"),
         ("Affine", {"shear": 90}, "between -90 and 90"),
