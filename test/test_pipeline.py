@@ -180,6 +180,13 @@ def test_batch_pads_drops_the_last_and_hands_later_ops_whole_batches():
         fe.Pipeline(data, ops=Batch(6, drop_last=True)).get_results()
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_samples_of_unequal_shape_name_the_key_and_both_shapes(workers):
+    data = {"x": [np.ones((2, 3)), np.ones((2, 3)), np.ones((4, 3))]}
+    with pytest.raises(fe.DataError, match=r"'x' cannot be batched.*\(2, 3\) in sample 0.*\(4, 3\) in sample 2"):
+        fe.Pipeline(data, batch_size=3, num_process=workers).get_results()
+
+
 def test_a_collate_fn_decides_the_keys():
     total = Batch(3, collate_fn=lambda samples: {"total": sum(sample["y"] for sample in samples)})
     pipeline = fe.Pipeline(numbers(6), ops=[total, LambdaOp(lambda total: -total, "total", "y")], shuffle=False)

@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 from loading import Draw, Reads, assert_same, epoch_of, flat_labels, labels, numbers
@@ -106,6 +107,19 @@ def test_skipped_samples_are_listed_once_and_batches_stay_full(folder, workers):
     assert record["file"].endswith("05.png") and pipeline._drain_skipped() == []
     pipeline.load_state_dict(saved)
     assert pipeline._drain_skipped() == [record]
+
+
+def test_a_runs_history_lists_the_skipped_samples():
+    rows = tiny.dataset(tiny.batches(3))
+    rows["id"] = np.arange(12)
+    ops = LambdaOp(lambda number: 1 // int(number != 5), "id", "id")
+    pipeline = fe.Pipeline(rows, batch_size=4, ops=ops, on_error="skip")
+    with pytest.warns(UserWarning, match="Skipping"):
+        history = (
+            fe.Estimator(pipeline, fe.Network(tiny.regression(tiny.mlp("torch"))), epochs=2).fit(summary="run").history
+        )
+    records = [record for records in history["train"]["skipped_samples"].values() for record in records]
+    assert [(record["epoch"], record["index"]) for record in records] == [(1, 5), (2, 5)]
 
 
 @pytest.mark.filterwarnings("ignore:Skipping")

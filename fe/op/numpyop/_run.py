@@ -161,6 +161,13 @@ def _kind(node: Node) -> Any:
     return _Stacked if runs_on_batches(node.op) and node.op.inputs else _Each
 
 
+def _is_trusted(op: Any) -> bool:
+    """Whether `op` runs only built-in code, which neither writes in place nor draws from the global generators."""
+    if isinstance(op, BatchedOp):
+        return type(op).forward is BatchedOp.forward and type(op).forward_batch is BatchedOp.forward_batch
+    return not getattr(op, "_draws_from_host", True)
+
+
 class _Remove:
     def __init__(self, node: Node, whole: bool) -> None:
         self._keys = node.op._removes()
@@ -175,10 +182,9 @@ class _Each:
     """Consecutive ops that take one sample at a time. Each sample goes through all of them under one seed."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
-        self._nodes = [(node, node.label, type(node.op).forward is BatchedOp.forward) for node in nodes]
+        self._nodes = [(node, node.label, _is_trusted(node.op)) for node in nodes]
         self._reads = set(reads(nodes))
         self._writes = writes(nodes)
-        # A BatchedOp neither writes in place nor draws from the global generators.
         self._trusted = all(trusted for _, _, trusted in self._nodes)
 
     def __call__(self, block: Block, run: Run, passes: Passes) -> Block:
