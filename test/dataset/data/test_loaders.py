@@ -10,6 +10,7 @@ import os
 import pickle
 import socket
 import struct
+import sys
 import tarfile
 import threading
 import zipfile
@@ -417,6 +418,18 @@ class TestCoco:
         assert [sample["image_id"] for sample in train] == [5, 5]
         with pytest.raises(DataError, match="replacement=False"):
             train.split([1])[0]
+
+    def test_masks_name_the_missing_extra(self, monkeypatch):
+        class Absent:
+            def find_spec(self, name, *_):
+                if name == "pycocotools":
+                    raise ModuleNotFoundError(name=name)
+
+        for name in [name for name in sys.modules if name.startswith("pycocotools")]:
+            monkeypatch.delitem(sys.modules, name)
+        monkeypatch.setattr(sys, "meta_path", [Absent(), *sys.meta_path])
+        with pytest.raises(ModuleNotFoundError, match=r"pip install .*\[coco\]"):
+            data.mscoco.load_data(load_masks=True)
 
     def test_masks(self):
         pytest.importorskip("pycocotools")
