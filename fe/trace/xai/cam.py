@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 
 from fe._core.data import Data
-from fe._core.errors import DataError, GraphError, check_count
+from fe._core.errors import DataError, GraphError, check_count, check_number
 from fe._core.keys import Keys, unique
 from fe._core.part import made_at
 from fe._display import BatchDisplay, GridDisplay
 from fe._display._values import read_image
 from fe._display.display import heat_column, samples_of
-from fe.backend._arguments import check_number
 from fe.backend._dispatch import to_number
 from fe.backend._math import math_of
 from fe.op.op import walk
@@ -122,6 +121,8 @@ class GradCAM(_ActivationMaps):
         mode: The modes to run in.
         ds_id: The data sets to run on.
         activations: The key of the layer's output. By default the input of the GradientOp that writes `grads`.
+        elementwise: Weigh each position by its own gradient, as HiResCAM does (Draelos and Carin, 2020). That suits a
+            model whose head flattens the layer, where the mean of a channel's gradient can light up the background.
     """
 
     def __init__(
@@ -138,10 +139,12 @@ class GradCAM(_ActivationMaps):
         ds_id: Keys = None,
         *,
         activations: str | None = None,
+        elementwise: bool = False,
     ) -> None:
         features = [one_key(grads, "grads"), *([] if activations is None else [one_key(activations, "activations")])]
         super().__init__(images, features, n_samples, labels, preds, label_mapping, outputs, mode, ds_id)
         self._components = check_count("n_components", n_components, minimum=0)
+        self._elementwise = elementwise
 
     def _bind(self) -> None:
         if len(self._features) == 2:
@@ -169,12 +172,14 @@ class GradCAM(_ActivationMaps):
                 f"GradCAM needs {self._features[0]!r} to be the gradient for {self._features[1]!r}, but their samples "
                 f"have the shapes {gradient.shape} and {activation.shape}, channels last.\n{made_at(self)}"
             )
-        shares = activation * gradient.mean((0, 1))
+        shares = activation * (gradient if self._elementwise else gradient.mean((0, 1)))
         strongest = np.argsort(-np.maximum(shares, 0).sum((0, 1)), kind="stable")[: self._components]
         return [_heat(shares.sum(-1)), *(_heat(shares[..., channel]) for channel in strongest)]
 
     def _title(self, index: int) -> str:
-        return f"Top channel {index}" if index else "Grad-CAM"
+        if index:
+            return f"Top channel {index}"
+        return "Elementwise" if self._elementwise else "Grad-CAM"
 
 
 class EigenCAM(_ActivationMaps):
