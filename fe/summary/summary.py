@@ -1,11 +1,14 @@
 """The history of a run."""
 
 import functools
+import numbers
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fe._core.keys import to_list
 from fe.backend._dispatch import framework_name, to_number
 
 
@@ -48,6 +51,54 @@ class Summary:
 
     def __repr__(self) -> str:
         return f"Summary({self.name!r}, { ({mode: sorted(keys) for mode, keys in self.history.items()}) })"
+
+
+def average_summaries(name: str, summaries: Iterable[Summary]) -> Summary:
+    """The mean of several runs, at each step over those that logged it.
+
+    Numbers become a ValWithError that spans one sample standard deviation either side of the mean, unless only one
+    run has that step. Arrays of one shape are averaged. The epoch and any other value are kept where the runs agree.
+
+    Args:
+        name: The name of the result.
+        summaries: The runs, which are not changed.
+    """
+    gathered: dict[tuple[str, str, int], list[Any]] = defaultdict(list)
+    for summary in check_summaries(summaries, "summaries"):
+        for mode, keys in summary.history.items():
+            for key, steps in keys.items():
+                for step, value in steps.items():
+                    gathered[mode, key, step].append(plain(value))
+    average = Summary(name)
+    for (mode, key, step), values in sorted(gathered.items(), key=lambda item: item[0][2]):
+        centres = [value.y if isinstance(value, ValWithError) else value for value in values]
+        if len(values) > 1 and key != "epoch" and all(isinstance(value, numbers.Real) for value in centres):
+            with np.errstate(invalid="ignore"):
+                mean, spread = float(np.mean(centres, dtype=float)), float(np.std(centres, ddof=1, dtype=float))
+            average.history[mode][key][step] = ValWithError(mean - spread, mean, mean + spread)
+        elif all(_is_array(value) and value.shape == values[0].shape for value in values):
+            average.history[mode][key][step] = np.mean(values, axis=0)
+        elif len(set(map(repr, values))) == 1:
+            average.history[mode][key][step] = values[0]
+    return average
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+
+
+def check_summaries(summaries: Summary | Iterable[Summary], argument: str) -> list[Summary]:
+    """The Summaries given for `argument`, as a list of at least one."""
+    listed = to_list(summaries)
+    if not listed:
+        raise ValueError(f"{argument} is empty. Pass at least one Summary, such as the one that `fit` returns.")
+    for item in listed:
+        if not isinstance(item, Summary):
+            raise TypeError(
+                f"{argument} takes Summaries, as `fit` returns them, but got a {type(item).__name__}. "
+                "`fe.summary.logs.parse_log_file` makes one from a log file."
+            )
+    return listed
 
 
 def plain(value: Any) -> Any:
