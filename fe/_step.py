@@ -161,7 +161,7 @@ class Step:
         compiled.phase = self._phase
         outputs = compiled.program(self._feed(batch))
         if compiled.guards:
-            wait = number is not None and self._framework.num_gpus > 0
+            wait = number is not None and self._framework.asynchronous
             self._faults.add(self._phase, number, compiled.guards, outputs.pop(_FAULTS), wait)
         return outputs
 

@@ -4,6 +4,7 @@ import os
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("MPLBACKEND", "agg")
+os.environ["FE_HISTORY"] = "0"
 os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
 
 import ipaddress

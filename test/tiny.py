@@ -1,5 +1,7 @@
 """Small models with known weights, on either framework, and plain loops to compare fe with."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -19,7 +21,7 @@ LR = 0.1
 def native_mlp(framework, sizes=(3, 4, 3), seed=0, norm=False, dropout=0.0):
     """Dense layers with tanh between them. Equal seeds give equal weights on both frameworks."""
     rng = np.random.default_rng(seed)
-    shapes = list(zip(sizes, sizes[1:], strict=False))
+    shapes = list(itertools.pairwise(sizes))
     values = [(rng.normal(0, 0.5, shape).astype("f4"), rng.normal(0, 0.1, shape[1]).astype("f4")) for shape in shapes]
     layers = []
     if framework == "torch":

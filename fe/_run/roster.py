@@ -75,7 +75,7 @@ class Roster:
         return epoch_traces([*self._own, *self.scheduled(epoch)], mode, ds_ids)
 
     def distinct_phases(self, epochs: Iterable[int]) -> dict[Phase, list[int]]:
-        """The first phase with each combination of data, ops, optimizers and traces, and all the epochs that have it."""
+        """The first phase with each combination of data, ops, optimizers and traces, and the epochs that have it."""
         pipeline, network = self._system.pipeline, self._system.network
         optimizers = [getattr(model, "optimizer", None) for model in network._models()]
         found: dict[Any, tuple[Phase, list[int]]] = {}

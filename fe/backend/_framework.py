@@ -53,6 +53,8 @@ class Framework(ABC):
     device: Any
     """Where tensors and models go: the first GPU if there is one."""
     num_gpus: int
+    asynchronous = False
+    """Whether reading a tensor waits for a device that would otherwise run ahead."""
 
     _seeded_with: int | None = None
 

@@ -40,6 +40,7 @@ class TensorFlow(Framework):
                 "Set KERAS_BACKEND=tensorflow before Keras is imported."
             )
         self.num_gpus = len(tf.config.get_visible_devices("GPU"))
+        self.asynchronous = self.num_gpus > 0
         self.device = "/GPU:0" if self.num_gpus else "/CPU:0"
 
     def _seed(self, seed: int) -> None:

@@ -32,6 +32,7 @@ class Torch(Framework):
 
     def __init__(self) -> None:
         self.num_gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        self.asynchronous = self.num_gpus > 0
         self.device = torch.device("cuda", 0) if self.num_gpus else torch.device("cpu")
 
     def _seed(self, seed: int) -> None:
@@ -129,7 +130,7 @@ class Torch(Framework):
     def all_finite(self, tensors: Sequence[Tensor]) -> Any:
         values = [_elements(tensor) for tensor in tensors]
         with torch.no_grad():
-            if self.num_gpus:
+            if self.asynchronous:
                 return torch.stack(torch._foreach_norm(values, math.inf)).isfinite().all()
             # The norm is the quickest pass over the data. Only when it overflows are the elements looked at.
             if math.isfinite(torch.stack(torch._foreach_norm(values)).sum().item()):

@@ -58,7 +58,7 @@ class Monitor(Trace):
         if not (key is None or (isinstance(key, str) and key)):
             raise TypeError(f"{arguments[0]} takes one key, such as 'accuracy', but got {key!r}.")
         super().__init__(inputs=key, mode=mode)
-        self._asked, self._arguments, self._owner, self._baseline = key, arguments, model, baseline
+        self._asked, self._argument_names, self._owner, self._baseline = key, arguments, model, baseline
         self._direction = check_choice(arguments[1], direction, ("min", "max", None))
         self._guessed = False
         self._face(direction or "min")
@@ -96,7 +96,7 @@ class Monitor(Trace):
             found = f"there are several: {', '.join(losses)}" if losses else "there is none"
             raise GraphError(
                 f"{type(self).__name__} follows the loss unless told otherwise, but {found}. "
-                f"Name a key with {self._arguments[0]}=...\n{made_at(self)}"
+                f"Name a key with {self._argument_names[0]}=...\n{made_at(self)}"
             )
         return losses[0] + (asked or "").removeprefix("loss")
 
@@ -108,7 +108,7 @@ class Monitor(Trace):
             self._guessed = True
             warn(
                 f"{type(self).__name__} cannot tell which way {key!r} improves, and takes lower as better. "
-                f"Pass {self._arguments[1]}='min' or 'max'."
+                f"Pass {self._argument_names[1]}='min' or 'max'."
             )
         return "max" if higher else "min"
 
