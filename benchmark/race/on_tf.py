@@ -1,0 +1,85 @@
+"""The Keras models, Keras `fit`, and a hand-written TensorFlow loop."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from fe.architecture.tensorflow import LeNet
+from race.session import Session
+from race.workloads import Workload
+
+
+def make_model(workload: Workload) -> keras.Model:
+    keras.utils.set_random_seed(0)
+    if workload.name == "lenet":
+        return LeNet()
+    dense = keras.layers.Dense
+    return keras.Sequential([keras.Input((30,)), dense(64, "relu"), dense(64, "relu"), dense(10)])
+
+
+def predict(model: keras.Model, x: np.ndarray) -> np.ndarray:
+    return model(x, training=False).numpy()
+
+
+class Turns(keras.callbacks.Callback):
+    async_safe = True  # So that Keras dispatches batch hooks as it would without this callback.
+
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self._session = session
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._session.step_ended()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._session.epoch_ended()
+
+
+def fit(session: Session, steps_per_execution: int = 1) -> int:
+    model, workload, arrays = session.make_model(), session.workload, session.arrays
+    model.compile(keras.optimizers.Adam(), _loss(workload), steps_per_execution=steps_per_execution)
+    if workload.images:
+        data = {"x": _batches(session), "shuffle": False}
+    else:
+        data = {"x": arrays.x, "y": arrays.y, "batch_size": workload.batch_size}
+    model.fit(**data, epochs=session.epochs, verbose=0, callbacks=[Turns(session)])
+    return int(model.optimizer.iterations)
+
+
+def tape(session: Session) -> int:
+    """The loop of TensorFlow's guides: a `tf.function` for the step, over a `tf.data.Dataset`."""
+    model, batches = session.make_model(), _batches(session)
+    optimizer, loss_fn = keras.optimizers.Adam(), _loss(session.workload)
+    optimizer.build(model.trainable_weights)
+
+    @tf.function
+    def step(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+        with tf.GradientTape() as recording:
+            loss = loss_fn(y, model(x, training=True))
+        optimizer.apply(recording.gradient(loss, model.trainable_weights), model.trainable_weights)
+        return loss
+
+    for _ in range(session.epochs):
+        for x, y in batches:
+            step(x, y)
+            session.step_ended()
+        session.epoch_ended()
+    return int(optimizer.iterations)
+
+
+def _loss(workload: Workload) -> keras.losses.Loss:
+    return keras.losses.SparseCategoricalCrossentropy(from_logits=not workload.images)
+
+
+def _batches(session: Session) -> tf.data.Dataset:
+    x, y = session.arrays.x, session.arrays.y
+    data = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(len(y)).batch(session.workload.batch_size)
+    return (data.map(_minmax) if session.workload.images else data).prefetch(tf.data.AUTOTUNE)
+
+
+def _minmax(images: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    images = tf.cast(images, tf.float32)
+    images -= tf.reduce_min(images, (1, 2, 3), keepdims=True)
+    return images / tf.maximum(tf.reduce_max(images, (1, 2, 3), keepdims=True), 1e-7), labels

@@ -1,0 +1,118 @@
+"""Turn runs into figures, and print them."""
+
+import os
+import platform
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from importlib import metadata
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from fe._core.cores import cpu_count
+from race.runners import PLAIN, RUNNERS, TARGETS
+from race.turns import Run
+from race.workloads import Workload
+
+Runs = Mapping[str, Sequence[Run]]
+
+_LIBRARIES = ("torch", "lightning", "pytorch-ignite", "tensorflow", "keras")
+
+
+def machine() -> dict[str, Any]:
+    """What the figures depend on. A load above 0 before the start means that something else was running."""
+    models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    found = {name: package.version for name in _LIBRARIES for package in metadata.distributions(name=name)}
+    return {
+        "processor": models[0] if models else platform.machine(),
+        "cores": cpu_count(),
+        "load": round(os.getloadavg()[0], 2),
+        "python": platform.python_version(),
+        **found,
+    }
+
+
+def errors(runs: Runs) -> dict[str, str]:
+    return {name: run.error for name, group in runs.items() for run in group if run.error}
+
+
+def summarize(workload: Workload, runs: Runs) -> dict[str, Any]:
+    """The figures of the runners that came through. A ratio is taken within each round, and then summarized."""
+    failed = errors(runs)
+    runs = {name: group for name, group in runs.items() if name not in failed}
+    samples = workload.steps * workload.batch_size
+    values = {
+        "speed": {name: [samples / time for run in group for time in run.seconds[1:]] for name, group in runs.items()},
+        "memory": {name: [run.peak_mib for run in group] for name, group in runs.items()},
+    }
+
+    def ratio(measure: str, name: str, peer: str) -> dict[str, Any]:
+        return _spread(ours / theirs for ours, theirs in zip(values[measure][name], values[measure][peer], strict=True))
+
+    runners = {}
+    for name, group in runs.items():
+        plain = PLAIN[RUNNERS[name].framework]
+        runners[name] = {
+            "samples_per_second": _spread(values["speed"][name]),
+            "to_plain_loop": ratio("speed", name, plain) if plain in runs else None,
+            **{
+                key: _spread(getattr(run, key) for run in group)
+                for key in ("accuracy", "peak_mib", "first_step_seconds")
+            },
+        }
+    targets = []
+    for target in TARGETS:
+        if target.workload == workload.name and {target.runner, target.peer} <= runs.keys():
+            found = ratio(target.measure, target.runner, target.peer)
+            met = found["median"] >= target.bound if target.measure == "speed" else found["median"] <= target.bound
+            targets.append({**target._asdict(), "ratio": found, "met": met})
+    sizes = {"batch_size": workload.batch_size, "steps": workload.steps}
+    return {**sizes, "runners": runners, "targets": targets, "errors": failed}
+
+
+def print_machine(facts: Mapping[str, Any]) -> None:
+    print(", ".join(f"{key} {value}" for key, value in facts.items()), flush=True)
+
+
+def print_errors(failed: Mapping[str, str]) -> None:
+    for name, error in failed.items():
+        print(f"\n{name} FAILED. {error}", flush=True)
+
+
+def print_runners(name: str, summary: Mapping[str, Any]) -> None:
+    print(f"\n{name}: batch {summary['batch_size']}, slices of {summary['steps']} steps")
+    line = "{:<10}{:>11}{:>20}{:>10}{:>10}{:>10}{:>14}".format
+    print(line("runner", "samples/s", "min to max", "to plain", "accuracy", "peak MiB", "first step, s"))
+    for runner, row in summary["runners"].items():
+        speed, to_plain = row["samples_per_second"], row["to_plain_loop"]
+        cells = (
+            f"{speed['median']:,.0f}",
+            f"{speed['min']:,.0f} to {speed['max']:,.0f}",
+            f"{to_plain['median']:.2f}" if to_plain else "",
+            f"{row['accuracy']['median']:.3f}",
+            f"{row['peak_mib']['median']:.0f}",
+            f"{row['first_step_seconds']['median']:.1f}",
+        )
+        print(line(runner, *cells), flush=True)
+    print_errors(summary["errors"])
+
+
+def print_targets(targets: Sequence[Mapping[str, Any]]) -> None:
+    line = "{:<10}{:<8}{:<21}{:>7}{:>15}{:>10}  {}".format
+    if targets:
+        print("\n" + line("workload", "measure", "ratio of", "median", "min to max", "target", "result"))
+    for row in sorted(targets, key=lambda row: row["measure"] == "memory"):
+        ratio = row["ratio"]
+        cells = (
+            f"{row['runner']} / {row['peer']}",
+            f"{ratio['median']:.3f}",
+            f"{ratio['min']:.2f} to {ratio['max']:.2f}",
+            f"{'>=' if row['measure'] == 'speed' else '<='} {row['bound']:.2f}",
+            "met" if row["met"] else "MISSED",
+        )
+        print(line(row["workload"], row["measure"], *cells))
+
+
+def _spread(values: Iterable[float]) -> dict[str, Any]:
+    values = list(values)
+    return {"median": median(values), "min": min(values), "max": max(values), "values": values}
