@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from tiny import Hook
+from tiny import Hook, batches, dataset, estimator, mlp, regression, weights
 
 import fe
 from fe.dataset import NumpyDataset
@@ -61,3 +61,19 @@ def test_an_estimator_averages_the_loss_and_hands_traces_whole_values(framework)
     np.testing.assert_array_equal(seen["x"], x)
     np.testing.assert_allclose(seen["y_pred"], whole, atol=1e-6)
     assert history["test"]["mse"][0] == pytest.approx(((whole - y) ** 2).mean(), rel=1e-5)
+
+
+def test_in_training_each_piece_is_its_own_update(framework):
+    rows, sliced, plain = batches(4), mlp(framework), mlp(framework)
+    slicers = [SlidingSlicer((4, -1), slice=["x", "y"], unslice=None), MeanUnslicer("mse")]
+    pipeline = fe.Pipeline(dataset(rows), batch_size=8, shuffle=False)
+    fe.Estimator(pipeline, fe.Network(regression(sliced), slicers=slicers), 1).fit(verbose=0)
+    estimator(regression(plain), rows).fit(verbose=0)
+    np.testing.assert_allclose(weights(sliced), weights(plain), atol=1e-6)
+
+
+def test_a_key_that_a_trace_reads_and_no_slicer_joins_is_refused():
+    network = fe.Network(regression(mlp("torch")), slicers=SlidingSlicer((4, -1), slice=["x", "y"]))
+    pipeline = fe.Pipeline(dataset(batches(4)), batch_size=8)
+    with pytest.raises(fe.GraphError, match="'y_pred' is needed.*no slicer joins"):
+        fe.Estimator(pipeline, network, 1, traces=Hook("y_pred")).fit(verbose=0)
