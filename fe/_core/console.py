@@ -5,7 +5,7 @@ import sys
 import tempfile
 import time
 from contextlib import ContextDecorator, ExitStack, redirect_stderr, redirect_stdout
-from typing import IO, Self
+from typing import IO, Any, Self
 
 
 class Timer(ContextDecorator):
@@ -47,17 +47,15 @@ class Suppressor:
 
     def __enter__(self) -> Self:
         _flush_streams()
-        shown = sys.stdout
+        shown: Any = sys.stdout
         sink = tempfile.TemporaryFile(buffering=0) if self._show_if_exception else open(os.devnull, "r+b", 0)
         with ExitStack() as stack:
             for descriptor in (1, 2):
                 saved = os.dup(descriptor)
                 stack.callback(os.close, saved)
                 stack.callback(os.dup2, saved, descriptor)
-                if descriptor == 1 and self._allow_pyprint and shown is sys.__stdout__:
-                    shown = stack.enter_context(
-                        open(saved, "w", 1, shown.encoding, shown.errors, closefd=False)  # type: ignore[assignment]
-                    )
+                if descriptor == 1 and self._allow_pyprint and sys.stdout is sys.__stdout__:
+                    shown = stack.enter_context(open(saved, "w", 1, shown.encoding, shown.errors, closefd=False))
                 os.dup2(sink.fileno(), descriptor)
             stack.callback(_flush_streams)
             # Left open, since a logging handler made in the block keeps writing to it: to the real stream, afterwards.

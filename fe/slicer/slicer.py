@@ -99,7 +99,7 @@ class AxisSlicer(Slicer):
         super().__init__(slice, unslice, mode, ds_id)
         if isinstance(axis, bool) or not isinstance(axis, numbers.Integral):
             raise TypeError(f"axis must be a whole number, but got {axis!r}.")
-        self.axis = int(axis)
+        self.axis: int = int(axis)
 
     def _slice_batch(self, batch: Tensor) -> list[Tensor]:
         batch = as_array(batch)

@@ -109,7 +109,7 @@ class BatchDisplay(_BatchPictures):
 
     def _picture(self, data: Data, limit: int | None) -> _display.BatchDisplay:
         limit = min(filter(None, (limit, self._limit)), default=None)
-        parts = {part: samples_of(data[key], repr(key), limit) for part, key in self._parts.items()}
+        parts: dict[str, Any] = {part: samples_of(data[key], repr(key), limit) for part, key in self._parts.items()}
         return _display.BatchDisplay(**parts, **self._style)
 
 

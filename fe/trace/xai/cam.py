@@ -63,7 +63,7 @@ class _ActivationMaps(Trace):
         images = samples_of(data[self._images], repr(self._images), room)
         features = [self._feature_maps(data, key, room) for key in self._features]
         classes = {title: classes_of(data[key], key)[:room] for title, key in self._classes.items()}
-        if any(len(values) != len(images) for values in (*features, *classes.values())):
+        if {*map(len, features), *map(len, classes.values())} != {len(images)}:
             raise DataError(f"{self.inputs} must have the same number of samples, but do not.\n{made_at(self)}")
         for index, image in enumerate(images):
             self._rows.append(
