@@ -22,7 +22,7 @@ _COMMANDS = {
     "run": "call a script's fastestimator_run, or else train",
     "check": "look for mistakes and print the graph with shapes, without training",
     "predict": "run an exported bundle on a folder, a table or arrays",
-    "plot": "draw the curves of runs",
+    "plot": "draw the results of a search",
     "verify": "find out whether a run can be repeated",
     "diff": "show how two runs differ",
     "history": "list past runs",
