@@ -9,6 +9,7 @@ import itertools
 import linecache
 import os
 import re
+import sys
 from collections.abc import Mapping, Set
 from types import CodeType, FunctionType
 from typing import Any
@@ -16,8 +17,8 @@ from typing import Any
 import numpy as np
 
 from fe._core.part import Described
-from fe._report.redaction import MASK, clean_source, is_secret
 from fe.backend._dispatch import framework_name, get_framework, handle_of, to_number
+from fe.summary._secrets import MASK, is_secret, mask_source, mask_text
 
 _ITEMS, _LETTERS, _DEPTH = 100, 2000, 6
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
@@ -26,7 +27,7 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 def describe(value: Any, listed: Set[int] = frozenset(), depth: int = 0) -> str:
     """`value` much as one would type it. It never raises. Ops whose ids are `listed` elsewhere are only named."""
     try:
-        text = clean_source(_describe(value, listed, depth))
+        text = mask_source(_describe(value, listed, depth))
     except Exception as error:
         return f"<{type(value).__name__} that cannot be described: {type(error).__name__}>"
     return text if len(text) <= _LETTERS else f"{text[:_LETTERS]}… {_digest(text.encode(errors='replace'))}"
@@ -61,7 +62,7 @@ def describe_error(error: BaseException) -> str:
         message = "\n".join([str(error), *getattr(error, "__notes__", ())]).strip()
     except Exception:
         message = ""
-    return clean_source(type(error).__name__ + (f": {message}" if message else ""))
+    return mask_text(type(error).__name__ + (f": {message}" if message else ""), list(map(str, sys.argv[1:])))
 
 
 def _entry(name: Any, value: Any, listed: Set[int], depth: int) -> str:
@@ -78,7 +79,7 @@ def _describe(value: Any, listed: Set[int], depth: int) -> str:
         return repr(os.fspath(value))
     if isinstance(value, type) or inspect.isroutine(value):
         return _callable(value)
-    if owner := framework_name(value):
+    if not isinstance(value, list | tuple | dict) and (owner := framework_name(value)):
         if get_framework(owner).is_model(value):
             return f"<model {handle_of(value).name!r}>"
         if get_framework(owner).is_tensor(value):

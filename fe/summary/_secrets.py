@@ -1,4 +1,4 @@
-"""Hide passwords and tokens in a command line, or in a message, before it is stored."""
+"""Hide passwords and tokens in a command line, a message or source code, before it is stored."""
 
 import re
 from collections.abc import Sequence
@@ -17,6 +17,17 @@ _KNOWN_FORMS = re.compile(
     r"\b(?:(?:hf_|gh[opsur]_)[A-Za-z0-9]{20,}|(?:github_pat_|glpat-|sk-|xox[abprs]-)[\w-]{20,}"
     r"|A[KS]IA[A-Z0-9]{16}\b|eyJ[\w-]{8,}\.[\w-]+\.[\w-]+)"
 )
+_USUAL_IN_CODE = re.compile(
+    r"key(_.*)?|(.*_)?(pass|(pad|bos|eos|unk|oov|sep|cls|mask|start|end)_token|token_(key|ids?|type.*))", re.IGNORECASE
+)
+_LITERAL = re.compile(
+    r"""(?<![\w.-])(?P<name>[\w.-]+)["']?\]?(?:: ?str)? *[:=] *[rbf]?(["'])(?P<value>(?:(?!\2).)+)\2"""
+)
+_SETTING = re.compile(  # A line of a shell script or a YAML file, or of a diff of one.
+    r"""^[-+ \t]*(?:export )?(?P<name>\w[\w.-]*)(?:=|: +)(?P<value>(?!str\b|None\b)[^\s"'(),]+)[ \t\r]*$""",
+    re.MULTILINE,
+)
+_URL = re.compile(r"""://[^\s"']+""")
 
 
 def _is_secret(name: str) -> bool:
@@ -68,3 +79,22 @@ def mask_text(text: str, arguments: Sequence[str] = ()) -> str:
         if len(secret) > 3:  # A shorter one would blot out ordinary words and numbers.
             text = text.replace(secret, MASK)
     return _mask_text(text, [])
+
+
+def is_secret(name: object) -> bool:
+    """Whether a variable or an argument of this name holds a credential. In code, `key` and `pad_token` do not."""
+    return isinstance(name, str) and _is_secret(name) and not _USUAL_IN_CODE.fullmatch(name.rpartition(".")[2])
+
+
+def mask_source(text: str) -> str:
+    """Code without the credentials in its URLs, tokens of a known form, or the literals given to names of secrets."""
+
+    def hide(match: re.Match[str]) -> str:
+        if not is_secret(match["name"]):
+            return match[0]
+        return text[match.start() : match.start("value")] + MASK + text[match.end("value") : match.end()]
+
+    text = _KNOWN_FORMS.sub(MASK, _URL.sub(lambda url: _mask_text(url[0], []), text))
+    for pattern in (_LITERAL, _SETTING):
+        text = pattern.sub(hide, text)
+    return text
