@@ -4,6 +4,8 @@ from fe.trace.io.csv_logger import CSVLogger
 from fe.trace.io.display import BatchDisplay, GridDisplay, ImageSaver, ImageViewer
 from fe.trace.io.savers import BestModelSaver, ModelSaver
 from fe.trace.io.tensorboard import TensorBoard
+from fe.trace.io.test_report import TestCase, TestReport
+from fe.trace.io.traceability import ModelCard, Traceability
 
 __all__ = [
     "BatchDisplay",
@@ -12,6 +14,10 @@ __all__ = [
     "GridDisplay",
     "ImageSaver",
     "ImageViewer",
+    "ModelCard",
     "ModelSaver",
     "TensorBoard",
+    "TestCase",
+    "TestReport",
+    "Traceability",
 ]

@@ -1,0 +1,333 @@
+"""Read every data set once, for its size, class balance and fingerprint, and for what the leakage check compares."""
+
+import hashlib
+import json
+import os
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fe._loader.source import Source, named_sources
+from fe._report.describe import describe, describe_error
+from fe._report.record import hash_file
+from fe.backend._dispatch import loaded_frameworks
+from fe.dataset._columns import to_column
+from fe.dataset._samples import to_sample
+from fe.dataset._summary import _describe_split, summarize
+from fe.dataset.composed import ExtendDataset, Grouped
+from fe.dataset.dataset import FEDataset
+from fe.op.numpyop._draws import seeding
+from fe.op.op import walk
+from fe.op.tensorop.model import ModelOp
+from fe.summary._secrets import mask_source
+
+_BYTES_AT_ONCE = 2**24
+_NOTHING = bytes(32)
+
+
+@dataclass
+class Scan:
+    """One data set, read.
+
+    Attributes:
+        entry: What the record says of it.
+        rows: The index of each sample that could be read.
+        identities: For each of those, a hash of what the models get from it.
+        singles: For each key that holds single numbers or short texts, its value in each of those.
+    """
+
+    entry: dict[str, Any]
+    dataset: Any = None
+    rows: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    identities: np.ndarray = field(default_factory=lambda: np.zeros(0, "S16"))
+    singles: dict[str, list[Any]] = field(default_factory=dict)
+
+
+class FileHashes:
+    """Hashes files several at a time, and each only once unless it has changed."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[Any, ...], str | None] = {}
+
+    def of(self, paths: Iterable[str]) -> dict[str, str | None]:
+        """The hash of each file, or None for one that cannot be read."""
+        distinct = list(dict.fromkeys(paths))
+        with ThreadPoolExecutor(8) as pool:
+            shares = pool.map(lambda start: {path: self._one(path) for path in distinct[start::8]}, range(8))
+            found = {path: digest for share in shares for path, digest in share.items()}
+        return {path: found[path] for path in distinct}
+
+    def _one(self, path: str) -> str | None:
+        try:
+            status = os.stat(path)
+        except (OSError, ValueError):
+            return None
+        stamp = (path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        if stamp not in self._known:
+            self._known[stamp] = hash_file(path)
+        return self._known[stamp]
+
+
+def scan_data(system: Any, groups: Sequence[str], limit: int | None, hashes: FileHashes) -> list[Scan]:
+    """Each data set of the Pipeline. One that is made of others for batching stands for those. It leaves no mark.
+
+    Args:
+        system: The run.
+        groups: Keys such as "patient", besides "group" and those that a split was grouped by.
+        limit: The most samples to read of each data set, evenly spaced.
+        hashes: The files that were hashed so far.
+    """
+    pipeline = system.pipeline
+    found = [
+        (mode, ds_id, source, dataset)
+        for mode, data in pipeline._data.items()
+        for ds_id, source in dict.fromkeys(named_sources(data))
+        for dataset in _leaves(source.dataset)
+    ]
+    grouped_by = {split["group"] for *_, dataset in found for split in _splits_of(dataset)} - {None}
+    reader = _Reader(system, {"group", *groups, *grouped_by}, limit, hashes)
+    scans: list[Scan] = []
+    with ExitStack() as stack:
+        for framework in loaded_frameworks():
+            stack.callback(framework.set_rng_state, framework.rng_state())
+        for mode, ds_id, source, dataset in found:
+            number = sum((scan.entry["mode"], scan.entry["ds_id"]) == (mode, ds_id) for scan in scans) + 1
+            several = sum(other[:2] == (mode, ds_id) for other in found) > 1
+            label = mode + f" {ds_id!r}" * bool(ds_id) + f" #{number}" * several
+            entry = {"label": label, "mode": mode, "ds_id": ds_id, "class": type(dataset).__name__}
+            entry |= {"size": None, "read": 0, "fingerprint": None, "note": None}
+            scans.append(Scan({**entry, "keys": {}, "compared": [], "groups": [], "splits": [], "files": {}}, dataset))
+            try:
+                reader.read(scans[-1], source)
+            except Exception as error:
+                scans[-1].entry["note"] = f"It could not be read: {describe_error(error)}"
+    return scans
+
+
+def _leaves(dataset: Any) -> list[Any]:
+    if not isinstance(dataset, Grouped | ExtendDataset):
+        return [dataset]
+    return list({id(leaf): leaf for inner in dataset.datasets for leaf in _leaves(inner)}.values())
+
+
+def _family(dataset: Any) -> list[FEDataset]:
+    """`dataset` and those that it draws from, as far as they are fe's."""
+    if not isinstance(dataset, FEDataset):
+        return []
+    inner = getattr(dataset, "datasets", None) or getattr(dataset, "_datasets", None)
+    return [*(found for one in (inner if isinstance(inner, list) else ()) for found in _family(one)), dataset]
+
+
+def _splits_of(dataset: Any) -> list[dict[str, Any]]:
+    return [split for member in _family(dataset) for split in member._splits]
+
+
+def _model_inputs(system: Any) -> set[str]:
+    """The keys of a sample from which the inputs of the ModelOps are made."""
+    sources: dict[str, set[str]] = {}
+    found: set[str] = set()
+    for op in walk([*system.pipeline.ops, *system.network.ops]):
+        if op._inner():
+            continue
+        read = {source for key in op.inputs for source in sources.get(key, {key})}
+        found |= read if isinstance(op, ModelOp) else set()
+        if list(op.inputs) != list(op.outputs):  # Otherwise each is taken to come from itself.
+            sources |= {key: read | sources.get(key, {key}) for key in op.outputs}
+    return found
+
+
+class _Reader:
+    def __init__(self, system: Any, groups: set[str], limit: int | None, hashes: FileHashes) -> None:
+        self._groups, self._limit, self._hashes = groups, limit, hashes
+        self._seed, self._inputs = system.pipeline._seed, _model_inputs(system)
+        self._folders: dict[str, list[str]] = defaultdict(list)
+        """For each key that an op opens as a file, the folders that it looks in."""
+        for op in walk(system.pipeline.ops):
+            if isinstance(folder := getattr(op, "parent_path", None), str | os.PathLike):
+                for key in op.inputs:
+                    self._folders[key].append(os.path.expanduser(folder))
+
+    def read(self, scan: Scan, source: Source) -> None:
+        entry, dataset = scan.entry, scan.dataset
+        if source.stream:
+            entry["note"] = "It can only be read in order, so it has no fingerprint and is not checked for leakage."
+            return
+        entry["splits"] = [_describe_split(split) for split in _splits_of(dataset)]
+        rows = source.rows(self._seed)
+        if rows is None:
+            rows = np.arange(len(dataset))
+        else:
+            entry["splits"].append(f"its side of validation_split: {len(rows)} of {len(dataset)}")
+        entry["size"] = len(rows)
+        if self._limit and len(rows) > self._limit:
+            rows = rows[np.linspace(0, len(rows) - 1, self._limit).astype(np.int64)]
+        tables = [path for member in _family(dataset) for path in _table_files(member)]
+        entry["files"] = self._hashes.of(tables)
+        digests: dict[str, Any] = {}
+        folders: dict[str, list[str] | None] = {}
+        forms: dict[str, list[Any]] = defaultdict(list)
+        singles: dict[str, list[Any]] = defaultdict(list)
+        read, identities = [], []
+        for indices, batch in _batches(dataset, rows):
+            hashed = {}
+            for key, values in sorted(batch.items()):
+                if key not in folders:
+                    folders[key], digests[key] = self._folders_of(key, values, dataset), hashlib.sha256()
+                hashed[key] = self._hash(values, folders[key], entry["files"])
+                digests[key].update(b"".join(hashed[key]))
+                forms[key].append(summarize(values[:1] if isinstance(values, np.ndarray) else values))
+                if not folders[key] and (plain := _singles(values)) is not None:
+                    singles[key] += plain
+            entry["compared"] = entry["compared"] or [key for key in hashed if key in self._inputs] or list(hashed)
+            columns = [hashed.get(key, [_NOTHING] * len(indices)) for key in entry["compared"]]
+            identities.append(np.array([_sha(b"".join(row))[:16] for row in zip(*columns, strict=True)], "S16"))
+            read.append(indices)
+        if not read:
+            entry["note"] = "None of its samples could be read."
+            return
+        scan.rows, scan.identities = np.concatenate(read), np.concatenate(identities)
+        scan.singles = {key: values for key, values in singles.items() if len(values) == len(scan.rows)}
+        by_key = {key: digest.hexdigest() for key, digest in sorted(digests.items())}
+        entry["fingerprint"] = hashlib.sha256(json.dumps(by_key).encode()).hexdigest()
+        entry["read"], entry["groups"] = len(scan.rows), sorted(self._groups & scan.singles.keys())
+        names = {repr(label): name for name, label in (getattr(dataset, "_class_labels", None) or {}).items()}
+        for key, digest in by_key.items():
+            classes = None if key in self._groups else _class_counts(scan.singles.get(key), names)
+            entry["keys"][key] = {
+                **_form(forms[key]),
+                "paths": bool(folders[key]),
+                "sha256": digest,
+                "classes": classes,
+            }
+        if entry["read"] < entry["size"]:
+            why = "as max_samples asks" if entry["read"] == len(rows) else "as others raised or were filtered out"
+            entry["note"] = f"Only {entry['read']:,} of {entry['size']:,} samples were read, {why}."
+
+    def _folders_of(self, key: str, values: Any, dataset: Any) -> list[str] | None:
+        """Where the files of a key lie, if its values are paths: an op opens them, or most of the first are files."""
+        names = [name for value in values[:20] for name in _names(value)]
+        folders = [*self._folders.get(key, ()), "", *(getattr(one, "parent_path", "") for one in _family(dataset))]
+        if names and (key in self._folders or 2 * sum(os.path.isfile(_locate(n, folders)) for n in names) > len(names)):
+            return folders
+        return None
+
+    def _hash(self, values: Any, folders: list[str] | None, files: dict[str, str | None]) -> list[bytes]:
+        """A digest for each value. A path counts by its file's content, so a copy under another name is the same."""
+        if not folders:
+            return _digests(values)
+        paths = [[_locate(name, folders) for name in _names(value)] for value in values]
+        found = self._hashes.of(path for some in paths for path in some)
+        files |= {path: digest for path, digest in found.items() if digest}
+        return [
+            _digest([found[path] for path in some] if some and all(found[path] for path in some) else value)
+            for some, value in zip(paths, values, strict=True)
+        ]
+
+
+def _table_files(dataset: FEDataset) -> list[str]:
+    """The files that a table was loaded from."""
+    given = getattr(dataset, "_path", None)
+    paths = [path for path in (given if isinstance(given, list) else [given]) if isinstance(path, str)]
+    inside = [os.path.join(folder, name) for path in paths for folder, _, names in os.walk(path) for name in names]
+    return [os.path.abspath(path) for path in (*paths, *sorted(inside)) if os.path.isfile(path)]
+
+
+def _batches(dataset: Any, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Mapping[str, Any]]]:
+    """The indices and the columns of the samples at `rows`, a few at a time. Those that raise are left out."""
+    start, count = 0, 20
+    while start < len(rows):
+        indices, start = rows[start : start + count], start + count
+        batch = dataset._take(indices) if isinstance(dataset, FEDataset) else None
+        if batch is None:
+            samples = {}
+            with seeding() as reseed:
+                for index in indices.tolist():
+                    reseed(index)
+                    try:
+                        samples[index] = to_sample(dataset[index])
+                    except Exception:  # The loader names such a sample, or skips it.
+                        continue
+            keys = dict.fromkeys(key for sample in samples.values() for key in sample)
+            batch = {str(key): [sample.get(key) for sample in samples.values()] for key in keys}
+            indices = np.array(list(samples), np.int64)
+        if batch:
+            size = sum(getattr(values[0], "nbytes", 0) for values in batch.values())
+            count = min(max(_BYTES_AT_ONCE // (size + 1), 1), 4096)
+            yield indices, batch
+
+
+def _sha(data: Any) -> bytes:
+    return hashlib.sha256(data).digest()
+
+
+def _digests(values: Any) -> list[bytes]:
+    if not isinstance(values, np.ndarray) or values.dtype.kind not in "biufc" or not values.size:
+        return [_digest(value) for value in values]
+    head, data = f"{values.dtype.str}{values.shape[1:]}".encode(), values.tobytes()
+    size = len(data) // len(values)
+    return [_sha(head + data[start : start + size]) for start in range(0, len(data), size)]
+
+
+def _digest(value: Any) -> bytes:
+    if isinstance(value, str | bytes):
+        return _sha(b"text" + value.encode(errors="surrogatepass") if isinstance(value, str) else b"bytes" + value)
+    if isinstance(value, np.ndarray | np.generic | int | float | complex):
+        array = np.asarray(value)
+        if array.dtype.kind in "biufcmMV":
+            return _sha(f"{array.dtype.str}{array.shape}".encode() + array.tobytes())
+        value = array.tolist()
+        if not isinstance(value, int):  # One that is too large for NumPy goes by its digits.
+            return _digest(value)
+    if isinstance(value, Mapping):
+        return _sha(b"dict" + b"".join(sorted(_digest(item) for item in value.items())))
+    if isinstance(value, list | tuple):
+        return _sha(b"list" + b"".join(map(_digest, value)))
+    return _sha(b"other" + describe(value).encode(errors="surrogatepass"))
+
+
+def _names(value: Any) -> list[str]:
+    """The texts in a value that could be a path, or a list of paths."""
+    if isinstance(value, list | tuple):
+        return [name for item in value for name in _names(item)]
+    return [os.fsdecode(value)] if isinstance(value, str | os.PathLike) and value else []
+
+
+def _locate(name: str, folders: Sequence[str]) -> str:
+    """The file that `name` means, in the spellings that ReadImage accepts. Empty if there is none."""
+    tidy = os.path.expanduser(name.strip().replace("\\", os.sep))
+    for form in dict.fromkeys((name, tidy, unicodedata.normalize("NFC", tidy), unicodedata.normalize("NFD", tidy))):
+        for folder in folders:
+            if os.path.isfile(path := os.path.join(folder, form)):
+                return os.path.abspath(path)
+    return ""
+
+
+def _singles(values: Any) -> list[Any] | None:
+    """The values as plain data, if each is one number, a short text or None."""
+    if isinstance(values, np.ndarray):
+        return values.reshape(-1).tolist() if values.size == len(values) else None
+    plain = [one.item() if isinstance(one, np.ndarray | np.generic) and one.size == 1 else one for one in values]
+    short = (len(one) <= 200 if isinstance(one, str | bytes) else isinstance(one, int | float | None) for one in plain)
+    return plain if all(short) else None
+
+
+def _class_counts(values: list[Any] | None, names: Mapping[str, str]) -> dict[str, int] | None:
+    counts = values and summarize(to_column(values).take(np.arange(len(values)))).class_counts
+    if not counts or 2 * len(counts) > max(sum(counts.values()), 20):
+        return None
+    labels = [f"{label} ({names[repr(label)]})" if repr(label) in names else str(label) for label in counts]
+    return dict(zip(map(mask_source, labels), counts.values(), strict=True))
+
+
+def _form(summaries: Sequence[Any]) -> dict[str, Any]:
+    """The shape and dtype that several parts of a column have in common."""
+    shapes, shape = {summary.shape for summary in summaries}, None
+    if None not in shapes and len(set(map(len, shapes))) == 1:
+        shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True)]
+    return {"shape": shape, "dtype": " or ".join(sorted({n for one in summaries for n in one.dtype.split(" or ")}))}

@@ -1,0 +1,112 @@
+"""Train a recorded run again in another process, with its traces writing elsewhere, and compare the weights."""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fe._report.record import FILES, RECORD, Record, hash_file, read_record
+from fe.summary._secrets import MASK
+
+_VARIABLE = "FE_RERUN_FOLDER"
+_OUTPUTS = ("save_dir", "save_path", "log_dir")
+_OWN_OUTPUTS = (*_OUTPUTS, "filename", "directory", "path", "_folder", "_directory")
+
+
+def scratch_folder() -> Path | None:
+    """Where traces are to write, if this process is a rerun."""
+    return Path(folder) if (folder := os.environ.get(_VARIABLE)) else None
+
+
+def redirect(traces: Iterable[Any], scratch: Path) -> None:
+    """Point the files and folders of traces into `scratch`, so that they neither replace the run's nor resume it."""
+    for trace in traces:
+        is_own = any(kind.__module__.startswith("fe.trace.io.") for kind in type(trace).__mro__)
+        helpers = [value for value in vars(trace).values() if type(value).__module__.startswith("fe.") and is_own]
+        for owner in (trace, *helpers):
+            for name, value in list(getattr(owner, "__dict__", {}).items()):
+                if name in (_OWN_OUTPUTS if is_own else _OUTPUTS) and isinstance(value, str | Path):
+                    setattr(owner, name, type(value)(_moved(value, scratch, is_file=name in ("filename", "path"))))
+
+
+def _moved(given: str | Path, scratch: Path, is_file: bool) -> Path:
+    path = Path(given).expanduser().absolute()
+    if not path.is_relative_to(scratch):
+        path = scratch / hashlib.sha256(os.fsencode(path)).hexdigest()[:12] / path.name
+        (path.parent if is_file else path).mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def obstacle(record: Record) -> str | None:
+    """Why this run cannot be repeated, if it cannot."""
+    command = record["code"] and record["code"]["command"]
+    if not record["fit"] or record["fit"]["status"] not in ("completed", "stopped"):
+        return "the report is not of a training that finished"
+    if record["seed"] is None:
+        return "the run had no seed. Call fe.enable_deterministic(seed) first in the script, or pass --seed"
+    if not command:
+        return "the run was not started from a script"
+    if any(MASK in word for word in command):
+        return "its command line held a credential, which was not recorded"
+    if not any(model["final_weights"] for model in record["models"]):
+        return "the report holds no final weights"
+    if not os.path.isdir(record["code"]["directory"]):
+        return f"it was started in {record['code']['directory']}, which is not there"
+    return None
+
+
+def rerun(record: Record, folder: Path) -> list[str]:
+    """Run the recorded command, with its output on standard error. Returns what came out differently."""
+    with tempfile.TemporaryDirectory(prefix="fe-rerun-") as name:
+        scratch = Path(name, "traces")
+        with _restored([*(folder / file for file in FILES), *map(Path, record["saved"])], Path(name)):
+            code = subprocess.run(
+                [sys.executable, *record["code"]["command"]],
+                cwd=record["code"]["directory"],
+                env={**os.environ, _VARIABLE: str(scratch), "FE_HISTORY": "0"},
+                stdin=subprocess.DEVNULL,
+                stdout=2,
+                check=False,
+            ).returncode
+        again = [found for path in sorted(scratch.rglob(RECORD)) if (found := read_record(path))["fit"]]
+    finished = [one for one in again if one["fit"]["status"] in ("completed", "stopped")]
+    if not finished:
+        return [f"the script ended with code {code}, and finished no training with a Traceability trace"]
+    return min((_differences(record, one) for one in finished), key=len)  # A script may train several times.
+
+
+def _differences(record: Record, again: Record) -> list[str]:
+    if again["resumes"]:
+        return ["the script resumed from a checkpoint, so it did not train from the start"]
+    if record["fit"]["step"] != again["fit"]["step"]:
+        return [f"it took {again['fit']['step']} steps, not {record['fit']['step']}"]
+    found = []
+    for part, name, field, what in (
+        ("data", "label", "fingerprint", "the content of the data"),
+        ("models", "name", "initial_weights", "the initial weights of"),
+        ("models", "name", "final_weights", "the final weights of"),
+    ):
+        ours, theirs = ({item[name]: item[field] for item in one[part]} for one in (record, again))
+        found += [f"{what} {key!r} came out differently" for key in ours | theirs if ours.get(key) != theirs.get(key)]
+    ours, theirs = record["packages"], again["packages"]
+    changed = [f"{key} {ours[key]} is now {theirs[key]}" for key in ours if theirs.get(key, ours[key]) != ours[key]]
+    return [*found, f"packages have changed: {', '.join(changed)}"] if found and changed else found
+
+
+@contextmanager
+def _restored(paths: list[Path], store: Path) -> Iterator[None]:
+    """Put back those of the files that the block changes, as a script that clears its output folder would."""
+    copies = {path: shutil.copy2(path, store / str(number)) for number, path in enumerate(paths) if path.is_file()}
+    try:
+        yield
+    finally:
+        for path, copy in copies.items():
+            if hash_file(path) != hash_file(copy):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(copy, path)

@@ -1,0 +1,309 @@
+"""The trace that writes a report which an auditor can verify."""
+
+import dataclasses
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fe._core.data import Data
+from fe._core.errors import check_count, did_you_mean, warn
+from fe._core.files import PathLike
+from fe._core.keys import Keys, parse_keys
+from fe._core.seeds import get_seed
+from fe._report import collect, provenance, rerun
+from fe._report.data import FileHashes, scan_data
+from fe._report.describe import describe, describe_each, describe_error, is_environment
+from fe._report.graph import describe_phases
+from fe._report.leakage import find_leakage, finding_text
+from fe._report.models import describe_model, hash_models, named_models
+from fe._report.pages import write_report
+from fe._report.record import HTML, RECORD, Record, check_files, new_record, now, read_record, set_aside
+from fe.schedule.schedule import all_values
+from fe.summary._secrets import mask_text
+from fe.trace.io.savers import BestModelSaver, ModelSaver
+from fe.trace.trace import Stage, Trace
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelCard:
+    """What only people can say about a model, for its Traceability report. A field left empty is shown as not stated.
+
+    Args:
+        intended_use: What the model is for, on what data, and who uses it.
+        limitations: Where it is known or expected to fail.
+        label_provenance: Who or what made the labels, and how they were checked.
+    """
+
+    intended_use: str = ""
+    limitations: str = ""
+    label_provenance: str = ""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not isinstance(value, str):
+                raise TypeError(f"A ModelCard's {name} is text, but got a {type(value).__name__}.")
+
+
+class Traceability(Trace):
+    """Writes `record.json`, and from it `report.html` and `report.pdf`, however the run ends.
+
+    It reads every data set once before step 1, and warns if train, eval and test data overlap. `test` and `evaluate`
+    add their results to the report in the folder. `fe verify` checks it later, and `fe diff` compares two.
+
+    Args:
+        save_path: The folder, which is made if need be. A new `fit` moves the report in it to `previous/<number>`.
+        extra_objects: Any object, list or dict to describe as well.
+        card: A ModelCard.
+        group: Keys such as "patient", whose values must not be shared between modes. A key called "group", and any
+            that `split` grouped by, are checked anyway.
+        max_samples: Read at most this many samples of each data set, evenly spaced. The report then says so.
+    """
+
+    def __init__(
+        self,
+        save_path: PathLike,
+        extra_objects: Any = None,
+        card: ModelCard | None = None,
+        *,
+        group: Keys = None,
+        max_samples: int | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(save_path, str | os.PathLike):
+            raise TypeError(f"save_path must be the path of a folder, but got {save_path!r}.")
+        if not isinstance(card, ModelCard | None):
+            raise TypeError(f"card takes a ModelCard(intended_use=..., ...), but got a {type(card).__name__}.")
+        self.save_path, self.extra_objects, self.card = Path(save_path).expanduser().absolute(), extra_objects, card
+        self._groups = parse_keys(group, "group")
+        self._limit = None if max_samples is None else check_count("max_samples", max_samples)
+        self._hashes = FileHashes()
+        self._record = self._found = new_record(self.save_path)
+        self._run: dict[str, Any] | None = None
+        """The `fit`, `evaluate` or `test` that is under way."""
+        self._earlier: dict[str, Any] | None = None
+        """After a resume, how the run first started."""
+        self._clock = 0.0
+        self._code = None
+        with self._attempt("the script"):  # Now, since a worker process has another command line.
+            self._code = provenance.describe_code()
+        self._scratch = rerun.scratch_folder()
+
+    def _stage(self) -> Stage:
+        return Stage.REPORT
+
+    def _bind(self) -> None:
+        if self._scratch:
+            rerun.redirect(self.system._traces, self._scratch)
+
+    def on_begin(self, data: Data) -> None:
+        self._begin()
+        entries = [entry for entry in self._found["data"] if entry["keys"]]
+        for key in self._groups if entries else ():
+            if not any(key in entry["groups"] for entry in entries):
+                keys = sorted({name for entry in entries for name in entry["keys"]} - {key})
+                raise ValueError(
+                    f"group={key!r} must be a key with one number or name for each sample, but no data set has such "
+                    f"a key. The others are {keys}.{did_you_mean(key, keys)}"
+                )
+        if findings := (self._found["leakage"] or {}).get("findings"):
+            warn("\n".join(["Data leakage, which makes results look too good.", *map(finding_text, findings)]))
+        with self._attempt("the start of the run"):  # What is left if the process is killed.
+            write_report(self.save_path, self._record, pdf=False)
+
+    def _close(self, error: BaseException | None) -> None:
+        try:
+            if self._run is None:
+                self._begin()
+            self._finish(error)
+            write_report(self.save_path, self._record)
+        except Exception as fault:
+            if error is None:
+                fault.add_note(f"The run itself has finished, but its report could not be written to {self.save_path}.")
+                raise
+            print(f"Traceability could not write its report: {describe_error(fault)}", file=sys.stderr)
+            return
+        finally:
+            self._run = self._earlier = None
+        message = f"Report written to {self.save_path / HTML}"
+        if self.system._verbose == 2:
+            print(f"FastEstimator-{type(self).__name__}: {message}", flush=True)
+        else:
+            self._say(message)
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._earlier or not self._run:
+            return dict(self._earlier or {})
+        return {"started": self._run["started"], **_marks(self._record)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._earlier = dict(state) or None
+
+    def _begin(self) -> None:
+        system, folder = self.system, self.save_path
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            error.add_note(f"save_path must be a folder that can be written to, but {folder} is not.")
+            raise
+        mode, self._clock, self._earlier = system.mode, time.monotonic(), None
+        kept = None if mode == "train" else self._existing()
+        if kept is None:
+            set_aside(folder)
+        run: dict[str, Any] = {"status": "running", "error": None, "started": now(), "ended": None, "seconds": None}
+        self._run, self._record = run, new_record(folder)
+        found = self._found = self._record
+        self._describe(mode)
+        if mode == "train":
+            found["fit"] = run
+            return
+        self._record = record = kept or found
+        with self._attempt("the weights"):
+            run["weights"] = hash_models(system.network)
+        # Data and code are listed again only where they are no longer those of the training.
+        again = {name: found[name] if found[name] != record[name] else None for name in ("data", "leakage")}
+        run |= {"mode": mode, "metrics": {}, "weights": run.get("weights", {}), **again, "code": _marks(found)["code"]}
+        record["evaluations"].append(run)
+        record["phases"] += [phase for phase in found["phases"] if phase["label"] not in _labels(record)]
+        record["problems"] = list(dict.fromkeys([*record["problems"], *found["problems"]]))
+
+    def _existing(self) -> Record | None:
+        """The record in the folder, unless it was changed: writing it again would make that look genuine."""
+        if not (self.save_path / RECORD).exists():
+            return None
+        if faults := check_files(self.save_path):
+            names = ", ".join(faults)
+            warn(
+                f"The report in {self.save_path} was changed ({names}), so it moves to `previous` and a new one starts."
+            )
+            return None
+        return read_record(self.save_path / RECORD)
+
+    def _describe(self, mode: str) -> None:
+        system, record, network = self.system, self._record, self.system.network
+        epochs = None if mode == "train" else [system.epoch_idx or max(system.total_epochs, 1)]
+        name = system.experiment_name
+        record |= {"name": None if name is None else str(name), "seed": get_seed(), "code": self._code}
+        record["card"] = self.card and dataclasses.asdict(self.card)
+        if self._code is None:
+            record["problems"].append("The script could not be read.")
+        script = self._code and self._code["script"]
+        parts: dict[str, Callable[[], Any]] = {
+            "settings": lambda: collect.describe_settings(system),
+            "parts": lambda: collect.describe_parts(system),
+            "phases": lambda: describe_phases(system, epochs),
+            "git": lambda: provenance.describe_git(os.path.dirname(script) if script else os.getcwd()),
+            "packages": provenance.describe_packages,
+            "machine": lambda: provenance.describe_machine(system),
+            "extra_objects": lambda: _described(self.extra_objects),
+        }
+        for part, make in parts.items():
+            with self._attempt(f"the {part}"):
+                record[part] = make()
+        for name, model in named_models(network).items():
+            with self._attempt(f"model {name!r}"):
+                record["models"].append(describe_model(name, model, network))
+        self._read_data()
+
+    def _read_data(self) -> None:
+        with self._attempt("the data"):
+            scans = scan_data(self.system, self._groups, self._limit, self._hashes)
+            self._record["data"] = [scan.entry for scan in scans]
+            self._record["leakage"] = find_leakage(scans)
+
+    def _finish(self, error: BaseException | None) -> None:
+        system, record, run = self.system, self._record, self._run or {}
+        status = _status(error, system.stop_training)
+        run |= {"status": status, "ended": now(), "seconds": round(time.monotonic() - self._clock, 1)}
+        run["error"] = describe_error(error) if error and status in ("failed", "interrupted") else None
+        run |= {"epoch": system.epoch_idx, "step": system.global_step}
+        with self._attempt("the skipped samples"):
+            for sample in system.pipeline._skipped:
+                plain = {key: mask_text(item) if isinstance(item, str) else item for key, item in sample.items()}
+                record["skipped"] += [plain] if record["fit"] is run or plain not in record["skipped"] else []
+        history = {}
+        with self._attempt("the history"):
+            history = collect.describe_history(system.summary)
+            for name, summaries in system.custom_graphs.items():
+                curves = [{"name": str(one.name), "history": collect.describe_history(one)} for one in summaries]
+                record["graphs"][str(name)] = curves
+        if record["fit"] is not run:
+            latest = {key: points[-1] for key, points in history.get(run["mode"], {}).items() if key != "epoch"}
+            if status == "completed":
+                run["metrics"] = {key: value for key, (step, value) in latest.items() if step == system.global_step}
+            return
+        record["history"] = history
+        with self._attempt("the final weights"):
+            hashes = hash_models(system.network)
+            for model in record["models"]:
+                model["final_weights"] = hashes[model["name"]]
+        with self._attempt("the saved weights"):
+            files = [os.path.abspath(path) for trace in all_values(system._roster._items) for path in _saved_by(trace)]
+            record["saved"] = {path: digest for path, digest in self._hashes.of(files).items() if digest}
+        with self._attempt("the resumes"):
+            self._note_resumes()
+
+    def _note_resumes(self) -> None:
+        record, earlier = self._record, self._earlier
+        record["resumes"] = [dict(resume) for resume in getattr(self.system, "_resumes", ())]
+        if not earlier:
+            return
+        self._read_data()  # A split without a seed has got its first rows back.
+        record["fit"]["started"] = earlier["started"]
+        for model in record["models"]:
+            model["initial_weights"] = earlier["initial_weights"].get(model["name"])
+        marks = _marks(record)
+        for part in ("code", "data"):
+            if sorted(marks[part].values(), key=str) != sorted(earlier[part].values(), key=str):
+                record["problems"].append(
+                    f"The {part} changed between the first start of this run and its last resume."
+                )
+
+    @contextmanager
+    def _attempt(self, what: str) -> Iterator[None]:
+        """Note in the record what could not be described, and go on."""
+        try:
+            yield
+        except Exception as error:
+            self._record["problems"].append(f"Could not describe {what}: {describe_error(error)}")
+
+
+def _marks(record: Record) -> dict[str, dict[str, Any]]:
+    """The hashes that tell whether a later process has the same start."""
+    return {
+        "initial_weights": {model["name"]: model["initial_weights"] for model in record["models"]},
+        "code": dict(record["code"]["files"]) if record["code"] else {},
+        "data": {entry["label"]: entry["fingerprint"] for entry in record["data"]},
+    }
+
+
+def _labels(record: Record) -> set[str]:
+    return {phase["label"] for phase in record["phases"]}
+
+
+def _status(error: BaseException | None, stopped: bool) -> str:
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return "stopped" if stopped or error else "completed"
+    ended_by_signal = isinstance(error, SystemExit) and error.code in (130, 143)
+    return "interrupted" if ended_by_signal or isinstance(error, KeyboardInterrupt) else "failed"
+
+
+def _described(objects: Any) -> dict[str, str]:
+    if isinstance(objects, Mapping) and not is_environment(objects):
+        return describe_each(objects)
+    listed = objects if isinstance(objects, list | tuple) else [] if objects is None else [objects]
+    return {f"{number}. {type(item).__name__}": describe(item) for number, item in enumerate(listed, 1)}
+
+
+def _saved_by(trace: Trace) -> list[Path]:
+    """The files that one of the savers has written and kept."""
+    if isinstance(trace, ModelSaver):
+        return [(trace.save_dir / trace._name).with_name(name) for names in trace._saves for name in names]
+    if isinstance(trace, BestModelSaver) and trace.model_path:
+        return [Path(trace.model_path), *[Path(f"{trace._stem}.keras")] * trace.save_architecture]
+    return []
