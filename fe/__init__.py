@@ -5,13 +5,17 @@ from typing import TYPE_CHECKING
 from fe._core.imports import lazy_names
 
 if TYPE_CHECKING:
-    from fe._core.errors import DataError, GraphError, NonFiniteError
+    from fe._core.errors import CheckpointError, CriteriaError, DataError, GraphError, NonFiniteError
+    from fe._inference import load
     from fe.estimator import Estimator, enable_deterministic
     from fe.network import Network, build
     from fe.pipeline import Pipeline
+    from fe.summary._history import record_history
 
 __version__ = "0.1.0"
 __all__ = [
+    "CheckpointError",
+    "CriteriaError",
     "DataError",
     "Estimator",
     "GraphError",
@@ -20,12 +24,16 @@ __all__ = [
     "Pipeline",
     "build",
     "enable_deterministic",
+    "load",
+    "record_history",
 ]
 
 __getattr__ = lazy_names(
     __name__,
     {
-        "_core.errors": ["DataError", "GraphError", "NonFiniteError"],
+        "_core.errors": ["CheckpointError", "CriteriaError", "DataError", "GraphError", "NonFiniteError"],
+        "_inference": ["load"],
+        "summary._history": ["record_history"],
         "estimator": ["Estimator", "enable_deterministic"],
         "network": ["Network", "build"],
         "pipeline": ["Pipeline"],

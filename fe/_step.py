@@ -1,21 +1,23 @@
 """Run a Network's plan on batch after batch."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from fe._collective import ALONE, SAMPLES, Group
 from fe._core.modes import Phase
 from fe._core.nest import get_batch_size, leaves, map_leaves
 from fe._loader import run_on_batch
 from fe._plan.network import NetworkPlan
 from fe.backend._dispatch import framework_name, to_number
-from fe.backend._framework import Framework, Invoke, Values
+from fe.backend._framework import Framework, Invoke, Program, Tuning, Values
+from fe.backend._handle import ModelHandle
 from fe.op._node import Node, reads
 from fe.op.tensorop._scope import Call, Rehearsal, run_scope
 from fe.op.tensorop.model import UpdateOp
 
-_SAMPLES, _FAULTS = "|samples", "|faults"
+_RATE, _FAULTS = "|rate ", "|faults"
 """Keys of fe's own, which travel in and out of a compiled step beside the user's."""
 
 
@@ -68,26 +70,61 @@ class CompiledPlan:
         phase: Phase,
         framework: Framework,
         eager: bool,
+        tuning: Tuning,
+        group: Group = ALONE,
         rehearsal: Rehearsal | None = None,
     ) -> None:
-        self.plan, self.phase, self._framework, self.rehearsal = plan, phase, framework, rehearsal
+        self.plan, self.phase, self.framework, self.rehearsal = plan, phase, framework, rehearsal
+        self.tuning, self._group, self._eager = tuning, group, eager
         self.consulted: set[str] = set()
+        self.watch: Callable[[str], None] | None = None
         updates = [node for node in plan.block.updates if isinstance(node.op, UpdateOp)]
-        self.counts_samples = any(node.op._updater.merges for node in updates)
+        self.counts_samples = group.size > 1 or any(node.op._updater.merges for node in updates)
         self.guards = [] if rehearsal else [node for node in updates if node.op.on_nonfinite == "raise"]
-        self.program = framework.compile(self._run, eager)
+        self._run_ops = group.spread(self._run_replica)
+        self.program = framework.compile(self._run, eager, tuning.compile)
+        self._longer: tuple[Any, Program] | None = None
 
     def serves(self, phase: Phase) -> bool:
         return all(getattr(phase, name) == getattr(self.phase, name) for name in self.consulted)
 
+    def program_with(self, handles: Sequence[ModelHandle], afterwards: Sequence[Callable[[], None]]) -> Program:
+        """A step that first sets the rates of `handles` from its inputs, and ends by calling `afterwards`."""
+        if not (handles or afterwards):
+            return self.program
+
+        def run(inputs: Values, invoke: Invoke) -> Values:
+            inputs = dict(inputs)
+            for number, handle in enumerate(handles):
+                handle.set_lr(inputs.pop(f"{_RATE}{number}"))
+            outputs = self._run(inputs, invoke)
+            for action in afterwards:
+                action()
+            return outputs
+
+        mark = ([id(handle.model) for handle in handles], list(afterwards))
+        if self._longer is None or self._longer[0] != mark:
+            self._longer = mark, self.framework.compile(run, self._eager, self.tuning.compile)
+        return self._longer[1]
+
+    def stateful_draws(self) -> set[str]:
+        """The ops of the step that draw from a generator whose state cannot be read."""
+        return self.program.stateful_draws() | (self._longer[1].stateful_draws() if self._longer else set())
+
     def _run(self, inputs: Values, invoke: Invoke) -> Values:
-        plan, data = self.plan, dict(inputs)
-        samples = data.pop(_SAMPLES, 1.0)
-        warmup = self.rehearsal is not None
-        call = Call(self._framework, self.phase, warmup, plan.records, samples, invoke, self.consulted, self.rehearsal)
-        outputs = run_scope(plan.block, data, call)
+        outputs = self._run_ops(inputs, invoke)
         if self.guards:
             outputs[_FAULTS] = [node.op._updater.faults.get() for node in self.guards]
+        return outputs
+
+    def _run_replica(self, inputs: Values, invoke: Invoke) -> Values:
+        plan, data, rehearsal = self.plan, dict(inputs), self.rehearsal
+        warmup, samples = rehearsal is not None, data.pop(SAMPLES, 1.0)
+        call = Call(self.framework, self.phase, warmup, plan.records, samples, invoke, self.consulted, rehearsal)
+        call.group, call.watch = self._group, self.watch
+        outputs = run_scope(plan.block, data, call)
+        if self.watch:
+            self.watch("")
         return outputs
 
 
@@ -118,11 +155,11 @@ class FaultLog:
 class Step:
     """Takes a batch through the slicers, the TensorOps and the pops of one phase."""
 
-    def __init__(
-        self, compiled: CompiledPlan, phase: Phase, framework: Framework, narrow: bool, faults: FaultLog
-    ) -> None:
-        self._compiled, self._plan, self._phase = compiled, compiled.plan, phase
-        self._framework, self._narrow, self._faults = framework, narrow, faults
+    def __init__(self, compiled: CompiledPlan, phase: Phase, narrow: bool, faults: FaultLog) -> None:
+        self.compiled, self._plan, self._phase = compiled, compiled.plan, phase
+        self._framework, self._narrow, self._faults = compiled.framework, narrow, faults
+        self._overlap = compiled.tuning.overlap
+        self._upload = self._framework.upload if self._overlap else self._framework.to_tensor
         self._pop_keys = {*reads(self._plan.pops)}
         # A batch's value is stale once the Network has written or deleted its key, whether or not that is wanted.
         block = self._plan.block
@@ -136,39 +173,75 @@ class Step:
             outputs = run_sliced(self._plan.slicers, dict(batch), lambda piece: self._run(piece, number))
         else:
             outputs = self._run(batch, number)
-        data = {key: value for key, value in batch.items() if key not in self._stale}
-        data.update(outputs)
-        return self._run_pops(data) if self._plan.pops else data
+        return self._finish(batch, outputs)
+
+    def many(
+        self,
+        batches: Sequence[Mapping[str, Any]],
+        first: int | None,
+        rates: Sequence[tuple[ModelHandle, Sequence[float]]] = (),
+        afterwards: Sequence[Callable[[], None]] = (),
+    ) -> list[Values]:
+        """Take a step for each of `batches`, in one call if the framework can.
+
+        Args:
+            batches: The batches.
+            first: The global step of the first, in training.
+            rates: Models, with their learning rate for each step.
+            afterwards: What to do at the end of each step, inside it.
+        """
+        self.compiled.phase = self._phase
+        program = self.compiled.program_with([handle for handle, _ in rates], afterwards)
+        chosen = [
+            {**self._choose(batch), **{f"{_RATE}{number}": values[at] for number, (_, values) in enumerate(rates)}}
+            for at, batch in enumerate(batches)
+        ]
+        results = []
+        for at, outputs in enumerate(program.many(chosen, self._feed)):
+            self._guard(outputs, first and first + at)
+            results.append(self._finish(batches[at], outputs))
+        return results
 
     def prepare(self, batch: Mapping[str, Any]) -> None:
         """Compile for such a batch, without running."""
         if not self._plan.slicers:
-            self._compiled.program.prepare(self._feed(batch))
+            self.compiled.program.prepare(self._feed(self._choose(batch)))
 
-    def _feed(self, batch: Mapping[str, Any]) -> Values:
-        framework = self._framework
-        inputs = {
-            key: convert(batch[key], framework, framework.to_tensor, self._narrow)
-            for key in self._plan.block.needs
-            if key in batch
-        }
-        if self._compiled.counts_samples:
-            inputs[_SAMPLES] = framework.scalar(float(get_batch_size(batch)))
+    def _choose(self, batch: Mapping[str, Any]) -> Values:
+        inputs = {key: batch[key] for key in self._plan.block.needs if key in batch}
+        if self.compiled.counts_samples:
+            inputs[SAMPLES] = float(batch[SAMPLES] if SAMPLES in batch else get_batch_size(batch))
         return inputs
 
+    def _feed(self, inputs: Values) -> Values:
+        framework, upload, narrow = self._framework, self._upload, self._narrow
+        return {
+            key: framework.scalar(value) if key[0] == "|" else convert(value, framework, upload, narrow)
+            for key, value in inputs.items()
+        }
+
     def _run(self, batch: Mapping[str, Any], number: int | None) -> Values:
-        compiled = self._compiled
-        compiled.phase = self._phase
-        outputs = compiled.program(self._feed(batch))
-        if compiled.guards:
-            wait = number is not None and self._framework.asynchronous
-            self._faults.add(self._phase, number, compiled.guards, outputs.pop(_FAULTS), wait)
+        self.compiled.phase = self._phase
+        outputs = self.compiled.program(self._feed(self._choose(batch)))
+        self._guard(outputs, number)
         return outputs
+
+    def _guard(self, outputs: Values, number: int | None) -> None:
+        if guards := self.compiled.guards:
+            wait = number is not None and self._overlap and self._framework.asynchronous
+            self._faults.add(self._phase, number, guards, outputs.pop(_FAULTS), wait)
+
+    def _finish(self, batch: Mapping[str, Any], outputs: Values) -> Values:
+        data = {key: value for key, value in batch.items() if key not in self._stale}
+        data.update(outputs)
+        if not self._overlap:
+            self._framework.wait()
+        return self._run_pops(data) if self._plan.pops else data
 
     def _run_pops(self, data: Values) -> Values:
         def to_array(value: Any) -> Any:  # A copy, since a pop may write in place.
             return np.array(to_number(value)) if hasattr(value, "shape") else value
 
         phase, arrays = self._phase, {key: map_leaves(to_array, data.pop(key)) for key in self._pop_keys if key in data}
-        state = {**phase._asdict(), "warmup": self._compiled.rehearsal is not None}
+        state = {**phase._asdict(), "warmup": self.compiled.rehearsal is not None}
         return {**data, **run_on_batch(self._plan.pops, arrays, state, phase)}

@@ -1,19 +1,22 @@
 """The Network: TensorOps that take a batch through models, losses and updates."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from typing import Any
 
 from fe._build import build
+from fe._collective import ALONE, Group
 from fe._core.errors import GraphError, check_choice, check_count
 from fe._core.keys import to_list
 from fe._core.modes import MODES, Phase, selects
 from fe._core.part import check_part, made_at
 from fe._core.seeds import host_rng_kept
+from fe._plan.limits import check_limits
 from fe._plan.network import NetworkPlan
 from fe._step import CompiledPlan, FaultLog, Step, convert
 from fe.backend._dispatch import MODULES, default_framework, framework_name, get_framework, handle_of
-from fe.backend._framework import Framework, Values
+from fe.backend._framework import Framework, Tuning, Values
 from fe.backend._handle import ModelHandle
 from fe.op._node import Node, flatten, resolve
 from fe.op.numpyop import NumpyOp
@@ -38,17 +41,40 @@ class Network:
         slicers: Slicers that cut a batch into pieces for `ops`, and join the results, as for sliding windows.
         framework: "torch" or "tf", for a Network that has no model. By default, that of its first batch if this
             holds tensors, and otherwise whichever is imported.
+        compile: Compile the whole step with XLA, or on torch each model with `torch.compile`.
+        fused_optimizers: On torch, run Adam and AdamW as one kernel, unless you chose `fused` or `foreach` yourself.
+        channels_last: On torch, feed convolutional models channels-last images if a trial shows that they take them.
+        overlap: Let the host run ahead of a GPU: batches are pinned and copied beside the previous step, and results
+            are fetched only when they are read. If False, each step waits for the device.
     """
 
-    def __init__(self, ops: Any, pops: Any = None, slicers: Any = None, *, framework: str | None = None) -> None:
+    def __init__(
+        self,
+        ops: Any,
+        pops: Any = None,
+        slicers: Any = None,
+        *,
+        framework: str | None = None,
+        compile: bool = False,
+        fused_optimizers: bool = True,
+        channels_last: bool = True,
+        overlap: bool = True,
+    ) -> None:
         self.ops, self.pops, self.slicers = to_list(ops), to_list(pops), to_list(slicers)
         self._framework_name = check_choice("framework", framework, (None, *MODULES))
+        self._tuning = Tuning(compile, fused_optimizers, channels_last, overlap)
+        for name, value in vars(self._tuning).items():
+            check_choice(name, value, (True, False))
+        self._group = ALONE
         self._built: list[TensorOp] = []
         self._compiled: dict[tuple[NetworkPlan, bool], list[tuple[Any, CompiledPlan]]] = {}
         self._faults = FaultLog()
         self._check_parts()
         if self._framework_name:
             self._framework()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_compiled": {}, "_group": ALONE}
 
     @property
     def models(self) -> set[Any]:
@@ -91,7 +117,8 @@ class Network:
             return [self.transform(batch, mode, epoch, ds_id, eager=eager) for batch in data]
         framework = self._framework(data)
         self._select_optimizers(epoch)
-        outputs = self._step(self._plan(phase), phase, data, eager)(data)
+        with self._as_member(ALONE if self._group.size > 1 else self._group):  # Only one worker may be calling.
+            outputs = self._step(self._plan(phase), phase, data, eager)(data)
         return {key: framework.detach(convert(value, framework, framework.to_host)) for key, value in outputs.items()}
 
     def state_dict(self) -> dict[str, Any]:
@@ -174,7 +201,8 @@ class Network:
         handles = self._handles(plan)
         if not all(handle.built for handle in handles):
             self._rehearse(plan, phase, batch)
-        self._prepare_ops(plan, phase)
+        check_limits(plan, framework, self._group, self._tuning.compile and not eager)
+        self._prepare_ops(plan, phase, self._tuning)
         fingerprint = [handle.fingerprint() for handle in handles]
         known = self._compiled.setdefault((plan, eager), [])
         # What was compiled for one epoch alone will not be needed again.
@@ -183,24 +211,37 @@ class Network:
         ]
         compiled = next((old for mark, old in known if mark == fingerprint and old.serves(phase)), None)
         if compiled is None:
-            compiled = CompiledPlan(plan, phase, framework, eager)
+            compiled = CompiledPlan(plan, phase, framework, eager, self._tuning, self._group)
             known[:] = [*known[-15:], (fingerprint, compiled)]
         compiled.phase = phase
-        return Step(compiled, phase, framework, self._narrows(), self._faults)
+        return Step(compiled, phase, self._narrows(), self._faults)
 
-    def _stepper(self, plan: NetworkPlan, phase: Phase, eager: bool) -> Callable[[Mapping[str, Any], int], Values]:
+    def _stepper(self, plan: NetworkPlan, phase: Phase, eager: bool) -> Callable[[Mapping[str, Any]], Step]:
         """Like `_step`, for a whole phase: made at the first batch, and again if a trace freezes a layer meanwhile."""
         records = [handle.record for handle in self._handles(plan)]
         step, made_at_revision = None, 0
 
-        def run(batch: Mapping[str, Any], number: int) -> Values:
+        def step_for(batch: Mapping[str, Any]) -> Step:
             nonlocal step, made_at_revision
             revision = sum([record.revision for record in records])
             if step is None or revision != made_at_revision:
                 step, made_at_revision = self._step(plan, phase, batch, eager), revision
-            return step(batch, number)
+            for record in records:  # A trace may have run the model in a Network of its own.
+                record.tuning = self._tuning
+            return step
 
-        return run
+        return step_for
+
+    @contextmanager
+    def _as_member(self, group: Group) -> Iterator[None]:
+        """During the block, steps are taken together with `group`."""
+        before = self._group, self._compiled
+        if group is not self._group:
+            self._group, self._compiled = group, {}
+        try:
+            yield
+        finally:
+            self._group, self._compiled = before
 
     def _handles(self, plan: NetworkPlan) -> list[ModelHandle]:
         used = {id(model) for node in flatten(plan.nodes) if not node.body for model in node.op.get_fe_models()}
@@ -209,7 +250,9 @@ class Network:
     def _narrows(self) -> bool:
         return all(handle_of(model).float_type() != "float64" for model in self._models())
 
-    def _prepare_ops(self, plan: NetworkPlan, phase: Phase) -> None:
+    def _prepare_ops(self, plan: NetworkPlan, phase: Phase, tuning: Tuning) -> None:
+        for handle in self._handles(plan):
+            handle.record.tuning = tuning
         for node in flatten(plan.nodes):
             try:
                 node.op._prepare()
@@ -217,13 +260,16 @@ class Network:
                 node.blame(error, phase)
                 raise
 
-    def _rehearse(self, plan: NetworkPlan, phase: Phase, batch: Mapping[str, Any], observe: Any = None) -> Values:
+    def _rehearse(
+        self, plan: NetworkPlan, phase: Phase, batch: Mapping[str, Any], observe: Any = None, watch: Any = None
+    ) -> Values:
         """Run `batch` eagerly with `state["warmup"]` set, and then put everything back. See `Rehearsal`."""
-        framework = self._framework(batch)
+        framework, tuning = self._framework(batch), dataclasses.replace(self._tuning, compile=False)
         with self._leaving_no_mark(framework) as protect:
-            self._prepare_ops(plan, phase)
-            compiled = CompiledPlan(plan, phase, framework, eager=True, rehearsal=Rehearsal(protect, observe))
-            return Step(compiled, phase, framework, self._narrows(), self._faults)(batch)
+            self._prepare_ops(plan, phase, tuning)
+            compiled = CompiledPlan(plan, phase, framework, True, tuning, rehearsal=Rehearsal(protect, observe))
+            compiled.watch = watch
+            return Step(compiled, phase, self._narrows(), self._faults)(batch)
 
     @contextmanager
     def _leaving_no_mark(self, framework: Framework) -> Iterator[Callable[[ModelHandle], None]]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fe._collective import ALONE, Group
 from fe._core.errors import DataError, GraphError, check_choice, check_count, did_you_mean, warn
 from fe._core.keys import Keys, parse_keys, to_list
 from fe._core.modes import MODES, Phase
@@ -16,6 +17,7 @@ from fe._core.seeds import get_seed
 from fe._loader.crew import Crew
 from fe._loader.job import Stage
 from fe._loader.loader import Loader, Request
+from fe._loader.sharing import shared_loader
 from fe._loader.source import Source, all_sources, named_sources, split_side, to_sources
 from fe._loader.timing import benchmark
 from fe._plan.pipeline import OpPlan, PipelinePlan
@@ -297,8 +299,9 @@ class Pipeline:
         warmup: bool = False,
         shuffle: bool | None = None,
         in_process: bool = False,
+        group: Group = ALONE,
     ) -> Loader:
-        """The batches of `phase`. `Request` explains the arguments."""
+        """The batches of `phase`, or this worker's share of them in `group`. `Request` explains the arguments."""
         plan = self._plan(phase)
         if plan.source is None:
             raise ValueError(f"The Pipeline has no data in {phase}.")
@@ -314,7 +317,10 @@ class Pipeline:
             functools.partial(self._check_keys, phase),
         )
         self._crew.size = self.num_process
-        return Loader(plan, phase, request, None if in_process or self.num_process == 0 else self._crew)
+        crew = None if in_process or self.num_process == 0 else self._crew
+        return (
+            shared_loader(plan, phase, request, crew, group) if group.size > 1 else Loader(plan, phase, request, crew)
+        )
 
     def _checked_loader(self, phase: Phase, **options: Any) -> Loader:
         loader = self._loader(phase, **options)
@@ -329,6 +335,8 @@ class Pipeline:
     def _release(self) -> None:
         """End the workers. They start again when they are needed."""
         self._crew.release()
+        for source in all_sources(self._data):
+            source.saved_keys = None
 
     def _hold_out(self, share: float) -> None:
         if not isinstance(share, int | float | np.number) or not 0 < share < 1:

@@ -25,6 +25,14 @@ class NonFiniteError(FloatingPointError):
     """A loss or its gradient was NaN or infinite. The update was not applied."""
 
 
+class CheckpointError(RuntimeError):
+    """A checkpoint cannot be written, or this run cannot go on from it."""
+
+
+class CriteriaError(RuntimeError):
+    """A TestCase failed under `Estimator.test(strict=True)`."""
+
+
 def did_you_mean(name: str, options: Iterable[str]) -> str:
     """A sentence, with a leading space, that names the option nearest to `name`. Empty if none is near."""
     by_lower = {str(option).lower(): option for option in options}

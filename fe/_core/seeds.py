@@ -19,6 +19,11 @@ def set_seed(seed: int | None) -> None:
     """Make `seed` the run's seed, and seed `random` and `np.random` with it. None forgets it."""
     global _seed
     _seed = seed
+    set_host_seed(seed)
+
+
+def set_host_seed(seed: int | None) -> None:
+    """Seed `random` and `np.random`."""
     random.seed(seed)
     np.random.seed(None if seed is None else seed % 2**32)
 

@@ -164,11 +164,14 @@ class Loader:
     def _tasks(self) -> Iterator[Task]:
         start, end, feed = self._position, self._end, self._feed
         while end is None or start < end:
-            task = feed.task(start, start + feed.stride if end is None else min(end, start + feed.stride))
+            task = self._task(start, start + feed.stride if end is None else min(end, start + feed.stride))
             if task is None or (self._drop_last and not self._job.refills and task.stop - start < feed.stride):
                 return
             start = task.stop
             yield task
+
+    def _task(self, start: int, stop: int) -> Task | None:
+        return self._feed.task(start, stop)
 
     def _direct(self, results: Results) -> Batches:
         """Each task makes one batch."""

@@ -26,6 +26,8 @@ class Source:
         length: The length of an epoch, if an ExtendDataset sets one.
         stream: The reader, if the data can only be read in order.
         in_batches: The data set forms its own batches.
+        seen_keys: What `keys` last found.
+        saved_keys: During a resumed run, what `keys` found before, so that it need not read a sample again.
     """
 
     def __init__(self, data: Any, name: str) -> None:
@@ -35,6 +37,8 @@ class Source:
             self.dataset = self.dataset.datasets[0]
         self.stream: Stream | None = None
         self.in_batches = isinstance(self.dataset, BatchDataset)
+        self.seen_keys: list[list[str]] | None = None
+        self.saved_keys: list[list[str]] | None = None
         self._held_out: tuple[float, bool] | None = None
         data = self.dataset
         if isinstance(data, str | bytes | Mapping | np.ndarray) or not (is_indexed(data) or isinstance(data, Iterable)):
@@ -91,7 +95,10 @@ class Source:
                 f"The {type(self.given).__name__} has no items left. An iterator is read once: let it loop, or pass "
                 "something that can be iterated again for each epoch."
             )
-        return [keys_of(dataset) for dataset in (self.dataset.datasets if self.part_names() else [self.dataset])]
+        parts = self.dataset.datasets if self.part_names() else [self.dataset]
+        saved = self.saved_keys or [[] for _ in parts]
+        self.seen_keys = [keys_of(dataset, keys) for dataset, keys in zip(parts, saved, strict=True)]
+        return self.seen_keys
 
     def state_dict(self) -> dict[str, Any]:
         """The state of the data set or stream."""

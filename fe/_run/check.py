@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
+from fe._collective import take_share
 from fe._core.errors import DataError, GraphError, did_you_mean
 from fe._core.keys import WILDCARD
 from fe._core.modes import Phase
@@ -45,20 +46,29 @@ def _refuse_cycle(trace: Trace, missing: Set[str], later: Sequence[Trace], ds_id
             )
 
 
-def check_run(system: System, roster: Roster, epochs: Iterable[int], eager: bool) -> set[str]:
+def check_run(system: System, roster: Roster, epochs: Iterable[int], eager: bool, rehearse: bool = True) -> set[str]:
     """Check the keys of all phases and then rehearse each; unless `eager`, compile it too. Returns the keys seen."""
     network = system.network
     plans: dict[Phase, NetworkPlan] = {}
     known: set[str] = set()
-    for phase in roster.distinct_phases(epochs):
-        plans[phase], keys = check_phase_keys(system, roster, phase)
+    unbuilt = not all(handle_of(model).built for model in network._models())
+    for first, alike in roster.distinct_phases(epochs).items():
+        plan, keys = check_phase_keys(system, roster, first)
         known |= keys
+        # A resumed run reads nothing that it has done with, unless a model needs a batch to make its weights.
+        left = filter(system._is_left, (first._replace(epoch=epoch) for epoch in alike))
+        if phase := first if unbuilt else next(left, None):
+            plans[phase] = plan
+    if not rehearse:
+        return known
 
     optimizers = [(model, getattr(model, "current_optimizer", None)) for model in network._models()]
     try:
         for phase, plan in plans.items():
             network._select_optimizers(phase.epoch)
-            batch = _first_batch(system, phase, plan)
+            batch = first_batch(system, phase, plan, from_bookmark=not unbuilt)
+            if batch is None:
+                continue
             network._rehearse(plan, phase, batch)
             if not eager:
                 with network._leaving_no_mark(network._framework()):
@@ -75,10 +85,18 @@ def check_monitored(monitored: Set[str], known: Set[str]) -> None:
         raise GraphError(f"monitor_names holds {key!r}, but nothing writes it in any mode.{did_you_mean(key, known)}")
 
 
-def _first_batch(system: System, phase: Phase, plan: NetworkPlan) -> Any:
-    with system.pipeline._loader(phase, plan.batch_keys(), warmup=True) as loader:
+def first_batch(system: System, phase: Phase, plan: NetworkPlan, from_bookmark: bool = False) -> Any:
+    """This worker's share of a batch of `phase`, read without a mark. None if the bookmark is at the phase's end."""
+    mark, group, pipeline = system._bookmark, system._group, system.pipeline
+    resumes = from_bookmark and mark and mark.phase == phase and not pipeline._plan(phase).source.stream  # type: ignore[union-attr]
+    lengths = system._lengths[phase.mode] if resumes else (None, None)
+    with pipeline._loader(phase, plan.batch_keys(), *lengths, warmup=True) as loader:
+        if mark and resumes:
+            loader.load_state_dict(mark.cursor)
         for batch in loader:
-            return batch
+            return take_share(batch, group.rank, group.size) if group.size > 1 else batch
+    if resumes:
+        return None
     raise DataError(
         f"The Pipeline gives no batch in {phase}. Check that the data set is not smaller than a batch with "
         "drop_last=True, and that RemoveIf does not remove every sample."

@@ -51,7 +51,8 @@ class LogLines(Trace):
         self._restart_clock()
         if self._fitting:
             system = self.system
-            logs = {"logging_interval": system.log_steps, "num_device": system.network._framework().num_gpus}
+            devices = system.num_devices if system.num_devices > 1 else system.network._framework().num_gpus
+            logs = {"logging_interval": system.log_steps, "num_device": devices}
             self._print("Start", {**logs, **data.read_logs()}, system.global_step + 1)
 
     def on_epoch_begin(self, data: Data) -> None:

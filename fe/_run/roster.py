@@ -49,20 +49,29 @@ class Roster:
             if any(selects(trace.mode, mode) for mode in modes) and ("train" in modes or not trace._fit_only)
         ]
         self.all: list[Trace] = list(self._given)
+        self._merging: list[Trace] = []
         self.bind()
         watched = {base_key(key) for trace in self._given for key in trace._monitors()}
         self.means = Means(system.network.get_loss_keys(), monitored, watched)
         self._own = [Incidents(), self.means, History(monitored)]
         self.all = in_order([*self._own, *self._given], [""])
+        written = {key for trace in self._given for key in trace.outputs}
+        self._merging = [trace for trace in self.all if trace._merges and not written.intersection(trace.inputs)]
         self.bind()
 
     def bind(self) -> None:
         """Make this the roster of the system, and give every trace that system."""
-        self._system._traces, self._system._roster = self.all, self
+        self._system._traces, self._system._merging, self._system._roster = self.all, self._merging, self
         for trace in self.all:
             trace.system = self._system
         for trace in self.all:
             trace._bind()
+
+    @property
+    def present(self) -> list[Trace]:
+        """The traces that run on this worker."""
+        everywhere = [trace for trace in self.all if trace.every_worker or trace in self._merging]
+        return everywhere if self._system._group.rank else self.all
 
     def scheduled(self, epoch: int) -> list[Trace]:
         """The given traces that are present in `epoch`."""
@@ -98,5 +107,5 @@ class Roster:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with ExitStack() as stack:  # Everything is closed, in order, even if something fails to close.
             stack.callback(self._system.pipeline._release)
-            for trace in reversed(self.all):
+            for trace in reversed(self.present):
                 stack.callback(trace._close, error)

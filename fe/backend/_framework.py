@@ -1,8 +1,9 @@
 """The protocol for running a step on a framework: tensors in and out, gradients, control flow and compilation."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -33,6 +34,16 @@ def invoke_directly(fn: Callable[..., Any], *args: Any) -> Any:
     return fn(*args)
 
 
+@dataclass(frozen=True)
+class Tuning:
+    """Which shortcuts a Network may take. `Network` explains each. Outside a Network none is taken."""
+
+    compile: bool = False
+    fused_optimizers: bool = False
+    channels_last: bool = False
+    overlap: bool = False
+
+
 class Program:
     """A step as a framework runs it. This one runs eagerly."""
 
@@ -45,6 +56,14 @@ class Program:
     def prepare(self, inputs: Values) -> None:
         """Do whatever the first call on such inputs would do beforehand, without running the step."""
 
+    def many(self, batches: Sequence[Values], feed: Callable[[Values], Values]) -> Iterator[Values]:
+        """The outputs of one step for each of `batches`, whose values `feed` turns into tensors."""
+        return (self(feed(batch)) for batch in batches)
+
+    def stateful_draws(self) -> set[str]:
+        """The ops of the step that draw from a generator whose state cannot be read."""
+        return set()
+
 
 class Framework(ABC):
     """What a Network needs of PyTorch or TensorFlow. A condition is a Python bool or a boolean scalar tensor."""
@@ -56,7 +75,19 @@ class Framework(ABC):
     asynchronous = False
     """Whether reading a tensor waits for a device that would otherwise run ahead."""
 
+    compiles_steps = False
+    """Whether `Network(compile=True)` compiles the whole step, rather than each model."""
+
     _seeded_with: int | None = None
+
+    def __reduce__(self) -> Any:
+        from fe.backend._dispatch import get_framework
+
+        return get_framework, (self.name,)
+
+    @abstractmethod
+    def threads(self) -> int:
+        """How many threads one kernel may use, on which the order of a sum depends."""
 
     # Seeds
 
@@ -66,12 +97,18 @@ class Framework(ABC):
         if seed is None or (seed == self._seeded_with and not again):
             return False
         self._seeded_with = seed
-        self._seed(seed)
+        self.reseed(seed)
+        if self.num_gpus:
+            self._ask_for_determinism()
         return True
 
     @abstractmethod
-    def _seed(self, seed: int) -> None:
-        """Seed the framework's generators and ask for deterministic kernels."""
+    def reseed(self, seed: int) -> None:
+        """Seed the framework's global generators."""
+
+    @abstractmethod
+    def _ask_for_determinism(self) -> None:
+        """Have a GPU use deterministic kernels."""
 
     @abstractmethod
     def rng_state(self) -> dict[str, np.ndarray]:
@@ -99,6 +136,22 @@ class Framework(ABC):
     @abstractmethod
     def to_tensor(self, array: Any) -> Tensor:
         """A NumPy array or one of this framework's tensors, on the device. Text stays as it is if it must."""
+
+    def upload(self, array: Any) -> Tensor:
+        """Like `to_tensor`, but the copy may overlap the work that the device still has to do."""
+        return self.to_tensor(array)
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Wait until the device has done all that it was given."""
+
+    def is_traced(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is part of a graph that is being built, and so has no value yet."""
+        return False
+
+    @abstractmethod
+    def overwrite(self, tensor: Tensor, value: Any) -> bool:
+        """Give `tensor` the elements of `value` in place, if it can take them. Returns whether it did."""
 
     def scalar(self, value: float) -> Any:
         """A number as the input of a step, such that another number needs no new compilation."""
@@ -166,8 +219,8 @@ class Framework(ABC):
         if condition:
             action()
 
-    def compile(self, step: Callable[[Values, Invoke], Values], eager: bool) -> Program:
-        """`step`, made ready to be called many times."""
+    def compile(self, step: Callable[[Values, Invoke], Values], eager: bool, jit: bool = False) -> Program:
+        """`step`, made ready to be called many times. `jit` asks for XLA where that compiles whole steps."""
         return Program(step)
 
     # The arithmetic of an update. Lists of gradients hold no None.

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fe._core.errors import did_you_mean
-from fe.backend._framework import Framework, Slot, Tensor
+from fe.backend._framework import Framework, Slot, Tensor, Tuning
 from fe.schedule.schedule import all_values, current_value
 
 OPTIMIZERS = ("adadelta", "adagrad", "adam", "adamax", "rmsprop", "sgd")
@@ -34,6 +34,10 @@ class ModelRecord:
     called: bool = False
     revision: int = 0
     """Goes up with each change that a compiled step would miss."""
+    tuning: Tuning = field(default_factory=Tuning)
+    """That of the Network which runs the model."""
+    channels_last: bool | None = None
+    """On torch, whether the model takes channels-last images. None until it has been tried."""
 
 
 _records: "weakref.WeakKeyDictionary[Any, ModelRecord]" = weakref.WeakKeyDictionary()
@@ -51,6 +55,9 @@ class ModelHandle(ABC):
         if model not in _records:
             _records[model] = ModelRecord(updates=framework.slot(0))
         self.record = _records[model]
+
+    def __reduce__(self) -> Any:
+        return type(self), (self.model, self.framework)
 
     @property
     def name(self) -> str:
@@ -180,6 +187,22 @@ class ModelHandle(ABC):
     def weights(self) -> dict[str, Tensor]:
         """The floating-point weights, frozen ones too, under names such as "fc1/bias" or, on Keras, "dense/bias_0"."""
 
+    def named_weights(self) -> dict[str, Tensor]:
+        """The weights under names that are the same in any process."""
+        return self.weights()
+
+    @abstractmethod
+    def trainable_flags(self) -> list[bool]:
+        """Which parts of the model are trainable."""
+
+    @abstractmethod
+    def set_trainable_flags(self, flags: Sequence[bool]) -> None:
+        """Go back to what `trainable_flags` returned."""
+
+    def generators(self) -> list[Tensor]:
+        """The variables that hold the random state of layers, each a seed and a count."""
+        return []
+
     @abstractmethod
     def trainable(self) -> list[Tensor]:
         """The weights that an update changes."""
@@ -205,6 +228,41 @@ class ModelHandle(ABC):
         variables = list(self.variables().values())
         values = self.read(variables)
         return lambda: self.assign(variables, values)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that training changes in the model, its optimizers and its loss scaler. It may share their memory."""
+        record = self.record
+        return {
+            "model": self._model_state(),
+            "optimizers": [self._optimizer_state(optimizer) for optimizer in self.optimizers()],
+            "updates": int(record.updates.get()),
+            "scaler": record.scaler and record.scaler.state_dict(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go back to what `state_dict` returned."""
+        self._load_model_state(state["model"])
+        for optimizer, saved in zip(self.optimizers(), state["optimizers"], strict=True):
+            self._load_optimizer_state(optimizer, saved)
+        self.record.updates.set(state["updates"])
+        if self.record.scaler:
+            self.record.scaler.load_state_dict(state["scaler"])
+
+    @abstractmethod
+    def _model_state(self) -> Any: ...
+
+    @abstractmethod
+    def _load_model_state(self, state: Any) -> None: ...
+
+    @abstractmethod
+    def _optimizer_state(self, optimizer: Any) -> Any: ...
+
+    @abstractmethod
+    def _load_optimizer_state(self, optimizer: Any, state: Any) -> None: ...
+
+    def shortcuts(self) -> dict[str, bool]:
+        """Which of the Network's shortcuts this model has taken."""
+        return {"compiled": self.record.tuning.compile}
 
     @abstractmethod
     def fingerprint(self) -> tuple[Any, ...]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fe._collective import Group
 from fe.backend._dispatch import to_number
 from fe.backend._framework import Framework, Slot, Tensor
 from fe.backend._handle import ModelHandle
@@ -17,6 +18,27 @@ def read_slot(slot: Slot) -> Any:
     """A copy of a slot's value: a Python number, or a NumPy array."""
     value = to_number(slot.get())
     return value.item() if value.ndim == 0 else np.array(value)
+
+
+def over_all_replicas(
+    framework: Framework,
+    group: Group,
+    loss: Tensor,
+    variables: Sequence[Tensor],
+    gradients: Sequence[Any],
+    samples: Any,
+) -> tuple[Tensor, list[Tensor | None], Tensor]:
+    """The loss and gradients of the whole batch, from those of this share of `samples`, and the whole batch's size."""
+    found = [gradient is not None for gradient in gradients]
+    dense = [
+        framework.zeros_like(v) if g is None else framework.dense(g) for v, g in zip(variables, gradients, strict=True)
+    ]
+    flags = framework.to_tensor(np.array([True, *found], np.float32))
+    counts, *totals = group.sum(framework.scaled([flags, framework.detach(loss), *dense], samples))
+    loss, *means = framework.scaled(totals, 1 / counts[0])
+    if not (all(found) or framework.is_traced(counts)):  # Another worker's data may have reached other weights.
+        found = list(to_number(counts)[1:] > 0)
+    return loss, [mean if present else None for mean, present in zip(means, found, strict=True)], counts[0]
 
 
 class LossScaler:

@@ -38,10 +38,12 @@ def to_plain(value: Any) -> Any:
     return to_number(value) if hasattr(value, "__array_interface__") or framework_name(value) else value
 
 
-def keys_of(dataset: Any) -> list[str]:
-    """The keys of a data set's samples."""
+def keys_of(dataset: Any, known: Iterable[str] = ()) -> list[str]:
+    """The keys of a data set's samples. Where finding them means reading one, those that are `known` will do."""
     if isinstance(dataset, FEDataset) and type(dataset)._keys is not FEDataset._keys:
         return dataset._keys()
+    if known:
+        return list(known)
     with seeding() as seed:
         seed(0)
         return list(to_sample(dataset[0]))

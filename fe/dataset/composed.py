@@ -81,15 +81,17 @@ class Grouped(Composed):
         """Choose again which samples `dataset[i]` gives: at random, or else in order."""
         self._shuffle = (fresh_seed() if seed is None else seed) if shuffle else None
 
-    def split(self, *fractions: Any, **options: Any) -> Any:  # type: ignore[override]
-        """Split every data set inside by the same fractions. Takes `seed`, `stratify` and `group` as they do."""
+    def split(
+        self, *fractions: Any, seed: int | None = None, stratify: str | None = None, group: str | None = None
+    ) -> Any:
+        """Split every data set inside by the same fractions. `seed`, `stratify` and `group` act on each."""
         if not all(isinstance(fraction, float) for fraction in fractions):
             raise TypeError(f"A {type(self).__name__} is split by fractions such as 0.1, but got {fractions}.")
         for dataset in self.datasets:
             if not isinstance(dataset, FEDataset):
                 raise TypeError(f"Only an FEDataset can be split, and this holds a {type(dataset).__name__}.")
+        options: dict[str, Any] = {"seed": fresh_seed() if seed is None else seed, "stratify": stratify, "group": group}
         for trial in (True, False):  # A split that fails for one data set leaves them all whole.
-            options = {**options, "seed": fresh_seed()} if options.get("seed") is None else options
             distinct = {id(dataset): _twin(dataset) if trial else dataset for dataset in self.datasets}
             parts = {name: to_list(dataset.split(*fractions, **options)) for name, dataset in distinct.items()}
         children = [copy.copy(self) for _ in fractions]

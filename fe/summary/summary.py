@@ -36,11 +36,13 @@ class Summary:
 
     Attributes:
         history: Plain Python or NumPy values, as `history[mode][key][global_step]`.
+        profile: After `fit(profile=True)`, the seconds spent, by part of the run and then by op or trace.
     """
 
     def __init__(self, name: str | None, system_config: Any = None) -> None:
         self.name = name
         self.system_config = system_config
+        self.profile: dict[str, dict[str, float]] = {}
         self.history: dict[str, dict[str, dict[int, Any]]] = defaultdict(functools.partial(defaultdict, dict))
 
     def merge(self, other: "Summary") -> None:

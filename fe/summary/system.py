@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from fe._collective import ALONE
 from fe._core.keys import to_list
 from fe._core.modes import MODES, Phase
 from fe.summary.summary import Summary, plain
@@ -51,7 +52,17 @@ class System:
         self._outputs: dict[str, Any] = {}
         """The latest batch and its outputs, wherever they are: reading them may wait for the device."""
         self._samples = 0
+        self._ahead = 0
+        """How many more steps the present call has taken than the traces have been told of."""
+        self._group = ALONE
+        self._merging: list[Any] = []
+        """The traces that tally each worker's share."""
+        self._lengths: dict[str, tuple[int | None, int | None]] = {}
+        """The exact and the greatest number of steps in an epoch, by mode."""
         self._reset(None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_roster": None, "_traces": [], "_merging": [], "_group": ALONE}
 
     @property
     def experiment_name(self) -> str | None:
@@ -61,7 +72,7 @@ class System:
     @property
     def num_devices(self) -> int:
         """How many devices one step runs on."""
-        return 1
+        return self._group.replicas
 
     def write_summary(self, key: str, value: Any) -> None:
         """Record `value` in the history, under the present mode and step."""
@@ -77,9 +88,24 @@ class System:
         self.summary = Summary(name)
         self.custom_graphs: dict[str, list[Summary]] = {}
         self._bookmark: Bookmark | None = None
+        self._resumes: list[dict[str, Any]] = []
+        """The step, epoch and time of each resume."""
 
     def _is_log_step(self) -> bool:
         return bool(self.log_steps and (self.global_step == 1 or self.global_step % self.log_steps == 0))
+
+    def _count_batch(self, samples: int) -> None:
+        self.batch_idx += 1
+        self.global_step += self.mode == "train"
+        self._samples = samples
+
+    def _is_left(self, phase: Phase) -> bool:
+        """Whether any of `phase` is still to be run."""
+        mark = self._resumes_inside(phase.epoch, phase.mode)
+        if mark and mark.cursor is not None:
+            ds_ids = self.pipeline.get_ds_ids(phase.epoch, phase.mode)
+            return ds_ids.index(phase.ds_id) >= ds_ids.index(mark.phase.ds_id)
+        return not self._is_done(phase.epoch, phase.mode)
 
     def _is_done(self, epoch: int, mode: str) -> bool:
         """Whether the run that is being resumed had finished this mode of this epoch."""
@@ -104,8 +130,8 @@ class System:
         try:
             yield
         finally:
-            self._loader, self._outputs = None, {}
+            self._loader, self._outputs, self._ahead = None, {}, 0
 
     def _say(self, text: str) -> None:
-        if self._verbose == 1:
+        if self._verbose == 1 and not self._group.rank:
             print(text, flush=True)

@@ -1,6 +1,6 @@
 """The base class of what runs between steps."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import IntEnum
 from typing import TYPE_CHECKING
 
@@ -9,6 +9,7 @@ from fe._core.keys import WILDCARD
 from fe._core.part import Part
 
 if TYPE_CHECKING:
+    from fe.backend._handle import ModelHandle
     from fe.summary.system import System
 
 
@@ -38,10 +39,15 @@ class Trace(Part):
 
     Attributes:
         system: The state of the run, set by the Estimator before `on_begin`.
+        every_worker: With several workers a trace runs on the first, unless this is True. Set it in a trace that
+            alters models. Every worker's copy is then given the same data.
     """
 
     system: "System"
+    every_worker = False
 
+    _merges = False
+    """Whether each worker may tally its own share, since `merge_state_dict` adds the tallies up."""
     _fit_only = False
     """Whether `Estimator.evaluate` and `Estimator.test` leave this trace out, as it steers or saves the training."""
 
@@ -80,6 +86,29 @@ class Trace(Part):
 
     def _bind(self) -> None:
         """Runs once `system` is set, before keys are checked: the place to settle inputs that depend on the Network."""
+
+    def _resume(self) -> None:
+        """Runs before the warm-up and `on_begin`: the place to move the run to a checkpoint."""
+
+    def _steps_to_next(self, step: int) -> int | None:
+        """How many train steps after `step` this trace next reads the models, so that a call of several ends there."""
+        return None
+
+    def _looks_ahead(self) -> bool:
+        """Whether several steps can be taken in one call, without this trace's `on_batch_begin` between them."""
+        return getattr(self.on_batch_begin, "__func__", None) is Trace.on_batch_begin
+
+    def _rates(self, steps: range) -> "list[tuple[ModelHandle, list[float]]]":
+        """In place of `on_batch_begin`, for a call of several steps: models, with their learning rate for each."""
+        return []
+
+    def _inside_step(self) -> Callable[[], None] | None:
+        """What cannot wait for the end of a call of several steps, and so is done inside each."""
+        return None
+
+    def _failures(self) -> list[str]:
+        """What the latest test found wrong, for `Estimator.test(strict=True)`."""
+        return []
 
     def _higher_is_better(self, key: str) -> bool | None:
         """Which way the output `key` improves, if this trace knows."""

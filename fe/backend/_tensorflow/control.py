@@ -57,7 +57,8 @@ def while_loop(
 
     while True:
         try:
-            return tf.while_loop(ask, run, (0, start), (tf.TensorShape([]), shapes), parallel_iterations=1)[1]
+            kept = (tf.TensorShape([]), shapes)
+            return tf.while_loop(ask, run, (0, start), kept, parallel_iterations=1, maximum_iterations=limit)[1]
         except _ShapesChanged as change:
             shapes = change.shapes
 

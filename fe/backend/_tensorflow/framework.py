@@ -1,5 +1,6 @@
 """Running a step on TensorFlow."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 from keras.src.random.seed_generator import global_seed_generator
 
+from fe._core.cores import cpu_count
 from fe._core.seeds import host_rng_kept
 from fe.backend._framework import Framework, Invoke, Program, Tensor, Values
 from fe.backend._handle import ModelHandle
@@ -32,6 +34,7 @@ class _Slot:
 
 class TensorFlow(Framework):
     name = "tf"
+    compiles_steps = True
 
     def __init__(self) -> None:
         if keras.backend.backend() != "tensorflow":
@@ -43,12 +46,17 @@ class TensorFlow(Framework):
         self.asynchronous = self.num_gpus > 0
         self.device = "/GPU:0" if self.num_gpus else "/CPU:0"
 
-    def _seed(self, seed: int) -> None:
+    def threads(self) -> int:
+        asked = tf.config.threading.get_intra_op_parallelism_threads()
+        return asked or int(os.environ.get("TF_NUM_INTRAOP_THREADS", 0)) or cpu_count()
+
+    def reseed(self, seed: int) -> None:
         with host_rng_kept():
             keras.utils.set_random_seed(seed % 2**32)
             global_seed_generator().state.assign([seed % 2**31, 0])
-        if self.num_gpus:
-            tf.config.experimental.enable_op_determinism()
+
+    def _ask_for_determinism(self) -> None:
+        tf.config.experimental.enable_op_determinism()
 
     def rng_state(self) -> dict[str, np.ndarray]:
         with host_rng_kept():  # The generator is made on first use, from `random`.
@@ -81,6 +89,18 @@ class TensorFlow(Framework):
         if values.dtype.kind == "T":
             values = values.astype(object)
         return tf.constant(values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("=")))
+
+    def wait(self) -> None:
+        if self.num_gpus:
+            tf.test.experimental.sync_devices()
+
+    def is_traced(self, tensor: Tensor) -> bool:
+        return tf.is_symbolic_tensor(tensor)
+
+    def overwrite(self, tensor: Tensor, value: Any) -> bool:
+        if fits := hasattr(tensor, "assign") and tuple(tensor.shape) == tuple(getattr(value, "shape", (None,))):
+            tensor.assign(value)
+        return fits
 
     def scalar(self, value: float) -> Any:
         return tf.constant(value, tf.float32)
@@ -119,8 +139,15 @@ class TensorFlow(Framework):
         self, target: Tensor, sources: Sequence[Tensor], tape: Any, retain: bool, higher_order: bool = False
     ) -> list[Tensor | None]:
         sources = [source.value if isinstance(source, keras.Variable) else source for source in sources]
-        with nullcontext() if higher_order else self.paused(_need(tape)):
-            return list(_need(tape).gradient(target, sources))
+        if not higher_order:
+            with self.paused(_need(tape)):
+                return list(tape.gradient(target, sources))
+        # The tape goes on recording, which is the point here. The flag only makes it warn about that.
+        recording, tape._recording = _need(tape)._recording, False
+        try:
+            return list(tape.gradient(target, sources))
+        finally:
+            tape._recording = recording
 
     def while_loop(
         self, condition: Callable[[Values], Any], body: Callable[[Values], Values], values: Values, limit: int | None
@@ -135,8 +162,8 @@ class TensorFlow(Framework):
     def when(self, condition: Any, action: Callable[[], None]) -> None:
         control.when(condition, action)
 
-    def compile(self, step: Callable[[Values, Invoke], Values], eager: bool) -> Program:
-        return Program(step) if eager else GraphProgram(step)
+    def compile(self, step: Callable[[Values, Invoke], Values], eager: bool, jit: bool = False) -> Program:
+        return Program(step) if eager else GraphProgram(step, jit)
 
     def slot(self, value: Any) -> _Slot:
         return _Slot(value)

@@ -1,6 +1,7 @@
 """A Keras model behind the model protocol."""
 
 import inspect
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -54,6 +55,11 @@ class KerasHandle(ModelHandle):
     def prepare_optimizer(self) -> None:
         self._build(self.optimizer)
 
+    def build_optimizers(self) -> None:
+        """Create the state of the optimizers of all epochs."""
+        for optimizer in self.optimizers():
+            self._build(optimizer)
+
     def _build(self, optimizer: Any) -> None:
         # A Keras optimizer is built only once, so it must know the frozen weights too, in case they are unfrozen.
         if self.built and not optimizer.built:
@@ -71,7 +77,19 @@ class KerasHandle(ModelHandle):
             self.record.revision += 1
 
     def apply(self, variables: Sequence[Tensor], gradients: Sequence[Tensor], condition: Any = True) -> None:
-        control.when(condition, lambda: self.optimizer.apply(list(gradients), list(variables)))
+        def step() -> None:
+            if not tf.distribute.in_cross_replica_context():
+                self.optimizer.apply(list(gradients), list(variables))
+                return
+
+            def on_replica() -> None:  # Keras adds up the replicas' gradients, and these are the sum already.
+                first = tf.distribute.get_replica_context().replica_id_in_sync_group == 0
+                own = [tf.where(first, gradient, tf.zeros_like(gradient)) for gradient in gradients]
+                self.optimizer.apply(own, list(variables))
+
+            tf.distribute.get_strategy().extended.call_for_each_replica(on_replica)
+
+        control.when(condition, step)
 
     @property
     def built(self) -> bool:
@@ -175,6 +193,24 @@ class KerasHandle(ModelHandle):
     def trainable(self) -> list[Tensor]:
         return list(self.model.trainable_weights)
 
+    def named_weights(self) -> dict[str, Tensor]:
+        return {f"{position} ({weight.name})": weight for position, weight in enumerate(self.model.weights)}
+
+    def _flagged(self) -> list[Any]:
+        """Outermost first, since a layer passes its flag on to what it holds."""
+        return [self.model, *self.layers().values(), *self.model.weights]
+
+    def trainable_flags(self) -> list[bool]:
+        return [item.trainable for item in self._flagged()]
+
+    def set_trainable_flags(self, flags: Sequence[bool]) -> None:
+        for item, flag in zip(self._flagged(), flags, strict=True):
+            item.trainable = flag
+        self.record.revision += 1
+
+    def generators(self) -> list[Tensor]:
+        return [variable for variable in self.model.variables if variable.name == "seed_generator_state"]
+
     def statistics(self) -> list[Tensor]:
         norms = [layer for layer in self.layers().values() if isinstance(layer, keras.layers.BatchNormalization)]
         return [weight for norm in norms if norm.built for weight in (norm.moving_mean, norm.moving_variance)]
@@ -190,10 +226,26 @@ class KerasHandle(ModelHandle):
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
 
+    def _model_state(self) -> Any:
+        return self.read(self.model.variables)
+
+    def _load_model_state(self, state: Any) -> None:
+        self.assign(self.model.variables, state)
+
+    def _optimizer_state(self, optimizer: Any) -> Any:
+        return {"variables": self.read(optimizer.variables), "weight_decay": optimizer.weight_decay}
+
+    def _load_optimizer_state(self, optimizer: Any, state: Any) -> None:
+        values = state["variables"]
+        if len(values) > len(optimizer.variables):  # Until it is built, it has only a step count and a rate.
+            self._build(optimizer)
+        self.assign(optimizer.variables[: len(values)], values)
+        optimizer.weight_decay = state["weight_decay"]
+        self.record.revision += 1
+
     def fingerprint(self) -> tuple[Any, ...]:
         optimizer = getattr(self.model, "current_optimizer", None)
-        flags = tuple(item.trainable for item in (*self.layers().values(), *self.model.weights))
-        return optimizer, getattr(optimizer, "weight_decay", None), flags
+        return optimizer, getattr(optimizer, "weight_decay", None), self.trainable_flags()
 
     @contextmanager
     def _bare(self) -> Iterator[None]:
@@ -255,21 +307,33 @@ class KerasHandle(ModelHandle):
 @contextmanager
 def _tapping(layer: Any, tapped: dict[int, Any]) -> Iterator[None]:
     """Record the output of `layer` during the block. Unlike a second Model, this works on subclassed models too."""
-    call = layer.call
-
-    def record(*args: Any, **kwargs: Any) -> Any:
-        tapped[id(layer)] = call(*args, **kwargs)
-        return tapped[id(layer)]
-
-    record.__signature__ = inspect.signature(call)  # type: ignore[attr-defined]
-    own = vars(layer).get("call")
-    vars(layer)["call"] = record
+    if not isinstance(layer.call, _Tap):
+        vars(layer)["call"] = _Tap(layer.call, vars(layer).get("call"))
+    tap, thread = layer.call, threading.get_ident()
+    tap.listeners[thread] = lambda output: tapped.update({id(layer): output})
     try:
         yield
     finally:
-        del vars(layer)["call"]
-        if own is not None:
-            vars(layer)["call"] = own
+        del tap.listeners[thread]
+        if not tap.listeners:
+            del vars(layer)["call"]
+            if tap.replaced is not None:
+                vars(layer)["call"] = tap.replaced
+
+
+class _Tap:
+    """Stands in for a layer's `call`. Each replica of a strategy has a thread, and hears only its own calls."""
+
+    def __init__(self, call: Callable[..., Any], replaced: Any) -> None:
+        self._call, self.replaced = call, replaced
+        self.listeners: dict[int, Callable[[Any], None]] = {}
+        self.__signature__ = inspect.signature(call)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        output = self._call(*args, **kwargs)
+        if listener := self.listeners.get(threading.get_ident()):
+            listener(output)
+        return output
 
 
 def _widen(value: Any) -> Any:

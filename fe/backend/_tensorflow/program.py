@@ -1,15 +1,22 @@
 """A step under `tf.function`."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from fe.backend._framework import Invoke, Program, Values, invoke_directly
 
 _EXACT_TRACES = 4
 """Ops often read shapes, so these stay static for this many kinds of batch. Then varying dimensions are left open."""
+
+_STATEFUL_DRAWS = {
+    *("Multinomial", "RandomGamma", "RandomPoissonV2", "RandomShuffle", "RandomStandardNormal"),
+    *("RandomUniform", "RandomUniformInt", "TruncatedNormal", "SampleDistortedBoundingBoxV2"),
+}
 
 
 @functools.cache
@@ -20,18 +27,59 @@ def _invoke_with_autograph() -> Invoke:
 class GraphProgram(Program):
     """Traces the step once for each kind of batch, and then calls the graph."""
 
-    def __init__(self, step: Callable[[Values, Invoke], Values]) -> None:
+    def __init__(self, step: Callable[[Values, Invoke], Values], jit: bool = False) -> None:
         super().__init__(step)
+        self._jit = jit
+        self._loops: dict[Any, Any] = {}
         self._invoke: Invoke = invoke_directly
         self._graphs: dict[Any, Any] = {}
         self._traced: list[tuple[Any, Any]] = []
         self._may_relax = True
+        self._draws: set[str] = set()
 
     def __call__(self, inputs: Values) -> Values:
         return self._graph_for(inputs)(inputs)
 
     def prepare(self, inputs: Values) -> None:
         self._graph_for(inputs)
+
+    def many(self, batches: Sequence[Values], feed: Callable[[Values], Values]) -> Iterator[Values]:
+        for kind, alike in itertools.groupby(batches, _array_kinds):
+            run = list(alike)
+            if kind and len(run) > 1 and kind not in self._loops:
+                self._loops[kind] = self._trace_loop(feed(run[0]))
+            loop = self._loops.get(kind) if len(run) > 1 else None
+            if loop is None:
+                yield from super().many(run, feed)
+                continue
+            outputs = loop(feed({key: np.stack([batch[key] for batch in run]) for key in run[0]}))
+            arrays = tf.nest.map_structure(lambda tensor: tensor.numpy(), outputs)
+            for at in range(len(run)):
+                yield {key: _row(value, at) for key, value in arrays.items()}
+
+    def _trace_loop(self, inputs: Values) -> Any:
+        """A graph that takes a step for each row of stacked inputs. None if the outputs cannot be stacked."""
+        step = self._graph_for(inputs)
+        outputs = tf.nest.flatten(step.structured_outputs)
+        if not all(isinstance(output, tf.Tensor) and output.shape.is_fully_defined() for output in outputs):
+            return None
+
+        def loop(stacked: Values) -> Values:
+            count = tf.shape(tf.nest.flatten(stacked)[0])[0]
+
+            def body(at: Any, rows: list[Any]) -> tuple[Any, list[Any]]:
+                results = tf.nest.flatten(step({key: tf.gather(value, at) for key, value in stacked.items()}))
+                return at + 1, [array.write(at, result) for array, result in zip(rows, results, strict=True)]
+
+            rows = [tf.TensorArray(output.dtype, count, element_shape=output.shape) for output in outputs]
+            _, rows = tf.while_loop(lambda at, _: at < count, body, (0, rows), parallel_iterations=1)
+            return tf.nest.pack_sequence_as(step.structured_outputs, [array.stack() for array in rows])
+
+        specs = {key: tf.TensorSpec([None, *value.shape], value.dtype) for key, value in inputs.items()}
+        return tf.function(loop, autograph=False).get_concrete_function(specs)
+
+    def stateful_draws(self) -> set[str]:
+        return set(self._draws)
 
     def _graph_for(self, inputs: Values) -> Any:
         kind = tuple([(key, _kind(value)) for key, value in inputs.items()])
@@ -55,16 +103,41 @@ class GraphProgram(Program):
     def _trace(self, specs: Any) -> Any:
         invoke = self._invoke
         try:
-            graph = tf.function(lambda inputs: self._step(inputs, invoke), autograph=False).get_concrete_function(specs)
+            function = tf.function(
+                lambda inputs: self._step(inputs, invoke), autograph=False, jit_compile=self._jit or None
+            )
+            graph = function.get_concrete_function(specs)
         except TypeError:
             # Python's `if`, `and` or `range` met a tensor. AutoGraph is slow and noisy, so it is used only then.
             if invoke is not invoke_directly:
                 raise
         else:
             self._traced.append((specs, graph))
+            self._draws |= _STATEFUL_DRAWS & _op_types(graph.graph)
             return graph
         self._invoke = _invoke_with_autograph()
         return self._trace(specs)
+
+
+def _op_types(graph: Any) -> set[str]:
+    """The types of a graph's ops, with those inside its loops and branches."""
+    inner = {node.op for function in graph._functions.values() for node in function.cached_definition.node_def}
+    return inner | {op.type for op in graph.get_operations()}
+
+
+def _array_kinds(batch: Values) -> tuple[Any, ...] | None:
+    """The shapes and types of a batch, or None if it holds something that does not stack."""
+    kinds = []
+    for key, value in batch.items():
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+            kinds.append((key, value.shape, value.dtype))
+        elif not isinstance(value, float):
+            return None
+    return tuple(kinds)
+
+
+def _row(stacked: Any, at: int) -> Any:
+    return stacked[at] if isinstance(stacked, np.ndarray) else tf.nest.map_structure(lambda part: part[at], stacked)
 
 
 def _kind(value: Any) -> Any:

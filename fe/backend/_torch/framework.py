@@ -1,5 +1,6 @@
 """Running a step on PyTorch."""
 
+import functools
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,14 +34,20 @@ class Torch(Framework):
     def __init__(self) -> None:
         self.num_gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
         self.asynchronous = self.num_gpus > 0
-        self.device = torch.device("cuda", 0) if self.num_gpus else torch.device("cpu")
+        self.device = torch.device("cpu")
+        if self.num_gpus:  # Launchers number the processes of a machine in LOCAL_RANK.
+            self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % self.num_gpus)
 
-    def _seed(self, seed: int) -> None:
+    def threads(self) -> int:
+        return torch.get_num_threads()
+
+    def reseed(self, seed: int) -> None:
         torch.manual_seed(seed)
-        if self.num_gpus:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            torch.backends.cudnn.benchmark = False
-            torch.use_deterministic_algorithms(True, warn_only=True)
+
+    def _ask_for_determinism(self) -> None:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.backends.cudnn.benchmark = False
+        torch.use_deterministic_algorithms(True, warn_only=True)
 
     def rng_state(self) -> dict[str, np.ndarray]:
         state = {"cpu": torch.get_rng_state().numpy()}
@@ -65,6 +72,31 @@ class Torch(Framework):
     def to_tensor(self, array: Any) -> Tensor:
         tensor = array if isinstance(array, torch.Tensor) else self.to_host(array)
         return tensor.to(self.device) if self.num_gpus and isinstance(tensor, torch.Tensor) else tensor
+
+    @functools.cached_property
+    def _copies(self) -> Any:
+        return torch.cuda.Stream(self.device)
+
+    def upload(self, array: Any) -> Tensor:
+        tensor = array if isinstance(array, torch.Tensor) else self.to_host(array)
+        if not (self.num_gpus and isinstance(tensor, torch.Tensor)) or tensor.is_cuda or tensor.requires_grad:
+            return self.to_tensor(tensor) if self.num_gpus else tensor
+        with torch.cuda.stream(self._copies):
+            tensor = tensor.pin_memory().to(self.device, non_blocking=True)
+        work = torch.cuda.current_stream(self.device)
+        work.wait_stream(self._copies)
+        tensor.record_stream(work)
+        return tensor
+
+    def wait(self) -> None:
+        if self.num_gpus:
+            torch.cuda.synchronize(self.device)
+
+    def overwrite(self, tensor: Tensor, value: Any) -> bool:
+        fits = isinstance(value, torch.Tensor) and (value.shape, value.dtype) == (tensor.shape, tensor.dtype)
+        if fits := fits and tensor.requires_grad and tensor.is_leaf:  # Any other may be a view of something else.
+            tensor.data.copy_(value)
+        return fits
 
     def to_host(self, value: Any) -> Tensor:
         if isinstance(value, torch.Tensor):

@@ -15,8 +15,10 @@ from torch.nn.modules.conv import _ConvNd
 from fe._core.errors import GraphError
 from fe._core.files import atomic_path
 from fe._core.nest import map_leaves
+from fe._core.seeds import host_rng_kept
 from fe.backend._framework import Tensor
 from fe.backend._handle import ModelHandle
+from fe.backend._torch import layout
 from fe.backend._torch import optimizer as optimizers
 
 _HALF = (torch.float16, torch.bfloat16)
@@ -24,6 +26,7 @@ _HALF = (torch.float16, torch.bfloat16)
 
 class TorchHandle(ModelHandle):
     suffix = ".pt"
+    _stepper: optimizers.Stepper | None = None
 
     @functools.cached_property
     def _modules(self) -> list[Any]:
@@ -45,7 +48,9 @@ class TorchHandle(ModelHandle):
         return optimizers.make(optimizer_fn, self._all_parameters)
 
     def prepare_optimizer(self) -> None:
-        _ = self.optimizer  # It must be there, but it creates its state in its first step.
+        if self.record.tuning.fused_optimizers and self.built:
+            optimizers.fuse(self.optimizer)
+        self._stepper = optimizers.Stepper(self.optimizer, direct=self.record.tuning.fused_optimizers)
 
     def get_lr(self) -> float:
         return float(self.optimizer.param_groups[0]["lr"])
@@ -60,7 +65,9 @@ class TorchHandle(ModelHandle):
                 group["weight_decay"] = weight_decay
 
     def apply(self, variables: Sequence[Tensor], gradients: Sequence[Tensor], condition: Any = True) -> None:
-        optimizers.step(self.optimizer, variables, gradients, condition)
+        if self._stepper is None or self._stepper.optimizer is not self.optimizer:
+            self._stepper = optimizers.Stepper(self.optimizer, direct=False)
+        self._stepper(variables, gradients, condition)
 
     @property
     def built(self) -> bool:
@@ -75,18 +82,59 @@ class TorchHandle(ModelHandle):
     def call(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool, taps: Sequence[Any] = (), tape: Any = None
     ) -> tuple[Any, list[Any]]:
-        self._set_training(training)
         args = [self._cast(value) for value in args]
         kwargs = {name: self._cast(value) for name, value in kwargs.items()}
+        record = self.record
+        if record.channels_last is None and record.tuning.channels_last and self.built:
+            record.channels_last = self._probe_layout(args, kwargs)
+        compiled = record.tuning.compile and not taps and self.built
+        run = self._call_channels_last if record.channels_last and record.tuning.channels_last else self._call
+        return run(_compiled(self.model) if compiled else self.model, args, kwargs, training, taps)
+
+    def _probe_layout(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """Whether to feed the model channels-last images. Only the model and the device decide, never a clock."""
+        convolves = any(isinstance(module, torch.nn.Conv2d) for module in self._modules)
+        gains = self._dtype is torch.float32 and bool(self.record.precision or not self.framework.num_gpus)
+        if not (convolves and gains and any(map(layout.is_image, (*args, *kwargs.values())))):
+            return False
+        restore, generators = self.snapshot(), self.framework.rng_state()
+
+        def run(channels_last: bool, training: bool) -> Any:
+            self.framework.set_rng_state(generators)
+            given = map_leaves(
+                lambda value: value.detach().clone() if torch.is_tensor(value) else value, (args, kwargs)
+            )
+            with host_rng_kept():
+                return (self._call_channels_last if channels_last else self._call)(self.model, *given, training, ())[0]
+
+        try:
+            return layout.takes_channels_last(run, self.trainable(), training=bool(self.optimizers()))
+        finally:
+            restore()
+            self.framework.set_rng_state(generators)
+
+    def _call_channels_last(
+        self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool, taps: Sequence[Any]
+    ) -> tuple[Any, list[Any]]:
+        args = [layout.to_channels_last(value) for value in args]
+        kwargs = {name: layout.to_channels_last(value) for name, value in kwargs.items()}
+        output, tapped = self._call(model, args, kwargs, training, taps)
+        return layout.to_usual(output), tapped
+
+    def _call(
+        self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool, taps: Sequence[Any]
+    ) -> tuple[Any, list[Any]]:
+        self._set_training(training)
         precision = self.record.precision
         if not (taps or precision):
-            return self.model(*args, **kwargs), []
+            return model(*args, **kwargs), []
         tapped: dict[Any, Any] = {}
 
         def tap(layer: Any, _: Any, output: Any) -> Any:
-            tapped[layer] = output
+            is_tensor = isinstance(output, torch.Tensor)
+            tapped[layer] = layout.to_usual(output) if is_tensor else output
             # Later layers get a copy, so that an in-place activation cannot change what was tapped.
-            return output.clone() if isinstance(output, torch.Tensor) else output
+            return tapped[layer].clone() if is_tensor else output
 
         with ExitStack() as stack:
             for layer in set(taps):
@@ -95,7 +143,7 @@ class TorchHandle(ModelHandle):
                 stack.enter_context(
                     torch.autocast(self.framework.device.type, getattr(torch, precision), cache_enabled=False)
                 )
-            output = self.model(*args, **kwargs)
+            output = model(*args, **kwargs)
         for layer in taps:
             if layer not in tapped:
                 raise GraphError(f"Model {self.name!r} did not call its layer {layer}, so that has no output to give.")
@@ -173,6 +221,13 @@ class TorchHandle(ModelHandle):
     def trainable(self) -> list[Tensor]:
         return [parameter for parameter in self._all_parameters if parameter.requires_grad]
 
+    def trainable_flags(self) -> list[bool]:
+        return [parameter.requires_grad for parameter in self._all_parameters]
+
+    def set_trainable_flags(self, flags: Sequence[bool]) -> None:
+        for parameter, flag in zip(self._all_parameters, flags, strict=True):
+            parameter.requires_grad_(flag)
+
     def statistics(self) -> list[Tensor]:
         return [buffer for norm in self._norms for buffer in (norm.running_mean, norm.running_var)]
 
@@ -198,6 +253,34 @@ class TorchHandle(ModelHandle):
             restore_values()
 
         return restore
+
+    def _model_state(self) -> Any:
+        stored = dict(self.model.state_dict())
+        return {"stored": stored, "buffers": {k: v for k, v in self.model.named_buffers() if k not in stored}}
+
+    def _load_model_state(self, state: Any) -> None:
+        for name, buffer in list(self.model.named_buffers()):
+            saved = state["stored"].get(name, state["buffers"].get(name))
+            if saved is not None and saved.shape != buffer.shape:  # Some grow, such as a cache or a queue.
+                owner, _, leaf = name.rpartition(".")
+                setattr(self.model.get_submodule(owner), leaf, saved.to(buffer.device))
+            elif name in state["buffers"]:
+                buffer.data.copy_(saved)
+        self.model.load_state_dict(state["stored"])
+
+    def _optimizer_state(self, optimizer: Any) -> Any:
+        return optimizer.state_dict()
+
+    def _load_optimizer_state(self, optimizer: Any, state: Any) -> None:
+        optimizer.load_state_dict(state)
+        optimizers.match_layout(optimizer)
+
+    def shortcuts(self) -> dict[str, bool]:
+        return {
+            **super().shortcuts(),
+            "channels_last": bool(self.record.channels_last and self.record.tuning.channels_last),
+            "fused_optimizer": any(group.get("fused") for o in self.optimizers() for group in o.param_groups),
+        }
 
     def fingerprint(self) -> tuple[Any, ...]:
         return ()
@@ -225,6 +308,22 @@ class TorchHandle(ModelHandle):
             state = torch.load(path.with_name(f"{path.stem}_opt.pt"), map_location="cpu", weights_only=True)
             self.optimizer.load_state_dict(state)
             optimizers.match_layout(self.optimizer)
+
+
+def _compiled(model: Any) -> Callable[..., Any]:
+    """`model` under `torch.compile`, whose cache holds the compiled code."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # A donated buffer would forbid a second gradient through the same graph, as in a GAN.
+        with torch._functorch.config.patch(donated_buffer=False):
+            return _compiled_call()(model, *args, **kwargs)
+
+    return call
+
+
+@functools.cache
+def _compiled_call() -> Callable[..., Any]:
+    return torch.compile(lambda model, *args, **kwargs: model(*args, **kwargs))
 
 
 def _widen(output: Any) -> Any:

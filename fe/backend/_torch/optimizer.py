@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from fe.backend._framework import Tensor
 
+_GLOBAL_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 _BY_NAME = {
     "adadelta": torch.optim.Adadelta,
     "adagrad": torch.optim.Adagrad,
@@ -30,11 +32,73 @@ def make(optimizer_fn: Any, parameters: Sequence[Tensor]) -> Any:
     return optimizer
 
 
-def step(optimizer: Any, variables: Sequence[Tensor], gradients: Sequence[Tensor], condition: Any) -> None:
-    """Step with `gradients` if `condition` holds. A condition that is a tensor is never read on the host."""
+def fuse(optimizer: Any) -> None:
+    """Have Adam or AdamW use its fused kernel, unless the user chose an implementation or a weight rules it out.
+
+    SGD's fused kernel has known faults, and Adagrad's is missing on CUDA in some releases.
+    """
+    groups = optimizer.param_groups
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or any(optimizer.state.values()):
+        return
+    weights = [weight for group in groups for weight in group["params"]]
+    chosen = any(g["fused"] is not None or g["foreach"] is not None or g["differentiable"] for g in groups)
+    if not chosen and all(map(_can_fuse, weights)):
+        for group in groups:
+            group["fused"] = True
+
+
+def _can_fuse(weight: Tensor) -> bool:
+    plain = type(weight) is torch.nn.Parameter and weight.dtype in (torch.float32, torch.float64)
+    return plain and weight.device.type in ("cpu", "cuda") and weight.is_contiguous()
+
+
+class Stepper:
+    """Steps one optimizer. With `direct`, a fused Adam's kernel is called without the Python around it."""
+
+    def __init__(self, optimizer: Any, direct: bool) -> None:
+        self.optimizer = optimizer
+        groups = optimizer.param_groups
+        plain = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and len(groups) == 1
+        self._direct = direct and plain and bool(groups[0]["fused"]) and not groups[0]["amsgrad"]
+        self._state: Any = None
+        self._weights: list[int] = []
+        self._moments: list[list[Tensor]] = []
+
+    def __call__(self, variables: Sequence[Tensor], gradients: Sequence[Tensor], condition: Any) -> None:
+        """Step with `gradients` if `condition` holds. A condition that is a tensor is never read on the host."""
+        if not (condition is True and self._direct and self._knows(variables)):
+            return _step(self.optimizer, variables, gradients, condition)
+        group, (steps, means, squares) = self.optimizer.param_groups[0], self._moments
+        kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+        gradients = [gradient.contiguous() for gradient in gradients]
+        with torch.no_grad():
+            torch._foreach_add_(steps, 1)
+            kernel(
+                variables, gradients, means, squares, [], steps,
+                lr=group["lr"], beta1=group["betas"][0], beta2=group["betas"][1], eps=group["eps"],
+                weight_decay=group["weight_decay"], amsgrad=False, maximize=group["maximize"],
+            )  # fmt: skip
+
+    def _knows(self, variables: Sequence[Tensor]) -> bool:
+        """Whether the optimizer has made the state of these weights, and nobody wants to see its `step` called."""
+        optimizer = self.optimizer
+        watchers = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks, *_GLOBAL_HOOKS)
+        if any(watchers) or "step" in vars(optimizer) or len(optimizer.param_groups) > 1:
+            return False
+        weights = list(map(id, variables))
+        if optimizer.state is not self._state or weights != self._weights or len(optimizer.state) < len(weights):
+            states = [optimizer.state.get(variable) for variable in variables]
+            if not (all(states) and all(map(_can_fuse, variables)) and len({v.dtype for v in variables}) == 1):
+                return False
+            self._state, self._weights = optimizer.state, weights
+            self._moments = [[state[name] for state in states] for name in ("step", "exp_avg", "exp_avg_sq")]
+        return True
+
+
+def _step(optimizer: Any, variables: Sequence[Tensor], gradients: Sequence[Tensor], condition: Any) -> None:
     if condition is False:
         return
-    fused = optimizer.defaults.get("fused")
+    fused = all(group.get("fused") for group in optimizer.param_groups)
     for variable, gradient in zip(variables, gradients, strict=True):
         # Fused kernels walk raw memory, and a broadcast gradient cannot be written to.
         if not gradient.is_sparse and gradient.stride() != variable.stride():

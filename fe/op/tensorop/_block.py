@@ -70,7 +70,7 @@ def compile_block(nodes: Sequence[Node], wanted: Set[str], ends_scope: bool = Tr
             node,
             _compile_bodies(node, live),
             retain=bool(later) or not ends_scope,
-            applies=not (later and not later[0].body and _changes_weights(later[0])),
+            applies=not (later and not later[0].body and changes_weights(later[0])),
             drops=tuple(key for key in touched if key not in live),
             user_code=isinstance(node.op, LambdaOp) or not type(node.op).forward.__module__.startswith("fe."),
         )
@@ -106,12 +106,12 @@ def _unfused(nodes: Sequence[Node]) -> Iterator[Node]:
             yield node
 
 
-def _changes_weights(node: Node) -> bool:
+def changes_weights(node: Node) -> bool:
     return node.op._updates or bool(node.op.get_fe_loss_keys())
 
 
 def _updates(nodes: Sequence[Node]) -> tuple[Node, ...]:
-    return tuple(node for node in flatten(nodes) if not node.body and _changes_weights(node))
+    return tuple(node for node in flatten(nodes) if not node.body and changes_weights(node))
 
 
 def takes_gradients(nodes: Sequence[Node]) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from fe._collective import ALONE, Group
 from fe._core.modes import Phase
 from fe._core.nest import map_leaves
 from fe.backend._dispatch import handle_of
@@ -36,6 +37,8 @@ class Call:
         records: Whether gradients are recorded.
         samples: The size of the batch.
         consulted: Gains "epoch" or "ds_id" when an op reads it from `state`, since a compiled step then depends on it.
+        group: The workers and replicas that take the step together.
+        watch: Is told each op's label as it starts, for a profile.
         passed_over: The ids of models inside a body that did not run. Their gradient is zero rather than missing.
     """
 
@@ -47,6 +50,8 @@ class Call:
     invoke: Invoke = invoke_directly
     consulted: set[str] = field(default_factory=set)
     rehearsal: Rehearsal | None = None
+    group: Group = ALONE
+    watch: Callable[[str], None] | None = None
     passed_over: set[int] = field(default_factory=set)
 
 
@@ -100,8 +105,11 @@ class Scope:
     def run(self, block: Block, data: Values) -> None:
         """Run `block` in this scope, changing `data`."""
         state, invoke, rehearsal = self.state, self.call.invoke, self.call.rehearsal
+        watch = self.call.watch
         for instruction in block.instructions:
             op = instruction.node.op
+            if watch:
+                watch(instruction.node.label)
             try:
                 if instruction.bodies:
                     op._control(instruction, data, self)

@@ -16,6 +16,7 @@ class TensorOp(Op):
 
     needs_gradients = False
     _updates = False
+    _differentiates_twice = False
 
     def forward(self, data: Any, state: Mapping[str, Any]) -> Any:
         """Transform the inputs into the outputs.

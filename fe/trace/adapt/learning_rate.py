@@ -12,6 +12,7 @@ from fe._core.errors import check_count, warn
 from fe._core.keys import Keys
 from fe._core.part import made_at
 from fe.backend._dispatch import handle_of
+from fe.backend._handle import ModelHandle
 from fe.trace.adapt._monitor import Monitor
 from fe.trace.adapt._run import is_log_step, traces_beside
 from fe.trace.trace import Trace
@@ -38,9 +39,10 @@ class LRScheduler(Trace):
         time = _time_parameter(lr_fn)
         self._per_step, self._by_keyword = time.name == "step", time.kind is time.KEYWORD_ONLY
         self._latest: np.float32 | None = None
+        self._planned: dict[int, np.float32] = {}
 
     def on_begin(self, data: Data) -> None:
-        self._latest = None
+        self._latest, self._planned = None, {}
 
     def on_epoch_begin(self, data: Data) -> None:
         if not (self._per_step or self.ds_id):
@@ -52,9 +54,20 @@ class LRScheduler(Trace):
         elif self.ds_id:  # Another data set's scheduler may have set the rate since the epoch began.
             self._set(self.system.epoch_idx)
 
+    def _looks_ahead(self) -> bool:
+        return type(self).on_batch_begin is LRScheduler.on_batch_begin
+
+    def _rates(self, steps: range) -> list[tuple[ModelHandle, list[float]]]:
+        if self.model.current_optimizer is None or not (self._per_step or self.ds_id):
+            return []
+        self._planned = {step: self._rate(step if self._per_step else self.system.epoch_idx) for step in steps}
+        return [(self._handle, [float(rate) for rate in self._planned.values()])]
+
     def on_batch_end(self, data: Data) -> None:
         if self.model.current_optimizer is None:
             return
+        if self._planned:
+            self._latest = self._planned.pop(self.system.global_step)
         logged = is_log_step(self.system)
         if logged or self._latest is None:
             self._latest = np.float32(self._handle.get_lr())

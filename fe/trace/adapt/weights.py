@@ -9,7 +9,7 @@ from fe._core.data import Data
 from fe._core.errors import GraphError, check_count, warn
 from fe._core.part import made_at
 from fe.backend._dispatch import handle_of, to_number
-from fe.backend._framework import Invoke, Tensor, Values
+from fe.backend._framework import Invoke, Program, Tensor, Values
 from fe.backend._handle import ModelHandle
 from fe.backend._math import get_math
 from fe.backend._update import read_slot
@@ -28,6 +28,7 @@ class Freeze(Trace):
         until_epoch: The last epoch in which they are frozen. None means the whole run.
     """
 
+    every_worker = True
     _fit_only = True
 
     def __init__(self, model: Any, layers: Any, until_epoch: int | None = None) -> None:
@@ -90,13 +91,24 @@ class _Average:
         self._slots = [framework.slot(self._precise(value)) for value in self.read_model()]
         self._seen = framework.slot(read_slot(handle.record.updates))
         self._rate = 1.0 - decay
-        self._program = framework.compile(self._step, eager=False)
+        self._programs: dict[Any, Program] = {}
 
-    def move(self) -> None:
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_programs": {}}
+
+    def move(self, group: Any) -> None:
+        """`move_inside_step`, compiled. A group may hold the model in variables of its own."""
+
+        def step(inputs: Values, invoke: Invoke) -> Values:
+            self.move_inside_step()
+            return {}
+
+        if group not in self._programs:
+            self._programs = {group: self._handle.framework.compile(step, eager=False)}
+        self._programs[group]({})
+
+    def move_inside_step(self) -> None:
         """Move towards the model, if an optimizer has stepped since the last call."""
-        self._program({})
-
-    def _step(self, inputs: Values, invoke: Invoke) -> Values:
         framework, updates = self._handle.framework, self._handle.record.updates.get()
         stepped = updates != self._seen.get()
         self._seen.set(updates)
@@ -105,7 +117,6 @@ class _Average:
             gaps = [self._precise(value) - mean for value, mean in zip(self.read_model(), old, strict=True)]
             for slot, mean, change in zip(self._slots, old, framework.scaled(gaps, self._rate), strict=True):
                 slot.set(framework.where(stepped, mean + change, mean))
-        return {}
 
     def missed_steps(self) -> bool:
         """Whether an optimizer has stepped since the last `move`."""
@@ -152,6 +163,7 @@ class EMA(Trace):
         decay: At least 0 and below 1. The average remembers about `1 / (1 - decay)` steps.
     """
 
+    every_worker = True
     _fit_only = True
 
     def __init__(self, model: Any, decay: float = 0.999) -> None:
@@ -164,6 +176,8 @@ class EMA(Trace):
         self._raw: list[Tensor] | None = None
         """The weights that training goes on from, for as long as the model holds the average."""
         self._training = False
+        self._moved = False
+        """Whether the steps that are being replayed have moved the average themselves."""
 
     def _stage(self) -> Stage:
         return Stage.MEASURE  # Every other trace must find the weights already exchanged.
@@ -173,7 +187,7 @@ class EMA(Trace):
             raise GraphError(f"Model {self._name!r} has several EMA traces, but holds one average.\n{made_at(self)}")
 
     def on_begin(self, data: Data) -> None:
-        self._training = False
+        self._training = self._moved = False
         if not (self._average and self._raw is not None and self._average.is_in_model()):
             self._average = self._raw = None
 
@@ -189,10 +203,16 @@ class EMA(Trace):
         self._start()
 
     def on_batch_end(self, data: Data) -> None:
-        if self._average:
-            self._average.move()
-        else:
+        if not self._average:
             self._start()
+        elif not self._moved:
+            self._average.move(getattr(self.system, "_group", None))
+        self._moved = self._moved and bool(self.system._ahead)
+
+    def _inside_step(self) -> Callable[[], None] | None:
+        self._start()
+        self._moved = self._average is not None
+        return self._average.move_inside_step if self._average else None
 
     def on_epoch_end(self, data: Data) -> None:
         self._training = False

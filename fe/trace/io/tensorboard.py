@@ -111,6 +111,9 @@ class TensorBoard(Trace):
     def _bind(self) -> None:
         self.inputs = from_batches(self, self.inputs)
 
+    def _steps_to_next(self, step: int) -> int | None:
+        return -step % self._histograms.steps if self._histograms.steps else None
+
     def _forget(self) -> None:
         self._settings: dict[str, Any] = {}
         """The hyperparameters, until they are written."""

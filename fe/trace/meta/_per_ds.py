@@ -1,12 +1,11 @@
 """Make an ordinary trace report on each data set as well."""
 
-import copy
 import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-import numpy as np
-
+from fe._checkpoint.attributes import load_attributes, save_attributes
+from fe._checkpoint.codec import pack, unpack
 from fe._core.data import Data
 from fe._core.errors import warn
 from fe._core.keys import base_key, ds_key
@@ -80,7 +79,7 @@ def per_ds(clz: type[T]) -> type[T]:
                 self._per_ds_copies.load_state_dict(self, state)
                 state = state["all"]
             if clz.state_dict is Part.state_dict:
-                self.__dict__.update(copy.deepcopy(dict(state)))
+                load_attributes(self, unpack(pack(state)))
             else:
                 super().load_state_dict(state)
 
@@ -149,23 +148,11 @@ class _Copies:
 
 
 def _attributes(trace: Trace) -> dict[str, Any]:
-    """The state of a trace that has no `state_dict`: those of its attributes that are plain data."""
-    fixed = {"system", "inputs", "outputs", "mode", "ds_id", "per_ds", "_origin", "_per_ds_on", "_per_ds_copies"}
-    own = {name: value for name, value in vars(trace).items() if name not in fixed}
-    plain = {name: value for name, value in own.items() if _is_plain(value)}
-    if lost := sorted(name for name, value in own.items() if name not in plain and not callable(value)):
+    """A copy of the state of a trace that has no `state_dict`."""
+    saved, lost = save_attributes(trace)
+    if lost:
         warn(
             f"{type(trace).__name__} cannot save {', '.join(lost)}, which are not plain data. If they change during a "
             "run, define state_dict and load_state_dict."
         )
-    return copy.deepcopy(plain)
-
-
-def _is_plain(value: Any) -> bool:
-    if type(value) is dict:  # A Counter or a defaultdict would come back as a plain dict.
-        return all(isinstance(key, str) and _is_plain(item) for key, item in value.items())
-    if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
-    if isinstance(value, np.ndarray | np.generic):
-        return value.dtype.kind in "biuf"
-    return value is None or isinstance(value, int | float | str)
+    return unpack(pack(saved))

@@ -38,6 +38,7 @@ class Metric(Trace):
     """
 
     higher_is_better: bool | None = None
+    _merges = True
 
     def __init__(
         self, inputs: Keys, outputs: Keys, mode: Keys = ("eval", "test"), ds_id: Keys = None, per_ds: bool = True

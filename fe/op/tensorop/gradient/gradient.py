@@ -62,6 +62,7 @@ class GradientOp(TensorOp):
             handle_of(model)
         self.model = model
         self.in_list = self.out_list = True
+        self._differentiates_twice = model is None
 
     def get_fe_models(self) -> set[Any]:
         return set() if self.model is None else {self.model}

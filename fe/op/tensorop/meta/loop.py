@@ -9,7 +9,7 @@ from fe.backend._framework import Values
 from fe.op._control import Predicate
 from fe.op.op import ControlFlow
 from fe.op.tensorop._block import Block, Instruction
-from fe.op.tensorop._scope import Scope
+from fe.op.tensorop._scope import Call, Scope
 from fe.op.tensorop.meta.control import TensorControlOp
 
 
@@ -79,17 +79,21 @@ def _loop(predicate: Predicate, limit: int | None, body: Block, data: Values, sc
     framework = scope.call.framework
     if scope.call.warmup and body.updates:  # A rehearsal changes no weights, so such a loop might never end.
         limit = 1 if limit is None else min(limit, 1)
+    together = bool(body.updates) and scope.call.group.size > 1  # Each update waits for every worker.
     entered = False
 
     def condition(carried: Values) -> Any:
-        answer = scope.call.invoke(predicate, {**data, **carried})
+        values = {**data, **carried}
+        if together:
+            values.update(_whole_batch_means({key: values[key] for key in predicate.keys}, scope.call))
+        answer = scope.call.invoke(predicate, values)
         shape = tuple(getattr(answer, "shape", ()))
         if answer is None or any(size not in (1, None) for size in shape):
             raise GraphError(
                 f"The predicate must give one True or False for the whole batch, but gave "
                 f"{f'shape {shape}' if shape else None}. Reduce it, as in `lambda error: reduce_max(error) > 0.1`."
             )
-        return answer
+        return _any_worker(answer, scope.call) if together else answer
 
     def run(carried: Values) -> Values:
         nonlocal entered
@@ -104,3 +108,19 @@ def _loop(predicate: Predicate, limit: int | None, body: Block, data: Values, sc
     else:
         data.update(framework.while_loop(condition, run, start, limit))
     return entered
+
+
+def _whole_batch_means(values: Values, call: Call) -> Values:
+    """Those of `values` that are single floats, such as losses, each as its mean over the samples of all workers."""
+    framework = call.framework
+    kinds = {key: framework.describe(value) for key, value in values.items() if framework.is_tensor(value)}
+    keys = [key for key, (shape, dtype) in kinds.items() if not shape and "float" in dtype]
+    count, *totals = call.group.sum(
+        framework.scaled([framework.ones((), "float32"), *map(values.get, keys)], call.samples)
+    )
+    return dict(zip(keys, framework.scaled(totals, 1 / count), strict=True)) if keys else {}
+
+
+def _any_worker(answer: Any, call: Call) -> Any:
+    vote = call.framework.ones((), "float32") * call.framework.where(answer, 1.0, 0.0)
+    return call.group.sum(call.framework.scaled([call.framework.mean(vote)], call.samples))[0] > 0

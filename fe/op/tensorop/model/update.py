@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fe._collective import ALONE
 from fe._core.errors import GraphError, NonFiniteError, check_choice, check_count
 from fe._core.keys import Keys
 from fe.backend._dispatch import handle_of
 from fe.backend._framework import Tensor
-from fe.backend._update import Updater, read_slot
+from fe.backend._update import Updater, over_all_replicas, read_slot
 from fe.backend.training import pair_gradients
 from fe.op.tensorop._scope import Scope
 from fe.op.tensorop.model.model import built_handle
@@ -109,18 +110,24 @@ class UpdateOp(TensorOp):
             given = framework.gradients(target, variables, state.get("tape"), retain=scope.retain if scope else True)
         if scope and id(self.model) in scope.call.passed_over:
             given = [framework.zeros_like(v) if g is None else g for v, g in zip(variables, given, strict=True)]
+        samples, group = (scope.call.samples, scope.call.group) if scope else (1.0, ALONE)
+        if group.replicas > 1:
+            pair_gradients(variables, given, handle.name)  # It explains a wrong number of gradients.
+            with framework.paused(state.get("tape")):
+                loss, given, samples = over_all_replicas(framework, group, loss, variables, given, samples)
         variables, gradients = pair_gradients(variables, given, handle.name)
         if not gradients:
             raise self._no_gradient("no gradient leads from it to the model's weights")
         if state.get("warmup"):
             return
 
-        def update() -> None:
-            sound = self._updater.submit(
-                handle, loss, variables, gradients, scope.call.samples if scope else 1.0, scaler
-            )
+        def submit() -> None:
+            sound = self._updater.submit(handle, loss, variables, gradients, samples, scaler)
             if scope and sound is not True and id(self.model) in scope.statistics:
                 self._keep_statistics(sound, scope.statistics[id(self.model)])
+
+        def update() -> None:
+            group.once(submit)
 
         if scope is None:
             self._prepare()

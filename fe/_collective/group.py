@@ -1,0 +1,71 @@
+"""The protocol of a group, and how a batch is shared out in one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from fe._core.nest import get_batch_size
+
+SAMPLES = "|samples"
+"""A key of fe's own in a worker's share of a batch: how many of its samples count."""
+
+
+class WorkerLost(ConnectionError):
+    """An exchange between workers failed, because another of them died or raised."""
+
+
+class Group:
+    """A group of one. Every member of a larger one must make the same calls in the same order.
+
+    Attributes:
+        rank: This process's number, from 0.
+        size: The number of processes.
+        replicas: The number of shares of a batch. It exceeds `size` where one process drives several devices.
+    """
+
+    rank = 0
+    size = 1
+    replicas = 1
+
+    def sum(self, tensors: Sequence[Any]) -> list[Any]:
+        """Each dense tensor added up over all replicas. It works inside a compiled step."""
+        return list(tensors)
+
+    def gather(self, value: Any) -> list[Any]:
+        """The `value` of each process, by rank, in every process."""
+        return [value]
+
+    def broadcast(self, value: Any) -> Any:
+        """The `value` of rank 0, in every process."""
+        return value
+
+    def spread(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        """`step`, made to run on each of this process's replicas."""
+        return step
+
+    def once(self, action: Callable[[], None]) -> None:
+        """From inside a step, run `action` once for all of this process's replicas."""
+        action()
+
+
+ALONE = Group()
+
+
+def share_of(count: int, rank: int, size: int) -> range:
+    """The rows of `count` that belong to `rank`. Earlier ranks get the remainder, so rank 0 has the most."""
+    each, extra = divmod(count, size)
+    start = rank * each + min(rank, extra)
+    return range(start, start + each + (rank < extra))
+
+
+def take_share(batch: Mapping[str, Any], rank: int, size: int) -> dict[str, Any]:
+    """One worker's part of a whole batch. An empty part is stood in for by the whole, which then counts for nothing."""
+    count = get_batch_size(batch)
+    rows = share_of(count, rank, size)
+
+    def cut(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: cut(item) for key, item in value.items()}
+        has_rows = isinstance(value, list | tuple) or len(getattr(value, "shape", ())) > 0
+        return value[rows.start : rows.stop] if rows and has_rows and len(value) == count else value
+
+    return {**cut(batch), SAMPLES: len(rows)}

@@ -1,0 +1,36 @@
+"""What a plan may not hold when it is compiled, or run on the replicas of a `tf.distribute` strategy."""
+
+from fe._collective import Group
+from fe._core.errors import GraphError
+from fe._core.part import made_at
+from fe._plan.network import NetworkPlan
+from fe.backend._framework import Framework
+from fe.op._node import Node, flatten
+from fe.op.tensorop._block import changes_weights
+
+
+def check_limits(plan: NetworkPlan, framework: Framework, group: Group, compiled: bool) -> None:
+    """Raise a GraphError for the first op that cannot run in this way."""
+    xla = compiled and framework.compiles_steps
+    if xla and group.replicas > 1:
+        raise GraphError("XLA cannot compile the exchange between replicas or workers. Leave out compile=True.")
+    for node in flatten(plan.nodes):
+        if xla and getattr(node.op, "_predicate", None) and node.op.max_iter is None:  # type: ignore[attr-defined]
+            raise _refusal(node, "needs max_iter under compile=True, as XLA must know the most passes. Give it one")
+        if compiled and not xla and node.op._differentiates_twice and plan.block.updates:
+            raise _refusal(node, "keeps gradients of gradients, which torch.compile lacks. Leave out compile=True")
+        if group.replicas > group.size and _decides(node) and any(map(changes_weights, flatten(node.body))):
+            raise _refusal(
+                node,
+                "holds an UpdateOp, but a tf.distribute strategy cannot update weights in a loop or branch that is "
+                "decided during the step. Use Repeat with a count, or fe.distribute.Ray",
+            )
+
+
+def _decides(node: Node) -> bool:
+    flow = node.op._control_flow()
+    return bool(node.body) and (flow.may_skip or flow.picks_one or bool(getattr(node.op, "_predicate", None)))
+
+
+def _refusal(node: Node, reason: str) -> GraphError:
+    return GraphError(f"{node.label} {reason}.\n{made_at(node.op)}")

@@ -1,0 +1,124 @@
+"""Calling the traces' hooks, on one worker or on several."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from fe._checkpoint.codec import pack, unpack
+from fe._collective import SAMPLES
+from fe._core.data import Data
+from fe._run.gathering import join_shares, to_arrays
+from fe._run.order import Hooks, fire, hooks, keys_read
+from fe._run.profile import Waits
+from fe._run.roster import Roster
+from fe._step import HostView
+from fe.backend._dispatch import handle_of
+from fe.summary import System
+from fe.trace.trace import Stage, Trace
+
+Event = Callable[..., None]
+"""Calls one hook of several traces. For a batch's hook, it takes the batch's values."""
+
+
+class Events:
+    """Makes the events of a run on one worker."""
+
+    def __init__(self, system: System, roster: Roster, clock: Waits) -> None:
+        self._system, self._roster, self._clock = system, roster, clock
+
+    def __call__(self, traces: Sequence[Trace], name: str) -> Event:
+        system, framework, bound = self._system, self._system.network._framework(), self._hooks(traces, name)
+
+        def event(values: Any = None) -> None:
+            if bound:
+                fire(bound, Data(values and HostView(values, framework)), system)
+
+        return event
+
+    def _hooks(self, traces: Sequence[Trace], name: str) -> Hooks:
+        return self._clock.timed_hooks(hooks(traces, name))
+
+
+class SharedEvents(Events):
+    """Makes the events of a run on several workers, such that traces see what they would see on one.
+
+    Metrics tally each worker's share. The other traces run on rank 0, on their inputs gathered in order. Rank 0 then
+    sends out the rates, the stop flag and what the `every_worker` traces read, and the other ranks run those.
+    Checkpoints come last, on all ranks at once, as saving one is itself an exchange.
+    """
+
+    def __call__(self, traces: Sequence[Trace], name: str) -> Event:
+        system, group = self._system, self._system._group
+        of_batch = name in ("on_batch_begin", "on_batch_end")
+        bound = self._hooks(traces, name)
+        saving = [pair for pair in bound if pair[0]._stage() is Stage.SAVE]
+        local = [pair for pair in bound if pair[0] in system._merging and name != "on_epoch_end"]
+        central = [pair for pair in bound if pair not in saving and pair not in local]
+        following = [pair for pair in central if pair[0].every_worker]
+        wanted = keys_read(trace for trace, _ in central) | set(
+            self._roster.means.keys if name == "on_batch_end" else ()
+        )
+        passed_on = keys_read(trace for trace, _ in following)
+        framework = system.network._framework()
+
+        def event(values: Any = None) -> None:
+            data = Data(values and HostView(values, framework))
+            if not of_batch or values[SAMPLES]:
+                fire(local, data, system)
+            if name == "on_epoch_end":
+                self._merge_tallies(traces)
+            if central:
+                data = self._whole(values, wanted, data) if of_batch else data
+                self._lead_and_follow(central, following, passed_on, data)
+            if name == "on_epoch_end" and system.mode == "train":
+                self._share_variables(statistics_only=True)
+            fire(saving, data, system)
+            if name == "on_end":  # A trace on rank 0 may have loaded the best weights.
+                self._share_variables(statistics_only=False)
+                system.summary.history = group.broadcast(system.summary.history)
+
+        return event
+
+    def _whole(self, values: Mapping[str, Any], keys: set[str], own: Data) -> Data:
+        """The data of the whole batch, from this worker's `values` and what its metrics wrote."""
+        system = self._system
+        share = {key: values[key] for key in keys if key in values}
+        parts = system._group.gather((values[SAMPLES], to_arrays(share), to_arrays(own.read_per_instance_logs())))
+        counts, shares, logs = zip(*(part for part in parts if part[0]), strict=True)
+        system._samples, system._outputs = sum(counts), join_shares(shares, counts)
+        data = Data(HostView(system._outputs, system.network._framework()))
+        for key, value in join_shares(logs, counts).items():
+            data.write_per_instance_log(key, value)
+        return data
+
+    def _lead_and_follow(self, central: Hooks, following: Hooks, keys: set[str], data: Data) -> None:
+        system, group = self._system, self._system._group
+        handles = [handle_of(model) for model in system.network._models() if getattr(model, "current_optimizer", None)]
+        if not group.rank:
+            fire(central, data, system)
+            written = to_arrays({key: data[key] for key in keys if key in data._written})
+            group.broadcast((system.stop_training, [handle.get_lr() for handle in handles], written))
+            return
+        stop, rates, written = group.broadcast(None)
+        for key, value in written.items():
+            data.write_without_log(key, value)
+        fire(following, data, system)
+        system.stop_training = stop
+        for handle, rate in zip(handles, rates, strict=True):
+            if rate != handle.get_lr():
+                handle.set_lr(rate)
+
+    def _merge_tallies(self, traces: Sequence[Trace]) -> None:
+        metrics: list[Any] = [trace for trace in traces if trace in self._system._merging]
+        parts = self._system._group.gather(pack([metric.state_dict() for metric in metrics]))
+        for part in parts[1:] if not self._system._group.rank else ():
+            for metric, state in zip(metrics, unpack(part), strict=True):
+                metric.merge_state_dict(state)
+
+    def _share_variables(self, statistics_only: bool) -> None:
+        """Give every worker rank 0's batch-norm statistics, or its weights as well."""
+        group = self._system._group
+        for handle in map(handle_of, self._system.network._models()):
+            variables = [*handle.statistics(), *(() if statistics_only else handle.weights().values())]
+            values = group.broadcast(None if group.rank else to_arrays(handle.read(variables)))
+            if group.rank:
+                handle.assign(variables, values)

@@ -1,0 +1,200 @@
+"""Where the time of a run goes."""
+
+import collections
+import functools
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from fe._core.data import Data
+from fe._core.modes import Phase
+from fe._loader.timing import op_costs
+from fe._plan.network import NetworkPlan
+from fe._run.check import first_batch
+from fe._run.order import Hooks
+from fe._run.steps import StepFor
+from fe.summary import System
+
+_DATA, _NETWORK, _TRACES = "waiting for data", "Network", "traces"
+_SAMPLED_BATCHES = 5
+_NOTICE_SECONDS = 5.0
+"""A run that has waited less than this for its data is not worth a word."""
+
+_DATA_REMEDY = (
+    "Give the Pipeline more workers with num_process, do fixed work such as decoding and resizing once beforehand, "
+    "or use built-in ops, which take whole batches."
+)
+
+
+class Waits:
+    """Times the waits for batches, and says once if they are most of the run."""
+
+    def __init__(self, system: System) -> None:
+        self._system = system
+        self.waited = self.worked = 0.0
+        self._said = False
+
+    def timed(self, loader: Iterable[Any], phase: Phase) -> Iterator[Any]:
+        """The batches of `loader`."""
+        clock = time.perf_counter
+        asked = clock()
+        for batch in loader:
+            given = clock()
+            self.waited += given - asked
+            if self.waited > _NOTICE_SECONDS and not self._said and self._system.batch_idx > _SAMPLED_BATCHES:
+                self._notice()
+            yield batch
+            asked = clock()
+            self.worked += asked - given
+
+    def timed_hooks(self, hooks: Hooks) -> Hooks:
+        """`hooks`, each of which adds up its time if this is a profile."""
+        return hooks
+
+    def timed_steps(self, step_for: StepFor, plan: NetworkPlan, phase: Phase, eager: bool) -> StepFor:
+        """`step_for`, whose steps time their ops if this is a profile."""
+        return step_for
+
+    def finish(self) -> None:
+        """Report, if this is a profile."""
+
+    def _notice(self) -> None:
+        if self.waited > self.worked:
+            self._said = True
+            self._system._say(
+                f"FastEstimator-Speed: {self.waited / (self.waited + self.worked):.0%} of the time goes to waiting "
+                f"for data. {_DATA_REMEDY} fit(profile=True) shows which op is slow."
+            )
+
+
+class Profile(Waits):
+    """Also times each op and trace. On a GPU it waits for the device after each, which slows the run."""
+
+    def __init__(self, system: System) -> None:
+        super().__init__(system)
+        self._said = True
+        self._traces: dict[str, float] = collections.defaultdict(float)
+        self._ops: dict[str, float] = collections.defaultdict(float)
+        self._waits: dict[Phase, float] = collections.defaultdict(float)
+        self._steps: dict[Phase, float] = collections.defaultdict(float)
+        self._plans: dict[Phase, NetworkPlan] = {}
+        self._traced = False
+
+    def timed(self, loader: Iterable[Any], phase: Phase) -> Iterator[Any]:
+        waited, worked, traces = self.waited, self.worked, sum(self._traces.values())
+        try:
+            yield from super().timed(loader, phase)
+        finally:
+            kind = self._like(phase)
+            self._waits[kind] += self.waited - waited
+            self._steps[kind] += max(self.worked - worked - (sum(self._traces.values()) - traces), 0.0)
+
+    def _like(self, phase: Phase) -> Phase:
+        """The first phase that ran the same ops."""
+        pipeline, plans = self._system.pipeline, self._plans
+        same = (old for old in plans if plans[old] == plans[phase] and pipeline._plan(old) == pipeline._plan(phase))
+        return next(same)
+
+    def timed_hooks(self, hooks: Hooks) -> Hooks:
+        def timed(name: str, hook: Callable[[Data], None]) -> Callable[[Data], None]:
+            @functools.wraps(hook)
+            def run(data: Data) -> None:
+                start = time.perf_counter()
+                hook(data)
+                self._traces[name] += time.perf_counter() - start
+
+            return run
+
+        own = "fe's own logging"
+        names = (own if type(trace).__module__.startswith("fe._run") else type(trace).__name__ for trace, _ in hooks)
+        return [(trace, timed(name, hook)) for name, (trace, hook) in zip(names, hooks, strict=True)]
+
+    def timed_steps(self, step_for: StepFor, plan: NetworkPlan, phase: Phase, eager: bool) -> StepFor:
+        self._plans[phase] = plan
+        self._traced = self._system.network._framework().compiles_steps and not eager
+        watch = None if self._traced else self._stopwatch(self._ops)
+
+        def timed(batch: Any) -> Any:
+            step = step_for(batch)
+            step.compiled.watch = watch
+            return step
+
+        return timed
+
+    def _stopwatch(self, seconds: dict[str, float]) -> Callable[[str], None]:
+        """A function that is told each op as it starts, and "" when the step ends."""
+        running, since, wait = "", 0.0, self._system.network._framework().wait
+
+        def watch(label: str) -> None:
+            nonlocal running, since
+            wait()
+            now = time.perf_counter()
+            if running:
+                seconds[running] += now - since
+            running, since = label, now
+
+        return watch
+
+    def finish(self) -> None:
+        for known in self._system.network._compiled.values():
+            for _, compiled in known:
+                compiled.watch = None
+        ops = self._apportion(self._steps, self._network_costs) if self._traced else dict(self._ops)
+        if (rest := sum(self._steps.values()) - sum(ops.values())) > 0.0005:
+            ops["around the ops"] = rest
+        parts = {_DATA: self._apportion(self._waits, self._pipeline_costs), _NETWORK: ops, _TRACES: dict(self._traces)}
+        if not self._system._group.rank and any(parts.values()):
+            print(_table(parts, self._traced), flush=True)
+        self._system.summary.profile = parts
+
+    def _apportion(self, spent: dict[Phase, float], costs: Callable[[Phase], dict[str, float]]) -> dict[str, float]:
+        """Share out time that was measured whole, by what each op costs on a few batches."""
+        seconds: dict[str, float] = collections.defaultdict(float)
+        for phase, total in spent.items():
+            sampled = costs(phase)
+            for label, cost in sampled.items():
+                seconds[label] += total * cost / sum(sampled.values())
+        return dict(seconds)
+
+    def _pipeline_costs(self, phase: Phase) -> dict[str, float]:
+        pipeline, keys = self._system.pipeline, self._plans[phase].batch_keys()
+        if pipeline._sources(phase.mode, phase.epoch)[phase.ds_id].stream:
+            return {"reading the stream": 1.0}
+        with pipeline._loader(phase, keys, max_steps=_SAMPLED_BATCHES, warmup=True) as loader:
+            return op_costs(loader)[0]
+
+    def _network_costs(self, phase: Phase) -> dict[str, float]:
+        system, plan = self._system, self._plans[phase]
+        if system.pipeline._sources(phase.mode, phase.epoch)[phase.ds_id].stream:
+            return {"the whole graph": 1.0}
+        seconds: dict[str, float] = collections.defaultdict(float)
+        batch, watch = first_batch(system, phase, plan), self._stopwatch(seconds)
+        system.network._select_optimizers(phase.epoch)
+        for _ in range(_SAMPLED_BATCHES):
+            system.network._rehearse(plan, phase, batch, watch=watch)
+        system.network._select_optimizers(system.epoch_idx)
+        return seconds
+
+
+def _table(parts: dict[str, dict[str, float]], traced: bool) -> str:
+    totals = {part: sum(items.values()) for part, items in parts.items()}
+    rows = []
+    for part, items in parts.items():
+        rows += [
+            (part, totals[part]),
+            *((f"  {label}", items[label]) for label in sorted(items, key=lambda k: -items[k])),
+        ]
+    width, whole = max(len(label) for label, _ in rows), sum(totals.values())
+    lines = ["FastEstimator-Profile:", f"{'':<{width}}  {'seconds':>8}  {'share':>6}"]
+    lines += [f"{label:<{width}}  {seconds:>8.3f}  {seconds / whole:>6.1%}" for label, seconds in rows]
+    estimated = "data and of the Network" if traced else "data"
+    lines.append(f"The parts of the {estimated} are estimated from {_SAMPLED_BATCHES} batches.")
+    part = max(totals, key=totals.__getitem__)
+    worst = max(parts[part], key=parts[part].__getitem__)
+    remedy = {
+        _DATA: _DATA_REMEDY,
+        _NETWORK: "Try Network(compile=True), mixed precision or a GPU; for short steps, a larger batch or "
+        "Estimator(steps_per_execution=32).",
+        _TRACES: "Run it less often or in fewer modes, or move its work from each batch to the end of the epoch.",
+    }[part]
+    return "\n".join([*lines, f"Bottleneck: {part}, above all {worst}. {remedy}"])
