@@ -54,6 +54,7 @@ def main() -> int:
             status = 1
         else:
             print_course(workload, *(runs[name][0] for name in names))
+            report.print_disturbance(report.stray_cores(runs))
     return status
 
 

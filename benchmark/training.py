@@ -12,8 +12,10 @@ Runners on torch: plain (a loop on a DataLoader), tuned (whole-batch indexing, c
 lightning, ignite and fe. On TensorFlow: tape (a tf.function with a GradientTape), keras and fe-tf. A name that ends in
 -32 has steps_per_execution=32. None logs, evaluates or saves checkpoints.
 
-Accuracy is on held-out samples after these few steps: it shows that the runners learn alike. The time to the first step
-counts from the start of Python. The exit status is 1 if a runner failed; a missed target is only printed.
+Accuracy is on held-out samples after these few steps: it shows that the runners learn alike. resnet9 needs more --steps
+to get above chance. The time to the first step counts from the start of Python.
+
+The exit status is 1 if a runner failed; a missed target is only printed.
 """
 
 import argparse
@@ -36,7 +38,7 @@ def main() -> int:
     add = parser.add_argument
     add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS, metavar="NAME", help="of %(choices)s")
     add("--runners", nargs="+", choices=RUNNERS, default=RUNNERS, metavar="NAME", help="of %(choices)s")
-    add("--rounds", type=flags.count, default=5, help="timed slices of each process (default: %(default)s)")
+    add("--rounds", type=flags.count, default=4, help="timed slices of each process (default: %(default)s)")
     add("--generations", type=flags.count, default=2, help="processes of each runner (default: %(default)s)")
     add("--steps", type=flags.count, help="steps in a slice (default: each workload's own)")
     add("--json", type=flags.output_file, metavar="FILE", help="also write the figures, and each slice's, here")

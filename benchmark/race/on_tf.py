@@ -24,8 +24,6 @@ def predict(model: keras.Model, x: np.ndarray) -> np.ndarray:
 
 
 class Turns(keras.callbacks.Callback):
-    async_safe = True  # So that Keras dispatches batch hooks as it would without this callback.
-
     def __init__(self, session: Session) -> None:
         super().__init__()
         self._session = session
@@ -38,19 +36,19 @@ class Turns(keras.callbacks.Callback):
 
 
 def fit(session: Session, steps_per_execution: int = 1) -> int:
-    model, workload, arrays = session.make_model(), session.workload, session.arrays
-    model.compile(keras.optimizers.Adam(), _loss(workload), steps_per_execution=steps_per_execution)
-    if workload.images:
-        data = {"x": _batches(session), "shuffle": False}
-    else:
-        data = {"x": arrays.x, "y": arrays.y, "batch_size": workload.batch_size}
-    model.fit(**data, epochs=session.epochs, verbose=0, callbacks=[Turns(session)])
+    """Keras takes tens of milliseconds to open an iterator, which would weigh on a short epoch, so one serves all."""
+    model, batches, steps = session.make_model(), _batches(session), session.workload.steps
+    model.compile(keras.optimizers.Adam(), _loss(session.workload), steps_per_execution=steps_per_execution)
+    if steps % steps_per_execution:  # On endless data, Keras would round the epoch up.
+        batches, steps = batches.take(steps).apply(tf.data.experimental.assert_cardinality(steps)), None
+    callbacks = [Turns(session)]
+    model.fit(batches, epochs=session.epochs, steps_per_epoch=steps, shuffle=False, verbose=0, callbacks=callbacks)
     return int(model.optimizer.iterations)
 
 
 def tape(session: Session) -> int:
     """The loop of TensorFlow's guides: a `tf.function` for the step, over a `tf.data.Dataset`."""
-    model, batches = session.make_model(), _batches(session)
+    model, batches = session.make_model(), iter(_batches(session))
     optimizer, loss_fn = keras.optimizers.Adam(), _loss(session.workload)
     optimizer.build(model.trainable_weights)
 
@@ -62,8 +60,8 @@ def tape(session: Session) -> int:
         return loss
 
     for _ in range(session.epochs):
-        for x, y in batches:
-            step(x, y)
+        for _ in range(session.workload.steps):
+            step(*next(batches))
             session.step_ended()
         session.epoch_ended()
     return int(optimizer.iterations)
@@ -74,9 +72,12 @@ def _loss(workload: Workload) -> keras.losses.Loss:
 
 
 def _batches(session: Session) -> tf.data.Dataset:
-    x, y = session.arrays.x, session.arrays.y
-    data = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(len(y)).batch(session.workload.batch_size)
-    return (data.map(_minmax) if session.workload.images else data).prefetch(tf.data.AUTOTUNE)
+    """Endless epochs. Each batch is gathered whole from shuffled indices, as Keras does when it is given arrays."""
+    workload, x, y = session.workload, tf.constant(session.arrays.x), tf.constant(session.arrays.y)
+    shape = (workload.steps, workload.batch_size)
+    orders = tf.data.Dataset.range(1).repeat().map(lambda _: tf.reshape(tf.random.shuffle(tf.range(len(y))), shape))
+    data = orders.unbatch().map(lambda rows: (tf.gather(x, rows), tf.gather(y, rows)))
+    return (data.map(_minmax) if workload.images else data).prefetch(tf.data.AUTOTUNE)
 
 
 def _minmax(images: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -1,12 +1,11 @@
 """Turn runs into figures, and print them."""
 
-import os
 import platform
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
 from fe._core.cores import cpu_count
@@ -16,17 +15,17 @@ from race.workloads import Workload
 
 Runs = Mapping[str, Sequence[Run]]
 
+_QUIET_CORES = 0.15
 _LIBRARIES = ("torch", "lightning", "pytorch-ignite", "tensorflow", "keras")
 
 
 def machine() -> dict[str, Any]:
-    """What the figures depend on. A load above 0 before the start means that something else was running."""
+    """What the figures depend on."""
     models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     found = {name: package.version for name in _LIBRARIES for package in metadata.distributions(name=name)}
     return {
         "processor": models[0] if models else platform.machine(),
         "cores": cpu_count(),
-        "load": round(os.getloadavg()[0], 2),
         "python": platform.python_version(),
         **found,
     }
@@ -34,6 +33,11 @@ def machine() -> dict[str, Any]:
 
 def errors(runs: Runs) -> dict[str, str]:
     return {name: run.error for name, group in runs.items() for run in group if run.error}
+
+
+def stray_cores(runs: Runs) -> float:
+    """How many cores other programs used during an average slice."""
+    return mean([cores for group in runs.values() for run in group for cores in run.stray_cores] or [0.0])
 
 
 def summarize(workload: Workload, runs: Runs) -> dict[str, Any]:
@@ -67,11 +71,16 @@ def summarize(workload: Workload, runs: Runs) -> dict[str, Any]:
             met = found["median"] >= target.bound if target.measure == "speed" else found["median"] <= target.bound
             targets.append({**target._asdict(), "ratio": found, "met": met})
     sizes = {"batch_size": workload.batch_size, "steps": workload.steps}
-    return {**sizes, "runners": runners, "targets": targets, "errors": failed}
+    return {**sizes, "runners": runners, "targets": targets, "stray_cores": stray_cores(runs), "errors": failed}
 
 
 def print_machine(facts: Mapping[str, Any]) -> None:
     print(", ".join(f"{key} {value}" for key, value in facts.items()), flush=True)
+
+
+def print_disturbance(cores: float) -> None:
+    if cores > _QUIET_CORES:
+        print(f"Other programs used {cores:.2f} cores meanwhile. Take figures on an idle machine.", flush=True)
 
 
 def print_errors(failed: Mapping[str, str]) -> None:
@@ -94,6 +103,7 @@ def print_runners(name: str, summary: Mapping[str, Any]) -> None:
             f"{row['first_step_seconds']['median']:.1f}",
         )
         print(line(runner, *cells), flush=True)
+    print_disturbance(summary["stray_cores"])
     print_errors(summary["errors"])
 
 

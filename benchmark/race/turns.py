@@ -33,11 +33,13 @@ class Run:
         resident_mib: The memory after each epoch: the process's resident set, and what its children alone hold.
         peak_mib: The most of that during the training.
         first_step_seconds: From the start of Python to the end of the first step, imports included.
+        stray_cores: How many cores other programs used meanwhile, for each epoch but the first.
         error: The end of what the process printed, if it failed.
     """
 
     seconds: list[float] = field(default_factory=list)
     resident_mib: list[float] = field(default_factory=list)
+    stray_cores: list[float] = field(default_factory=list)
     peak_mib: float = 0.0
     first_step_seconds: float | None = None
     accuracy: float | None = None
@@ -99,7 +101,11 @@ class _Racer:
             self._record(*times)
 
     def take_turn(self) -> None:
+        if self.run.error:
+            return
+        began, stray = time.monotonic(), self._stray_seconds()
         if times := self._ask("go"):
+            self.run.stray_cores.append(max(self._stray_seconds() - stray, 0) / (time.monotonic() - began))
             self._record(*times)
 
     def finish(self) -> None:
@@ -109,10 +115,18 @@ class _Racer:
         self._pipe.close()
         self._theirs.close()
         if self._process and self._process.poll() is None:
-            for process in (*self._process.children(recursive=True), self._process):
+            for process in self._family():
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
             self._process.wait()
+
+    def _family(self) -> list[psutil.Process]:
+        return [self._process, *self._process.children(recursive=True)]
+
+    def _stray_seconds(self) -> float:
+        """The processor time that went to anything but this runner, from an arbitrary start."""
+        total = psutil.cpu_times()
+        return total.user + total.nice + total.system + total.steal - _seconds_used(self._family())
 
     def _ask(self, message: Any) -> Any:
         """The process's answer, or None once it has failed."""
@@ -132,7 +146,7 @@ class _Racer:
         self.run.error = "\n".join([reason, *self._log.read_text(errors="replace").splitlines()[-12:]])
 
     def _record(self, start: float, end: float) -> None:
-        family = [self._process, *self._process.children(recursive=True)]
+        family = self._family()
         if not _comes_to_rest(family):
             self._fail("It keeps using the processor between its turns, which would slow the others.")
             return
@@ -144,11 +158,15 @@ class _Racer:
         self.run.peak_mib = max(self.run.peak_mib, (peak + children) / _MIB)
 
 
+def _seconds_used(family: Sequence[psutil.Process]) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in family)
+
+
 def _comes_to_rest(family: Sequence[psutil.Process]) -> bool:
     """Wait until the processes use no processor time. Thread pools spin for a while after their last task."""
     used, deadline = None, time.monotonic() + 30
     while time.monotonic() < deadline:
-        before, used = used, sum(sum(process.cpu_times()[:2]) for process in family)
+        before, used = used, _seconds_used(family)
         if used == before:
             return True
         time.sleep(0.025)

@@ -35,7 +35,7 @@ WORKLOADS = {
     for workload in (
         Workload("mlp", batch_size=32, steps=1024, held_out=297),
         Workload("lenet", batch_size=32, steps=64, held_out=2000, images=True),
-        Workload("resnet9", batch_size=128, steps=1, held_out=256, images=True, augment=True),
+        Workload("resnet9", batch_size=128, steps=1, held_out=128, images=True, augment=True),
     )
 }
 
