@@ -47,7 +47,8 @@ def arguments_of(part: Described, listed: Set[int] = frozenset(), depth: int = 0
             elif kind is not inspect.Parameter.VAR_POSITIONAL or value:
                 named[name] = value
     except (TypeError, ValueError):
-        named = {**{f"argument {number}": value for number, value in enumerate(args, 1)}, **kwargs}
+        named = {f"argument {number}": value for number, value in enumerate(args, 1)}
+        named.update(kwargs)
     return describe_each(named, listed, depth)
 
 

@@ -14,6 +14,8 @@ from fe._report.svg import COLORS, GREY, WIDTH, Drawing, wrap
 
 _LEFT, _RIGHT, _LANES = 34, 320, 540
 _ROW, _GAP, _STRIP = 13, 10, 110
+_TITLE, _PAGE = 66, 800
+"""The height of a stage's title, and that up to which a diagram stays on one page."""
 _UNREAD_SHOWN = 6
 _LOOKS = {
     "data": ("Data", "#f3f5f8", "#566173"),
@@ -61,14 +63,15 @@ class _Diagram:
         for stage, boxes in stages.items():
             (title, paper, ink), top = _LOOKS[stage], self._y
             self._y += _GAP
-            self._place(boxes, _LEFT, _RIGHT, ink, least=top + 56)
+            self._place(boxes, _LEFT, _RIGHT, ink, least=top + _TITLE - _GAP)
+            self._cuts = [cut for cut in self._cuts if not top < cut < top + _TITLE]
             self._drawing.box(0, top, WIDTH, self._y - top, layer=0, fill=paper)
             self._drawing.box(0, top, 20, self._y - top, layer=0, fill=ink)
             turn = f"rotate(-90 14 {top + 7})"
             self._drawing.text(14, top + 7, title, 10, "#ffffff", "end", transform=turn, font_weight="bold")
         self._route()
         slicers = f"The Network runs on pieces cut by {', '.join(phase['slicers'])}." if phase["slicers"] else ""
-        self.figure = self._drawing.figure(self._y, [cut for cut in self._cuts if cut < self._y - 40], slicers)
+        self.figure = self._drawing.figure(self._y, self._cuts if self._y > _PAGE else (), slicers)
 
     def _connect(self, steps: Sequence[Mapping[str, Any]], joins: bool) -> list[_Box]:
         boxes = []

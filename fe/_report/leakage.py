@@ -14,7 +14,7 @@ _EXAMPLES = 10
 
 def find_leakage(scans: Sequence[Scan]) -> dict[str, Any]:
     """The `findings` for each two data sets of different modes, and which were `compared` or left `unchecked`."""
-    findings, compared, unchecked = [], [], []
+    findings, compared, unchecked = [], list[list[str]](), list[list[str]]()
     for first, second in itertools.combinations(scans, 2):
         if first.entry["mode"] == second.entry["mode"]:
             continue

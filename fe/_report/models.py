@@ -27,7 +27,7 @@ def hash_weights(model: Any) -> str | None:
         if getattr(variable, "name", None) != "seed_generator_state":  # Keras does not save that of dropout.
             values = np.asarray(to_number(handle.read([variable])[0]), order="C")
             digest.update(f"{values.dtype.str}{values.shape}".encode())
-            digest.update(values.reshape(-1).view(np.uint8))
+            digest.update(values.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
 
 

@@ -187,7 +187,7 @@ def _data(record: Record) -> list[Block]:
     for entry in record["data"]:
         about: list[Block] = [Paragraph(entry["note"], "warn")] if entry["note"] else []
         if entry["keys"]:
-            rows = [
+            rows: list[list[Cell]] = [
                 [Mono(key), Mono(spec_text(one) + " (files)" * one["paths"]), _balance(one["classes"])]
                 for key, one in entry["keys"].items()
             ]

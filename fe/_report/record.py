@@ -73,7 +73,7 @@ def read_record(path: Path) -> Record:
         raise ValueError(f"{path} was not written by Traceability.")
     if record.get("format_version") != FORMAT:
         raise ValueError(
-            f"{path} has format version {record.get('format_version')}; this fe reads {FORMAT}. Upgrade fe."
+            f"{path} has format version {record.get('format_version')!r}; this fe reads {FORMAT}. Upgrade fe."
         )
     if missing := sorted(new_record(path).keys() - record.keys()):
         raise ValueError(f"{path} is damaged: it lacks {', '.join(missing)}.")

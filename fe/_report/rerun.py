@@ -84,6 +84,8 @@ def rerun(record: Record, folder: Path) -> list[str]:
 def _differences(record: Record, again: Record) -> list[str]:
     if again["resumes"]:
         return ["the script resumed from a checkpoint, so it did not train from the start"]
+    if not set(record["code"]["files"].values()) <= set(again["code"]["files"].values() if again["code"] else ()):
+        return ["the command ran other code than the report names"]
     if record["fit"]["step"] != again["fit"]["step"]:
         return [f"it took {again['fit']['step']} steps, not {record['fit']['step']}"]
     found = []

@@ -48,6 +48,7 @@ def run(args: argparse.Namespace) -> int:
     if record["fit"] and record["fit"]["status"] not in ("completed", "stopped"):
         print("The report is of a training that did not finish.")
     if args.rerun:
+        record = _followed(record, folder)
         reason = "files have changed" if wrong else obstacle(record)
         if reason:
             print(printable(f"Cannot train again: {reason}."))
@@ -93,6 +94,16 @@ def _place(path: str, then: Path, here: Path) -> str:
     except ValueError:  # On another drive.
         return path
     return moved if Path(path).is_relative_to(then) or os.path.exists(moved) else path
+
+
+def _followed(record: Record, here: Path) -> Record:
+    """The record with the weights and the script that were just checked, which may have moved with the report."""
+    then, code = Path(record["folder"]), record["code"]
+    saved = {_place(path, then, here): digest for path, digest in record["saved"].items()}
+    if code and code["script"] and (script := _place(code["script"], then, here)) != code["script"]:
+        command = [script if word == code["script"] else word for word in code["command"]]
+        code = {**code, "command": command, "directory": _place(code["directory"], then, here)}
+    return {**record, "saved": saved, "code": code}
 
 
 def _show(kind: str, count: int, wrong: list[str]) -> None:

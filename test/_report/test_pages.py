@@ -120,6 +120,8 @@ def assert_nothing_overlaps(figure):
         assert a[2] <= b[0] or b[2] <= a[0] or a[3] <= b[1] or b[3] <= a[1], (a, b)
     cuts = [float(ET.fromstring(piece).get("viewBox").split()[1]) for piece in figure.pieces]
     assert not [box for box in boxes for cut in cuts if box[1] < cut < box[3]]
+    for title in (one for one in root.iter(f"{SVG}text") if "transform" in one.attrib):  # It runs downwards.
+        assert not [cut for cut in cuts if 0 < cut - float(title.get("y")) < 6.02 * len(title.text)]
 
 
 def test_nested_loops_are_boxes_around_their_bodies(framework, tmp_path):

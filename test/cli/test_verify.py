@@ -26,16 +26,17 @@ from fe.dataset import CSVDataset
 from fe.op.numpyop import LambdaOp
 from fe.op.tensorop.loss import MeanSquaredError
 from fe.op.tensorop.model import ModelOp, UpdateOp
-from fe.trace.io import CSVLogger, ModelSaver, Traceability
+from fe.trace.io import CSVLogger, ModelSaver, RestoreWizard, Traceability
 
 
 def get_estimator(epochs=1):
+    open("started", "w").close()
     shift = float(os.environ.get("SHIFT", 0))
     load = LambdaOp(lambda path: np.load(path) * SCALE + shift, "path", "x")
     pipeline = fe.Pipeline(CSVDataset("train.csv"), batch_size=2, ops=[load], num_process=0)
     model = fe.build(lambda: torch.nn.Linear(3, 1), "sgd")
     network = fe.Network([ModelOp(model, "x", "p"), MeanSquaredError(("p", "y"), "mse"), UpdateOp(model, "mse")])
-    traces = [ModelSaver(model, "out"), CSVLogger("out/log.csv"), Traceability("out")]
+    traces = [ModelSaver(model, "out"), CSVLogger("out/log.csv"), RestoreWizard("out/state"), Traceability("out")]
     return fe.Estimator(pipeline, network, epochs, traces=traces)
 """
 PACKAGE = str(Path(fe.__file__).parents[1])
@@ -53,6 +54,7 @@ def trained(tmp_path_factory):
     (folder / "scaling.py").write_text("SCALE = 2\n")
     command = [sys.executable, "-m", "fe", "train", "train.py", "--seed", "3", "--epochs", "2"]
     subprocess.run(command, cwd=folder, env={**os.environ, "PYTHONPATH": PACKAGE}, check=True, timeout=200)
+    (folder / "started").unlink()
     return folder
 
 
@@ -109,16 +111,17 @@ def test_a_missing_file_is_named(moved, capsys, name):
     ("shift", "expected"),
     [("0", (0, "the same final weights")), ("1", (1, "final weights of 'model' came out differently"))],
 )
-def test_a_rerun_compares_weights_and_touches_nothing(trained, capsys, monkeypatch, shift, expected):
+def test_a_rerun_compares_weights_and_touches_nothing(moved, capsys, monkeypatch, shift, expected):
     def state():
-        return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in (trained / "out").rglob("*")}
+        return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in (moved / "out").rglob("*")}
 
     before = state()
     monkeypatch.setenv("PYTHONPATH", PACKAGE)
     monkeypatch.setenv("SHIFT", shift)
-    code, text = fe_says(capsys, "verify", trained / "out", "--rerun")
+    code, text = fe_says(capsys, "verify", moved / "out", "--rerun")
     assert (code, expected[1] in text) == (expected[0], True), text
     assert state() == before
+    assert (moved / "started").exists()
 
 
 def test_a_rerun_puts_back_what_a_script_deletes(moved, capsys):
@@ -149,7 +152,7 @@ def test_diff_shows_what_differs_and_only_that(moved, tmp_path, capsys, monkeypa
     monkeypatch.chdir(moved)
     monkeypatch.syspath_prepend(moved)
     assert fe_says(capsys, "diff", "out", "out", "--exit-code") == (0, "The runs do not differ.\n")
-    shutil.copytree("out", tmp_path / "a")
+    shutil.move("out", tmp_path / "a")
     Path("train.py").write_text(SCRIPT.replace("* SCALE", "/ SCALE"))
     Path("train.csv").write_text("path,y\n0.npy,1.5\n1.npy,2.5\n")
     monkeypatch.setattr("fe.__version__", "99.0")

@@ -208,13 +208,10 @@ class Traceability(Trace):
         for name, model in named_models(network).items():
             with self._attempt(f"model {name!r}"):
                 record["models"].append(describe_model(name, model, network))
-        self._read_data()
-
-    def _read_data(self) -> None:
         with self._attempt("the data"):
-            scans = scan_data(self.system, self._groups, self._limit, self._hashes)
-            self._record["data"] = [scan.entry for scan in scans]
-            self._record["leakage"] = find_leakage(scans)
+            scans = scan_data(system, self._groups, self._limit, self._hashes)
+            record["data"] = [scan.entry for scan in scans]
+            record["leakage"] = find_leakage(scans)
 
     def _finish(self, error: BaseException | None) -> None:
         system, record, run = self.system, self._record, self._run or {}
@@ -253,7 +250,6 @@ class Traceability(Trace):
         record["resumes"] = [dict(resume) for resume in getattr(self.system, "_resumes", ())]
         if not earlier:
             return
-        self._read_data()  # A split without a seed has got its first rows back.
         record["fit"]["started"] = earlier["started"]
         for model in record["models"]:
             model["initial_weights"] = earlier["initial_weights"].get(model["name"])

@@ -19,7 +19,7 @@ from fe.op.numpyop import NumpyOp
 from fe.op.tensorop import LambdaOp
 from fe.op.tensorop.meta import Repeat
 from fe.schedule import EpochScheduler
-from fe.trace.io import BestModelSaver, ModelCard, ModelSaver, Traceability
+from fe.trace.io import BestModelSaver, ModelCard, ModelSaver, RestoreWizard, Traceability
 
 
 class Jitter(NumpyOp):
@@ -194,23 +194,26 @@ def test_testing_in_another_process_adds_to_an_unchanged_report_only(tmp_path):
     assert (record(tmp_path)["fit"], record(tmp_path / "previous" / "1")["seed"]) == (None, 7)
 
 
-@pytest.mark.parametrize(("seed", "problems"), [(0, 0), (5, 1)])
-def test_a_resumed_report_starts_where_the_run_did(tmp_path, seed, problems):
-    first, states = Traceability(tmp_path / "a"), []
-    run([first, tiny.Hook(on_epoch_end=lambda *_: states.append(json.dumps(first.state_dict())))]).fit(verbose=0)
-    second, resume = Traceability(tmp_path / "b"), {"step": 4, "epoch": 1, "time": "2030-01-02T03:04:05+00:00"}
+@pytest.mark.parametrize("edited", [False, True])
+def test_a_resumed_report_covers_the_whole_run(tmp_path, monkeypatch, edited):
+    def fit(seed, *more):
+        ops = tiny.regression(tiny.mlp("torch", seed=seed, name="net"))
+        traces = [*more, Traceability(tmp_path), RestoreWizard(tmp_path / "state", every_steps=2)]
+        run(traces, ops=ops, validation_split=0.25, epochs=2).fit(verbose=0)
 
-    def restore(system, data):
-        second.load_state_dict(json.loads(states[0]))
-        system._resumes = [resume]
-
-    ops = tiny.regression(tiny.mlp("torch", seed=9, name="net"))
-    run([second, tiny.Hook(on_epoch_begin=restore)], rows(seed=seed), ops=ops).fit(verbose=0)
-    before, after = record(tmp_path / "a"), record(tmp_path / "b")
+    (script := tmp_path / "train.py").write_text("lr = 1")
+    monkeypatch.setattr(sys, "argv", [str(script)])
+    with pytest.raises(KeyboardInterrupt):
+        fit(0, raising(KeyboardInterrupt()))
+    script.write_text(f"lr = {1 + edited}")
+    fit(9)
+    before, after = record(tmp_path / "previous" / "1"), record(tmp_path)
+    assert (before["fit"]["status"], after["fit"]["status"]) == ("interrupted", "completed")
     assert after["models"][0]["initial_weights"] == before["models"][0]["initial_weights"]
-    assert (after["resumes"], after["fit"]["started"]) == ([resume], before["fit"]["started"])
-    assert after["problems"] == ["The data changed between the first start of this run and its last resume."] * problems
-    assert "after step 4, in epoch 1" in (tmp_path / "b" / "report.html").read_text()
+    assert (after["data"], after["fit"]["started"]) == (before["data"], before["fit"]["started"])
+    assert [step for step, _ in after["history"]["train"]["mse"]] == [1, 2, 4, 6]
+    assert after["problems"] == ["The code changed between the first start of this run and its last resume."] * edited
+    assert "after step 2, in epoch 1" in (tmp_path / "report.html").read_text()
 
 
 def test_the_script_and_git_are_recorded_without_credentials(tmp_path, monkeypatch):
