@@ -42,10 +42,7 @@ class InferenceMethods:
         Returns:
             `Predictions`: an array for each key, in the order of the data. For a folder, `"file"` names each image.
         """
-        epoch = self._inference_epoch()
-        return _inference.predict(
-            self.pipeline, self.network, epoch, data, keys, keep, batch_size, stream=stream, ds_id=ds_id
-        )
+        return self._predictor(ds_id).predict(data, keys, keep, batch_size, stream)
 
     def export(
         self,
@@ -72,8 +69,8 @@ class InferenceMethods:
         Returns:
             The path of the file.
         """
-        options: dict[str, Any] = {"keys": keys, "class_names": class_names, "example": example, "ds_id": ds_id}
-        return _inference.export(self.pipeline, self.network, self._inference_epoch(), path, **options)
+        return _inference.export(self._predictor(ds_id), self.pipeline, path, keys, class_names, example)
 
-    def _inference_epoch(self) -> int:
-        return self.system.epoch_idx or max(self.system.total_epochs, 1)
+    def _predictor(self, ds_id: str | None) -> "_inference.Predictor":
+        epoch = self.system.epoch_idx or max(self.system.total_epochs, 1)
+        return _inference.Predictor.of(self.pipeline, self.network, epoch, ds_id)

@@ -23,7 +23,7 @@ _COMMANDS = {
     "check": "look for mistakes and print the graph with shapes, without training",
     "predict": "run an exported bundle on a folder, a table or arrays",
     "plot": "draw the results of a search",
-    "verify": "find out whether a run can be repeated",
+    "verify": "check the files that a report names",
     "diff": "show how two runs differ",
     "history": "list past runs",
     "logs": "draw the curves in log files",
@@ -79,7 +79,8 @@ def _dispatch(words: list[str]) -> int:
     command.configure(parser)
     if parser.get_default("script_flags") is None:
         return command.run(parser.parse_args(words[1:]))
-    args, args.script_flags = parser.parse_known_args(words[1:])
+    args, rest = parser.parse_known_args(words[1:])
+    args.script_flags = rest
     return command.run(args)
 
 

@@ -208,7 +208,7 @@ def _literal(text: str) -> Any:
 def _describe(kind: Any) -> str:
     base = typing.get_origin(kind) or kind
     if base is typing.Literal or isinstance(base, enum.EnumType):
-        options = typing.get_args(kind) or [member.name for member in base]
+        options = typing.get_args(kind) or list(getattr(base, "__members__", ()))
         return f"one of {', '.join(map(str, options))}"
     if _is_sequence(kind):
         inner = typing.get_args(kind)

@@ -31,8 +31,7 @@ def load_script(path: PathLike) -> ModuleType:
         raise UsageError(f"{path} {problem}")
     if file.suffix == ".ipynb":
         raise UsageError(f"{path} is a notebook. Save it as a Python script first.")
-    if importlib.util.find_spec("fe.compat"):
-        importlib.import_module("fe.compat")
+    importlib.import_module("fe.compat")
     if str(file.parent) not in sys.path:
         sys.path.insert(0, str(file.parent))
     name = _module_name(file)
@@ -75,7 +74,7 @@ def find_entry(args: argparse.Namespace, *names: str) -> tuple[str, Callable[...
         from fe.estimator import enable_deterministic
 
         enable_deterministic(args.seed)
-    if args.script_flags and not Path(args.script).expanduser().exists():
+    if any(word.endswith(".py") for word in args.script_flags) and not Path(args.script).expanduser().exists():
         raise UsageError(f"{args.script} does not exist. SCRIPT comes first, and its own flags after it.")
     module = load_script(args.script)
     for name in names:

@@ -51,7 +51,7 @@ def _while(condition: Callable[..., Any], body: Callable[..., Any], carried: Any
     return carried
 
 
-_CONTROL = {
+_CONTROL: dict[str, Callable[..., Any]] = {
     "wrap_with_set_grad_enabled": _with_grad,
     "wrap_with_autocast": _with_autocast,
     "cond": _cond,

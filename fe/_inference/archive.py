@@ -1,0 +1,69 @@
+"""The bundle on disk: a zip file of JSON, safetensors and models."""
+
+import json
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors.numpy
+
+from fe._core.errors import DataError
+
+FORMAT = 1
+
+_MANIFEST, _ARRAYS = "bundle.json", "arrays.safetensors"
+
+
+class Contents(NamedTuple):
+    """What a bundle holds: its manifest, the arrays that this refers to, and other files by name."""
+
+    manifest: Mapping[str, Any]
+    arrays: dict[str, np.ndarray]
+    files: Mapping[str, bytes]
+
+
+def write_archive(path: Path, contents: Contents) -> None:
+    """Write a bundle."""
+    manifest = json.dumps({"format": "fe.bundle", "format_version": FORMAT, **contents.manifest}, indent=1)
+    members = {_MANIFEST: manifest.encode(), _ARRAYS: safetensors.numpy.save(contents.arrays), **contents.files}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(zipfile.ZipInfo(name), content)
+
+
+def read_archive(path: str) -> Contents:
+    """Read a bundle, checking every part against its checksum."""
+    with open(path, "rb") as file:
+        if (start := file.read(4)) and not b"PK\3\4".startswith(start):
+            raise _not_a_bundle(path)
+        try:
+            with zipfile.ZipFile(file) as archive:
+                files = {name: archive.read(name) for name in archive.namelist()}
+        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError) as error:
+            raise damaged(path, str(error) if start else "it is empty") from None
+    if _MANIFEST not in files:
+        raise _not_a_bundle(path)
+    try:
+        manifest = json.loads(files[_MANIFEST])
+        version = int(manifest["format_version"])
+        arrays = safetensors.numpy.load(files[_ARRAYS]) if version <= FORMAT else {}
+    except (ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
+        raise damaged(path, f"{type(error).__name__}: {error}") from None
+    if version > FORMAT:
+        raise DataError(f"{path} is a bundle of format {version}, but this fe reads up to format {FORMAT}. Upgrade fe.")
+    return Contents(manifest, arrays, files)
+
+
+def damaged(path: str, cause: str) -> DataError:
+    """The error for a bundle that is not as it was written."""
+    return DataError(f"The bundle {path} is damaged or cut short ({cause}). Copy or export it again.")
+
+
+def _not_a_bundle(path: str) -> DataError:
+    return DataError(
+        f"{path} is not a bundle, or its start is damaged. Bundles are written by estimator.export(path); "
+        "for a file of weights, use fe.build(..., weights_path=...)."
+    )

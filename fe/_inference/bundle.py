@@ -1,0 +1,133 @@
+"""Load what `Estimator.export` wrote."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from fe._core.errors import DataError
+from fe._core.files import PathLike
+from fe._core.keys import Keys
+from fe._core.modes import Phase
+from fe._core.seeds import host_rng_kept
+from fe._inference import selftest
+from fe._inference.archive import Contents, damaged, read_archive
+from fe._inference.codec import Decoder, UntrustedCode
+from fe._inference.predictor import Predictor
+from fe._inference.recipe import Recipe
+from fe.backend._dispatch import MODULES, backend_module
+from fe.dataset._files import existing_path
+from fe.network import Network, build
+
+STAGES = ("before", "after", "nodes", "pops")
+
+
+def load(path: PathLike, trust_code: bool = False) -> "Bundle":
+    """Load a bundle that `Estimator.export` wrote, and run its self-test.
+
+    Args:
+        path: The file.
+        trust_code: Import the classes and functions outside fe that the bundle names, which runs their code.
+            Without it, such a bundle is refused, with their names.
+    """
+    bundle = Bundle(existing_path(path), trust_code)
+    if fault := bundle._self_test():
+        raise DataError(
+            f"The bundle {bundle.path} fails its self-test: {fault}. It was changed after export, or the code that it "
+            "uses was. Export it again."
+        )
+    return bundle
+
+
+def tolerance_of(manifest: Mapping[str, Any], usual: float) -> float:
+    """By how much two runs of a bundle's models may differ."""
+    return 0.1 if any(model["precision"] for model in manifest["models"]) else usual
+
+
+class Bundle:
+    """Exported ops and models, ready to predict. `fe.load` makes one.
+
+    Attributes:
+        path: The file.
+        framework: "torch" or "tf".
+        inputs: For each key that it takes, the `shape` and `dtype` that a sample had in training.
+        keys: The keys that it predicts.
+        class_names: The name of each class, or None if they are not known.
+    """
+
+    def __init__(self, path: str, trust_code: bool) -> None:
+        self.path = path
+        contents = read_archive(path)
+        manifest = contents.manifest
+        if manifest.get("framework") not in MODULES:
+            raise damaged(path, "it names no framework")
+        self.framework = manifest["framework"]
+        try:
+            if manifest.get("code") and not trust_code:
+                raise UntrustedCode(", ".join(manifest["code"]))
+            backend = backend_module(self.framework, "bundle")
+            with host_rng_kept():
+                self._restore(contents, backend, trust_code)
+        except UntrustedCode as code:
+            raise DataError(
+                f"The bundle {path} uses code outside fe: {code}. Importing that runs it. If you trust the bundle, "
+                "load it with trust_code=True, or pass --trust-code to fe predict."
+            ) from None
+        except ImportError as error:
+            if error.name == MODULES[self.framework]:
+                raise
+            old = error.name == "fastestimator"
+            fix = "Import fe.compat first" if old else "Install it, or put its folder on PYTHONPATH"
+            message = f"The bundle {path} needs code that cannot be imported: {error}. {fix}."
+            raise ImportError(message, name=error.name) from error
+        except Exception as error:
+            raise DataError(
+                f"The bundle {path} cannot be loaded ({type(error).__name__}: {error}). It is damaged, or was exported "
+                f"with code or libraries that differ from these. It was written by fe {manifest.get('fe_version')}."
+            ) from error
+
+    def predict(
+        self, data: Any, keys: Keys = None, keep: Keys = (), batch_size: int | None = None, *, stream: bool = False
+    ) -> Any:
+        """Predict as the Estimator did. See `Estimator.predict`."""
+        return self._predictor.predict(data, keys, keep, batch_size, stream)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{key}: {spec['dtype']}{spec['shape']}" for key, spec in self.inputs.items())
+        return f"Bundle({self.path!r}, {self.framework}, {inputs} -> {', '.join(self.keys)})"
+
+    def _restore(self, contents: Contents, backend: Any, trust_code: bool) -> None:
+        """Make the models and the ops."""
+        manifest, phase = contents.manifest, Phase(*contents.manifest["phase"])
+        self.inputs, self.keys, self.class_names = manifest["inputs"], manifest["keys"], manifest["class_names"]
+        decoder = Decoder(phase, contents.arrays, contents.files, trust_code)
+        for number, description in enumerate(manifest["models"]):
+            folder = f"models/{number}/"
+            files = {
+                name.removeprefix(folder): data for name, data in contents.files.items() if name.startswith(folder)
+            }
+            model = backend.restore(description, files, decoder.reference)
+            precision = description["precision"] or False
+            decoder.models.append(build(lambda made=model: made, None, None, description["name"], precision))  # type: ignore[misc]
+        stages: dict[str, Any] = {stage: tuple(map(decoder.node, manifest[stage])) for stage in STAGES}
+        recipe = Recipe(
+            phase,
+            manifest["seed"],
+            manifest["batch_size"],
+            batch=decoder.node(manifest["batch"]),
+            slicers=tuple(decoder.value(manifest["slicers"])),
+            **stages,
+        )
+        ops, pops = ([node.op for node in nodes] for nodes in (recipe.nodes, recipe.pops))
+        network = Network(ops, pops, recipe.slicers, framework=self.framework)
+        recipe = replace(recipe, keys=tuple(self.keys), inputs=tuple(self.inputs))
+        self._predictor = Predictor(recipe, network, lambda: manifest["inputs"], self.class_names)
+        self._test, self._tolerance = decoder.value(manifest["self_test"]), tolerance_of(manifest, 1e-2)
+
+    def _self_test(self) -> str | None:
+        """What the self-test finds wrong, if anything."""
+        try:
+            with host_rng_kept():
+                return selftest.run(replace(self._predictor, eager=True), self._test, self._tolerance)
+        except Exception as error:
+            error.add_note(f"Raised in the self-test of the bundle {self.path}.")
+            raise

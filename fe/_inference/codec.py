@@ -1,0 +1,241 @@
+"""Ops and their arguments as JSON, and back."""
+
+import enum
+import functools
+import importlib
+import inspect
+import os
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fe._core.calibration import load_calibrator
+from fe._core.errors import GraphError
+from fe._core.modes import Phase
+from fe._core.part import Part, made_at
+from fe._inference.narrowing import arguments_with, is_built_in
+from fe.backend._dispatch import handle_of
+from fe.op._node import Node, resolve
+from fe.op.numpyop import NumpyOp
+from fe.op.numpyop.univariate import Calibrate
+from fe.op.op import Op
+from fe.op.tensorop import TensorOp
+from fe.op.tensorop.model import ModelOp
+from fe.schedule.schedule import Scheduler, current_value
+from fe.slicer import Slicer
+
+_CONTAINERS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
+_TYPES = {kind.__name__: kind for kind in (bool, int, float, str)}
+
+
+class Tagged(dict[str, Any]):
+    """A value that is encoded already. Its "$" says of what kind it is."""
+
+
+def import_path(value: Any) -> str:
+    """The `module:name` under which another process finds a class or function. Raises a ValueError if it cannot."""
+    module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", getattr(value, "__name__", ""))
+    module = "numpy" if isinstance(value, np.ufunc) and not module else module
+    move = "Define it at the top level of a module that can be imported where the bundle is used"
+    if name.endswith("<lambda>"):
+        raise ValueError(f"a lambda cannot be stored. Write it with `def`. {move}")
+    if "<locals>" in name:
+        raise ValueError(f"{value.__name__} is defined inside a function, so it cannot be imported. {move}")
+    if module == "__main__" or str(module).startswith("_fe_script_"):
+        raise ValueError(f"{name} is defined in the running script or notebook, so it cannot be imported. {move}")
+    for candidate in (name, name.rpartition(".")[2]):
+        if candidate and _lookup(sys.modules.get(str(module)), candidate) is value:
+            return f"{module}:{candidate}"
+    what = f"{name} cannot be imported by name" if name else f"a {type(value).__name__} cannot be stored"
+    raise ValueError(
+        f"{what}. Pass numbers, text, arrays or functions that can be imported, and make anything else inside the op"
+    )
+
+
+def _lookup(module: Any, name: str) -> Any:
+    return functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+
+
+class Encoder:
+    """Turns ops into JSON.
+
+    Attributes:
+        arrays: The arrays that the JSON refers to.
+        files: The files that it refers to.
+        code: The import path of everything in it that fe does not define.
+        layers: For each tapped layer, by id, the number of its model and its position in the stored model.
+    """
+
+    def __init__(self, phase: Phase, models: Sequence[Any]) -> None:
+        self._phase, self._models = phase, {id(model): number for number, model in enumerate(models)}
+        self.arrays: dict[str, np.ndarray] = {}
+        self.files: dict[str, bytes] = {}
+        self.code: set[str] = set()
+        self.layers: dict[int, tuple[int, int]] = {}
+
+    def node(self, node: Node) -> dict[str, Any]:
+        """An op with its place, on which its random draws depend."""
+        return {"place": node.place, "op": self.part(node.op, node.label)}
+
+    def part(self, part: Part, label: str) -> Any:
+        """An op or a slicer. One that another process could not make again is refused by its `label`."""
+        try:
+            return self.value(part)
+        except ValueError as error:
+            raise GraphError(f"Cannot export {label}: {error}.\n{made_at(part)}") from None
+
+    def reference(self, value: Any) -> str:
+        """The import path of a class or a function, which loading will have to trust."""
+        self.code.add(path := import_path(value))
+        return path
+
+    def value(self, value: Any) -> Any:
+        """Any argument."""
+        if isinstance(value, enum.Enum):
+            return Tagged({"$": "import", "path": f"{self.reference(type(value))}.{value.name}"})
+        if isinstance(value, np.ndarray | np.generic):
+            return self._array(value)
+        if value is None or isinstance(value, bool | int | float | str | Tagged):
+            return value
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if isinstance(value, list | range):
+            return [self.value(item) for item in value]
+        if type(value) in _CONTAINERS.values():
+            return Tagged({"$": type(value).__name__, "items": [self.value(item) for item in value]})
+        if isinstance(value, Mapping):
+            return Tagged({"$": "dict", "items": [[self.value(key), self.value(item)] for key, item in value.items()]})
+        if any(value is kind for kind in _TYPES.values()):
+            return Tagged({"$": "type", "name": value.__name__})
+        if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
+            return Tagged({"$": "dtype", "name": np.dtype(value).name, "scalar": isinstance(value, type)})
+        if id(value) in self._models:
+            return Tagged({"$": "model", "number": self._models[id(value)]})
+        if isinstance(value, Op | Slicer):
+            return self._part(value)
+        if isinstance(value, functools.partial):
+            return Tagged({"$": "partial", "parts": self.value([value.func, list(value.args), value.keywords])})
+        return Tagged({"$": "import", "path": self.reference(value)})
+
+    def _array(self, value: Any) -> Any:
+        array, scalar = np.asarray(value), isinstance(value, np.generic)
+        if array.dtype.kind not in "biuf":
+            return Tagged({"$": "objects", "items": self.value(array.tolist()), "text": array.dtype.kind != "O"})
+        self.arrays[name := str(len(self.arrays))] = np.array(array, order="C")
+        return Tagged({"$": "array", "name": name, "scalar": scalar})
+
+    def _part(self, part: Any) -> Any:
+        kind, changes = type(part), dict[str, Any]()
+        path = import_path(kind) if is_built_in(kind) else self.reference(kind)
+        if isinstance(part, ModelOp) and part.intermediate_layers and _takes(kind, "intermediate_layers"):
+            places = [self.layers.get(id(layer)) for layer in part.intermediate_layers]
+            changes["intermediate_layers"] = [Tagged({"$": "layer", "place": place}) for place in places]
+        if kind is Calibrate and isinstance(part._source, str):
+            part._load(part._source)
+            self.files[name := f"files/{len(self.files)}"] = Path(part._source).read_bytes()
+            changes["calibration_fn"] = Tagged({"$": "calibrator", "name": name})
+        args, kwargs = arguments_with(part, **changes)
+        if isinstance(part, Op) and part._inner():
+            args, kwargs = self._active(args, part), {name: self._active(v, part) for name, v in kwargs.items()}
+        named = {name: self.value(value) for name, value in kwargs.items()}
+        state = self.value(part.state_dict())
+        return Tagged({"$": "part", "class": path, "args": self.value(list(args)), "kwargs": named, "state": state})
+
+    def _active(self, value: Any, holder: Op) -> Any:
+        """An argument of a control op, with an idle op in the place of each that does not run in this phase."""
+        if type(value) in (list, tuple):
+            return [self._active(item, holder) for item in value]
+        if not isinstance(value, Scheduler | Op):
+            return value
+        op = current_value(value, self._phase.epoch)
+        if isinstance(op, list | tuple):
+            return self._active(op, holder)
+        idle = TensorOp(mode="train") if isinstance(holder, TensorOp) else NumpyOp(mode="train")
+        return op if resolve([op], self._phase, "") else idle
+
+
+def _takes(kind: type, name: str) -> bool:
+    return name in inspect.signature(kind).parameters
+
+
+class UntrustedCode(Exception):
+    """A bundle refers to code outside fe, by this import path."""
+
+
+class Decoder:
+    """Makes ops from what an Encoder wrote.
+
+    Attributes:
+        models: The loaded models, which must be set before any op that uses one is decoded.
+    """
+
+    def __init__(self, phase: Phase, arrays: Mapping[str, np.ndarray], files: Mapping[str, bytes], trust: bool) -> None:
+        self._phase, self._arrays, self._files, self._trust = phase, arrays, files, trust
+        self.models: list[Any] = []
+
+    def node(self, encoded: Mapping[str, Any]) -> Node:
+        """An op at its place."""
+        op, place = self.value(encoded["op"]), encoded["place"]
+        return Node(op, place, resolve(op._inner(), self._phase, f"{place}."))
+
+    def reference(self, path: str) -> Any:
+        """The class or function at an import path."""
+        if not self._trust:
+            raise UntrustedCode(path)
+        return _import(path)
+
+    def value(self, value: Any) -> Any:
+        """Any argument."""
+        if not isinstance(value, dict):
+            return [self.value(item) for item in value] if isinstance(value, list) else value
+        match value["$"]:
+            case "tuple" | "set" | "frozenset" as kind:
+                return _CONTAINERS[kind](self.value(value["items"]))
+            case "dict":
+                return dict(self.value(value["items"]))
+            case "array":
+                array = np.array(self._arrays[value["name"]])
+                return array[()] if value["scalar"] else array
+            case "objects":
+                return np.array(self.value(value["items"]), None if value["text"] else object)[()]
+            case "type":
+                return _TYPES[value["name"]]
+            case "dtype":
+                return np.dtype(value["name"]).type if value["scalar"] else np.dtype(value["name"])
+            case "model":
+                return self.models[value["number"]]
+            case "layer":
+                return list(handle_of(self.models[value["place"][0]]).layers().values())[value["place"][1]]
+            case "calibrator":
+                with tempfile.TemporaryDirectory() as folder:
+                    Path(folder, "calibrator").write_bytes(self._files[value["name"]])
+                    return load_calibrator(Path(folder, "calibrator"))
+            case "partial":
+                function, args, kwargs = self.value(value["parts"])
+                return functools.partial(function, *args, **kwargs)
+            case "import":
+                return self.reference(value["path"])
+            case "part":
+                return self._part(value)
+        raise ValueError(f"it holds a value of the unknown kind {value['$']!r}")
+
+    def _part(self, value: Mapping[str, Any]) -> Any:
+        path = value["class"]
+        kind = _import(path) if path.startswith(("fe.op.", "fe.slicer.")) else self.reference(path)
+        if not (isinstance(kind, type) and issubclass(kind, Op | Slicer)):
+            raise ValueError(f"{path} is not an op")
+        part = kind(*self.value(value["args"]), **{name: self.value(item) for name, item in value["kwargs"].items()})
+        part.load_state_dict(self.value(value["state"]))
+        return part
+
+
+def _import(path: str) -> Any:
+    module, _, name = path.partition(":")
+    found = _lookup(importlib.import_module(module), name)
+    if found is None:
+        raise ImportError(f"the module {module} has no {name}", name=module)
+    return found

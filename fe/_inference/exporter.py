@@ -1,0 +1,140 @@
+"""Write an Estimator's infer-mode ops and models as a bundle."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import fe
+from fe._core.errors import DataError, GraphError
+from fe._core.files import PathLike, atomic_path
+from fe._core.keys import Keys, parse_keys
+from fe._inference import selftest
+from fe._inference.archive import Contents, write_archive
+from fe._inference.bundle import STAGES, Bundle, tolerance_of
+from fe._inference.codec import Encoder
+from fe._inference.examples import EXAMPLES, Sample, examples_of, parse_class_names, schema_of
+from fe._inference.predictor import Predictor, samples_at
+from fe._inference.recipe import Recipe
+from fe.backend._dispatch import backend_module, handle_of
+from fe.op._node import flatten
+from fe.op.tensorop.model import ModelOp
+
+
+def export(predictor: Predictor, pipeline: Any, path: PathLike, keys: Keys, class_names: Any, example: Any) -> Path:
+    """See `Estimator.export`."""
+    path, wanted = Path(os.path.expanduser(path)), parse_keys(keys, "keys")
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder, but a bundle is one file. Name it, as in {path / 'model.fe'}.")
+    names = predictor.class_names if class_names is None else parse_class_names(class_names)
+    network = predictor.network
+    framework = network._framework()
+    samples = _examples(predictor, pipeline, example, wanted)
+    given = list(samples[0])
+    if not predictor.recipe.batch.op.collate_fn and set(roots := predictor.recipe.roots(wanted)) <= set(given):
+        given = roots
+    recipe = predictor.recipe.fitted(given, wanted, lambda partial: predictor.batch(partial, samples[:1]))
+    samples = [{key: sample[key] for key in recipe.inputs} for sample in samples]
+    predictor = replace(predictor, recipe=recipe, eager=True)
+    _encode_ops(recipe, Encoder(recipe.phase, recipe.models()))  # Refuse an op before the slow part.
+
+    with network._leaving_no_mark(framework):
+        # The sizes that differ between these batches are those that a torch model leaves free.
+        groups = [samples[:1] * 3, *([sample] * 2 for sample in samples), samples[:1]]
+        backend = backend_module(framework.name, "bundle")
+        with ExitStack() as stack:
+            calls = [stack.enter_context(backend.watching(model)) for model in recipe.models()]
+            expected = [_run(predictor, group) for group in groups]
+        stable = selftest.repeatable(expected[0], _run(predictor, groups[0]))
+        if class_names is not None:
+            _check_classes(names or (), expected[0])
+
+        encoder = Encoder(recipe.phase, recipe.models())
+        manifest = {
+            "fe_version": fe.__version__,
+            "framework": framework.name,
+            "phase": list(recipe.phase),
+            "seed": recipe.seed,
+            "batch_size": recipe.batch_size,
+            "inputs": schema_of(samples),
+            "keys": list(recipe.keys),
+            "class_names": names,
+            "models": [_encode_model(recipe, number, seen, backend, encoder) for number, seen in enumerate(calls)],
+            **_encode_ops(recipe, encoder),
+            "self_test": encoder.value(selftest.record(predictor, samples[0])),
+            "code": sorted(encoder.code),
+        }
+        with atomic_path(path) as temporary:
+            write_archive(temporary, Contents(manifest, encoder.arrays, encoder.files))
+            wanted_results = [{key: value for key, value in one.items() if key in stable} for one in expected]
+            _verify(temporary, groups, wanted_results, tolerance_of(manifest, 1e-4))
+    return path
+
+
+def _examples(predictor: Predictor, pipeline: Any, example: Any, keys: Sequence[str]) -> list[Sample]:
+    if example is None:
+        samples = examples_of(pipeline, predictor.recipe.phase)
+    else:
+        opened = predictor.open(example, keys, (), EXAMPLES)
+        part: Any = next(opened.parts, [])
+        samples = samples_at(
+            part, np.unique(np.linspace(0, len(part) - 1, EXAMPLES).astype(int)).tolist() if part else []
+        )
+    if not samples:
+        raise DataError("Export needs a few samples to learn the shapes of the inputs. Pass them as example=...")
+    return samples
+
+
+def _run(predictor: Predictor, samples: Sequence[Sample]) -> dict[str, np.ndarray]:
+    recipe = predictor.fit(samples[0], predictor.recipe.keys)
+    return predictor.stepper(recipe)(predictor.batch(recipe, samples))
+
+
+def _check_classes(names: Sequence[str], outputs: selftest.Arrays) -> None:
+    widths = {size for value in outputs.values() for size in value.shape[1:] or (1,)}
+    if len(names) not in widths and not (len(names) == 2 and 1 in widths):
+        shapes = {key: value.shape[1:] for key, value in outputs.items()}
+        raise ValueError(f"class_names has {len(names)} names, but no prediction has that many entries: {shapes}.")
+
+
+def _encode_ops(recipe: Recipe, encoder: Encoder) -> dict[str, Any]:
+    return {
+        **{stage: [encoder.node(node) for node in getattr(recipe, stage)] for stage in STAGES},
+        "batch": encoder.node(recipe.batch),
+        "slicers": [encoder.part(slicer, type(slicer).__name__) for slicer in recipe.slicers],
+    }
+
+
+def _encode_model(recipe: Recipe, number: int, calls: Any, backend: Any, encoder: Encoder) -> dict[str, Any]:
+    handle = handle_of(recipe.models()[number])
+    ops = [node.op for node in flatten(recipe.nodes) if isinstance(node.op, ModelOp) and node.op.model is handle.model]
+    taps = list({id(layer): layer for op in ops for layer in op.intermediate_layers}.values())
+    try:
+        description, files, positions = backend.dump(handle, calls, taps, encoder.reference)
+    except ValueError as error:
+        raise GraphError(f"Cannot export model {handle.name!r}: {error}.") from error.__cause__
+    encoder.files |= {f"models/{number}/{name}": content for name, content in files.items()}
+    encoder.layers |= {id(layer): (number, position) for layer, position in zip(taps, positions, strict=True)}
+    return {"name": handle.name, "precision": handle.record.precision, **description}
+
+
+def _verify(path: Path, groups: Sequence[Sequence[Sample]], expected: Sequence[Any], tolerance: float) -> None:
+    """Load what was written, and compare it with the Estimator on the examples."""
+    try:
+        bundle = Bundle(str(path), trust_code=True)
+        found = [_run(replace(bundle._predictor, eager=True), group) for group in groups]
+        faults = [bundle._self_test()]
+    except Exception as error:
+        cause = error.__cause__ or error
+        raise GraphError(f"Nothing was exported, since the bundle would not work once loaded: {cause}") from cause
+    faults += [selftest.difference(*pair, tolerance) for pair in zip(expected, found, strict=True)]
+    if fault := next(filter(None, faults), None):
+        raise GraphError(
+            f"Nothing was exported, since the bundle would predict differently: {fault}. An op is stored as the "
+            "arguments that made it, and its state_dict(). Keep there whatever changes in it afterwards. A Keras "
+            "model of your own class needs a get_config that returns its arguments."
+        )

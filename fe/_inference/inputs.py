@@ -1,0 +1,189 @@
+"""Turn whatever a user hands to `predict` into data sets that can be read by index."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fe._core.errors import DataError, warn
+from fe._core.integrity import is_valid_file
+from fe._inference.examples import Schema, rows_of
+from fe._loader.source import Source
+from fe.backend._dispatch import framework_name, to_number
+from fe.dataset import CSVDataset, GeneratorDataset, NumpyDataset, ParquetDataset
+from fe.dataset._files import existing_path, list_files
+from fe.dataset._samples import keys_of, to_sample
+from fe.dataset.composed import Grouped
+from fe.dataset.numpy_dataset import is_table
+from fe.op.numpyop._block import own
+
+FILE = "file"
+"""The key that names each file of a folder."""
+
+_IMAGES = (
+    *(".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".webp", ".bmp", ".gif"),
+    *(".pbm", ".pgm", ".ppm", ".pnm", ".jp2", ".avif"),
+)
+_TEXT_TABLES = {".csv", ".tsv"}
+
+
+@dataclass
+class Expected:
+    """What the ops expect of the data.
+
+    Attributes:
+        roots: The keys that they take from it.
+        images: The keys whose files a ReadImage opens.
+        schema: Gives the shapes and dtypes of the training data's keys, as far as those are known.
+    """
+
+    roots: Sequence[str]
+    images: Sequence[str]
+    schema: Callable[[], Schema]
+
+    def only_key(self, what: str) -> str:
+        """The key of data that comes without one."""
+        if len(self.roots) != 1:
+            example = ", ".join(f"{key!r}: ..." for key in self.roots or ["x"])
+            raise DataError(f"{what} fills one key, but the ops read {list(self.roots)}. Pass a dict: {{{example}}}.")
+        return self.roots[0]
+
+
+@dataclass
+class Opened:
+    """Data that is ready to be read.
+
+    Attributes:
+        parts: Data sets, in order: one, or one for each batch of a stream.
+        from_files: The key that holds the paths of a folder's files, if that is what the data is.
+    """
+
+    parts: Iterator[Any]
+    from_files: str | None = None
+
+
+def open_data(data: Any, expected: Expected, keep: Sequence[str], batch_size: int) -> Opened:
+    """Open `data`, in any form that `Estimator.predict` takes."""
+    if isinstance(data, str | os.PathLike):
+        path = existing_path(data)
+        suffixes = [suffix.lower() for suffix in Path(path).suffixes[-2:]] if os.path.isfile(path) else []
+        if _TEXT_TABLES.intersection(suffixes) or suffixes[-1:] in ([".parquet"], [".pq"]):
+            table = CSVDataset(path) if _TEXT_TABLES.intersection(suffixes) else ParquetDataset(path)
+            return Opened(iter([_from_table(_with_own_paths(table, expected), expected, keep)]))
+        if suffixes[-1:] not in ([".npy"], [".npz"]):
+            key = expected.only_key("A folder or a file")
+            return Opened(iter([_from_files(path, key, expected)]), key)
+        data = _load_arrays(path)
+    if is_table(data):
+        return Opened(iter([_from_table(NumpyDataset(data), expected, keep)]))
+    if _is_column(data):
+        data = {expected.only_key("An array or a list"): data}
+    if isinstance(data, Mapping):
+        return Opened(iter([_from_columns(data, expected)]))
+    if isinstance(data, Grouped):
+        raise TypeError(f"A {type(data).__name__} mixes data sets, so its rows have no order. Predict each of them.")
+    if not (hasattr(data, "__getitem__") or isinstance(data, Iterable)):
+        raise TypeError(f"data takes an array, a dict, a table, a data set or a path, but got a {type(data).__name__}.")
+    source = Source(data, "data")
+    if not source.stream:
+        return Opened(iter([source.dataset]))
+    items = (data[index] for index in range(len(data))) if isinstance(data, GeneratorDataset) else data
+    return Opened(_in_lists(_samples_of(items, source.in_batches, expected), batch_size))
+
+
+def _is_column(data: Any) -> bool:
+    if isinstance(data, list | tuple):
+        pairs = bool(data) and isinstance(data[0], tuple) and len(data[0]) == 2 and hasattr(data[0][0], "shape")
+        return not (pairs or (data and isinstance(data[0], Mapping)))
+    return hasattr(data, "__array__") and hasattr(data, "shape")
+
+
+def _from_columns(columns: Mapping[str, Any], expected: Expected) -> NumpyDataset:
+    for key, column in columns.items():
+        shape = tuple(getattr(column, "shape", (1,)))
+        known = expected.schema().get(key, {}).get("shape") if key in expected.roots else None
+        if isinstance(column, str | int | float) or not shape or (hasattr(column, "shape") and list(shape) == known):
+            raise DataError(
+                f"{key!r} looks like one sample, but predict takes several, along a first axis. "
+                f"Put it in a list: {{{key!r}: [sample]}}."
+            )
+    if not columns or not all(len(column) for column in columns.values()):
+        raise DataError("The data is empty, so there is nothing to predict.")
+    return NumpyDataset({key: to_number(c) if framework_name(c) else c for key, c in columns.items()})
+
+
+def _from_table(table: Any, expected: Expected, keep: Sequence[str]) -> Any:
+    """The table. If the only input is a vector with as many entries as it has columns, they become that input."""
+    names = keys_of(table)
+    if len(expected.roots) != 1 or (key := expected.roots[0]) in names:
+        return table
+    features, spec = [name for name in names if name not in keep], expected.schema().get(key)
+    if not spec or len(spec["shape"]) != 1 or spec["shape"][0] is None or spec["dtype"] == "str":
+        return table
+    if len(features) != spec["shape"][0]:
+        raise DataError(
+            f"The table has no column {key!r}, so its columns are to make up that input, which has "
+            f"{spec['shape'][0]} entries. But it has {len(features)}: {features}. Name those that are no input, "
+            "such as an id or the label, in `keep`."
+        )
+    columns = [np.asarray(table[name]) for name in features]
+    for name, column in zip(features, columns, strict=True):
+        if column.dtype.kind not in "biuf" or column.ndim != 1:
+            raise DataError(f"The column {name!r} is to be part of the input {key!r}, but does not hold numbers.")
+    matrix = np.stack(columns, 1)
+    table[key] = matrix.astype(spec["dtype"]) if spec["dtype"].startswith("float") else matrix
+    return table
+
+
+def _with_own_paths(table: Any, expected: Expected) -> Any:
+    """The table, with its relative image paths taken from its own folder if the images are there."""
+    for key in set(expected.images).intersection(keys_of(table)):
+        paths = [os.path.join(table.parent_path, str(name).strip().replace("\\", os.sep)) for name in table[key]]
+        if any(map(os.path.isfile, paths)):
+            table[key] = paths
+    return table
+
+
+def _from_files(path: str, key: str, expected: Expected) -> NumpyDataset:
+    root, paths = os.path.dirname(path), [path]
+    if os.path.isdir(path):
+        root, folders = list_files(path, None)
+        paths = [file for files in folders.values() for file in files]
+        if key in expected.images or expected.schema().get(key, {}).get("dtype", "str") != "str":
+            others = [file for file in paths if not file.lower().endswith(_IMAGES)]
+            paths = [file for file in paths if file.lower().endswith(_IMAGES)]
+            if not paths:
+                raise DataError(f"{root} has no images, only files such as {os.path.basename(others[0])}.")
+            if others:
+                warn(f"Files that are not images were left out: {len(others)} in all, such as {others[0]}.")
+    return NumpyDataset({FILE: [Path(file).relative_to(root).as_posix() for file in paths], key: paths})
+
+
+def _load_arrays(path: str) -> Any:
+    try:
+        if not is_valid_file(path):
+            raise ValueError("it is empty or cut short")
+        loaded = np.load(path, mmap_mode="r", allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        with loaded:
+            return loaded["arr_0"] if loaded.files == ["arr_0"] else dict(loaded)
+    except ValueError as error:
+        raise DataError(f"{path} cannot be read as arrays of numbers or text: {error}.") from None
+
+
+def _samples_of(items: Iterable[Any], in_batches: bool, expected: Expected) -> Iterator[dict[str, Any]]:
+    for item in items:
+        if not isinstance(item, Mapping | tuple | list):
+            item = {expected.only_key("A stream of arrays"): item}
+        sample = own(to_sample(item))  # A generator may fill one array again and again.
+        yield from rows_of(sample) if in_batches else [sample]
+
+
+def _in_lists(samples: Iterator[dict[str, Any]], size: int) -> Iterator[list[dict[str, Any]]]:
+    while part := list(itertools.islice(samples, size)):
+        yield part

@@ -1,0 +1,79 @@
+"""Cut an op that handles several keys down to some of them, as a Resize of an image and its absent mask."""
+
+import copy
+import inspect
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from fe.op._node import Node
+from fe.op.numpyop.multivariate._base import GeometricOp
+from fe.op.numpyop.univariate._base import ColumnOp, SampleOp
+from fe.op.tensorop._keywise import KeywiseOp
+
+_PARAMETERS_OF = {"bbox": ["bbox_params"], "keypoints": ["keypoint_params"]}
+
+# The same narrowed part is handed out again, so that a step compiled for it is too.
+_made: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()
+
+
+def is_built_in(kind: Any) -> bool:
+    """Whether fe defines this class or function."""
+    return str(getattr(kind, "__module__", "")).startswith("fe.")
+
+
+def arguments_with(part: Any, **changes: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments that made `part`, with some of them replaced. A change to None leaves a keyword out."""
+    args, kwargs = part._arguments
+    names = list(inspect.signature(type(part).__init__).parameters)[1:]
+    by_position = dict(zip(names, args, strict=False))
+    args = (*(changes.get(name, value) for name, value in by_position.items()), *args[len(by_position) :])
+    named = {**kwargs, **{name: value for name, value in changes.items() if name not in by_position}}
+    return args, {name: value for name, value in named.items() if value is not None or name not in changes}
+
+
+def narrowed(node: Node, wanted: Callable[[str, str], bool]) -> Node | None:
+    """The node with only the pairs of an input and its output that are `wanted`. None if it cannot be cut so."""
+    op = node.op
+    if not (is_built_in(type(op)) and isinstance(op, GeometricOp | ColumnOp | SampleOp | KeywiseOp)):
+        return None
+    if len(op.inputs) != len(op.outputs):
+        return None
+    places = tuple(place for place, pair in enumerate(zip(op.inputs, op.outputs, strict=True)) if wanted(*pair))
+    if len(places) == len(op.inputs):
+        return node
+    known = _made.setdefault(op, {})
+    if places not in known:
+        known[places] = _cut(op, places) if places else None
+    return Node(known[places], node.place) if known[places] else None
+
+
+def narrowed_slicer(slicer: Any, sliced: Collection[str], joined: Collection[str]) -> Any:
+    """The slicer with only these keys to cut and to join. None if that leaves it nothing to do."""
+    cut = tuple(key for key in slicer.slice_inputs if key in sliced)
+    join = tuple(key for key in slicer.unslice_inputs if key in joined)
+    if not (cut or join):
+        return None
+    known = _made.setdefault(slicer, {})
+    if (cut, join) not in known:
+        part = known[cut, join] = copy.copy(slicer)
+        part.slice_inputs = part.inputs = list(cut)
+        part.unslice_inputs = part.outputs = list(join)
+    return known[cut, join]
+
+
+def _cut(op: Any, places: Sequence[int]) -> Any:
+    changes: dict[str, Any] = {}
+    if isinstance(op, GeometricOp):
+        for place, role in enumerate(op._keys):
+            if place not in places:
+                changes |= dict.fromkeys([f"{role}_in", f"{role}_out", *_PARAMETERS_OF.get(role, ())])
+    else:
+        changes = {side: [getattr(op, side)[place] for place in places] for side in ("inputs", "outputs")}
+    args, kwargs = arguments_with(op, **changes)
+    try:
+        part = type(op)(*args, **kwargs)
+    except (TypeError, ValueError):  # It is guided by what would be cut, as a crop around a mask is.
+        return None
+    part._origin = op._origin
+    return part

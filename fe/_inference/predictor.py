@@ -1,0 +1,199 @@
+"""Take data through a recipe, batch by batch."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fe._core.errors import DataError, GraphError, check_count, did_you_mean
+from fe._core.keys import Keys, parse_keys, unique
+from fe._core.nest import get_batch_size
+from fe._core.seeds import derive
+from fe._inference.examples import Sample, Schema, class_names_of, examples_of, schema_of
+from fe._inference.images import image_readers, taking_files, taking_pixels
+from fe._inference.inputs import FILE, Expected, Opened, open_data
+from fe._inference.recipe import Recipe
+from fe._inference.results import Predictions, join, stacked
+from fe._loader.crew import Crew
+from fe._loader.loader import Loader, Request
+from fe._loader.source import Source
+from fe._plan.pipeline import PipelinePlan
+from fe.backend._dispatch import to_number
+from fe.dataset import FEDataset
+from fe.dataset._samples import to_sample
+from fe.dataset.composed import filters_in
+from fe.op.numpyop._draws import seeding
+from fe.op.tensorop.meta.control import build_one
+
+_REMOVED = (
+    "Samples may be removed on their way to the Network, so the results would not line up with the data. "
+    "Give the RemoveIf mode='!infer', or filter the data first."
+)
+
+
+@dataclass
+class Predictor:
+    """Predicts with a recipe, whether that comes from an Estimator or from a bundle.
+
+    Attributes:
+        recipe: The ops.
+        network: The Network that holds its TensorOps.
+        schema: Gives the shapes and dtypes of the training data.
+        class_names: The name of each class, if known.
+        num_process: The number of worker processes. None measures whether they pay.
+        eager: On TensorFlow, run without `tf.function`.
+    """
+
+    recipe: Recipe
+    network: Any
+    schema: Callable[[], Schema]
+    class_names: list[str] | None
+    num_process: int | None = None
+    eager: bool = False
+
+    @classmethod
+    def of(cls, pipeline: Any, network: Any, epoch: int, ds_id: str | None) -> "Predictor":
+        """The predictor of a Pipeline and a Network."""
+        recipe = Recipe.of(pipeline, network, epoch, ds_id)
+        schema = functools.cache(lambda: schema_of(examples_of(pipeline, recipe.phase)))
+        return cls(recipe, network, schema, class_names_of(pipeline, recipe.phase), pipeline.num_process)
+
+    def predict(
+        self, data: Any, keys: Keys = None, keep: Keys = (), batch_size: int | None = None, stream: bool = False
+    ) -> Any:
+        """See `Estimator.predict`."""
+        wanted, kept = parse_keys(keys, "keys"), parse_keys(keep, "keep")
+        size = self.recipe.batch_size if batch_size is None else check_count("batch_size", batch_size)
+        opened = self.open(data, wanted, kept, size)
+        first = next(opened.parts, None)
+        if first is None:
+            raise DataError("The data is empty, so there is nothing to predict.")
+        sample = samples_at(first, [0])[0]
+        recipe = self.fit(sample, wanted, opened.from_files)
+        kept = unique([FILE, *kept] if opened.from_files else kept)
+        for key in kept:
+            if key not in sample:
+                raise DataError(f"keep names {key!r}, but the data has {list(sample)}.{did_you_mean(key, sample)}")
+            if key in recipe.keys:
+                raise GraphError(f"keep names {key!r}, which is also predicted. Leave it out of `keys`, or rename it.")
+        results = self._results(recipe, itertools.chain([first], opened.parts), kept, size, strict=bool(wanted))
+        return results if stream else join(list(results))
+
+    def open(self, data: Any, keys: Sequence[str], keep: Sequence[str], batch_size: int) -> Opened:
+        """`data` as data sets."""
+        roots, of_models = self.recipe.roots(keys), self.recipe.roots()
+        if len(roots) != 1 or roots[0] in keys:  # The fault is in `keys`, which `fit` explains.
+            roots = of_models
+        expected = Expected(roots, list(image_readers(self.recipe)), self.schema)
+        return open_data(data, expected, keep, batch_size)
+
+    def fit(self, sample: Sample, keys: Sequence[str], from_files: str | None = None) -> Recipe:
+        """The recipe that computes `keys` from samples like this one."""
+        recipe = taking_pixels(self.recipe, sample)
+        if from_files:
+            recipe = taking_files(recipe, from_files, self.schema().get(from_files))
+        return recipe.fitted(list(sample), keys, lambda partial: self.batch(partial, [sample]))
+
+    def batch(self, recipe: Recipe, samples: Sequence[Sample]) -> dict[str, Any]:
+        """The batch that the Pipeline's part of `recipe` makes of `samples`."""
+        with _loader(recipe, list(samples), len(samples), recipe.seed, None) as loader:
+            return next(iter(loader))
+
+    def stepper(self, recipe: Recipe) -> Callable[[Mapping[str, Any]], dict[str, np.ndarray]]:
+        """The function from a batch to the arrays of the recipe's keys."""
+        network, plan = self.network, recipe.network_plan()
+        framework, own = network._framework(), {id(op) for op in network._all_ops()}
+        for node in recipe.nodes:
+            if id(node.op) not in own:  # It was narrowed.
+                build_one(node.op, framework.name, framework.device)
+        step_for = network._stepper(plan, recipe.phase, self.eager)
+
+        def run(batch: Mapping[str, Any]) -> dict[str, np.ndarray]:
+            outputs = step_for(batch)(batch)
+            return dict(pair for key in recipe.keys for pair in _arrays(key, outputs[key]))
+
+        return run
+
+    def _results(
+        self, recipe: Recipe, parts: Iterator[Any], keep: Sequence[str], size: int, strict: bool
+    ) -> Iterator[Predictions]:
+        step, crew = self.stepper(recipe), Crew(None)
+        crew.size = self.num_process
+        try:
+            for number, dataset in enumerate(parts):
+                if recipe.op_plan(size).filters or filters_in(dataset):
+                    raise DataError(_REMOVED)
+                seed = derive(recipe.seed, number) if number else recipe.seed
+                workers = crew if len(dataset) > size and self.num_process != 0 else None
+                starts = range(0, len(dataset), size)
+                with closing(_loader(recipe, dataset, size, seed, workers)) as loader:
+                    for start, batch in itertools.zip_longest(starts, loader):
+                        rows = range(start, min(start + size, len(dataset)))
+                        if batch is None or (not recipe.batch.op.collate_fn and get_batch_size(batch) < len(rows)):
+                            raise DataError(_REMOVED)
+                        outputs = _per_sample(self._run(step, batch, recipe, dataset), len(rows), strict)
+                        yield Predictions({**_kept(dataset, rows, keep), **outputs}, self.class_names, keep)
+        finally:
+            crew.release()
+
+    def _run(self, step: Callable[[Any], Any], batch: Mapping[str, Any], recipe: Recipe, dataset: Any) -> Any:
+        try:
+            return step(batch)
+        except Exception as error:
+            ours, theirs = self.schema(), schema_of(samples_at(dataset, [0]))
+            for key in recipe.inputs:
+                if key in ours and ours[key] != theirs[key]:
+                    found = [f"{spec[key]['dtype']}{spec[key]['shape']}" for spec in (ours, theirs)]
+                    error.add_note(f"A sample's {key!r} was {found[0]} in training, and is {found[1]} here.")
+            raise
+
+
+def samples_at(dataset: Any, indices: Sequence[int]) -> list[Sample]:
+    """Some samples of a data set, read without disturbing the global generators."""
+    samples = []
+    with seeding() as reseed:
+        for index in indices:
+            reseed(index)
+            samples.append(to_sample(dataset[index]))
+    return samples
+
+
+def _loader(recipe: Recipe, dataset: Any, size: int, seed: int, crew: Crew | None) -> Loader:
+    keys = recipe.network_plan().batch_keys() if recipe.keys else None
+    plan = PipelinePlan(Source(dataset, "data"), recipe.op_plan(size))
+    return Loader(plan, recipe.phase, Request(seed, keys=keys), crew)
+
+
+def _arrays(key: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
+    """A value as named arrays. The parts of a dict or of a list of tensors get keys such as `out.logits`."""
+    if isinstance(value, Mapping) or (isinstance(value, list | tuple) and all(hasattr(v, "shape") for v in value)):
+        for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _arrays(f"{key}.{name}", item)
+    elif value is not None:
+        yield key, to_number(value)
+
+
+def _per_sample(outputs: Mapping[str, np.ndarray], count: int, strict: bool) -> dict[str, np.ndarray]:
+    """Those of `outputs` that have a row for each sample."""
+    rows = {key: value for key, value in outputs.items() if value.shape[:1] == (count,)}
+    if len(rows) < len(outputs) and (strict or not rows):
+        key = next(key for key in outputs if key not in rows)
+        raise GraphError(
+            f"{key!r} has the shape {outputs[key].shape} for a batch of {count}, so it has no row for each sample. "
+            "Leave it out of `keys`, or have its op keep the batch axis, as a loss does with average_loss=False."
+        )
+    return rows
+
+
+def _kept(dataset: Any, rows: range, keep: Sequence[str]) -> dict[str, np.ndarray]:
+    if not keep:
+        return {}
+    columns = dataset._take(np.asarray(rows), keep) if isinstance(dataset, FEDataset) else None
+    if columns is None:
+        samples = samples_at(dataset, rows)
+        columns = {key: [sample[key] for sample in samples] for key in keep}
+    return {key: stacked(columns[key]) for key in keep}

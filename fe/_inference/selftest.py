@@ -1,0 +1,91 @@
+"""A bundle's self-test: made-up inputs, and what the Estimator predicted for them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fe._core.seeds import SampleRandom, derive
+from fe._inference.examples import Sample, schema_of
+from fe._inference.images import image_readers
+from fe._inference.predictor import Predictor
+
+Arrays = Mapping[str, np.ndarray]
+
+_SAMPLES = 2
+
+
+def record(predictor: Predictor, sample: Sample) -> dict[str, Any]:
+    """A self-test that takes only shapes and dtypes from `sample`.
+
+    It starts at the data if the ops accept made-up samples, and otherwise at the Network.
+    """
+    recipe = predictor.recipe
+    pixels = {
+        key: node.op._convert(sample[key]) for key, node in image_readers(recipe).items() if _is_path(sample, key)
+    }
+    test = {"start": "data", "inputs": schema_of([{key: pixels.get(key, sample[key]) for key in recipe.inputs}])}
+    try:
+        first = _outputs(predictor, test)
+    except Exception:  # An op wants real data, such as a file of its own kind or a word that it knows.
+        batch = predictor.batch(recipe, [sample] * _SAMPLES)
+        test = {"start": "network", "inputs": schema_of([batch])}
+        first = _outputs(predictor, test)
+    return {**test, "outputs": repeatable(first, _outputs(predictor, test))}
+
+
+def run(predictor: Predictor, test: Mapping[str, Any], tolerance: float) -> str | None:
+    """What is wrong, if the predictor fails the test."""
+    return difference(test["outputs"], _outputs(predictor, test), tolerance)
+
+
+def repeatable(first: Arrays, second: Arrays) -> dict[str, np.ndarray]:
+    """The results that two runs agree on. The others are random, as a VAE's are."""
+    return {key: value for key, value in first.items() if not difference({key: value}, second, 1e-5)}
+
+
+def difference(expected: Arrays, found: Arrays, tolerance: float) -> str | None:
+    """The first way in which `found` is not `expected`, if any. One element in a thousand may cross a threshold."""
+    # With this much rounding, a class index may tip over. The scores behind it are compared instead.
+    scores_only = tolerance > 1e-3 and any(value.dtype.kind == "f" for value in expected.values())
+    for key, wanted in expected.items():
+        if key not in found or found[key].shape != wanted.shape:
+            return f"{key!r} should have the shape {wanted.shape}, but has {getattr(found.get(key), 'shape', 'none')}"
+        if wanted.dtype.kind == "f":
+            scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+            close: Any = np.isclose(found[key], wanted, tolerance, tolerance * (scale + 1e-2) / 10, equal_nan=True)
+        elif scores_only:
+            continue
+        else:
+            close = np.frompyfunc(np.array_equal, 2, 1)(found[key], wanted)
+        wrong = np.flatnonzero(~np.asarray(close, bool))
+        if len(wrong) > wanted.size // 1000:
+            return f"{key!r} should hold {wanted.flat[wrong[0]]}, but holds {found[key].flat[wrong[0]]}"
+    return None
+
+
+def _is_path(sample: Sample, key: str) -> bool:
+    return key in sample and np.ndim(sample[key]) < 2
+
+
+def _outputs(predictor: Predictor, test: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    if test["start"] == "network":
+        return predictor.stepper(predictor.recipe)(_made_up(test["inputs"], 0))
+    samples = [_made_up(test["inputs"], number) for number in range(_SAMPLES)]
+    recipe = predictor.fit(samples[0], predictor.recipe.keys)
+    return predictor.stepper(recipe)(predictor.batch(recipe, samples))
+
+
+def _made_up(schema: Mapping[str, Any], number: int) -> Sample:
+    """Noise: pixels from 0 to 255, other whole numbers 0 or 1, and floats between them."""
+    sample = {}
+    for key, spec in schema.items():
+        shape, dtype = tuple(spec["shape"]), spec["dtype"]
+        noise = SampleRandom.at(derive("self-test", key), [number]).uniform(size=shape)[0]
+        if dtype == "str":
+            sample[key] = np.full(shape, "self test") if shape else "self test"
+        elif dtype.startswith("float"):
+            sample[key] = noise.astype(dtype)
+        else:
+            sample[key] = np.floor(noise * (256 if dtype == "uint8" and len(shape) > 1 else 2)).astype(dtype)
+    return sample
