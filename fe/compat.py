@@ -68,6 +68,9 @@ class _Alias(ModuleType):
             return importlib.import_module(f"{self.__name__}.{name}")
         raise AttributeError(_lacking(f"{self.__name__}.{name}", self._homes))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _imported, (self.__name__,)
+
     def __dir__(self) -> list[str]:
         return sorted({name for home in self._homes for name in _names(home)})
 
@@ -87,6 +90,11 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         """It has no code of its own."""
+
+
+def _imported(old: str) -> ModuleType:
+    """An old module, for a worker that unpickles an op which refers to it. Finding this function turns them on."""
+    return importlib.import_module(old)
 
 
 def _homes_of(old: str) -> list[ModuleType]:

@@ -33,7 +33,7 @@ class InferenceMethods:
         Args:
             data: An array or a list of samples, a dict of columns, a table, a data set or an iterable of samples; or
                 the path of a folder of images, of one image, or of a CSV, Parquet, `.npy` or `.npz` file.
-            keys: The keys to return. By default, all that the Network can compute for each sample.
+            keys: The keys to return. By default, the models' outputs and all that is computed from them.
             keep: Keys of the data to copy into the results as they are, such as an id.
             batch_size: By default the Pipeline's, or else 32.
             stream: Return an iterator with the results of one batch at a time, so that memory stays flat.
@@ -59,7 +59,7 @@ class InferenceMethods:
 
         Args:
             path: The file, such as "model.fe".
-            keys: The keys that it predicts. By default, all that the Network computes from its models' inputs.
+            keys: The keys that it predicts. By default, the models' outputs and all that follows from them alone.
             class_names: The name of each class in order, or a dict from name to label. By default, the class folders
                 of the training data.
             example: A few samples, in any form that `predict` takes, from which the inputs' shapes and types are

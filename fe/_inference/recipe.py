@@ -91,7 +91,7 @@ class Recipe:
 
         Args:
             given: The keys of a sample.
-            keys: The keys to predict. If there are none, all that the Network can compute.
+            keys: The keys to predict. If there are none, all that follow from the models.
             collated: Runs a recipe on a sample and gives the keys of the batch, which a collate_fn may change.
         """
         flow = _Flow(given)
@@ -103,12 +103,10 @@ class Recipe:
         if self.slicers:
             flow.have -= set(writes(nodes)) - {key for slicer in self.slicers for key in slicer.unslice_inputs}
         pops = flow.follow(self.pops)
-        wanted = unique(keys or self.keys or [key for key in writes((*nodes, *pops)) if key in flow.have])
-        modelled = writes(self._model_nodes())
-        if not (keys or self.keys) and modelled and not replace(self, nodes=nodes)._model_nodes():
-            wanted = modelled
-        if not wanted:
-            wanted = writes((*self.nodes, *self.pops))
+        wanted = unique(keys or self.keys or [key for key in _results((*nodes, *pops)) if key in flow.have])
+        if not (keys or self.keys) and self._model_nodes() and not replace(self, nodes=nodes)._model_nodes():
+            wanted = writes(self._model_nodes())  # No model can run, which is explained below.
+        wanted = wanted or writes((*self.nodes, *self.pops))
         if not wanted:
             raise GraphError("The Network writes no key in infer mode. Check the `mode` of its ModelOp.")
         for key in wanted:
@@ -196,6 +194,15 @@ def _needed(nodes: Sequence[Node], needed: set[str]) -> Nodes:
         needed.update(reads([part]))
         kept.insert(0, part)
     return tuple(kept)
+
+
+def _results(nodes: Nodes) -> list[str]:
+    """The keys that come from a model or from its outputs. If there is no model, all that `nodes` write."""
+    found: list[str] = []
+    for node in nodes:
+        if getattr(node.op, "get_fe_models", set)() or set(reads([node])) & set(found):
+            found += writes([node])
+    return found or writes(nodes)
 
 
 def _plain(nodes: Nodes) -> Iterator[Node]:

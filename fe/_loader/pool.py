@@ -55,8 +55,10 @@ class Worker:
         self._replies: queue.SimpleQueue[tuple[Any, ...] | None] = queue.SimpleQueue()
         addresses = [file.address for file in (self._files[0], job_file, *self._slots)]
         tied = threading.current_thread() is threading.main_thread()
+        # The modules of an old script's ops import `fastestimator` in a worker too.
+        boot = _BOOT.replace("from fe.", "import fe.compat; from fe.") if "fe.compat" in sys.modules else _BOOT
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _BOOT, repr([_search_path(), os.getpid(), tied, addresses])],
+            [sys.executable, "-P", "-c", boot, repr([_search_path(), os.getpid(), tied, addresses])],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**os.environ, **_ONE_THREAD},

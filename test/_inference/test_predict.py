@@ -40,7 +40,12 @@ def passing(ops=(), data=None):
 def test_labels_are_not_needed_and_nothing_is_trained(framework):
     def network(model):
         loss = CrossEntropy(("y_pred", "y"), "ce", from_logits=True, mode=None, average_loss=False)
-        return [ModelOp(model, "x", "y_pred"), loss, UpdateOp(model, "ce", mode=None)]
+        return [
+            tensorop.LambdaOp(lambda x: x, "x", "x"),
+            ModelOp(model, "x", "y_pred"),
+            loss,
+            UpdateOp(model, "ce", mode=None),
+        ]
 
     ops = [Fuse([Onehot("y", "y", 3), Shift(1, "x", "x")]), LambdaOp(lambda x: x * 9, "x", "x", mode="train")]
     estimator = untrained(framework, ops, network)

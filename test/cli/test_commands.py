@@ -148,3 +148,20 @@ def test_help_imports_nothing_heavy(words):
     assert result.returncode == 0
     assert result.stdout.startswith(f"fe {fe.__version__}" if words == "--version" else "usage: fe")
     assert "numpy" not in result.stderr
+
+
+def test_workers_run_an_old_scripts_ops_without_running_the_script(run):
+    Path("package").mkdir()
+    Path("package/__init__.py").write_text("from fastestimator.op.numpyop import NumpyOp\nclass Other(NumpyOp): ...\n")
+    Path("old.py").write_text(
+        "import fastestimator as fe, package\n"
+        "open('runs', 'a').write('once')\n"
+        "class Size(fe.op.numpyop.NumpyOp):\n"
+        "    def forward(self, data, state): return fe.backend._abs.abs(data)\n"
+        "def fastestimator_run():\n"
+        "    ops = [Size('x', 'x'), package.Other('x', 'x')]\n"
+        "    pipeline = fe.Pipeline({'x': [-1, -2]}, batch_size=2, ops=ops, num_process=1)\n"
+        "    print(pipeline.get_results()['x'])\n"
+    )
+    assert run("run old.py") == (0, "[1 2]\n", "")
+    assert Path("runs").read_text() == "once"
