@@ -7,6 +7,7 @@ import pickle
 import site
 import sys
 import sysconfig
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -16,11 +17,14 @@ _LARGE = 1 << 14
 """Arrays from this many bytes on travel through shared memory."""
 
 
-def dump(value: Any, scripts_by_value: bool = False) -> tuple[bytes, list[pickle.PickleBuffer]]:
+def dump(
+    value: Any, scripts_by_value: bool = False, refer: Callable[[Any], Any] | None = None, large: int = _LARGE
+) -> tuple[bytes, list[pickle.PickleBuffer]]:
     """Pickle `value`, leaving out its large arrays, which are returned beside it.
 
     With `scripts_by_value`, code from the user's own single files is copied as it stands, as that of `__main__` always
-    is. Workers then need not run those files, and they see the globals' present values.
+    is. Workers then need not run those files, and they see the globals' present values. `refer` gives the persistent id
+    of an object that is to be left out, or None.
     """
     import cloudpickle
 
@@ -32,10 +36,12 @@ def dump(value: Any, scripts_by_value: bool = False) -> tuple[bytes, list[pickle
                 return np.memmap, (obj.filename, obj.dtype, "c", obj.offset, obj.shape, order)
             return super().reducer_override(obj)
 
+    if refer:
+        Pickler.persistent_id = staticmethod(refer)
     buffers: list[pickle.PickleBuffer] = []
 
     def in_band(buffer: pickle.PickleBuffer) -> bool:
-        if buffer.raw().nbytes < _LARGE:
+        if buffer.raw().nbytes < large:
             return True
         buffers.append(buffer)
         return False
@@ -53,12 +59,12 @@ def dump(value: Any, scripts_by_value: bool = False) -> tuple[bytes, list[pickle
     return file.getvalue(), buffers
 
 
-def dump_job(value: Any) -> tuple[bytes, list[pickle.PickleBuffer]]:
+def dump_job(value: Any, refer: Callable[[Any], Any] | None = None) -> tuple[bytes, list[pickle.PickleBuffer]]:
     """Like `dump`, with scripts by value unless they hold something that cannot be pickled."""
     try:
-        return dump(value, scripts_by_value=True)
+        return dump(value, True, refer)
     except Exception:
-        return dump(value)
+        return dump(value, False, refer)
 
 
 def _scripts() -> list[ModuleType]:

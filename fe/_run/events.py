@@ -6,6 +6,7 @@ from typing import Any
 from fe._checkpoint.codec import pack, unpack
 from fe._collective import SAMPLES
 from fe._core.data import Data
+from fe._core.keys import WILDCARD
 from fe._run.gathering import join_shares, to_arrays
 from fe._run.order import Hooks, fire, hooks, keys_read
 from fe._run.profile import Waits
@@ -54,10 +55,8 @@ class SharedEvents(Events):
         local = [pair for pair in bound if pair[0] in system._merging and name != "on_epoch_end"]
         central = [pair for pair in bound if pair not in saving and pair not in local]
         following = [pair for pair in central if pair[0].every_worker]
-        wanted = keys_read(trace for trace, _ in central) | set(
-            self._roster.means.keys if name == "on_batch_end" else ()
-        )
-        passed_on = keys_read(trace for trace, _ in following)
+        wanted = _keys_for(central, traces) | set(self._roster.means.keys if name == "on_batch_end" else ())
+        passed_on = _keys_for(following, traces)
         framework = system.network._framework()
 
         def event(values: Any = None) -> None:
@@ -70,11 +69,10 @@ class SharedEvents(Events):
                 data = self._whole(values, wanted, data) if of_batch else data
                 self._lead_and_follow(central, following, passed_on, data)
             if name == "on_epoch_end" and system.mode == "train":
-                self._share_variables(statistics_only=True)
+                self._share_statistics()
             fire(saving, data, system)
-            if name == "on_end":  # A trace on rank 0 may have loaded the best weights.
-                self._share_variables(statistics_only=False)
-                system.summary.history = group.broadcast(system.summary.history)
+            if name == "on_begin":  # The checkpoint may be that of a run which a trace on rank 0 had stopped.
+                system.stop_training = group.broadcast(system.stop_training)
 
         return event
 
@@ -96,16 +94,16 @@ class SharedEvents(Events):
         if not group.rank:
             fire(central, data, system)
             written = to_arrays({key: data[key] for key in keys if key in data._written})
-            group.broadcast((system.stop_training, [handle.get_lr() for handle in handles], written))
+            group.broadcast((system.stop_training, [handle.rates() for handle in handles], written))
             return
         stop, rates, written = group.broadcast(None)
         for key, value in written.items():
             data.write_without_log(key, value)
         fire(following, data, system)
         system.stop_training = stop
-        for handle, rate in zip(handles, rates, strict=True):
-            if rate != handle.get_lr():
-                handle.set_lr(rate)
+        for handle, values in zip(handles, rates, strict=True):
+            if values != handle.rates():
+                handle.set_rates(values)
 
     def _merge_tallies(self, traces: Sequence[Trace]) -> None:
         metrics: list[Any] = [trace for trace in traces if trace in self._system._merging]
@@ -114,11 +112,22 @@ class SharedEvents(Events):
             for metric, state in zip(metrics, unpack(part), strict=True):
                 metric.merge_state_dict(state)
 
-    def _share_variables(self, statistics_only: bool) -> None:
-        """Give every worker rank 0's batch-norm statistics, or its weights as well."""
+    def _share_statistics(self) -> None:
+        """Give every worker rank 0's batch-norm statistics and other buffers, which followed its share of the data."""
         group = self._system._group
         for handle in map(handle_of, self._system.network._models()):
-            variables = [*handle.statistics(), *(() if statistics_only else handle.weights().values())]
+            alike = {*map(id, handle.weights().values()), *map(id, handle.generators())} - {
+                *map(id, handle.statistics())
+            }
+            variables = [variable for variable in handle.variables().values() if id(variable) not in alike]
             values = group.broadcast(None if group.rank else to_arrays(handle.read(variables)))
-            if group.rank:
-                handle.assign(variables, values)
+            for variable, value in zip(variables, values, strict=True) if group.rank else ():
+                if tuple(variable.shape) == value.shape:  # A cache may have grown with the data.
+                    handle.assign([variable], [value])
+
+
+def _keys_for(readers: Hooks, traces: Sequence[Trace]) -> set[str]:
+    """The keys that `readers` may read. With "*", that is whatever any of `traces` reads or writes."""
+    if any(WILDCARD in trace.inputs for trace, _ in readers):
+        return keys_read(traces) | {key for trace in traces for key in trace.outputs}
+    return keys_read(trace for trace, _ in readers)

@@ -104,6 +104,14 @@ class ModelHandle(ABC):
     def set_lr(self, lr: float, weight_decay: float | None = None) -> None: ...
 
     @abstractmethod
+    def rates(self) -> Any:
+        """The settings of the current optimizer that a schedule may change, as plain data."""
+
+    @abstractmethod
+    def set_rates(self, rates: Any) -> None:
+        """Go to what `rates` returned."""
+
+    @abstractmethod
     def apply(self, variables: Sequence[Tensor], gradients: Sequence[Tensor], condition: Any = True) -> None:
         """Take one optimizer step, if `condition` holds."""
 

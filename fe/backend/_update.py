@@ -12,6 +12,7 @@ from fe._collective import Group
 from fe.backend._dispatch import to_number
 from fe.backend._framework import Framework, Slot, Tensor
 from fe.backend._handle import ModelHandle
+from fe.backend._math import get_math
 
 
 def read_slot(slot: Slot) -> Any:
@@ -20,25 +21,28 @@ def read_slot(slot: Slot) -> Any:
     return value.item() if value.ndim == 0 else np.array(value)
 
 
+def share_of_batch(framework: Framework, group: Group, samples: Any) -> tuple[Tensor, Tensor]:
+    """The fraction of the whole batch that this replica's `samples` are, and the whole batch's size."""
+    own = framework.ones((), "float32") * samples
+    (total,) = group.sum([own])
+    return own / total, total
+
+
 def over_all_replicas(
-    framework: Framework,
-    group: Group,
-    loss: Tensor,
-    variables: Sequence[Tensor],
-    gradients: Sequence[Any],
-    samples: Any,
-) -> tuple[Tensor, list[Tensor | None], Tensor]:
-    """The loss and gradients of the whole batch, from those of this share of `samples`, and the whole batch's size."""
+    framework: Framework, group: Group, loss: Tensor, variables: Sequence[Tensor], gradients: Sequence[Any]
+) -> tuple[Tensor, list[Tensor | None]]:
+    """The sums of the replicas' losses and gradients, the latter already weighted by each share of the batch."""
     found = [gradient is not None for gradient in gradients]
     dense = [
         framework.zeros_like(v) if g is None else framework.dense(g) for v, g in zip(variables, gradients, strict=True)
     ]
-    flags = framework.to_tensor(np.array([True, *found], np.float32))
-    counts, *totals = group.sum(framework.scaled([flags, framework.detach(loss), *dense], samples))
-    loss, *means = framework.scaled(totals, 1 / counts[0])
-    if not (all(found) or framework.is_traced(counts)):  # Another worker's data may have reached other weights.
-        found = list(to_number(counts)[1:] > 0)
-    return loss, [mean if present else None for mean, present in zip(means, found, strict=True)], counts[0]
+    # Buckets go by size, of which a graph may have lost track.
+    reshape = get_math(framework.name).reshape
+    dense = [g if g.shape == v.shape else reshape(g, v.shape) for v, g in zip(variables, dense, strict=True)]
+    flags, loss, *sums = group.sum([framework.to_tensor(np.array(found, np.float32)), framework.detach(loss), *dense])
+    if not (all(found) or framework.is_traced(flags)):  # Another worker's data may have reached other weights.
+        found = list(to_number(flags) > 0)
+    return loss, [total if present else None for total, present in zip(sums, found, strict=True)]
 
 
 class LossScaler:

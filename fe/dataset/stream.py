@@ -23,7 +23,8 @@ class Stream:
         consumed: The number of the first item that is still to be used.
     """
 
-    def __init__(self, items: Iterable[Any]) -> None:
+    def __init__(self, items: Iterable[Any], make: Callable[[], Iterable[Any]] | None = None) -> None:
+        self._make = make
         self.restarts = not isinstance(items, Iterator)
         self.consumed = 0
         self._items = items
@@ -31,6 +32,13 @@ class Stream:
         self._ahead: deque[dict[str, Any]] = deque()
         self._read = 0
         self._passes = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A running generator cannot be pickled, so a copy reads its way to the same place if it can."""
+        if not (self.restarts or self._make):
+            return vars(self)
+        items = None if self._make else self._items
+        return {**vars(self), "_items": items, "_iterator": None, "_ahead": deque(), "_read": 0}
 
     def peek(self, start: int, count: int, seed: int | None = None) -> list[dict[str, Any]]:
         """The `count` items from number `start` on, or as many as there are. `seed` seeds the code that makes each."""
@@ -40,7 +48,7 @@ class Stream:
                     if reseed and seed is not None:
                         reseed(derive(seed, "stream", self._passes, self._read))
                     if self._iterator is None:
-                        self._iterator = iter(self._items)
+                        self._iterator = iter(self._make() if self._make and self._items is None else self._items)
                     try:
                         item = next(self._iterator)
                     except StopIteration:
@@ -108,7 +116,7 @@ class GeneratorDataset(FEDataset):
         if not isinstance(items, Iterable):
             raise TypeError(f"GeneratorDataset takes a generator of samples, but got {generator!r}.")
         self.samples_per_epoch = check_count("samples_per_epoch", samples_per_epoch)
-        self._stream = Stream(iter(items))
+        self._stream = Stream(iter(items), generator if callable(generator) else None)
 
     def __len__(self) -> int:
         return self.samples_per_epoch

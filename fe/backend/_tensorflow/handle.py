@@ -17,6 +17,7 @@ from fe._core.nest import map_leaves
 from fe.backend._framework import Tensor
 from fe.backend._handle import ModelHandle
 from fe.backend._tensorflow import control
+from fe.backend._tensorflow import optimizer as optimizers
 
 _OPTIMIZER_FORMAT = 1
 
@@ -76,20 +77,15 @@ class KerasHandle(ModelHandle):
             optimizer.weight_decay = weight_decay
             self.record.revision += 1
 
+    def rates(self) -> Any:
+        return self.get_lr(), self.optimizer.weight_decay
+
+    def set_rates(self, rates: Any) -> None:
+        self.set_lr(*rates)
+
     def apply(self, variables: Sequence[Tensor], gradients: Sequence[Tensor], condition: Any = True) -> None:
-        def step() -> None:
-            if not tf.distribute.in_cross_replica_context():
-                self.optimizer.apply(list(gradients), list(variables))
-                return
-
-            def on_replica() -> None:  # Keras adds up the replicas' gradients, and these are the sum already.
-                first = tf.distribute.get_replica_context().replica_id_in_sync_group == 0
-                own = [tf.where(first, gradient, tf.zeros_like(gradient)) for gradient in gradients]
-                self.optimizer.apply(own, list(variables))
-
-            tf.distribute.get_strategy().extended.call_for_each_replica(on_replica)
-
-        control.when(condition, step)
+        fuse = self.record.tuning.fused_optimizers
+        control.when(condition, lambda: optimizers.step(self.optimizer, variables, gradients, fuse))
 
     @property
     def built(self) -> bool:
@@ -124,7 +120,8 @@ class KerasHandle(ModelHandle):
     def check_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         with tf.GradientTape() as tape:
             self.call(args, kwargs, training=False)
-        tracked = {id(variable.value) for variable in self.model.variables}
+        values = [variable.value for variable in self.model.variables]
+        tracked = {id(part) for value in values for part in (value, *getattr(value, "values", ()))}  # Mirrored too.
         if untracked := [variable.name for variable in tape.watched_variables() if id(variable) not in tracked]:
             raise GraphError(
                 f"Model {self.name!r} uses trainable variables that Keras 3 does not track, so they would never be "
@@ -242,6 +239,10 @@ class KerasHandle(ModelHandle):
         self.assign(optimizer.variables[: len(values)], values)
         optimizer.weight_decay = state["weight_decay"]
         self.record.revision += 1
+
+    def shortcuts(self) -> dict[str, bool]:
+        fusable = any(optimizers.can_fuse(optimizer, self.trainable()) for optimizer in self.optimizers())
+        return {**super().shortcuts(), "fused_optimizer": fusable and self.record.tuning.fused_optimizers}
 
     def fingerprint(self) -> tuple[Any, ...]:
         optimizer = getattr(self.model, "current_optimizer", None)

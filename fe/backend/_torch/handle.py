@@ -22,6 +22,7 @@ from fe.backend._torch import layout
 from fe.backend._torch import optimizer as optimizers
 
 _HALF = (torch.float16, torch.bfloat16)
+_SCHEDULED = ("lr", "weight_decay", "momentum", "betas")
 
 
 class TorchHandle(ModelHandle):
@@ -63,6 +64,17 @@ class TorchHandle(ModelHandle):
                 group["lr"] = lr
             if weight_decay is not None:
                 group["weight_decay"] = weight_decay
+
+    def rates(self) -> Any:
+        return [
+            {name: float(value) if name == "lr" else value for name, value in group.items() if name in _SCHEDULED}
+            for group in self.optimizer.param_groups
+        ]
+
+    def set_rates(self, rates: Any) -> None:
+        for group, values in zip(self.optimizer.param_groups, rates, strict=True):
+            tensors = {name: group[name].fill_(values[name]) for name in ("lr",) if torch.is_tensor(group.get(name))}
+            group.update({**values, **tensors})
 
     def apply(self, variables: Sequence[Tensor], gradients: Sequence[Tensor], condition: Any = True) -> None:
         if self._stepper is None or self._stepper.optimizer is not self.optimizer:

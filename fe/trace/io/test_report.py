@@ -4,7 +4,7 @@ import json
 import numbers
 import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -87,6 +87,12 @@ class TestReport(Trace):
     def _failures(self) -> list[str]:
         """A line for each case that the latest test failed, or one that says why that test did not finish."""
         return list(self._failed)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"failed": list(self._failed)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._failed = list(state["failed"])
 
     def on_begin(self, data: Data) -> None:
         self._failed = []

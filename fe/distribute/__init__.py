@@ -1,0 +1,14 @@
+"""Run the same Estimator on several workers."""
+
+from typing import TYPE_CHECKING
+
+from fe._core.imports import lazy_names
+
+if TYPE_CHECKING:
+    from fe.distribute._ray import Ray
+    from fe.distribute._torchrun import Torchrun
+    from fe.distribute.torch_estimator import TorchEstimator
+
+__all__ = ["Ray", "TorchEstimator", "Torchrun"]
+
+__getattr__ = lazy_names(__name__, {"_ray": ["Ray"], "_torchrun": ["Torchrun"], "torch_estimator": ["TorchEstimator"]})

@@ -1,0 +1,235 @@
+"""The strategy that runs an Estimator on Ray's workers."""
+
+import dataclasses
+import math
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fe._checkpoint.signals import HeldSignals, leave
+from fe._collective import WorkerLost
+from fe._core.cores import cpu_count
+from fe._core.data import Data
+from fe._core.errors import check_choice, check_count, check_number, warn
+from fe._core.files import PathLike
+from fe._run.check import check_run
+from fe._run.recorder import RunRecorder
+from fe._run.run import Run
+from fe.backend._dispatch import handle_of
+from fe.distribute._local_ray import import_ray, is_ours, local_ray
+from fe.distribute._parcel import Sender
+from fe.schedule.schedule import all_values
+from fe.summary import Summary, System
+from fe.trace.io import RestoreWizard
+
+if TYPE_CHECKING:
+    from fe.distribute._attempt import Attempt
+    from fe.estimator import Estimator
+
+
+class Ray:
+    """Runs `fit`, `evaluate` and `test` on Ray's workers, for torch and TensorFlow Networks.
+
+    Afterwards the caller's models, ops and traces are as if the run had taken place in its own process.
+
+    Args:
+        num_workers: How many processes share each batch.
+        use_gpu: Give each worker a GPU.
+        address: The cluster to connect to, as for `ray.init`. With None, the Ray that the script has connected to is
+            used. Failing that, one is started on this machine for each call, and contacts nothing outside it.
+        storage_path: The folder for the checkpoints of a `fit` that has no RestoreWizard. They are removed when it
+            has finished. On a cluster, all nodes should see it. By default it is the temporary folder.
+        max_retries: How often to start again, from the last checkpoint, after a worker has died.
+        resources_per_worker: Ray resources, such as `{"CPU": 4}`. A worker has as many threads as CPUs. By default,
+            it has one CPU of a cluster, or its share of this machine's cores.
+    """
+
+    def __init__(
+        self,
+        num_workers: int,
+        use_gpu: bool = False,
+        address: str | None = None,
+        storage_path: PathLike | None = None,
+        max_retries: int = 3,
+        resources_per_worker: Mapping[str, float] | None = None,
+    ) -> None:
+        self.num_workers = check_count("num_workers", num_workers)
+        self.use_gpu = check_choice("use_gpu", use_gpu, (True, False))
+        self.max_retries = check_count("max_retries", max_retries, minimum=0)
+        if not isinstance(address, str | None):
+            raise TypeError(f"address is text such as 'auto' or '10.0.0.1:6379', or None, but got {address!r}.")
+        if not isinstance(storage_path, str | os.PathLike | None):
+            raise TypeError(f"storage_path must be the path of a folder, but got {storage_path!r}.")
+        if "://" in str(storage_path):
+            raise ValueError(f"storage_path must be a folder, not a URL such as {storage_path}. Mount the storage.")
+        if not isinstance(resources_per_worker, Mapping | None):
+            raise TypeError(f"resources_per_worker is a dict such as {{'CPU': 4}}, but got {resources_per_worker!r}.")
+        self.address = address
+        self.storage_path = None if storage_path is None else Path(storage_path).expanduser().absolute()
+        self.resources_per_worker = {
+            name: check_number(f"resources_per_worker[{name!r}]", amount, at_least=0)
+            for name, amount in (resources_per_worker or {}).items()
+        }
+        if (self.resources_per_worker.get("GPU", use_gpu) > 0) != use_gpu:
+            raise ValueError(f"use_gpu is {use_gpu}, but resources_per_worker has {resources_per_worker}. Change one.")
+        if not (use_gpu or any({"CPU": 1, **self.resources_per_worker}.values())):
+            raise ValueError(f"A worker must reserve something, but resources_per_worker is {resources_per_worker}.")
+        import_ray()
+
+    def __repr__(self) -> str:
+        return f"Ray({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+    def _launch(self, estimator: "Estimator", run: Run) -> Summary:
+        system = estimator.system
+        with ExitStack() as stack:
+            recorder = stack.enter_context(_recording(system, run))
+            self._prepare(estimator, run)
+            fits = "train" in run.modes
+            saves = fits and any(isinstance(trace, RestoreWizard) for trace in all_values(estimator.traces))
+            added = [_Safeguard(stack.enter_context(self._folder()))] if fits and self.max_retries and not saves else []
+            sender = Sender(estimator, dataclasses.replace(run, recorded=False, traces=(*run.traces, *added)))
+            cpus = math.ceil(self.num_workers * self.resources_per_worker.get("CPU", 1))
+            stack.enter_context(local_ray(cpus, self.address))
+            signals = HeldSignals() if saves else None
+            if signals:
+                stack.callback(signals.restore)
+            attempt = self._see_through(sender, system, recorder, signals)
+            if attempt.error or attempt.outcome is None:
+                raise sender.error(attempt.error)
+            sender.take_outcome(attempt.outcome)
+            if signals and signals.pending:
+                leave(signals.pending)
+        return system.summary
+
+    def _prepare(self, estimator: "Estimator", run: Run) -> None:
+        """Find mistakes before Ray starts, and let each model make the weights that are to be sent."""
+        system = estimator.system
+        system.mode, system.stop_training, system._verbose = run.modes[0], False, run.verbose
+        try:
+            roster = estimator._roster(run.modes, run.traces)
+            check_run(system, roster, run.epochs, eager=True, rehearse=False)
+            estimator._make_weights(run, roster)
+        finally:
+            estimator.pipeline._release()
+        for handle in map(handle_of, estimator.network._models() if self.num_workers > 1 else ()):
+            if names := [name for name, layer in handle.layers().items() if getattr(layer, "synchronized", 0) is True]:
+                warn(
+                    f"synchronized=True does nothing on Ray: layer {names[0]!r} of model {handle.name!r} normalizes "
+                    "each worker's share of a batch alone. It takes effect under tf.distribute.MirroredStrategy."
+                )
+
+    def _see_through(
+        self, sender: Sender, system: System, recorder: RunRecorder | None, signals: HeldSignals | None
+    ) -> "Attempt":
+        """The first attempt that ends with an outcome or an exception."""
+        from fe.distribute._attempt import Attempt
+        from fe.distribute._worker import Assignment
+
+        def on_progress(epoch: int, step: int) -> None:
+            if recorder:
+                system.epoch_idx, system.global_step = epoch, step
+                recorder.on_batch_end(Data())
+
+        ray, resources, warned = import_ray(), self._resources(), set[Any]()
+        terminal, framework = getattr(sys.stdout, "isatty", bool)(), system.network._framework().name
+        path = [os.path.abspath(entry) for entry in sys.path]
+        assignment = Assignment(self.num_workers, ray.put(sender.parcel), framework, os.getcwd(), path, terminal)
+        for retries in range(self.max_retries + 1):
+            attempt = Attempt(on_progress, warned, signals)
+            attempt.run(assignment, resources, self._environment(resources))
+            if attempt.outcome or attempt.error:
+                return attempt
+            if signals and signals.pending:
+                leave(signals.pending)
+            if retries < self.max_retries:
+                print(
+                    f"FastEstimator-Ray: A worker has died. Starting again: retry {retries + 1} of {self.max_retries}.",
+                    file=sys.stderr,
+                    flush=True,
+                )
+        raise WorkerLost(
+            f"A worker has died, and max_retries={self.max_retries} allows no further start. If it ran out of memory, "
+            f"lower batch_size or use fewer workers on each machine.\n{attempt.loss}"
+        )
+
+    def _resources(self) -> dict[str, float]:
+        """What each worker reserves. Ray would wait for ever for more than there is."""
+        ours, total = is_ours(), import_ray().cluster_resources()
+        share = max(cpu_count() // self.num_workers, 1) if ours else 1
+        wanted = {"CPU": min(share, total.get("CPU", 0) / self.num_workers) if ours else share}
+        wanted |= {"GPU": 1} if self.use_gpu else {}
+        wanted |= self.resources_per_worker
+        for name, amount in wanted.items():
+            if (needed := amount * self.num_workers) > total.get(name, 0) + 1e-9:
+                lack = f"{self.num_workers} workers need {needed:g} {name}, but Ray has {total.get(name, 0):g}."
+                if ours:
+                    raise ValueError(f"{lack} Ask for less, or give the address of a cluster.")
+                warn(f"{lack} The run waits until the cluster has grown; lower num_workers or resources_per_worker.")
+        return wanted
+
+    def _environment(self, resources: Mapping[str, float]) -> dict[str, str]:
+        threads = os.environ.get("OMP_NUM_THREADS") or str(max(int(resources["CPU"]), 1))
+        return {
+            "OMP_NUM_THREADS": threads,
+            "TF_NUM_INTRAOP_THREADS": os.environ.get("TF_NUM_INTRAOP_THREADS", threads),
+            "COLUMNS": str(shutil.get_terminal_size().columns),
+            **({} if self.use_gpu else {"CUDA_VISIBLE_DEVICES": ""}),
+        }
+
+    @contextmanager
+    def _folder(self) -> Iterator[Path]:
+        """A new folder. After a failure it is kept if it is under `storage_path` and holds a checkpoint."""
+        try:
+            if self.storage_path:
+                self.storage_path.mkdir(parents=True, exist_ok=True)
+            folder = Path(tempfile.mkdtemp(prefix="fe-run-", dir=self.storage_path))
+        except OSError as error:
+            error.add_note(f"storage_path must be a folder that can be written to, but {self.storage_path} is not.")
+            raise
+        kept = False
+        try:
+            yield folder
+        except BaseException as error:
+            if kept := bool(self.storage_path and any(folder.glob("fe-checkpoint-*[0-9]"))):
+                error.add_note(f"To go on from the last checkpoint, add RestoreWizard({str(folder)!r}).")
+            raise
+        finally:
+            if not kept:
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+class _Safeguard(RestoreWizard):
+    """The checkpoints that only a retry reads. Nobody asked for them, so they are mentioned only when one is used."""
+
+    def __init__(self, directory: Path) -> None:
+        super().__init__(directory, every_minutes=10)
+
+    def _say(self, text: str) -> None:
+        if text.startswith("Resuming"):
+            self.system._say(f"FastEstimator-Ray: {text}")
+
+    def _warn_of_limits(self, lost: set[str]) -> None:
+        if self.system._resumes:
+            super()._warn_of_limits(lost)
+
+
+@contextmanager
+def _recording(system: System, run: Run) -> Iterator[RunRecorder | None]:
+    """Keep the run's entry for `fe history`, which is to name the caller's script and process."""
+    if not run.recorded:
+        yield None
+        return
+    recorder = RunRecorder()
+    recorder.system = system
+    recorder._bind()
+    try:
+        yield recorder
+    except BaseException as error:
+        recorder._close(error)
+        raise
+    recorder._close(None)

@@ -1,0 +1,47 @@
+"""The strategy for a script that `torchrun` has started several times."""
+
+import os
+from typing import TYPE_CHECKING
+
+from fe._core.imports import require
+from fe._run.run import Run
+from fe.distribute._outcome import load_outcome, save_outcome
+from fe.summary import Summary
+
+if TYPE_CHECKING:
+    from fe.estimator import Estimator
+
+_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+class Torchrun:
+    """Makes each process of `torchrun --nproc-per-node=N script.py` one of N workers, for torch Networks.
+
+    Every process must make the same calls of `fit`, `evaluate` and `test`. After each, all have the same weights,
+    history and state of traces. A process group that the script has set up itself is used as it is.
+    """
+
+    def __repr__(self) -> str:
+        return "Torchrun()"
+
+    def _launch(self, estimator: "Estimator", run: Run) -> Summary:
+        system = estimator.system
+        if system.network._framework().name != "torch":
+            raise TypeError("Torchrun runs torch models. For Keras, use fe.distribute.Ray or a tf.distribute strategy.")
+        distributed = require("torch.distributed", "torch", "fe.distribute.Torchrun")
+        if not distributed.is_initialized() and (missing := [name for name in _VARIABLES if name not in os.environ]):
+            raise RuntimeError(
+                f"Torchrun() is for a script that torchrun has started, but {missing[0]} is not set. Run it as "
+                "`torchrun --standalone --nproc-per-node=2 script.py`, or use fe.distribute.Ray, which starts its "
+                "workers itself."
+            )
+        from fe._collective.pytorch import TorchGroup
+
+        group = TorchGroup.from_environment()
+        if group.size == 1:
+            return estimator._run(run)
+        estimator._run(run, group)
+        outcome = group.broadcast(None if group.rank else save_outcome(estimator))
+        if group.rank:
+            load_outcome(estimator, outcome)
+        return system.summary

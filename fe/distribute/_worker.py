@@ -1,0 +1,161 @@
+"""The actor that is one of Ray's workers."""
+
+import collections
+import importlib
+import io
+import os
+import queue
+import socket
+import sys
+import tempfile
+import threading
+import warnings
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
+
+import ray
+
+from fe._collective import ALONE, WorkerLost
+from fe._collective.processes import Processes
+from fe.distribute._parcel import Receiver
+from fe.summary import System
+from fe.trace.io import RestoreWizard
+
+_GROUPS = {"torch": ("pytorch", "TorchGroup"), "tf": ("tensorflow", "TensorFlowGroup")}
+
+Letter = tuple[str, Any]
+"""A message to the caller: its kind and its content."""
+
+
+class Assignment(NamedTuple):
+    """The work, and the surroundings of the caller.
+
+    Attributes:
+        parcel: A reference into Ray's object store.
+        terminal: Whether the caller's output goes to one.
+    """
+
+    size: int
+    parcel: Any
+    framework: str
+    folder: str
+    path: list[str]
+    terminal: bool
+
+
+class Orders(NamedTuple):
+    """What the caller tells the workers.
+
+    Attributes:
+        signal: The signal that the caller has received, or 0.
+        broken: Whether a worker has died or raised.
+        meeting: The value of each worker, once all have sent one.
+    """
+
+    signal: int = 0
+    broken: bool = False
+    meeting: list[Any] | None = None
+
+
+class Worker:
+    """Does its part of a run in a thread, and meanwhile answers the caller. It ends with the caller."""
+
+    def __init__(self, assignment: Assignment, rank: int) -> None:
+        self._assignment, self._rank = assignment, rank
+        self._letters: collections.deque[Letter] = collections.deque()
+        self._meetings: queue.SimpleQueue[list[Any] | None] = queue.SimpleQueue()
+        self._group: Processes | None = None
+        self._system: System | None = None
+        self._broken = False
+        with suppress(OSError):  # Another machine may not have it.
+            os.chdir(assignment.folder)
+        sys.path += [entry for entry in assignment.path if entry not in sys.path]
+        self._thread = threading.Thread(target=self._work, daemon=True)
+
+    def exchange(self, orders: Orders) -> list[Letter]:
+        """Carry out `orders`, and hand over the letters so far. The first call starts the work."""
+        if self._thread.ident is None:
+            self._thread.start()
+        if orders.meeting:
+            self._meetings.put(orders.meeting)
+        if orders.broken and not self._broken:
+            self._broken = True
+            self._meetings.put(None)
+            if self._group:
+                self._group.interrupt()
+        system, letters = self._system, [self._letters.popleft() for _ in range(len(self._letters))]
+        for trace in system._traces if system and orders.signal else ():
+            if isinstance(trace, RestoreWizard) and (signals := trace._signals):
+                signals.pending = orders.signal
+        progress = [("progress", (system.epoch_idx, system.global_step))] if system and not self._rank else []
+        return [*progress, *letters]
+
+    def _work(self) -> None:
+        assignment, receiver, post = self._assignment, Receiver(), self._letters.append
+        sys.stdout, sys.stderr = _Stream(post, 1, assignment.terminal), _Stream(post, 2, False)
+        try:
+            with ExitStack() as stack:
+                if assignment.size > 1:
+                    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="fe-", ignore_cleanup_errors=True))
+                    self._group = self._join(folder)
+                    stack.callback(self._group.close)
+                warnings.showwarning = self._show_warning
+                estimator, run = receiver.open(ray.get(assignment.parcel))
+                self._system = estimator.system
+                estimator._run(run, self._group or ALONE)
+                if self._group:
+                    self._group.gather(None)  # Nobody leaves while another still reads from it.
+            last = ("done", None if self._rank else receiver.outcome())
+        except BaseException as error:
+            lost = isinstance(error, WorkerLost) or (self._group and self._group.is_loss(error))
+            last = ("lost" if lost else "error", receiver.error(error, self._rank))  # type: ignore[assignment]
+        sys.stdout.flush()
+        sys.stderr.flush()
+        post(last)
+
+    def _join(self, folder: str) -> Processes:
+        import psutil  # Ray brings it.
+
+        host = ray.util.get_node_ip_address()
+        for name, addresses in psutil.net_if_addrs().items():  # gloo would take whatever the host name resolves to.
+            if any(item.address == host and item.family in (socket.AF_INET, socket.AF_INET6) for item in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+        package, name = _GROUPS[self._assignment.framework]
+        kind = getattr(importlib.import_module(f"fe._collective.{package}"), name)
+        return kind.meeting(self._rank, self._assignment.size, host, os.path.join(folder, "group"), self._meet)
+
+    def _meet(self, value: Any) -> list[Any]:
+        self._letters.append(("meet", value))
+        if (values := self._meetings.get()) is None:
+            raise WorkerLost("Another worker died or raised before the group was formed.")
+        return values
+
+    def _show_warning(self, message: Any, category: type[Warning], filename: str, lineno: int, *_: Any) -> None:
+        builtin = next(kind for kind in category.__mro__ if kind.__module__ == "builtins" and issubclass(kind, Warning))
+        self._letters.append(("warning", (str(message), builtin, filename, lineno)))
+
+
+class _Stream(io.TextIOBase):
+    """Stands in for `sys.stdout` or `sys.stderr`, and passes on whole lines, so that those of workers do not mix."""
+
+    encoding = "utf-8"
+
+    def __init__(self, post: Any, descriptor: int, terminal: bool) -> None:
+        self._post, self._descriptor, self._terminal, self._held = post, descriptor, terminal, ""
+
+    def write(self, text: str) -> int:
+        self._held += text
+        if text.endswith("\n"):
+            self.flush()
+        return len(text)
+
+    def flush(self) -> None:
+        held, self._held = self._held, ""
+        if held:
+            self._post(("stdout" if self._descriptor == 1 else "stderr", held))
+
+    def isatty(self) -> bool:
+        return self._terminal
+
+    def fileno(self) -> int:
+        return self._descriptor
