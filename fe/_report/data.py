@@ -198,7 +198,8 @@ class _Reader:
         entry["read"], entry["groups"] = len(scan.rows), sorted(self._groups & scan.singles.keys())
         names = {repr(label): name for name, label in (getattr(dataset, "_class_labels", None) or {}).items()}
         for key, digest in by_key.items():
-            classes = None if key in self._groups else _class_counts(scan.singles.get(key), names)
+            named = names if key == getattr(dataset, "_label_key", key) else {}
+            classes = None if key in self._groups else _class_counts(scan.singles.get(key), named)
             entry["keys"][key] = {
                 **_form(forms[key]),
                 "paths": bool(folders[key]),

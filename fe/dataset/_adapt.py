@@ -22,7 +22,7 @@ def _is_column(values: Any) -> bool:
 
 
 def check_compatible(train: Any, other: Any, name: str) -> None:
-    """Refuse the data set called `name` if its class folders are numbered differently from those of `train`."""
+    """Refuse the data set called `name` if its classes are numbered differently from those of `train`."""
     ours, theirs = getattr(train, "_class_labels", None), getattr(other, "_class_labels", None)
     if not ours or not theirs:
         return
@@ -34,9 +34,10 @@ def check_compatible(train: Any, other: Any, name: str) -> None:
             fault = f"{label!r} is {owners[repr(label)]!r} in the first and {folder!r} in {name}"
         else:
             continue
-        odd = sorted(ours.keys() ^ theirs.keys())
+        odd = sorted(ours.keys() ^ theirs.keys(), key=str)
         raise DataError(
-            f"Two data sets label their class folders differently: {fault}. "
+            f"Two data sets label their classes differently: {fault}. "
             + (f"Only one of them has {odd}. " if odd else "")
-            + "Give both the same label_mapping, as in LabeledDirDataset(folder, label_mapping=train_data.mapping)."
+            + "Give both the same label_mapping, as in LabeledDirDataset(folder, label_mapping=train_data.mapping) "
+            "or eval_data.number_classes(key, train_data.number_classes(key))."
         )

@@ -35,7 +35,7 @@ class DatasetSummary:
         num_instances: The number of samples.
         keys: The shape, dtype and class counts of each key.
         splits: One dict for each `split` that the data set came through, oldest first.
-        class_names: The label of each class folder, for a data set that has them.
+        class_names: The label of each class, for a data set that has names for them.
         num_inspected: How many samples `keys` describes, if reading them all would have been slow.
     """
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from fe._core.errors import DataError, check_count, did_you_mean
 from fe._core.seeds import fresh_seed, host_rng_kept
+from fe.dataset._classes import number_classes
 from fe.dataset._columns import ABSENT, ArrayColumn, Column, ObjectColumn, factorize, to_column
 from fe.dataset._split import choose, parse_requests
 from fe.dataset._summary import DatasetSummary, KeySummary, summarize
@@ -256,6 +257,8 @@ class InMemoryDataset(FEDataset):
 
     # Keys that were written to here. Their columns are this data set's own, in its order. Others are the source's.
     _written: frozenset[str] = frozenset()
+    _class_labels: dict[Any, Any] | None = None  # The label of each named class, and the key that holds them.
+    _label_key: str | None = None
 
     def __init__(self, data: Mapping[int, Mapping[str, Any]] | Sequence[Mapping[str, Any]]) -> None:
         if isinstance(data, Mapping):
@@ -310,6 +313,23 @@ class InMemoryDataset(FEDataset):
             twin._adopt(key, self._columns[key].select(np.arange(len(self))))
         return twin
 
+    def number_classes(self, key: str, label_mapping: Mapping[Any, int] | None = None) -> dict[Any, int]:
+        """Replace the class names under `key` by labels from 0, and return the label of each name.
+
+        The data set and its later splits keep the names, for reports, `predict` and `export`.
+
+        Args:
+            key: A key whose values name classes, as text or as numbers. White space around text does not count.
+            label_mapping: The label of each name, such as the training set's. By default they go in sorted order.
+        """
+        if key == self._label_key:
+            raise ValueError(f"The classes of {key!r} are already numbered: {self._class_labels}.")
+        self[key], mapping = number_classes(
+            self._column(key), key, label_mapping, lambda index: self._describe(index) or f"sample {index}"
+        )
+        self._class_labels, self._label_key, self._numbered_itself = mapping, key, label_mapping is None
+        return dict(mapping)
+
     def summary(self) -> DatasetSummary:
         """The size, each key's shape, dtype and class counts, and the split history."""
         if not self._serves_columns():
@@ -320,7 +340,7 @@ class InMemoryDataset(FEDataset):
                 keys[key] = KeySummary(column.values.shape[1:], column.values.dtype.name)
             else:
                 keys[key] = summarize(_whole(column, self._rows_of(key, np.arange(len(self)))))
-        return DatasetSummary(len(self), keys, copy.deepcopy(list(self._splits)))
+        return DatasetSummary(len(self), keys, copy.deepcopy(list(self._splits)), copy.copy(self._class_labels))
 
     def _put(self, position: int, key: str, value: Any) -> None:
         if key in self._written:

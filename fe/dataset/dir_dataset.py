@@ -74,11 +74,8 @@ class LabeledDirDataset(_PathDataset):
         paths, labels, self.mapping = _read_classes(root_dir, label_mapping, file_extension)
         self._path_key = data_key
         self._numbered_itself = label_mapping is None
+        self._class_labels, self._label_key = self.mapping, label_key
         self._set_columns({data_key: paths, label_key: labels})
-
-    @property
-    def _class_labels(self) -> dict[str, Any]:
-        return self.mapping
 
     def summary(self) -> DatasetSummary:
         """The size, the keys, each class's name and count, and the split history."""

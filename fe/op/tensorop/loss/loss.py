@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fe._core.errors import DataError
 from fe._core.keys import Keys, parse_keys
 from fe.backend._align import weigh
+from fe.backend._dispatch import to_number
 from fe.backend._entropy import check_probabilities
 from fe.backend._math import Math, Tensor, math_of
 from fe.op.tensorop.tensorop import TensorOp
@@ -53,6 +55,8 @@ class PairLoss(LossOp):
 
     def forward(self, data: Any, state: Mapping[str, Any]) -> Tensor:
         math = math_of(*data)
+        if state.get("warmup"):
+            self._check_not_text(data[1])
         y_pred = math.convert(data[0])
         y_true = math.convert(data[1], like=y_pred)
         if state.get("warmup"):
@@ -70,6 +74,14 @@ class PairLoss(LossOp):
         if weights is not None:
             losses = weigh(math, losses, weights)
         return math.reduce("mean", losses, None if self.average_loss else axes)
+
+    def _check_not_text(self, y_true: Any) -> None:
+        if texts := [value for value in to_number(y_true).flat[:1] if isinstance(value, str | bytes)]:
+            key, text = self.inputs[1], texts[0].decode(errors="replace") if isinstance(texts[0], bytes) else texts[0]
+            raise DataError(
+                f"The truth {key!r} is text, such as {str(text)!r}, but {type(self).__name__} needs numbers. "
+                f"If those are class names, call the data set's number_classes({key!r}) before splitting it."
+            )
 
     def _check_not_logits(
         self, y_pred: Tensor, fix: str = "If the model returns logits, pass from_logits=True."

@@ -1,0 +1,42 @@
+"""Number the classes that a column names."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fe._core.errors import DataError, did_you_mean, warn
+from fe.dataset._columns import factorize
+
+
+def number_classes(
+    values: np.ndarray | Sequence[Any], key: str, label_mapping: Mapping[Any, int] | None, where: Callable[[int], str]
+) -> tuple[np.ndarray, dict[Any, int]]:
+    """The label of each value, and of each class. `where` describes a sample, for errors."""
+    distinct, codes = factorize(values)
+    names = [value.strip() if isinstance(value, str) else value for value in distinct]
+
+    def first(number: int) -> str:
+        return where(int(np.argmax(codes == number)))
+
+    for number, name in enumerate(names):
+        if name is None or name == "" or name != name:
+            raise DataError(f"{key!r} has no value in {first(number)}. Give that sample a class, or leave it out.")
+        if isinstance(name, tuple):
+            raise DataError(f"{key!r} holds several values in {first(number)}, but a class is one name or number.")
+    if label_mapping is None:
+        ordered = sorted(set(names), key=lambda name: (isinstance(name, str), name))
+        mapping = {name: label for label, name in enumerate(ordered)}
+        spellings: dict[str, Any] = {}
+        for name in ordered:
+            if (other := spellings.setdefault(str(name).casefold(), name)) != name:
+                warn(f"{key!r} has the classes {other!r} and {name!r}. If they are one, say so in label_mapping.")
+    elif isinstance(label_mapping, Mapping) and all(isinstance(n, int | np.integer) for n in label_mapping.values()):
+        mapping = dict(label_mapping)
+    else:
+        raise TypeError(f"label_mapping is a dict such as {{'cat': 0, 'dog': 1}}, but got {label_mapping!r}.")
+    for number, name in enumerate(names):
+        if name not in mapping:
+            hint = did_you_mean(str(name), map(str, mapping))
+            raise DataError(f"label_mapping has no label for {name!r}, the {key!r} of {first(number)}.{hint}")
+    return np.array([mapping[name] for name in names], np.int64)[codes], mapping
