@@ -27,9 +27,10 @@ from fe.pipeline import Pipeline
 from fe.schedule import Scheduler
 from fe.schedule.schedule import all_values
 from fe.summary import Summary, System
+from fe.summary._history import record_history
 from fe.trace import Trace
 
-__all__ = ["Estimator", "enable_deterministic"]
+__all__ = ["Estimator", "enable_deterministic", "record_history"]
 
 
 def enable_deterministic(seed: int) -> None:

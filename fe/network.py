@@ -42,7 +42,7 @@ class Network:
         framework: "torch" or "tf", for a Network that has no model. By default, that of its first batch if this
             holds tensors, and otherwise whichever is imported.
         compile: Compile the whole step with XLA, or on torch each model with `torch.compile`.
-        fused_optimizers: On torch, run Adam and AdamW as one kernel, unless you chose `fused` or `foreach` yourself.
+        fused_optimizers: Run Adam, and on torch AdamW, with a fused kernel where that computes the same.
         channels_last: On torch, feed convolutional models channels-last images if a trial shows that they take them.
         overlap: Let the host run ahead of a GPU: batches are pinned and copied beside the previous step, and results
             are fetched only when they are read. If False, each step waits for the device.

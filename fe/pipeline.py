@@ -53,6 +53,7 @@ class Pipeline:
         on_error: "raise", or "skip" to leave out a sample on which the data set or an op raises.
         max_skipped: With "skip", the share of an epoch's samples past which it is an error. One is always allowed.
         worker_timeout: The seconds that a worker may spend in one call of an op. None waits for ever.
+        whole_batches: Fetch arrays and run built-in ops for a whole batch at once. False gives the same, more slowly.
     """
 
     def __init__(
@@ -69,6 +70,7 @@ class Pipeline:
         on_error: str = "raise",
         max_skipped: float = 0.1,
         worker_timeout: float | None = 300.0,
+        whole_batches: bool = True,
     ) -> None:
         self.batch_size = batch_size
         self.ops = to_list(ops)
@@ -83,6 +85,7 @@ class Pipeline:
         ):
             raise ValueError(f"worker_timeout is a number of seconds above 0, or None, but got {worker_timeout!r}.")
         self._shuffle = check_choice("shuffle", shuffle, (True, False))
+        self._whole_batches = check_choice("whole_batches", whole_batches, (True, False))
         self._max_skipped = max_skipped if check_choice("on_error", on_error, ("raise", "skip")) == "skip" else None
         self._given = dict(zip(_DATA_MODES, (train_data, eval_data, test_data), strict=True))
         self._data = {mode: to_sources(data, f"{mode}_data") for mode, data in self._given.items()}
@@ -315,6 +318,7 @@ class Pipeline:
             self._max_skipped,
             self._skipped,
             functools.partial(self._check_keys, phase),
+            self._whole_batches,
         )
         self._crew.size = self.num_process
         crew = None if in_process or self.num_process == 0 else self._crew

@@ -41,3 +41,12 @@ def isolated(monkeypatch, tmp_path_factory):
 @pytest.fixture(params=["torch", "tf"])
 def framework(request):
     return request.param
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """CI supplies all that the tests need, so there a skip is a failure, unless it is for want of a GPU."""
+    report = yield
+    if os.environ.get("FE_SKIP_ONLY_CUDA") and report.skipped and "CUDA" not in str(report.longrepr):
+        report.outcome, report.longrepr = "failed", f"Only CUDA tests may skip here: {report.longrepr}"
+    return report

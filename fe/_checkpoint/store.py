@@ -58,7 +58,7 @@ class Store:
     def load(self) -> tuple[Any, Path] | None:
         """The newest sound checkpoint and its path, or None if there is no checkpoint."""
         damaged: dict[Path, _Damaged] = {}
-        for path in reversed(self._listed("")):
+        for path in reversed(listed(self._directory, "")):
             try:
                 state = _read(path)
             except _Damaged as fault:
@@ -101,7 +101,7 @@ class Store:
         error, self._error = self._error, None
         if error is not None:
             full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error)
-            kept = self._listed("")
+            kept = listed(self._directory, "")
             raise CheckpointError(
                 f"A checkpoint could not be written to {self._directory}: {'the disk is full' if full else error}. "
                 + (f"The last one, {kept[-1].name}, is intact. " if kept else "")
@@ -130,18 +130,12 @@ class Store:
         self._writer = threading.Thread(target=run, name="fe-checkpoint", daemon=True)
         self._writer.start()
 
-    def _listed(self, *suffixes: str) -> list[Path]:
-        """The checkpoints whose names end in one of `suffixes`, oldest first."""
-        matches = ((_NAME.fullmatch(path.name), path) for path in self._directory.iterdir() if path.is_dir())
-        found = [(int(match[1]), path) for match, path in matches if match and (match[2] or "") in suffixes]
-        return [path for _, path in sorted(found)]
-
     def _write(self, stored: Any, arrays: Arrays) -> None:
         from safetensors.numpy import save_file
 
-        for leftover in self._listed(".partial"):
+        for leftover in listed(self._directory, ".partial"):
             _remove(leftover)
-        taken = self._listed("", ".partial", ".damaged")
+        taken = listed(self._directory, "", ".partial", ".damaged")
         number = int(taken[-1].stem.rpartition("-")[2]) + 1 if taken else 1
         partial = self._directory / f"fe-checkpoint-{number:06}.partial"
         try:
@@ -158,8 +152,15 @@ class Store:
         except BaseException:
             _remove(partial)
             raise
-        for old in self._listed("")[: -self._keep]:
+        for old in listed(self._directory, "")[: -self._keep]:
             _remove(old.rename(old.with_suffix(".partial")))
+
+
+def listed(directory: Path, *suffixes: str) -> list[Path]:
+    """The checkpoints whose names end in one of `suffixes`, oldest first."""
+    matches = ((_NAME.fullmatch(path.name), path) for path in directory.iterdir() if path.is_dir())
+    found = [(int(match[1]), path) for match, path in matches if match and (match[2] or "") in suffixes]
+    return [path for _, path in sorted(found)]
 
 
 def _remove(folder: Path) -> None:

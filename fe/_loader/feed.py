@@ -63,8 +63,8 @@ class Feed:
         return [dataset if number in slow else None for number, dataset in enumerate(self.datasets)]
 
     def _piece(self, number: int, indices: np.ndarray, part: int = 0) -> Piece:
-        dataset = self.datasets[number]
-        columns = dataset._take(indices, self._stages[part].fetched) if isinstance(dataset, FEDataset) else None
+        dataset, stage = self.datasets[number], self._stages[part]
+        columns = dataset._take(indices, stage.fetched) if stage.stacks and isinstance(dataset, FEDataset) else None
         return Piece(number, indices, columns)
 
 

@@ -65,10 +65,14 @@ class Stage:
         keys: The keys wanted in a batch. None means all.
         warmup: What ops get as `state["warmup"]`.
         as_is: Each sample is handed on as a batch.
+        stacks: Samples may be fetched and transformed all at once.
     """
 
-    def __init__(self, plan: OpPlan, phase: Phase, keys: Set[str] | None, warmup: bool, as_is: bool = False) -> None:
+    def __init__(
+        self, plan: OpPlan, phase: Phase, keys: Set[str] | None, warmup: bool, as_is: bool = False, stacks: bool = True
+    ) -> None:
         self.plan = plan
+        self.stacks = stacks
         self.phase = phase
         self.state = {**phase._asdict(), "warmup": warmup}
         self.before = Program(plan.before)
@@ -155,7 +159,7 @@ class Job:
         """What the ops of one task share."""
         stage = self.stages[part]
         run = Run(stage.state, stage.phase, self.key)
-        run.skip, run.watch, run.describe = self.skip, self.watch, describe
+        run.skip, run.watch, run.describe, run.stacks = self.skip, self.watch, describe, stage.stacks
         return run
 
     def __call__(self, task: Task, describe: Callable[[int], str] | None = None) -> Result:

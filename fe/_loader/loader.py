@@ -37,6 +37,7 @@ class Request:
         max_skipped: The share of samples that may raise and be skipped. None lets the first error through.
         skipped: Where the records of skipped samples go.
         check: Raises a GraphError if the keys do not fit, which explains an error better than its symptom does.
+        stacks: Samples may be fetched and transformed all at once.
     """
 
     seed: int
@@ -48,6 +49,7 @@ class Request:
     max_skipped: float | None = None
     skipped: list[dict[str, Any]] = field(default_factory=list)
     check: Callable[[], Any] = lambda: None
+    stacks: bool = True
 
 
 class Loader:
@@ -286,7 +288,7 @@ def _open(
     if source.in_batches and (options.batch_size or (options.drop_last and not grouped)):
         warn(f"A {type(source.dataset).__name__} forms its own batches: Batch's batch_size and drop_last do not apply.")
     stages = [
-        Stage(ops, phase._replace(ds_id=ds_id), request.keys, request.warmup, as_is)
+        Stage(ops, phase._replace(ds_id=ds_id), request.keys, request.warmup, as_is, request.stacks)
         for ds_id, ops in plan.parts or [(phase.ds_id, plan.ops)]
     ]
     if source.stream:

@@ -71,6 +71,7 @@ def describe_model(name: str, model: Any, network: Any) -> dict[str, Any]:
         "model_fn": describe(handle.record.model_fn),
         "precision": handle.record.precision or handle.float_type(),
         "optimizers": [_optimizer(optimizer) for optimizer in handle.optimizers()],
+        "shortcuts": handle.shortcuts(),
         "optimizer_fn": describe(handle.record.optimizer_fn),
         "parameters": sum(counts.values()),
         "trainable": sum(math.prod(weight.shape) for weight in handle.trainable()) if handle.built else 0,

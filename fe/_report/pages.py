@@ -264,6 +264,7 @@ def _models(record: Record) -> list[Block]:
             ("Precision", model["precision"]),
             ("Input", Mono(model["input"] or "not seen")),
             *(("Optimizer", Mono(text)) for text in model["optimizers"] or ["none"]),
+            ("Shortcuts", ", ".join(name for name, taken in model.get("shortcuts", {}).items() if taken) or "none"),
             ("Initial weights", Mono(model["initial_weights"] or "not recorded")),
             ("Final weights", Mono(model["final_weights"] or "not recorded")),
         ]

@@ -54,7 +54,8 @@ class RunRecorder(Trace):
         if self._open:
             self._open = False
             with self._harmless():
-                self._write(_status(error, self.system.stop_training), error)
+                status = self.system._status(error)
+                self._write(status, error if status == "failed" else None)
 
     def _write(self, status: str, error: BaseException | None = None) -> None:
         if self._path:
@@ -105,16 +106,8 @@ def _identity() -> dict[str, Any]:
     }
 
 
-def _status(error: BaseException | None, stopped: bool) -> str:
-    if error is None or (isinstance(error, SystemExit) and not error.code):
-        return "stopped" if stopped or error else "completed"
-    if isinstance(error, KeyboardInterrupt) or (isinstance(error, SystemExit) and error.code in (130, 143)):
-        return "interrupted"
-    return "failed"
-
-
 def _failure(error: BaseException | None) -> dict[str, str | None]:
-    if _status(error, False) != "failed":
+    if error is None:
         return {"error": None, "traceback": None}
     arguments = [str(argument) for argument in sys.argv[1:]]
     texts = {"error": traceback.format_exception_only(error), "traceback": traceback.format_exception(error)}

@@ -29,7 +29,7 @@ class ParquetDataset(InMemoryDataset):
         import pyarrow as pa
         import pyarrow.parquet as pq
 
-        paths = [existing_path(path) for path in to_list(file_path)]
+        self._path = paths = [existing_path(path) for path in to_list(file_path)]
         if not paths:
             raise DataError("file_path lists no files, so the data set would be empty.")
         source = ", ".join(paths)
@@ -77,7 +77,7 @@ class PickleDataset(InMemoryDataset):
     def __init__(self, file_path: PathLike) -> None:
         import pandas as pd
 
-        path = existing_file(file_path)
+        self._path = path = existing_file(file_path)
         self.parent_path = os.path.dirname(path)
         try:
             data = pd.read_pickle(path)

@@ -132,6 +132,13 @@ class System:
         finally:
             self._loader, self._outputs, self._ahead = None, {}, 0
 
+    def _status(self, error: BaseException | None) -> str:
+        """How the run has ended: "completed", "stopped", "interrupted" or "failed"."""
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            return "stopped" if self.stop_training or error else "completed"
+        ended_by_signal = isinstance(error, SystemExit) and error.code in (130, 143)
+        return "interrupted" if ended_by_signal or isinstance(error, KeyboardInterrupt) else "failed"
+
     def _say(self, text: str) -> None:
         if self._verbose == 1 and not self._group.rank:
             print(text, flush=True)

@@ -45,9 +45,7 @@ def database(tmp_path, monkeypatch):
 
 def fit(name=None, **hooks):
     ops = tiny.regression(tiny.mlp("torch"))
-    estimator = tiny.estimator(
-        ops, tiny.batches(3), epochs=2, with_eval=True, traces=[tiny.Hook(**hooks), recorder.RunRecorder()]
-    )
+    estimator = tiny.estimator(ops, tiny.batches(3), epochs=2, with_eval=True, traces=[tiny.Hook(**hooks)])
     return estimator.fit(name, verbose=0)
 
 

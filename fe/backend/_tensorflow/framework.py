@@ -173,13 +173,13 @@ class TensorFlow(Framework):
         return tf.where(condition, tf.convert_to_tensor(yes, dtype), tf.convert_to_tensor(no, dtype))
 
     def mean(self, tensor: Tensor) -> Tensor:
-        tensor = tf.convert_to_tensor(tensor)
-        if tensor.dtype not in (tf.float32, tf.float64):
-            tensor = tf.cast(tensor, tf.float32)
+        tensor = _wide(tf.convert_to_tensor(tensor))
         return tensor if tensor.shape.rank == 0 else tf.reduce_mean(tensor)
 
     def all_finite(self, tensors: Sequence[Tensor]) -> Any:
-        return tf.reduce_all([tf.reduce_all(tf.math.is_finite(_elements(tensor))) for tensor in tensors])
+        # A sum is one pass and one op. It overflows only for values so near the limit that no step could use them.
+        sums = [tf.cast(tf.reduce_sum(_wide(_elements(tensor))), tf.float32) for tensor in tensors]
+        return tf.math.is_finite(tf.add_n(sums))
 
     def zeros_like(self, tensor: Tensor) -> Tensor:
         return tf.zeros(tensor.shape, tensor.dtype)
@@ -200,6 +200,10 @@ class TensorFlow(Framework):
 
 def _elements(tensor: Tensor) -> Tensor:
     return tensor.values if isinstance(tensor, tf.IndexedSlices) else tensor
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype in (tf.float32, tf.float64) else tf.cast(tensor, tf.float32)
 
 
 def _need(tape: Any) -> Any:

@@ -71,6 +71,7 @@ class Replicas(Group):
                     variable._value = tf.Variable(
                         original.read_value(), trainable=original.trainable, aggregation=original.aggregation
                     )
+                    variable._value.values[0]._unique_id = original._unique_id  # Optimizers know it by this.
             for optimizer in optimizers:
                 optimizer._distribution_strategy = self._strategy
             yield

@@ -39,6 +39,7 @@ class Run:
         state: What ops get as `state`.
         key: Names the random streams. With None, ops draw from the global generators as they stand.
         whole: Each row of the block is a batch, for `forward_batch`.
+        stacks: Let built-in ops take all the samples at once.
         skip: Drop a sample whose op raises.
         describe: Names the sample at a position, for errors.
         watch: Told which op is about to run, or none, and on which position. -1 stands for the whole block.
@@ -51,6 +52,7 @@ class Run:
         self.phase = phase
         self.key = key
         self.whole = whole
+        self.stacks = True
         self.skip = False
         self.describe: Callable[[int], str] | None = None
         self.watch: Callable[[str, int], None] | None = None
@@ -241,7 +243,7 @@ class _Stacked:
 
     def __call__(self, block: Block, run: Run, passes: Passes) -> Block:
         op = self._node.op
-        if self._whole or len(block.positions) == 1:
+        if self._whole or len(block.positions) == 1 or not run.stacks:
             return self._each(block, run, passes)
         if run.watch:
             run.watch(self._label, -1)

@@ -2,6 +2,7 @@
 
 from fe.trace.io.csv_logger import CSVLogger
 from fe.trace.io.display import BatchDisplay, GridDisplay, ImageSaver, ImageViewer
+from fe.trace.io.restore_wizard import RestoreWizard
 from fe.trace.io.savers import BestModelSaver, ModelSaver
 from fe.trace.io.tensorboard import TensorBoard
 from fe.trace.io.test_report import TestCase, TestReport
@@ -16,6 +17,7 @@ __all__ = [
     "ImageViewer",
     "ModelCard",
     "ModelSaver",
+    "RestoreWizard",
     "TensorBoard",
     "TestCase",
     "TestReport",

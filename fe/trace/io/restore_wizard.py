@@ -11,7 +11,7 @@ from fe._checkpoint import setup
 from fe._checkpoint.codec import pack, unpack
 from fe._checkpoint.signals import HeldSignals, leave
 from fe._checkpoint.state import RunState
-from fe._checkpoint.store import Store
+from fe._checkpoint.store import Store, listed
 from fe._core.data import Data
 from fe._core.errors import GraphError, check_count, warn
 from fe._core.files import PathLike
@@ -60,6 +60,10 @@ class RestoreWizard(Trace):
         self._store: Store | None = None
         self._signals: HeldSignals | None = None
         self._found: tuple[Any, Path] | None = None
+
+    def should_restore(self) -> bool:
+        """Whether the directory holds a checkpoint, so that `fit` would go on from there."""
+        return self.directory.is_dir() and bool(listed(self.directory, ""))
 
     def _stage(self) -> Stage:
         return Stage.SAVE

@@ -20,9 +20,10 @@ from fe._report.data import FileHashes, scan_data
 from fe._report.describe import describe, describe_each, describe_error, is_environment
 from fe._report.graph import describe_phases
 from fe._report.leakage import find_leakage, finding_text
-from fe._report.models import describe_model, hash_models, named_models
+from fe._report.models import describe_model, hash_models, hash_weights, named_models
 from fe._report.pages import write_report
 from fe._report.record import HTML, RECORD, Record, check_files, new_record, now, read_record, set_aside
+from fe.backend._dispatch import handle_of
 from fe.schedule.schedule import all_values
 from fe.summary._secrets import mask_text
 from fe.trace.io.savers import BestModelSaver, ModelSaver
@@ -215,7 +216,7 @@ class Traceability(Trace):
 
     def _finish(self, error: BaseException | None) -> None:
         system, record, run = self.system, self._record, self._run or {}
-        status = _status(error, system.stop_training)
+        status = system._status(error)
         run |= {"status": status, "ended": now(), "seconds": round(time.monotonic() - self._clock, 1)}
         run["error"] = describe_error(error) if error and status in ("failed", "interrupted") else None
         run |= {"epoch": system.epoch_idx, "step": system.global_step}
@@ -236,9 +237,10 @@ class Traceability(Trace):
             return
         record["history"] = history
         with self._attempt("the final weights"):
-            hashes = hash_models(system.network)
+            models = named_models(system.network)
             for model in record["models"]:
-                model["final_weights"] = hashes[model["name"]]
+                model["final_weights"] = hash_weights(models[model["name"]])
+                model["shortcuts"] = handle_of(models[model["name"]]).shortcuts()
         with self._attempt("the saved weights"):
             files = [os.path.abspath(path) for trace in all_values(system._roster._items) for path in _saved_by(trace)]
             record["saved"] = {path: digest for path, digest in self._hashes.of(files).items() if digest}
@@ -280,13 +282,6 @@ def _marks(record: Record) -> dict[str, dict[str, Any]]:
 
 def _labels(record: Record) -> set[str]:
     return {phase["label"] for phase in record["phases"]}
-
-
-def _status(error: BaseException | None, stopped: bool) -> str:
-    if error is None or (isinstance(error, SystemExit) and not error.code):
-        return "stopped" if stopped or error else "completed"
-    ended_by_signal = isinstance(error, SystemExit) and error.code in (130, 143)
-    return "interrupted" if ended_by_signal or isinstance(error, KeyboardInterrupt) else "failed"
 
 
 def _described(objects: Any) -> dict[str, str]:

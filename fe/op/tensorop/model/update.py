@@ -8,7 +8,7 @@ from fe._core.errors import GraphError, NonFiniteError, check_choice, check_coun
 from fe._core.keys import Keys
 from fe.backend._dispatch import handle_of
 from fe.backend._framework import Tensor
-from fe.backend._update import Updater, over_all_replicas, read_slot
+from fe.backend._update import Updater, over_all_replicas, read_slot, share_of_batch
 from fe.backend.training import pair_gradients
 from fe.op.tensorop._scope import Scope
 from fe.op.tensorop.model.model import built_handle
@@ -103,18 +103,25 @@ class UpdateOp(TensorOp):
         if not variables:  # All of it is frozen.
             return
         scaler = None if self.gradients else handle.record.scaler
+        samples, group = (scope.call.samples, scope.call.group) if scope else (1.0, ALONE)
+        share = None
+        if group.replicas > 1:
+            share, samples = share_of_batch(framework, group, samples)
         if given is None:
             # A regularizer has a gradient whatever the loss is, which would hide a wrong loss from the warm-up.
             target = sum([] if state.get("warmup") else handle.penalties(), loss)
             target = target * scaler.factor.get() if scaler else target
+            if share is not None:  # Before the backward pass, which synchronized batch norm takes across replicas.
+                (target,) = framework.scaled([target], share)
             given = framework.gradients(target, variables, state.get("tape"), retain=scope.retain if scope else True)
+        elif share is not None:
+            weighted = iter(framework.scaled(pair_gradients(variables, given, handle.name)[1], share))
+            given = [None if gradient is None else next(weighted) for gradient in given]
         if scope and id(self.model) in scope.call.passed_over:
             given = [framework.zeros_like(v) if g is None else g for v, g in zip(variables, given, strict=True)]
-        samples, group = (scope.call.samples, scope.call.group) if scope else (1.0, ALONE)
-        if group.replicas > 1:
-            pair_gradients(variables, given, handle.name)  # It explains a wrong number of gradients.
+        if share is not None:
             with framework.paused(state.get("tape")):
-                loss, given, samples = over_all_replicas(framework, group, loss, variables, given, samples)
+                loss, given = over_all_replicas(framework, group, loss, variables, given)
         variables, gradients = pair_gradients(variables, given, handle.name)
         if not gradients:
             raise self._no_gradient("no gradient leads from it to the model's weights")
