@@ -133,7 +133,7 @@ class Estimator(InferenceMethods):
             )
         epochs = range(initial_epoch + 1, system.total_epochs + 1)
         self._need_data(("train", "eval"), epochs)
-        system._reset(summary)
+        system._reset(_experiment_name(summary))
         system.epoch_idx, system.global_step = initial_epoch, self._steps_in(range(1, initial_epoch + 1))
         return self._launch(Run(("train", "eval"), epochs, eager, verbose, warmup, profile, recorded=True))
 
@@ -263,7 +263,7 @@ class Estimator(InferenceMethods):
         system = self.system
         epoch = system.epoch_idx or max(system.total_epochs, 1)
         self._need_data((mode,), [epoch])
-        system.summary.name = summary or system.summary.name
+        system.summary.name = _experiment_name(summary) or system.summary.name
         system._bookmark = None
         return self._launch(Run((mode,), range(epoch, epoch + 1), eager, verbose))
 
@@ -291,6 +291,15 @@ class Estimator(InferenceMethods):
             Phase("train", epoch, ds_id) for epoch in epochs for ds_id in self.pipeline.get_ds_ids(epoch, "train")
         )
         return sum(self.pipeline._loader(phase, None, *self.system._lengths["train"]).steps or 0 for phase in phases)
+
+
+def _experiment_name(summary: Any) -> str | None:
+    if not isinstance(summary, str | None):
+        raise TypeError(
+            f"The first argument, summary, is the experiment's name, but got a {type(summary).__name__}. "
+            "The data goes to the Pipeline, and the number of epochs to the Estimator."
+        )
+    return summary
 
 
 def _epoch_length(mode: str, steps: int | None, max_steps: int | None) -> tuple[int | None, int | None]:

@@ -333,3 +333,10 @@ def test_two_models_with_their_own_optimizers(framework):
     estimator(ops).fit(verbose=0)
     np.testing.assert_array_equal(weights(still), before[0])
     assert not np.allclose(weights(moving), before[1])
+
+
+@pytest.mark.parametrize("method", ["fit", "evaluate", "test"])
+@pytest.mark.parametrize("first", [10, np.ones((4, 3))])
+def test_epochs_or_data_are_not_taken_for_the_experiments_name(method, first):
+    with pytest.raises(TypeError, match="experiment's name.*data goes to the Pipeline"):
+        getattr(estimator(regression(mlp("torch")), with_eval=True), method)(first)

@@ -14,25 +14,21 @@ import numpy as np
 
 from fe._checkpoint.codec import is_plain
 from fe._core.nest import leaves
-from fe._core.part import Part
+from fe._core.part import Part, is_ours
 from fe.backend._dispatch import framework_name, get_framework, to_number
 
 _FIXED = {"system", "per_ds", "_origin", "_arguments", "_per_ds_on", "_per_ds_copies"}
 
 
-def _is_ours(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] == "fe"
-
-
 def defines_state(kind: type) -> bool:
     """Whether a user has written the `state_dict` of this class."""
-    return any("state_dict" in vars(base) for base in kind.__mro__ if not _is_ours(base))
+    return any("state_dict" in vars(base) for base in kind.__mro__ if not is_ours(base))
 
 
 @functools.cache
 def _set_by_fe(kind: type) -> frozenset[str]:
     """The attributes that fe's own base classes assign, and so save if need be."""
-    functions = [item for base in kind.__mro__ if _is_ours(base) for item in vars(base).values()]
+    functions = [item for base in kind.__mro__ if is_ours(base) for item in vars(base).values()]
     steps = (step for item in functions if isinstance(item, types.FunctionType) for step in dis.get_instructions(item))
     return frozenset(step.argval for step in steps if step.opname == "STORE_ATTR") | _FIXED
 
@@ -48,7 +44,7 @@ def _settings(part: Part) -> dict[str, Any]:
 
 
 def _own(part: Part) -> Iterator[tuple[str, Any]]:
-    if not _is_ours(type(part)):
+    if not is_ours(type(part)):
         theirs, settings = _set_by_fe(type(part)), _settings(part)
         for name, value in vars(part).items():
             if name not in theirs and not (name in settings and settings[name] is value):

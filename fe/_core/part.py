@@ -1,8 +1,12 @@
 """What ops, traces and slicers share: keys, a mode and ds_id filter, state, and the line that made them."""
 
+import difflib
+import inspect
+import re
 from collections.abc import Mapping
 from typing import Any, Self
 
+from fe._core.errors import warn
 from fe._core.keys import Keys, parse_keys
 from fe._core.modes import Phase, parse_ds_ids, parse_modes, selects
 from fe._core.origin import Origin, user_origin
@@ -29,6 +33,11 @@ class Part(Described):
         self.mode = parse_modes(mode)
         self.ds_id = parse_ds_ids(ds_id)
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if not is_ours(cls):
+            _warn_of_misnamed_methods(cls)
+
     def state_dict(self) -> dict[str, Any]:
         """A copy of what changes during a run: nested dicts and lists of numbers, strings, None and NumPy arrays."""
         return {}
@@ -38,6 +47,26 @@ class Part(Described):
 
     def _is_active(self, phase: Phase) -> bool:
         return selects(self.mode, phase.mode) and selects(self.ds_id, phase.ds_id)
+
+
+def is_ours(item: Any) -> bool:
+    """Whether a class or function is part of fe, and not a user's."""
+    return str(getattr(item, "__module__", "")).partition(".")[0] == "fe"
+
+
+def _warn_of_misnamed_methods(kind: type) -> None:
+    """A misspelt `forward`, or a hook under another library's name, would otherwise just never run."""
+    inherited = {name for base in kind.__mro__[1:] for name in vars(base)}
+    called = [name for name in sorted(inherited) if name[0] != "_" and inspect.isfunction(getattr(kind, name, None))]
+    hooks = [name for name in called if name.startswith("on_") and is_ours(getattr(kind, name))]
+    methods = {name: item for name, item in vars(kind).items() if inspect.isfunction(item)}
+    used = {name for item in methods.values() for name in item.__code__.co_names}
+    for name in sorted(methods.keys() - inherited - used):
+        near = difflib.get_close_matches("forward" if name in ("call", "__call__") else name, called, 1, 0.85)
+        if hooks and re.fullmatch(r"on_\w*(begin|start|end)", name):
+            warn(f"fe never calls {kind.__name__}.{name}. Name it after a hook: {', '.join(hooks)}.")
+        elif near and name.lstrip("_") not in called and is_ours(getattr(kind, near[0])):
+            warn(f"fe never calls {kind.__name__}.{name}. Did you mean {near[0]!r}?")
 
 
 def made_at(part: Part) -> str:
