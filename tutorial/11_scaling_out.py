@@ -23,11 +23,11 @@ from fe.trace.metric import Accuracy
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 
 
-def train(model_fn, strategy=None):
+def train(build, strategy=None):
     fe.enable_deterministic(0)
     ops = [Minmax("x", "x"), Reshape(64, "x", "x")]
     pipeline = fe.Pipeline(skl_digits.load_data(), batch_size=32, validation_split=0.2, ops=ops)
-    model = fe.build(model_fn, "sgd")
+    model = build()
     network = fe.Network(
         [ModelOp(model, "x", "logits"), CrossEntropy(("logits", "y"), "ce", from_logits=True), UpdateOp(model, "ce")]
     )
@@ -44,7 +44,8 @@ def train(model_fn, strategy=None):
 
 # %%
 def keras_model():
-    return keras.Sequential([keras.Input((64,)), keras.layers.Dense(10)])
+    layers = [keras.Input((64,)), keras.layers.Dense(10)]
+    return fe.build(lambda: keras.Sequential(layers), lambda: keras.optimizers.SGD(0.5))
 
 
 alone = train(keras_model)
@@ -61,7 +62,7 @@ assert np.allclose(alone.get_weights()[0], mirrored.get_weights()[0], atol=1e-5)
 
 # %%
 def torch_model():
-    return torch.nn.Linear(64, 10)
+    return fe.build(lambda: torch.nn.Linear(64, 10), lambda weights: torch.optim.SGD(weights, 0.5))
 
 
 alone = train(torch_model)
