@@ -1,0 +1,1 @@
+"""Tables as a TorchEstimator reads them: chosen columns, checked and converted, from memory or streamed."""

@@ -1,0 +1,1 @@
+"""The parts of `fe.distribute` that use torch."""
