@@ -80,7 +80,7 @@ class Attempt:
         for rank, answer in [(rank, worker.exchange.remote(orders)) for rank, worker in self._running.items()]:
             try:
                 letters = ray.get(answer)
-            except ray.exceptions.RayActorError as death:
+            except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as death:
                 if getattr(death, "actor_init_failed", False):
                     death.add_note("Every node needs the same fe and the same framework as the caller.")
                     raise

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 
 from fe._core.cores import cpu_count
+from fe._core.errors import warn
 from fe._core.imports import require
 
 _OURS = "fe_local"
@@ -39,6 +40,8 @@ def local_ray(cpus: int = 0, address: str | None = None) -> Iterator[None]:
     """
     ray = import_ray()
     if ray.is_initialized():
+        if address not in (None, "auto", present := ray.get_runtime_context().gcs_address):
+            warn(f"This process is connected to Ray at {present}, which is used. For {address}, call ray.shutdown().")
         yield
         return
     quiet = {"log_to_driver": False, "logging_level": logging.ERROR}
