@@ -11,6 +11,7 @@ theme:
   name: material
   font: false
   features: [content.code.copy, navigation.footer, navigation.indexes, navigation.tabs]
+extra_css: [site.css]
 
 markdown_extensions:
   - pymdownx.highlight
@@ -28,7 +29,6 @@ plugins:
             filters: public
             merge_init_into_class: true
             separate_signature: true
-            show_if_no_docstring: true
             show_root_toc_entry: false
             show_source: false
             docstring_options:

@@ -11,11 +11,12 @@ from mkdocs.structure.files import File
 ROOT = Path(__file__).resolve().parent.parent
 DOCS = ROOT / "docs"
 TUTORIALS = sorted(ROOT.glob("tutorial/*.py"))
-PACKAGES = sorted(
-    ".".join(parts)
-    for parts in (path.parent.relative_to(ROOT).parts for path in ROOT.glob("fe/**/__init__.py"))
-    if not any(part.startswith("_") for part in parts) and "__all__" in ROOT.joinpath(*parts, "__init__.py").read_text()
-)
+LOADERS = "fe.dataset.data"
+EXPORTS = {
+    ".".join(path.parent.relative_to(ROOT).parts): "__all__" in path.read_text(encoding="utf-8")
+    for path in ROOT.glob("fe/**/__init__.py")
+}
+PACKAGES = sorted([LOADERS, *(package for package, exports in EXPORTS.items() if exports and "._" not in package)])
 TEXT = {".md", ".py", ".toml", ".yml", ".tsv", ""}
 LINK = re.compile(r"(?P<code>^```.*?^```|`[^`\n]*`)|\]\((?P<path>[^)#:\s]+)(?P<anchor>#[^)]*)?\)", re.S | re.M)
 
@@ -52,7 +53,9 @@ def on_page_markdown(markdown, page, **_):
 
     def relocate(link):
         if link["code"]:
-            return link[0]
+            return (
+                link[0] if link[0].startswith("```") else link[0].replace(r"\|", "|")
+            )  # Only GitHub needs it escaped.
         target = place_of((sources[here].parent / link["path"]).resolve())
         return f"]({posixpath.relpath(target, posixpath.dirname(here) or '.')}{link['anchor'] or ''})"
 
@@ -80,6 +83,13 @@ def as_markdown(path):
 
 
 def reference(package):
-    # The data sets' loaders are modules, and each has a function of the same name.
-    options = "\n    options:\n      show_submodules: true" if package == "fe.dataset.data" else ""
-    return f"# {package}\n\n::: {package}{options}\n"
+    """The page of a package, for mkdocstrings to fill in."""
+    page = f"# {package}\n\n::: {package}\n"
+    if package == LOADERS:
+        page += "    options: {members: false}\n"
+        for path in sorted(ROOT.joinpath(*package.split(".")).glob("[!_]*.py")):
+            page += f"\n## {path.stem}\n\n::: {package}.{path.stem}\n"
+            page += "    options: {members: [load_data], heading_level: 3}\n"
+    elif package == "fe":  # The Estimator has predict and export from a private base.
+        page += "    options: {inherited_members: true, show_bases: false}\n"
+    return page

@@ -1,10 +1,12 @@
 """The tutorials, and the code of the README and the manual, run as written."""
 
 import ast
+import importlib
 import itertools
 import os
 import re
 import runpy
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -130,3 +132,22 @@ def test_first_tutorial_runs_in_a_kernel_with_a_progress_bar_and_pictures(tmp_pa
 def test_index_lists_everything(index, paths):
     text = (ROOT / index).read_text(encoding="utf-8")
     assert [path.name for path in paths if f"({path.name}" not in text and path != ROOT / index] == []
+
+
+def test_site_builds_strictly_with_every_public_name_and_nothing_remote(tmp_path):
+    pytest.importorskip("mkdocstrings", reason="The site needs the docs extra.")
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    built = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert built.returncode == 0, built.stderr
+
+    packages = [".".join(path.parent.relative_to(ROOT).parts) for path in ROOT.glob("fe/**/__init__.py")]
+    public = ["fe.Estimator.predict", "fe.dataset.data.mnist.load_data"]
+    for package in (package for package in packages if "._" not in package):
+        public += [f"{package}.{name}" for name in getattr(importlib.import_module(package), "__all__", ())]
+    pages = "".join(path.read_text(encoding="utf-8") for path in tmp_path.glob("api/*.html"))
+    anchors = set(re.findall(r'id="(fe\.[\w.]+)"', pages))
+    assert [name for name in public if name not in anchors] == [], "These need a docstring."
+
+    remote = re.compile(r"""(\bsrc=|<link [^>]*href=|url\(|@import )["']?(https?:)?//""")
+    files = [*tmp_path.rglob("*.html"), *tmp_path.rglob("*.css")]
+    assert [path.name for path in files if remote.search(path.read_text(encoding="utf-8"))] == []

@@ -3,8 +3,8 @@
 #
 # You will train a classifier of handwritten digits, test it, and export it to a file that works without this notebook.
 #
-# In `fe`, data travels as a dict of named **keys**. An **op** reads some keys and writes others. Three parts hold the
-# ops, and an Estimator drives them:
+# In `fe`, data travels as a dict of named **keys**. An **op** reads some keys and writes others. An Estimator
+# drives this flow:
 #
 # ```text
 # data set -> Pipeline (NumPy ops) -> batch -> Network (tensor ops) -> traces

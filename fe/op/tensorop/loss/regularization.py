@@ -51,6 +51,7 @@ class L2Regularization(LossOp):
 
 
 L2Regularizaton = L2Regularization
+"""Another name for `L2Regularization`, as FastEstimator spells it."""
 
 
 class SuperLoss(LossOp):
