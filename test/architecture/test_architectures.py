@@ -96,6 +96,22 @@ def test_torch_weights_have_the_documented_names_and_sizes():
     assert round(sum(weight.numel() for weight in wide.parameters()), -5) == 36_500_000  # As published for WRN-28-10.
 
 
+@pytest.mark.parametrize("name", ["ResNet9", "UNet", "AttentionUNet"])
+def test_width_scales_every_layer_alike_on_both_frameworks(name):
+    def sizes(module):
+        return [conv.out_channels for conv in module.modules() if isinstance(conv, torch.nn.Conv2d)]
+
+    with torch.device("meta"):
+        full = getattr(pytorch, name)((1, 16, 16))
+    narrow, model = getattr(pytorch, name)((1, 16, 16), width=4), getattr(tensorflow, name)((16, 16, 1), width=4)
+    assert sizes(narrow) == [max(size // 16, 1) for size in sizes(full)]
+    assert sum(p.numel() for p in narrow.parameters()) == sum(np.prod(w.shape) for w in model.trainable_weights)
+    assert narrow(torch.zeros(2, 1, 16, 16)).numel() == model(np.zeros((2, 16, 16, 1))).numpy().size
+    for package in (pytorch, tensorflow):
+        with pytest.raises(ValueError, match="width"):
+            getattr(package, name)(width=0)
+
+
 def test_a_wide_network_can_return_logits():
     logits = pytorch.WideResidualNetwork(10, 3, 1, activation=None, in_channels=1).eval()
     for activation, apply in (("softmax", torch.nn.Softmax(1)), ("sigmoid", torch.sigmoid)):

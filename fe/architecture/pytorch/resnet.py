@@ -17,23 +17,25 @@ class ResNet9(nn.Module):
     Args:
         input_size: (channels, height, width), with sides of at least 16.
         classes: The number of classes.
+        width: The channels of the stem. They double at each of the three stages.
     """
 
-    def __init__(self, input_size: Sequence[int] = (3, 32, 32), classes: int = 10) -> None:
+    def __init__(self, input_size: Sequence[int] = (3, 32, 32), classes: int = 10, *, width: int = 64) -> None:
         super().__init__()
         channels, _, _ = image_shape("input_size", input_size, channels_first=True, minimum=16, any_size=True)
-        self.conv0 = nn.Conv2d(channels, 64, 3, padding=1)
-        self.conv0_bn = nn.BatchNorm2d(64, momentum=0.2)
-        self.conv1 = nn.Conv2d(64, 128, 3, padding=1)
-        self.conv1_bn = nn.BatchNorm2d(128, momentum=0.2)
-        self.residual1 = _Residual(128)
-        self.conv2 = nn.Conv2d(128, 256, 3, padding=1)
-        self.conv2_bn = nn.BatchNorm2d(256, momentum=0.2)
-        self.residual2 = _Residual(256)
-        self.conv3 = nn.Conv2d(256, 512, 3, padding=1)
-        self.conv3_bn = nn.BatchNorm2d(512, momentum=0.2)
-        self.residual3 = _Residual(512)
-        self.fc1 = nn.Linear(512, check_count("classes", classes))
+        check_count("width", width)
+        self.conv0 = nn.Conv2d(channels, width, 3, padding=1)
+        self.conv0_bn = nn.BatchNorm2d(width, momentum=0.2)
+        self.conv1 = nn.Conv2d(width, 2 * width, 3, padding=1)
+        self.conv1_bn = nn.BatchNorm2d(2 * width, momentum=0.2)
+        self.residual1 = _Residual(2 * width)
+        self.conv2 = nn.Conv2d(2 * width, 4 * width, 3, padding=1)
+        self.conv2_bn = nn.BatchNorm2d(4 * width, momentum=0.2)
+        self.residual2 = _Residual(4 * width)
+        self.conv3 = nn.Conv2d(4 * width, 8 * width, 3, padding=1)
+        self.conv3_bn = nn.BatchNorm2d(8 * width, momentum=0.2)
+        self.residual3 = _Residual(8 * width)
+        self.fc1 = nn.Linear(8 * width, check_count("classes", classes))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = _leaky(self.conv0_bn(self.conv0(x)))

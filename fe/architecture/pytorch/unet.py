@@ -17,23 +17,25 @@ class UNet(nn.Module):
     Args:
         input_size: (channels, height, width), with sides that are multiples of 16.
         output_channel: The number of masks to predict.
+        width: The channels of the first level. They double at each of the four below it.
     """
 
-    def __init__(self, input_size: Sequence[int] = (1, 128, 128), output_channel: int = 1) -> None:
+    def __init__(self, input_size: Sequence[int] = (1, 128, 128), output_channel: int = 1, *, width: int = 64) -> None:
         super().__init__()
         channels, _, _ = image_shape(
             "input_size", input_size, channels_first=True, minimum=16, multiple=16, any_size=True
         )
         check_count("output_channel", output_channel)
-        self.enc1 = _Level(channels, 64)
-        self.enc2 = _Level(64, 128)
-        self.enc3 = _Level(128, 256)
-        self.enc4 = _Level(256, 512)
-        self.bottle_neck = _Level(512, 1024, upsample=True)
-        self.dec4 = _Level(1024, 512, upsample=True)
-        self.dec3 = _Level(512, 256, upsample=True)
-        self.dec2 = _Level(256, 128, upsample=True)
-        self.dec1 = nn.Sequential(*_two_convs(128, 64), _conv(64, output_channel, 1))
+        check_count("width", width, minimum=2)
+        self.enc1 = _Level(channels, width)
+        self.enc2 = _Level(width, 2 * width)
+        self.enc3 = _Level(2 * width, 4 * width)
+        self.enc4 = _Level(4 * width, 8 * width)
+        self.bottle_neck = _Level(8 * width, 16 * width, upsample=True)
+        self.dec4 = _Level(16 * width, 8 * width, upsample=True)
+        self.dec3 = _Level(8 * width, 4 * width, upsample=True)
+        self.dec2 = _Level(4 * width, 2 * width, upsample=True)
+        self.dec1 = nn.Sequential(*_two_convs(2 * width, width), _conv(width, output_channel, 1))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         skips = []
@@ -55,11 +57,12 @@ class AttentionUNet(UNet):
     Args:
         input_size: (channels, height, width), with sides that are multiples of 16.
         output_channel: The number of masks to predict.
+        width: The channels of the first level. They double at each of the four below it.
     """
 
-    def __init__(self, input_size: Sequence[int] = (1, 128, 128), *, output_channel: int = 1) -> None:
-        super().__init__(input_size, output_channel)
-        self.gates = nn.ModuleList(_Gate(width) for width in (512, 256, 128, 64))
+    def __init__(self, input_size: Sequence[int] = (1, 128, 128), *, output_channel: int = 1, width: int = 64) -> None:
+        super().__init__(input_size, output_channel, width=width)
+        self.gates = nn.ModuleList(_Gate(times * width) for times in (8, 4, 2, 1))
 
     def _skip(self, index: int, upsampled: torch.Tensor, skip: torch.Tensor) -> torch.Tensor:
         return self.gates[index](upsampled, skip)

@@ -11,16 +11,18 @@ from fe.architecture._shapes import image_shape, wide_blocks
 from fe.architecture.tensorflow._norm import batch_norm
 
 
-def ResNet9(input_size: Sequence[int | None] = (32, 32, 3), classes: int = 10) -> keras.Model:
+def ResNet9(input_size: Sequence[int | None] = (32, 32, 3), classes: int = 10, *, width: int = 64) -> keras.Model:
     """A quick residual classifier for small images. It returns probabilities.
 
     Args:
         input_size: (height, width, channels), with sides of at least 16, or None for any.
         classes: The number of classes.
+        width: The channels of the stem. They double at each of the three stages.
     """
     image = keras.Input(image_shape("input_size", input_size, channels_first=False, minimum=16, any_size=True))
-    x = _unit(image, 64, "conv0", momentum=0.8)
-    for stage, width in enumerate((128, 256, 512), start=1):
+    x = _unit(image, check_count("width", width), "conv0", momentum=0.8)
+    for stage in (1, 2, 3):
+        width *= 2
         x = _unit(x, width, f"conv{stage}", momentum=0.8, pool=True)
         x = layers.Add()([x, _unit(_unit(x, width, f"residual{stage}_conv1"), width, f"residual{stage}_conv2")])
     head = layers.Dense(check_count("classes", classes), activation="softmax", dtype="float32", name="fc1")

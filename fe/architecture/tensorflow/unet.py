@@ -11,36 +11,42 @@ from fe.architecture._shapes import image_shape
 from fe.architecture.tensorflow._norm import batch_norm
 
 
-def UNet(input_size: Sequence[int | None] = (128, 128, 1), output_channel: int = 1) -> keras.Model:
+def UNet(input_size: Sequence[int | None] = (128, 128, 1), output_channel: int = 1, *, width: int = 64) -> keras.Model:
     """The U-Net of Ronneberger, Fischer and Brox (2015). It returns a probability for each pixel and output channel.
 
     Args:
         input_size: (height, width, channels), with sides that are multiples of 16, or None for any such.
         output_channel: The number of masks to predict.
+        width: The channels of the first level. They double at each of the four below it.
     """
-    return _unet(input_size, output_channel, attention=False)
+    return _unet(input_size, output_channel, width, attention=False)
 
 
-def AttentionUNet(input_size: Sequence[int | None] = (128, 128, 1), *, output_channel: int = 1) -> keras.Model:
+def AttentionUNet(
+    input_size: Sequence[int | None] = (128, 128, 1), *, output_channel: int = 1, width: int = 64
+) -> keras.Model:
     """A UNet that learns which pixels of each skip connection to let through (Oktay and others, 2018).
 
     Args:
         input_size: (height, width, channels), with sides that are multiples of 16, or None for any such.
         output_channel: The number of masks to predict.
+        width: The channels of the first level. They double at each of the four below it.
     """
-    return _unet(input_size, output_channel, attention=True)
+    return _unet(input_size, output_channel, width, attention=True)
 
 
-def _unet(input_size: Sequence[int | None], output_channel: int, attention: bool) -> keras.Model:
+def _unet(input_size: Sequence[int | None], output_channel: int, width: int, attention: bool) -> keras.Model:
     shape = image_shape("input_size", input_size, channels_first=False, minimum=16, multiple=16, any_size=True)
     check_count("output_channel", output_channel)
+    check_count("width", width, minimum=2)
     x = image = keras.Input(shape)
     skips = []
-    for level, width in enumerate((64, 128, 256, 512), start=1):
+    for level in (1, 2, 3, 4):
         skips.append(_two_convs(x, width, f"enc{level}"))
         x = layers.MaxPooling2D(2)(skips[-1])
+        width *= 2
     name = "bottle_neck"
-    x = _two_convs(x, 1024, name)
+    x = _two_convs(x, width, name)
     for level in (4, 3, 2, 1):
         skip = skips.pop()
         width = skip.shape[-1]
