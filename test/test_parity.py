@@ -1,5 +1,6 @@
 """From equal weights and batches, fe takes the same 20 steps as a hand-written loop, on both frameworks."""
 
+import copy
 import functools
 
 import numpy as np
@@ -276,9 +277,11 @@ def test_lenet_on_real_images_matches_plain_loops_and_the_other_framework(digit_
         values[6] = values[6].reshape(64, 64, 3, 3).transpose(0, 2, 3, 1).reshape(64, -1)
         return [value.transpose(2, 3, 1, 0) if value.ndim == 4 else value.T for value in values]
 
-    def train(model, rows):
+    def train(model, rows, **settings):
         ops = [ModelOp(model, "x", "p"), CrossEntropy(inputs=("p", "y"), outputs="ce"), UpdateOp(model, "ce")]
-        estimator(ops, rows).fit(verbose=0)
+        run = estimator(ops, rows)
+        run.network = fe.Network(ops, **settings)
+        run.fit(verbose=0)
 
     fe.enable_deterministic(0)
     on_torch, on_keras = fe.build(pytorch.LeNet, "sgd"), fe.build(tensorflow.LeNet, "sgd")
@@ -288,7 +291,9 @@ def test_lenet_on_real_images_matches_plain_loops_and_the_other_framework(digit_
         model.set_weights(keras_weights(on_torch))
     start = weights(on_keras)
     channels_first = [{**batch, "x": batch["x"].transpose(0, 3, 1, 2)} for batch in digit_batches]
-    train(on_torch, channels_first)
+    by_default = fe.build(lambda: copy.deepcopy(plain_torch), "sgd")
+    train(by_default, channels_first)
+    train(on_torch, channels_first, channels_last=False)  # The plain loop's layout, which decides the order of sums.
     train(on_keras, digit_batches)
 
     optimizer = torch.optim.SGD(plain_torch.parameters(), lr=0.01)
@@ -305,5 +310,6 @@ def test_lenet_on_real_images_matches_plain_loops_and_the_other_framework(digit_
     assert np.abs(weights(on_keras) - start).max() > 1e-3
     np.testing.assert_allclose(weights(on_torch), weights(plain_torch), rtol=0, atol=1e-6)
     np.testing.assert_allclose(weights(on_keras), weights(plain_keras), rtol=0, atol=1e-6)
+    np.testing.assert_allclose(weights(by_default), weights(plain_torch), rtol=0, atol=1e-5)
     crossed = np.concatenate([value.ravel() for value in keras_weights(on_torch)])
     np.testing.assert_allclose(crossed, weights(on_keras), rtol=0, atol=1e-4)

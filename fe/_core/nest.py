@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 _CONTAINERS = (list, tuple, set, frozenset)
 
 
@@ -29,7 +31,9 @@ def get_batch_size(data: Mapping[str, Any]) -> int:
     """The number of samples in a batch: the leading size that most of its values share."""
     sizes = []
     for value in data.values():
-        if isinstance(value, Mapping):
+        if type(value) is np.ndarray:  # The usual case, and asking for an abstract class is slow.
+            sizes += value.shape[:1]
+        elif isinstance(value, Mapping):
             sizes.append(get_batch_size(value))
         elif isinstance(value, list | tuple):
             sizes.append(len(value))

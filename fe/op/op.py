@@ -68,6 +68,8 @@ def name_outputs(op: Op, given: Any, result: Any) -> dict[str, Any]:
     """What `op.forward` returned for the inputs `given`, by output key. Raises if the counts differ."""
     keys = op.outputs
     if not keys:
+        if result is None:
+            return {}
         values = result if isinstance(result, list | tuple) else [result]
         passed = given if isinstance(given, list) else [given]
         if any(hasattr(value, "shape") and all(value is not item for item in passed) for value in values):

@@ -76,10 +76,10 @@ class TensorFlow(Framework):
         return compute_in(precision)
 
     def is_tensor(self, value: Any) -> bool:
-        return tf.is_tensor(value) or isinstance(value, keras.Variable)
+        return isinstance(value, tf.Tensor | keras.Variable) or tf.is_tensor(value)
 
     def to_tensor(self, array: Any) -> Tensor:
-        if tf.is_tensor(array):
+        if not isinstance(array, np.ndarray) and self.is_tensor(array) and not isinstance(array, keras.Variable):
             return array
         values = np.asarray(array)
         if values.dtype.kind == "O" and not all(isinstance(item, str | bytes) for item in values.flat):

@@ -38,7 +38,7 @@ class GraphProgram(Program):
         self._draws: set[str] = set()
 
     def __call__(self, inputs: Values) -> Values:
-        return self._graph_for(inputs)(inputs)
+        return _call(self._graph_for(inputs), inputs)
 
     def prepare(self, inputs: Values) -> None:
         self._graph_for(inputs)
@@ -52,7 +52,7 @@ class GraphProgram(Program):
             if loop is None:
                 yield from super().many(run, feed)
                 continue
-            outputs = loop(feed({key: np.stack([batch[key] for batch in run]) for key in run[0]}))
+            outputs = _call(loop, feed({key: np.stack([batch[key] for batch in run]) for key in run[0]}))
             arrays = tf.nest.map_structure(lambda tensor: tensor.numpy(), outputs)
             for at in range(len(run)):
                 yield {key: _row(value, at) for key, value in arrays.items()}
@@ -64,19 +64,19 @@ class GraphProgram(Program):
         if not all(isinstance(output, tf.Tensor) and output.shape.is_fully_defined() for output in outputs):
             return None
 
-        def loop(stacked: Values) -> Values:
-            count = tf.shape(tf.nest.flatten(stacked)[0])[0]
+        def loop(*stacked: Any) -> Values:
+            count = tf.shape(stacked[0])[0]
 
             def body(at: Any, rows: list[Any]) -> tuple[Any, list[Any]]:
-                results = tf.nest.flatten(step({key: tf.gather(value, at) for key, value in stacked.items()}))
+                results = tf.nest.flatten(step(*(tf.gather(tensor, at) for tensor in stacked)))
                 return at + 1, [array.write(at, result) for array, result in zip(rows, results, strict=True)]
 
             rows = [tf.TensorArray(output.dtype, count, element_shape=output.shape) for output in outputs]
             _, rows = tf.while_loop(lambda at, _: at < count, body, (0, rows), parallel_iterations=1)
             return tf.nest.pack_sequence_as(step.structured_outputs, [array.stack() for array in rows])
 
-        specs = {key: tf.TensorSpec([None, *value.shape], value.dtype) for key, value in inputs.items()}
-        return tf.function(loop, autograph=False).get_concrete_function(specs)
+        specs = [tf.TensorSpec([None, *tensor.shape], tensor.dtype) for tensor in tf.nest.flatten(inputs)]
+        return tf.function(loop, autograph=False).get_concrete_function(*specs)
 
     def stateful_draws(self) -> set[str]:
         return set(self._draws)
@@ -102,14 +102,18 @@ class GraphProgram(Program):
 
     def _trace(self, specs: Any) -> Any:
         invoke = self._invoke
+
+        def step(*tensors: Any) -> Values:
+            return self._step(tf.nest.pack_sequence_as(specs, tensors), invoke)
+
         try:
-            function = tf.function(
-                lambda inputs: self._step(inputs, invoke), autograph=False, jit_compile=self._jit or None
-            )
-            graph = function.get_concrete_function(specs)
-        except TypeError:
+            function = tf.function(step, autograph=False, jit_compile=self._jit or None)
+            graph = function.get_concrete_function(*tf.nest.flatten(specs))
+        except TypeError as error:
             # Python's `if`, `and` or `range` met a tensor. AutoGraph is slow and noisy, so it is used only then.
             if invoke is not invoke_directly:
+                if isinstance(error, tf.errors.OperatorNotAllowedInGraphError):
+                    error.add_note("Write this with `def` in a file, or with &, | and `where`; or pass eager=True.")
                 raise
         else:
             self._traced.append((specs, graph))
@@ -117,6 +121,11 @@ class GraphProgram(Program):
             return graph
         self._invoke = _invoke_with_autograph()
         return self._trace(specs)
+
+
+def _call(graph: Any, inputs: Values) -> Values:
+    """Call a graph that `inputs` are known to fit. For a small step, checking that again costs more than the graph."""
+    return graph._call_flat(tf.nest.flatten(inputs), graph.captured_inputs)
 
 
 def _op_types(graph: Any) -> set[str]:
@@ -142,7 +151,7 @@ def _row(stacked: Any, at: int) -> Any:
 
 def _kind(value: Any) -> Any:
     if isinstance(value, tf.Tensor):
-        return value.dtype, tuple(value.shape)
+        return value.dtype, value._shape_tuple()
     return str(tf.nest.map_structure(tf.TensorSpec.from_tensor, value))
 
 

@@ -14,6 +14,9 @@ from fe.backend._framework import Framework, Tensor
 from fe.backend._handle import ModelHandle
 from fe.backend._torch.handle import TorchHandle
 
+_run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
+"""What `torch.autograd.grad` calls after checks that cost a small model a tenth of its step."""
+
 
 class _Slot:
     """Holds Python numbers for as long as no tensor flows in, so that counting costs nothing on a CPU."""
@@ -126,7 +129,7 @@ class Torch(Framework):
         return _recording_copies(overwritten) if enabled and overwritten else torch.set_grad_enabled(enabled)
 
     def paused(self, tape: Any) -> AbstractContextManager[Any]:
-        return torch.no_grad()
+        return torch.set_grad_enabled(False)
 
     def detach(self, value: Any) -> Any:
         return value.detach() if isinstance(value, torch.Tensor) and value.requires_grad else value
@@ -140,10 +143,11 @@ class Torch(Framework):
         tracked = [source for source in sources if source.requires_grad]
         if not (tracked and target.requires_grad):
             return [None] * len(sources)
-        seed = torch.ones_like(target) if target.ndim else None
-        found = iter(
-            torch.autograd.grad(target, tracked, seed, retain or higher_order, higher_order, allow_unused=True)
-        )
+        arguments = (target,), (torch.ones_like(target),), retain or higher_order, higher_order, tuple(tracked), True
+        if _run_backward and target.is_floating_point() and not torch.overrides.has_torch_function((target, *tracked)):
+            found = iter(_run_backward(*arguments, accumulate_grad=False))
+        else:
+            found = iter(torch.autograd.grad(target, tracked, *arguments[1:4], allow_unused=True))
         return [next(found) if source.requires_grad else None for source in sources]
 
     def slot(self, value: Any) -> _Slot:
@@ -160,14 +164,13 @@ class Torch(Framework):
         return tensor.mean() if tensor.ndim else tensor
 
     def all_finite(self, tensors: Sequence[Tensor]) -> Any:
-        values = [_elements(tensor) for tensor in tensors]
-        with torch.no_grad():
-            if self.asynchronous:
-                return torch.stack(torch._foreach_norm(values, math.inf)).isfinite().all()
-            # The norm is the quickest pass over the data. Only when it overflows are the elements looked at.
-            if math.isfinite(torch.stack(torch._foreach_norm(values)).sum().item()):
-                return True
-            return all(bool(value.isfinite().all()) for value in values)
+        values = [_elements(tensor) if tensor.is_sparse or tensor.requires_grad else tensor for tensor in tensors]
+        if self.asynchronous:
+            return torch.stack(torch._foreach_norm(values, math.inf)).isfinite().all()
+        # The norm is the quickest pass over the data. Only when it overflows are the elements looked at.
+        if math.isfinite(sum([norm.item() for norm in torch._foreach_norm(values)])):
+            return True
+        return all(bool(value.isfinite().all()) for value in values)
 
     def zeros_like(self, tensor: Tensor) -> Tensor:
         return torch.zeros_like(tensor)
@@ -186,7 +189,7 @@ class Torch(Framework):
 
 
 def _elements(tensor: Tensor) -> Tensor:
-    return tensor.coalesce().values() if tensor.is_sparse else tensor
+    return (tensor.coalesce().values() if tensor.is_sparse else tensor).detach()
 
 
 @contextmanager

@@ -59,10 +59,11 @@ class Stepper:
         self.optimizer = optimizer
         groups = optimizer.param_groups
         plain = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and len(groups) == 1
-        self._direct = direct and plain and bool(groups[0]["fused"]) and not groups[0]["amsgrad"]
-        self._state: Any = None
-        self._weights: list[int] = []
+        on_host = all(weight.is_cpu for weight in groups[0]["params"])
+        self._direct = direct and plain and on_host and bool(groups[0]["fused"]) and not groups[0]["amsgrad"]
+        self._identities: list[int] = []
         self._moments: list[list[Tensor]] = []
+        self._counts: list[Any] = []
 
     def __call__(self, variables: Sequence[Tensor], gradients: Sequence[Tensor], condition: Any) -> None:
         """Step with `gradients` if `condition` holds. A condition that is a tensor is never read on the host."""
@@ -71,8 +72,9 @@ class Stepper:
         group, (steps, means, squares) = self.optimizer.param_groups[0], self._moments
         kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
         gradients = [gradient.contiguous() for gradient in gradients]
-        with torch.no_grad():
-            torch._foreach_add_(steps, 1)
+        for count in self._counts:  # Several times quicker than adding to the tensors that they are views of.
+            count[0] += 1
+        with torch.set_grad_enabled(False):
             kernel(
                 variables, gradients, means, squares, [], steps,
                 lr=group["lr"], beta1=group["betas"][0], beta2=group["betas"][1], eps=group["eps"],
@@ -85,13 +87,17 @@ class Stepper:
         watchers = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks, *_GLOBAL_HOOKS)
         if any(watchers) or "step" in vars(optimizer) or len(optimizer.param_groups) > 1:
             return False
-        weights = list(map(id, variables))
-        if optimizer.state is not self._state or weights != self._weights or len(optimizer.state) < len(weights):
+        try:
             states = [optimizer.state.get(variable) for variable in variables]
-            if not (all(states) and all(map(_can_fuse, variables)) and len({v.dtype for v in variables}) == 1):
+            moments = [[state[name] for state in states] for name in ("step", "exp_avg", "exp_avg_sq")]
+        except (TypeError, KeyError):
+            return False
+        identities = [id(tensor) for tensors in moments for tensor in tensors]
+        if identities != self._identities:
+            if not all(map(_can_fuse, variables)) or len({variable.dtype for variable in variables}) > 1:
                 return False
-            self._state, self._weights = optimizer.state, weights
-            self._moments = [[state[name] for state in states] for name in ("step", "exp_avg", "exp_avg_sq")]
+            self._identities, self._moments = identities, moments
+            self._counts = [step.numpy().reshape(1) for step in moments[0]]
         return True
 
 

@@ -66,6 +66,11 @@ class State(MutableMapping[str, Any]):
             self._consulted.add(key)
         return self._values[key]
 
+    def get(self, key: str, default: Any = None) -> Any:
+        if key in ("epoch", "ds_id"):
+            self._consulted.add(key)
+        return self._values.get(key, default)
+
     def __setitem__(self, key: str, value: Any) -> None:
         self._values[key] = value
 
@@ -178,4 +183,8 @@ def run_scope(block: Block, data: Values, call: Call) -> Values:
         scope.run(block, data)
         scope.apply_deferred()
     del scope.state["_scope"]  # Or a cycle would keep the step's tensors until a collection.
-    return {key: map_leaves(framework.detach, data[key]) for key in block.gives if key in data}
+    return {key: _detached(data[key], framework) for key in block.gives if key in data}
+
+
+def _detached(value: Any, framework: Framework) -> Any:
+    return framework.detach(value) if framework.is_tensor(value) else map_leaves(framework.detach, value)

@@ -6,6 +6,7 @@ from typing import Any
 from fe._core.errors import GraphError, check_count
 from fe._core.nest import map_leaves
 from fe.backend._framework import Values
+from fe.backend._math import get_math
 from fe.op._control import Predicate
 from fe.op.op import ControlFlow
 from fe.op.tensorop._block import Block, Instruction
@@ -122,5 +123,6 @@ def _whole_batch_means(values: Values, call: Call) -> Values:
 
 
 def _any_worker(answer: Any, call: Call) -> Any:
-    vote = call.framework.ones((), "float32") * call.framework.where(answer, 1.0, 0.0)
+    math = get_math(call.framework.name)
+    vote = call.framework.ones((), "float32") * math.convert(math.convert(answer, "bool"), "float32")
     return call.group.sum(call.framework.scaled([call.framework.mean(vote)], call.samples))[0] > 0

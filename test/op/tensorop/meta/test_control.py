@@ -36,7 +36,7 @@ LOOPS = [
     (lambda: While(add(), lambda x: x < 0), 0),
     (lambda: While(add(), lambda x: x < 5, max_iter=2), 2),
     (lambda: While(add(), lambda x, limit: x < limit and x != 4), 4),
-    (lambda: While(LambdaOp(lambda x: x + 1 if x < 2 else x * 3, "x", "x"), lambda x: x < 10), 18),
+    (lambda: While(LambdaOp(lambda v: v + 1 if v < 2 else v * 3, "x", "x"), lambda x: x < 10), 18),
     (lambda: Repeat(While(Repeat(add(), 2), lambda x: x % 5 != 1), lambda x: x < 0), 6),
     (lambda: Fuse([add(), add(10, mode="eval"), Repeat([add(100, mode="train"), add(7, ds_id="other")], 2)]), 201),
     (lambda: While(add(mode="eval"), lambda x: True), 0),
