@@ -45,7 +45,8 @@ def _settings(part: Part) -> dict[str, Any]:
 
 def _own(part: Part) -> Iterator[tuple[str, Any]]:
     if not is_ours(type(part)):
-        theirs, settings = _set_by_fe(type(part)), _settings(part)
+        kind: type = type(part)
+        theirs, settings = _set_by_fe(kind), _settings(part)
         for name, value in vars(part).items():
             if name not in theirs and not (name in settings and settings[name] is value):
                 yield name, value

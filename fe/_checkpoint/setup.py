@@ -14,7 +14,8 @@ _MOST_SHOWN = 8
 
 def describe_data(system: System, epoch: int) -> dict[str, Any]:
     """The facts about the data of `epoch` that a cursor depends on, each under a name for people."""
-    pipeline, facts = system.pipeline, {}
+    pipeline = system.pipeline
+    facts: dict[str, Any] = {}
     for mode in ("train", "eval"):
         facts[f"{mode} data sets"] = pipeline.get_ds_ids(epoch, mode)
         for ds_id in pipeline.get_ds_ids(epoch, mode):

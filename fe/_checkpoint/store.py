@@ -117,8 +117,11 @@ class Store:
             finally:
                 self._lock.release()
         else:
-            writer = self._writer
-            self._in_background(lambda: (writer.join(), self._lock.release()))
+            threading.Thread(target=self._release_after, args=(self._writer,), daemon=True).start()
+
+    def _release_after(self, writer: threading.Thread) -> None:
+        writer.join()
+        self._lock.release()
 
     def _in_background(self, work: Callable[[], Any]) -> None:
         def run() -> None:

@@ -88,7 +88,8 @@ def check_monitored(monitored: Set[str], known: Set[str]) -> None:
 def first_batch(system: System, phase: Phase, plan: NetworkPlan, from_bookmark: bool = False) -> Any:
     """This worker's share of a batch of `phase`, read without a mark. None if the bookmark is at the phase's end."""
     mark, group, pipeline = system._bookmark, system._group, system.pipeline
-    resumes = from_bookmark and mark and mark.phase == phase and not pipeline._plan(phase).source.stream  # type: ignore[union-attr]
+    is_stream = pipeline._sources(phase.mode, phase.epoch)[phase.ds_id].stream
+    resumes = from_bookmark and mark and mark.phase == phase and not is_stream
     lengths = system._lengths[phase.mode] if resumes else (None, None)
     with pipeline._loader(phase, plan.batch_keys(), *lengths, warmup=True) as loader:
         if mark and resumes:

@@ -116,8 +116,9 @@ class TorchHandle(ModelHandle):
             given = map_leaves(
                 lambda value: value.detach().clone() if torch.is_tensor(value) else value, (args, kwargs)
             )
+            call = self._call_channels_last if channels_last else self._call
             with host_rng_kept():
-                return (self._call_channels_last if channels_last else self._call)(self.model, *given, training, ())[0]
+                return call(self.model, given[0], given[1], training, ())[0]
 
         try:
             return layout.takes_channels_last(run, self.trainable(), training=bool(self.optimizers()))
