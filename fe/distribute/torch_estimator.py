@@ -273,7 +273,7 @@ class TorchEstimator:
         """Fit if `given`, which holds an argument's name and data by mode, has "train". Otherwise evaluate."""
         fits, models, done = "train" in given, self._blueprint.models, self._epochs_done
         self._blueprint.install()
-        needs = {"loss": self._losses, "label_column": self._selection.label}
+        needs: dict[str, Any] = {"loss": self._losses, "label_column": self._selection.label}
         needs |= {"optimizer": any(model.optimizer for model in models)} if fits else {}
         if missing := [name for name, value in needs.items() if not value]:
             raise ValueError(

@@ -111,13 +111,13 @@ class Selection:
             taken.add(key)
             return replace(column, key=key, shape=known.shape if known and column.shape is None else column.shape)
 
-        label = label and keyed(label, like and like.label)
-        features = [keyed(column, like and like.features[at]) for at, column in enumerate(features)]
+        label = label and keyed(label, like.label if like else None)
+        features = [keyed(column, like.features[at] if like else None) for at, column in enumerate(features)]
         return Layout(features, label, [Column(key, key=key) for key in sorted(set(wanted) & set(names) - taken)])
 
     def describes(self, layout: Layout) -> bool:
         """Whether these arguments could have given `layout`."""
-        asked = [self.label and self.label.name, *(self._features or [None] * len(layout.features))]
+        asked: list[Any] = [self.label and self.label.name, *(self._features or range(len(layout.features)))]
         found = [layout.label and layout.label.name, *(column.name for column in layout.features)]
         pairs = zip(asked, found, strict=False)
         return len(asked) == len(found) and all(name == other for name, other in pairs if isinstance(name, str))

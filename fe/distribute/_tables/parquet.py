@@ -1,6 +1,5 @@
 """Parquet files as a data set that is streamed, and never held whole."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -46,8 +45,8 @@ class ParquetFiles:
     def __init__(self, paths: Iterable[PathLike], source: str) -> None:
         self.names: list[str] = []
         self.files: list[tuple[Any, str, dict[str, Any]]] = []
-        for path in map(os.fspath, paths):
-            path = path if "://" in path else existing_path(path)
+        for given in paths:
+            path = given if isinstance(given, str) and "://" in given else existing_path(given)
             with _reading(path):
                 filesystem, inner = (
                     pa.fs.FileSystem.from_uri(path) if "://" in path else (pa.fs.LocalFileSystem(), path)

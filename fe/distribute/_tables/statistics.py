@@ -1,7 +1,7 @@
 """The statistics that a TorchEstimator returns."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -110,7 +110,7 @@ def _whole(workers: np.ndarray) -> np.ndarray:
     return np.concatenate([workers[:, :2].sum(axis=0), workers[:, 2:].mean(axis=0)])
 
 
-def _fill(entry: Entry, mode: str, row: Sequence[float], logs: Entry, profile: bool) -> None:
+def _fill(entry: Entry, mode: str, row: np.ndarray, logs: Entry, profile: bool) -> None:
     prefix, (samples, total, waited, worked) = _PREFIXES[mode], map(float, row)
     entry[f"{prefix}_num_samples" if "num_samples" in entry else "num_samples"] = int(samples)
     entry[f"{prefix}_loss"] = total / samples if samples else float("nan")
