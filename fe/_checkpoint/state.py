@@ -52,12 +52,15 @@ class RunState:
 
     # Models
 
-    def save_models(self) -> list[State]:
-        return [handle_of(model).state_dict() for model in self._system.network._models()]
+    def save_models(self) -> list[State | None]:
+        """None stands for a model that the run never calls, and that has therefore not made its weights."""
+        handles = map(handle_of, self._system.network._models())
+        return [handle.state_dict() if handle.built else None for handle in handles]
 
-    def load_models(self, saved: Sequence[Mapping[str, Any]]) -> None:
+    def load_models(self, saved: Sequence[Mapping[str, Any] | None]) -> None:
         for model, state in zip(self._system.network._models(), saved, strict=True):
-            handle_of(model).load_state_dict(state)
+            if state is not None:
+                handle_of(model).load_state_dict(state)
 
     # Ops and traces
 

@@ -40,7 +40,7 @@ def local_ray(cpus: int = 0, address: str | None = None) -> Iterator[None]:
     """
     ray = import_ray()
     if ray.is_initialized():
-        if address not in (None, "auto", present := ray.get_runtime_context().gcs_address):
+        if address and _differs(address, present := ray.get_runtime_context().gcs_address):
             warn(f"This process is connected to Ray at {present}, which is used. For {address}, call ray.shutdown().")
         yield
         return
@@ -69,6 +69,13 @@ def local_ray(cpus: int = 0, address: str | None = None) -> Iterator[None]:
         yield
 
 
+def _differs(address: str, present: str) -> bool:
+    """Whether `address` surely names another Ray. A host name or "auto" may stand for the present one."""
+    host = address.rpartition(":")[0]
+    is_numeric = host.replace(".", "").isdigit() and not host.startswith("127.")
+    return address != "auto" and (is_ours() or (is_numeric and address != present))
+
+
 @contextmanager
 def _on_loopback(ray: ModuleType, scratch: Path) -> Iterator[None]:
     """The settings with which Ray's processes are to start."""
@@ -85,6 +92,7 @@ def _on_loopback(ray: ModuleType, scratch: Path) -> Iterator[None]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled://none",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On Linux too, this keeps Ray from looking for an outward address.
+        "RAY_worker_niceness": "0",  # The workers are the training, which Ray would put behind all other programs.
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
     }

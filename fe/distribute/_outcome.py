@@ -20,7 +20,7 @@ def save_outcome(estimator: "Estimator") -> dict[str, Any]:
     models = system.network._models()
     plain = {
         "data": state.save_data(),
-        "models": [handle_of(model).state_dict() if handle_of(model).built else None for model in models],
+        "models": state.save_models(),
         "trainable": [handle_of(model).trainable_flags() for model in models],
         "ops": state.save_ops(),
         "traces": state.save_parts(all_values(estimator.traces)),
@@ -39,11 +39,11 @@ def load_outcome(estimator: "Estimator", outcome: dict[str, Any]) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Resuming a stream")
         state.load_data(plain["data"])
+    state.load_models(plain["models"])
     rows = zip(system.network._models(), plain["models"], plain["trainable"], outcome["inputs"], strict=True)
     for model, saved, flags, spec in rows:
         handle = handle_of(model)
         if saved is not None:
-            handle.load_state_dict(saved)
             handle.set_trainable_flags(flags)
         if getattr(model, "fe_input_spec", None) is None and spec is not None:
             handle.attach(fe_input_spec=spec)
