@@ -8,7 +8,7 @@ import site
 import sys
 import sysconfig
 from collections.abc import Callable
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,9 @@ def dump(
             if whole_file and os.path.exists(obj.filename or ""):
                 order = "C" if obj.flags.c_contiguous else "F"
                 return np.memmap, (obj.filename, obj.dtype, "c", obj.offset, obj.shape, order)
+            if type(obj) is CodeType:  # cloudpickle leaves out the file's name, which a traceback needs.
+                make, fields = self.dispatch_table[CodeType](obj)
+                return make, tuple(obj.co_filename if field == "<dynamic-code>" else field for field in fields)
             return super().reducer_override(obj)
 
     if refer:

@@ -16,6 +16,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from fe._checkpoint.signals import HeldSignals, leave
+from fe._core.origin import user_origin
 from fe.distribute._worker import Assignment, Letter, Orders, Worker
 
 _POLL_SECONDS = 0.1
@@ -96,7 +97,8 @@ class Attempt:
             print(content, end="", file=getattr(sys, kind), flush=True)
         elif kind == "warning" and content not in self._warned:
             self._warned.add(content)
-            warnings.warn_explicit(*content)
+            message, category, place = content
+            warnings.warn_explicit(message, category, *(place or user_origin()))
         elif kind == "progress":
             self._on_progress(*content)
         elif kind == "meet":

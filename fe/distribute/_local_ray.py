@@ -126,11 +126,13 @@ def _set_environment(values: Mapping[str, str | None]) -> None:
 
 @contextmanager
 def _hooks_kept() -> Iterator[None]:
-    """`ray.init` takes over SIGTERM and the hook for uncaught exceptions, and `ray.shutdown` gives neither back."""
+    """`ray.init` takes over SIGTERM, uncaught exceptions and `breakpoint()`, and `ray.shutdown` gives none back."""
     handler, hook = signal.getsignal(signal.SIGTERM), sys.excepthook
+    debugger = {"PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT")}
     try:
         yield
     finally:
         sys.excepthook = hook
+        _set_environment(debugger)
         if handler is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)

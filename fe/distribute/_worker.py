@@ -132,7 +132,9 @@ class Worker:
 
     def _show_warning(self, message: Any, category: type[Warning], filename: str, lineno: int, *_: Any) -> None:
         builtin = next(kind for kind in category.__mro__ if kind.__module__ == "builtins" and issubclass(kind, Warning))
-        self._letters.append(("warning", (str(message), builtin, filename, lineno)))
+        # fe's warnings point at what called fe, which here is Ray.
+        place = None if filename.startswith(os.path.dirname(ray.__file__) + os.sep) else (filename, lineno)
+        self._letters.append(("warning", (str(message), builtin, place)))
 
 
 class _Stream(io.TextIOBase):
