@@ -29,7 +29,7 @@ def outcomes(tmp_path_factory):
     pytest.importorskip("ray")
     folder = tmp_path_factory.mktemp("tables")
     names = [name for name in SCENARIOS if HAS_SPARK or not name.startswith("spark")]
-    run_offline(Path(__file__).with_name("table_scenarios.py"), folder, *names)
+    run_offline(Path(__file__).with_name("table_scenarios.py"), folder, *names, timeout=1200)
     return json.loads((folder / "outcomes.json").read_text())
 
 
