@@ -78,8 +78,8 @@ assert by_size["passed"] and not confident["passed"]
 # %% [markdown]
 # ## Verify
 #
-# The record holds hashes of the code, the weights and the data files. `fe verify FOLDER` checks them, and exits with 1
-# on a difference. Let us swap the saved weights for something else.
+# The record holds hashes of the saved weights, any data files and, for a script, the code. `fe verify FOLDER` checks
+# them, and exits with 1 on a difference. Let us swap the saved weights for something else.
 
 # %%
 assert fe.cli.main(["verify", "runs/reports/run"]) == 0
