@@ -12,7 +12,7 @@ from fe._core.modes import Phase, selects
 from fe._core.nest import get_batch_size
 from fe._core.seeds import set_seed
 from fe._inference.methods import InferenceMethods
-from fe._run.check import check_monitored, check_phase_keys, check_run
+from fe._run.check import check_monitored, check_phase_keys, check_run, warn_of_idle_parts
 from fe._run.events import Events, SharedEvents
 from fe._run.joining import check_strategy, member_of, replicas_of
 from fe._run.order import batch_traces
@@ -276,6 +276,7 @@ class Estimator(InferenceMethods):
         known |= check_run(self.system, self._roster(("test",)), epochs[-1:], eager=True)
         roster.bind()
         check_monitored(self.monitor_names, known)
+        warn_of_idle_parts(self.system, roster)
 
     def _need_data(self, modes: Sequence[str], epochs: Iterable[int]) -> None:
         for epoch in epochs:

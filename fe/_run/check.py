@@ -4,10 +4,11 @@ from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
 from fe._collective import take_share
-from fe._core.errors import DataError, GraphError, did_you_mean
+from fe._core.errors import DataError, GraphError, did_you_mean, warn
 from fe._core.keys import WILDCARD
 from fe._core.modes import Phase
 from fe._core.part import made_at
+from fe._loader.source import named_sources
 from fe._plan.network import NetworkPlan
 from fe._run.order import batch_traces, keys_read
 from fe._run.roster import Roster
@@ -69,7 +70,13 @@ def check_run(system: System, roster: Roster, epochs: Iterable[int], eager: bool
             batch = first_batch(system, phase, plan, from_bookmark=not unbuilt)
             if batch is None:
                 continue
-            network._rehearse(plan, phase, batch)
+            try:
+                network._rehearse(plan, phase, batch)
+            except Exception as error:
+                loading: Any = system.pipeline._plan(phase)
+                if loading.batch_size is None and not loading.source.in_batches:
+                    error.add_note("The Pipeline has no batch_size here, so each sample was taken for a whole batch.")
+                raise
             if not eager:
                 with network._leaving_no_mark(network._framework()):
                     network._step(plan, phase, batch, eager).prepare(batch)
@@ -77,6 +84,23 @@ def check_run(system: System, roster: Roster, epochs: Iterable[int], eager: bool
         for model, optimizer in optimizers:
             handle_of(model).attach(current_optimizer=optimizer)
     return known
+
+
+def warn_of_idle_parts(system: System, roster: Roster) -> None:
+    """Warn of what would silently do nothing: a ds_id that no data set has, or training with no update."""
+    pipeline, network = system.pipeline, system.network
+    names = {name for ds_id, source in _all_named_sources(pipeline) for name in (ds_id, *source.part_names()) if name}
+    for part in (*walk(pipeline.ops), *network._all_ops(), *roster.all):
+        if part.mode != {"infer"} and not getattr(part, "ops", None):
+            for name in sorted({name.removeprefix("!") for name in part.ds_id} - {"", *names} if names else ()):
+                warn(f"No data set has the ds_id {name!r}.{did_you_mean(name, names)} {made_at(part)}")
+    trains = any(op._updates or op.needs_gradients or op.get_fe_loss_keys() for op in network._all_ops())
+    if not trains and "train" in pipeline.get_modes() and any(handle_of(m).optimizers() for m in network._models()):
+        warn("The Network has no UpdateOp, so no weight will change. Add UpdateOp(model, loss_name) after the loss.")
+
+
+def _all_named_sources(pipeline: Any) -> list[tuple[str, Any]]:
+    return [pair for data in pipeline._data.values() for pair in named_sources(data)]
 
 
 def check_monitored(monitored: Set[str], known: Set[str]) -> None:

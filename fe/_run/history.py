@@ -4,7 +4,13 @@ from collections.abc import Set
 
 from fe._core.data import Data
 from fe.op.tensorop.model import UpdateOp
+from fe.summary import System
 from fe.trace.trace import Stage, Trace
+
+
+def skipping_updates(system: System) -> list[UpdateOp]:
+    """The UpdateOps that leave out a batch whose loss or gradient is not finite."""
+    return [op for op in system.network._all_ops() if isinstance(op, UpdateOp) and op.on_nonfinite == "skip"]
 
 
 class Incidents(Trace):
@@ -22,7 +28,7 @@ class Incidents(Trace):
         if samples := system.pipeline._drain_skipped():
             data.write_with_log("num_skipped_samples", len(samples))
             system.write_summary("skipped_samples", samples)
-        skipping = [op for op in system.network._all_ops() if isinstance(op, UpdateOp) and op.on_nonfinite == "skip"]
+        skipping = skipping_updates(system)
         if skipping and system.mode == "train":
             data.write_with_log("skipped_updates", sum(op.skipped for op in skipping))
 

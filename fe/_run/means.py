@@ -22,10 +22,12 @@ class Means(Trace):
         losses: The loss keys.
         logged: Other keys to log.
         unlogged: Keys that traces read at the end of an epoch.
+        skippable: The losses whose UpdateOp leaves out a batch that is not finite, as their training mean then does.
     """
 
-    def __init__(self, losses: Set[str], logged: Set[str], unlogged: Set[str]) -> None:
+    def __init__(self, losses: Set[str], logged: Set[str], unlogged: Set[str], skippable: Set[str]) -> None:
         super().__init__()
+        self._skippable = skippable
         self._losses, self._logged = losses, losses | logged
         self.keys = sorted(self._logged | unlogged)
         self.on_epoch_begin(Data())
@@ -62,6 +64,8 @@ class Means(Trace):
         for key, ds_id, value, samples in self._backlog:
             array = to_number(value)
             if array.dtype.kind not in "biuf":
+                continue
+            if key in self._skippable and self.system.mode == "train" and not np.isfinite(array).all():
                 continue
             if key in self._losses:
                 total = array.mean(dtype=np.float64) * samples if array.ndim else float(array) * samples

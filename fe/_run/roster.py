@@ -8,7 +8,7 @@ from typing import Any
 from fe._core.keys import base_key
 from fe._core.modes import Phase, selects
 from fe._core.part import check_part
-from fe._run.history import History, Incidents
+from fe._run.history import History, Incidents, skipping_updates
 from fe._run.lines import LogLines
 from fe._run.means import Means
 from fe._run.order import batch_traces, epoch_traces, in_order, keys_read
@@ -52,7 +52,8 @@ class Roster:
         self._merging: list[Trace] = []
         self.bind()
         watched = {base_key(key) for trace in self._given for key in trace._monitors()}
-        self.means = Means(system.network.get_loss_keys(), monitored, watched)
+        skippable = {op.loss_name for op in skipping_updates(system)}
+        self.means = Means(system.network.get_loss_keys(), monitored, watched, skippable)
         self._own = [Incidents(), self.means, History(monitored)]
         self.all = in_order([*self._own, *self._given], [""])
         written = {key for trace in self._given for key in trace.outputs}

@@ -207,3 +207,24 @@ def test_check_leaves_no_mark(framework):
     before = marks()
     run.check()
     np.testing.assert_equal(marks(), before)
+
+
+def test_a_forgotten_batch_size_is_named():
+    run = estimator(regression(mlp("tf")))
+    run.pipeline.batch_size = None
+    assert "The Pipeline has no batch_size here" in refusal(run, ValueError)
+
+
+def test_reading_a_value_in_a_graph_suggests_eager():
+    run = estimator([LambdaOp(lambda x: x * x.numpy().max(), "x", "x"), *regression(mlp("tf"))])
+    with pytest.raises(AttributeError, match="or pass eager=True"):
+        run.fit(verbose=0)
+
+
+def test_a_misspelt_ds_id_and_a_missing_update_are_warned_of():
+    pipeline = fe.Pipeline({"clinic": dataset(batches())}, batch_size=4, num_process=0)
+    network = fe.Network([LambdaOp(lambda x: x, "x", "x", ds_id="clinik"), *regression(mlp("torch"))[:2]])
+    with pytest.warns(UserWarning) as caught:
+        fe.Estimator(pipeline, network, 1).check()
+    assert "No data set has the ds_id 'clinik'. Did you mean 'clinic'? LambdaOp was made" in str(caught[0].message)
+    assert "no UpdateOp, so no weight will change" in str(caught[1].message)

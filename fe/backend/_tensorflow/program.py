@@ -109,6 +109,10 @@ class GraphProgram(Program):
         try:
             function = tf.function(step, autograph=False, jit_compile=self._jit or None)
             graph = function.get_concrete_function(*tf.nest.flatten(specs))
+        except (AttributeError, NotImplementedError) as error:
+            if "numpy" in str(error):
+                error.add_note("In a TensorFlow graph, tensors have no values yet. Use fe.backend, or pass eager=True.")
+            raise
         except TypeError as error:
             # Python's `if`, `and` or `range` met a tensor. AutoGraph is slow and noisy, so it is used only then.
             if invoke is not invoke_directly:

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import tiny
 from tiny import ENGINES, LR, Hook, batches, estimator, mlp, regression, sgd, weights
 
 import fe
@@ -233,3 +234,14 @@ def test_cuda_steps_never_wait_for_the_device():
         torch.cuda.set_sync_debug_mode("default")
     assert next(model.parameters()).is_cuda
     assert np.isfinite(to_number(history["train"]["mse"][1]))
+
+
+def test_a_skipped_batch_is_left_out_of_the_training_mean():
+    rows, losses, means = tiny.batches(3), [], []
+    rows[1]["y"][0] = np.nan
+    hook = tiny.Hook(
+        on_batch_end=lambda _, data: losses.append(float(data["mse"])),
+        on_epoch_end=lambda _, data: means.append(data["mse"]),
+    )
+    tiny.estimator(tiny.regression(tiny.mlp("torch"), on_nonfinite="skip"), rows, traces=hook).fit(verbose=0)
+    assert means == [pytest.approx((losses[0] + losses[2]) / 2)]
