@@ -59,7 +59,7 @@ class Attempt:
             actor: Any = ray.remote(
                 num_cpus=bundle.get("CPU", 0),
                 num_gpus=bundle.get("GPU", 0),
-                memory=bundle.get("memory"),
+                memory=bundle.get("memory", 0),
                 resources={name: amount for name, amount in bundle.items() if name not in ("CPU", "GPU", "memory")},
                 runtime_env={"env_vars": dict(environment)},
             )(Worker)

@@ -99,7 +99,7 @@ class Worker:
                     folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="fe-", ignore_cleanup_errors=True))
                     self._group = self._join(folder)
                     stack.callback(self._group.close)
-                warnings.showwarning = self._show_warning
+                warnings.showwarning = self._show_warning  # type: ignore[assignment]
                 estimator, run = receiver.open(ray.get(assignment.parcel))
                 self._system = estimator.system
                 estimator._run(run, self._group or ALONE)
