@@ -16,7 +16,6 @@ SCENARIOS = [
     "spark_dataframe",
     "spark_vectors_and_arrays",
     "spark_mistakes",
-    "spark_pandas_api",
     "shutdown_stops_only_its_own_ray",
 ]
 HAS_SPARK = importlib.util.find_spec("pyspark") and (shutil.which("java") or os.getenv("JAVA_HOME"))
@@ -35,7 +34,19 @@ def outcomes(tmp_path_factory):
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_scenario(outcomes, name):
-    outcome = outcomes.get(name, {"skipped": "it needs pyspark and Java"})
+    judge(outcomes.get(name, {"skipped": "it needs pyspark and Java"}))
+
+
+@pytest.mark.skipif(not HAS_SPARK, reason="it needs pyspark and Java")
+def test_pandas_on_spark(tmp_path, monkeypatch):
+    """It does not import with pandas 3.1, so FE_TEST_PANDAS may name a folder that holds an older pandas."""
+    if older := os.getenv("FE_TEST_PANDAS"):
+        monkeypatch.setenv("PYTHONPATH", older)
+    run_offline(Path(__file__).with_name("table_scenarios.py"), tmp_path, "spark_pandas_api")
+    judge(json.loads((tmp_path / "outcomes.json").read_text())["spark_pandas_api"])
+
+
+def judge(outcome):
     if "failed" in outcome:
         pytest.fail(outcome["failed"], pytrace=False)
     if outcome["skipped"]:
