@@ -9,6 +9,11 @@ from fe._core.errors import DataError, did_you_mean, warn
 from fe.dataset._columns import factorize
 
 
+def is_blank(value: Any) -> bool:
+    """Whether a value is what an empty cell becomes."""
+    return value is None or value != value or (isinstance(value, str) and not value.strip())
+
+
 def number_classes(
     values: np.ndarray | Sequence[Any], key: str, label_mapping: Mapping[Any, int] | None, where: Callable[[int], str]
 ) -> tuple[np.ndarray, dict[Any, int]]:
@@ -20,7 +25,7 @@ def number_classes(
         return where(int(np.argmax(codes == number)))
 
     for number, name in enumerate(names):
-        if name is None or name == "" or name != name:
+        if is_blank(name):
             raise DataError(f"{key!r} has no value in {first(number)}. Give that sample a class, or leave it out.")
         if isinstance(name, tuple):
             raise DataError(f"{key!r} holds several values in {first(number)}, but a class is one name or number.")

@@ -8,9 +8,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from fe._core.errors import DataError, check_count, did_you_mean
+from fe._core.errors import DataError, check_count, did_you_mean, warn
 from fe._core.seeds import fresh_seed, host_rng_kept
-from fe.dataset._classes import number_classes
+from fe.dataset._classes import is_blank, number_classes
 from fe.dataset._columns import ABSENT, ArrayColumn, Column, ObjectColumn, factorize, to_column
 from fe.dataset._split import choose, parse_requests
 from fe.dataset._summary import DatasetSummary, KeySummary, summarize
@@ -142,6 +142,13 @@ class FEDataset:
         distinct, codes = factorize(self._values_of(key))
         if argument == "stratify" and len(distinct) == len(codes):
             raise DataError(f"Every sample has its own value of {key!r}, so it has no classes. Stratify by bins of it.")
+        if argument == "group" and (blank := np.isin(codes, np.flatnonzero(list(map(is_blank, distinct))))).any():
+            first = int(blank.argmax())
+            warn(
+                f"{key!r} has no value in {blank.sum()} of {len(codes)} samples, such as "
+                f"{self._describe(first) or f'sample {first}'}. They are kept together, but the split may part them "
+                "from the groups that they belong to. Fill in the values, or leave those samples out."
+            )
         return codes
 
     def _split_units(self) -> int:

@@ -56,3 +56,10 @@ def test_a_loss_that_gets_names_says_how_to_number_them(framework, loss):
     data = [fe.backend.to_tensor(np.full((2, 2), 0.5, "float32"), framework), np.array(["cat", "dog"])]
     with pytest.raises(fe.DataError, match=r"'y' is text, such as 'cat'.*number_classes\('y'\)"):
         loss(("y_pred", "y"), "loss").forward(data, {"warmup": True})
+
+
+@pytest.mark.parametrize("patient", ["P1", "17"])
+def test_a_split_by_group_points_out_samples_that_have_none(tmp_path, patient):
+    (tmp_path / "labels.csv").write_text(f"file,patient\na,{patient}\nb,\nc,{patient}0\nd,\n")
+    with pytest.warns(UserWarning, match="'patient' has no value in 2 of 4 samples, such as .*line 3"):
+        CSVDataset(tmp_path / "labels.csv").split(0.25, group="patient", seed=0)
