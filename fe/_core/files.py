@@ -1,12 +1,23 @@
-"""Write files so that a crash leaves either the old one or the new one."""
+"""Find files, and write them so that a crash leaves either the old one or the new one."""
 
 import os
 import secrets
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 PathLike = str | os.PathLike[str]
+
+
+def locate(name: str, folders: Sequence[str]) -> str:
+    """The file in `folders` that `name` means, even if it was typed by hand or on another system. Empty if none."""
+    tidy = os.path.expanduser(name.strip().replace("\\", os.sep))
+    for form in dict.fromkeys((name, tidy, unicodedata.normalize("NFC", tidy), unicodedata.normalize("NFD", tidy))):
+        for folder in folders:
+            if os.path.isfile(path := os.path.join(folder, form)):
+                return os.path.abspath(path)
+    return ""
 
 
 def sync(path: PathLike) -> None:

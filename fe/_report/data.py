@@ -3,24 +3,24 @@
 import hashlib
 import json
 import os
-import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from fe._core.files import locate
 from fe._loader.source import Source, named_sources
-from fe._report.describe import describe, describe_error
-from fe._report.record import hash_file
+from fe._report.describe import describe_error
+from fe._report.hashes import FileHashes, digest_each, digest_of, sha
 from fe.backend._dispatch import loaded_frameworks
 from fe.dataset._columns import to_column
 from fe.dataset._samples import to_sample
 from fe.dataset._summary import _describe_split, summarize
 from fe.dataset.composed import ExtendDataset, Grouped
+from fe.dataset.composed import describe as file_of
 from fe.dataset.dataset import FEDataset
 from fe.op.numpyop._draws import seeding
 from fe.op.op import walk
@@ -40,6 +40,7 @@ class Scan:
         rows: The index of each sample that could be read.
         identities: For each of those, a hash of what the models get from it.
         singles: For each key that holds single numbers or short texts, its value in each of those.
+        missing: The names in samples for which no file could be read, each with the first sample that has it.
     """
 
     entry: dict[str, Any]
@@ -47,31 +48,14 @@ class Scan:
     rows: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     identities: np.ndarray = field(default_factory=lambda: np.zeros(0, "S16"))
     singles: dict[str, list[Any]] = field(default_factory=dict)
+    missing: dict[str, int] = field(default_factory=dict)
 
-
-class FileHashes:
-    """Hashes files several at a time, and each only once unless it has changed."""
-
-    def __init__(self) -> None:
-        self._known: dict[tuple[Any, ...], str | None] = {}
-
-    def of(self, paths: Iterable[str]) -> dict[str, str | None]:
-        """The hash of each file, or None for one that cannot be read."""
-        distinct = list(dict.fromkeys(paths))
-        with ThreadPoolExecutor(8) as pool:
-            shares = pool.map(lambda start: {path: self._one(path) for path in distinct[start::8]}, range(8))
-            found = {path: digest for share in shares for path, digest in share.items()}
-        return {path: found[path] for path in distinct}
-
-    def _one(self, path: str) -> str | None:
-        try:
-            status = os.stat(path)
-        except (OSError, ValueError):
-            return None
-        stamp = (path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        if stamp not in self._known:
-            self._known[stamp] = hash_file(path)
-        return self._known[stamp]
+    def missing_text(self) -> str:
+        """A sentence on the files that are missing. Empty if none is."""
+        count, shown = len(self.missing), list(self.missing.items())[:3]
+        examples = "; ".join(f"'{name}' in {file_of(self.dataset, at) or f'sample {at}'}" for name, at in shown)
+        files = f"{count:,} file{'s' * (count > 1)} that {'are' if count > 1 else 'is'} missing or unreadable"
+        return f"The {self.entry['label']} data names {files}: {examples}{'; …' * (count > 3)}." if count else ""
 
 
 def scan_data(system: Any, groups: Sequence[str], limit: int | None, hashes: FileHashes) -> list[Scan]:
@@ -179,14 +163,14 @@ class _Reader:
             for key, values in sorted(batch.items()):
                 if key not in folders:
                     folders[key], digests[key] = self._folders_of(key, values, dataset), hashlib.sha256()
-                hashed[key] = self._hash(values, folders[key], entry["files"])
+                hashed[key] = self._hash(values, folders[key], scan, indices)
                 digests[key].update(b"".join(hashed[key]))
                 forms[key].append(summarize(values[:1] if isinstance(values, np.ndarray) else values))
                 if not folders[key] and (plain := _singles(values)) is not None:
                     singles[key] += plain
             entry["compared"] = entry["compared"] or [key for key in hashed if key in self._inputs] or list(hashed)
             columns = [hashed.get(key, [_NOTHING] * len(indices)) for key in entry["compared"]]
-            identities.append(np.array([_sha(b"".join(row))[:16] for row in zip(*columns, strict=True)], "S16"))
+            identities.append(np.array([sha(b"".join(row))[:16] for row in zip(*columns, strict=True)], "S16"))
             read.append(indices)
         if not read:
             entry["note"] = "None of its samples could be read."
@@ -209,24 +193,29 @@ class _Reader:
         if entry["read"] < entry["size"]:
             why = "as max_samples asks" if entry["read"] == len(rows) else "as others raised or were filtered out"
             entry["note"] = f"Only {entry['read']:,} of {entry['size']:,} samples were read, {why}."
+        entry["note"] = " ".join(filter(None, [entry["note"], scan.missing_text()])) or None
 
     def _folders_of(self, key: str, values: Any, dataset: Any) -> list[str] | None:
         """Where the files of a key lie, if its values are paths: an op opens them, or most of the first are files."""
         names = [name for value in values[:20] for name in _names(value)]
         folders = [*self._folders.get(key, ()), "", *(getattr(one, "parent_path", "") for one in _family(dataset))]
-        if names and (key in self._folders or 2 * sum(os.path.isfile(_locate(n, folders)) for n in names) > len(names)):
+        if names and (key in self._folders or 2 * sum(os.path.isfile(locate(n, folders)) for n in names) > len(names)):
             return folders
         return None
 
-    def _hash(self, values: Any, folders: list[str] | None, files: dict[str, str | None]) -> list[bytes]:
+    def _hash(self, values: Any, folders: list[str] | None, scan: Scan, indices: np.ndarray) -> list[bytes]:
         """A digest for each value. A path counts by its file's content, so a copy under another name is the same."""
         if not folders:
-            return _digests(values)
-        paths = [[_locate(name, folders) for name in _names(value)] for value in values]
+            return digest_each(values)
+        paths = [[locate(name, folders) for name in _names(value)] for value in values]
         found = self._hashes.of(path for some in paths for path in some)
-        files |= {path: digest for path, digest in found.items() if digest}
+        scan.entry["files"] |= {path: digest for path, digest in found.items() if digest}
+        for index, value, some in zip(indices.tolist(), values, paths, strict=True):
+            for name, path in zip(_names(value), some, strict=True):
+                if not found[path]:
+                    scan.missing.setdefault(name, index)
         return [
-            _digest([found[path] for path in some] if some and all(found[path] for path in some) else value)
+            digest_of([found[path] for path in some] if some and all(found[path] for path in some) else value)
             for some, value in zip(paths, values, strict=True)
         ]
 
@@ -263,50 +252,11 @@ def _batches(dataset: Any, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Mappi
             yield indices, batch
 
 
-def _sha(data: Any) -> bytes:
-    return hashlib.sha256(data).digest()
-
-
-def _digests(values: Any) -> list[bytes]:
-    if not isinstance(values, np.ndarray) or values.dtype.kind not in "biufc" or not values.size:
-        return [_digest(value) for value in values]
-    head, data = f"{values.dtype.str}{values.shape[1:]}".encode(), values.tobytes()
-    size = len(data) // len(values)
-    return [_sha(head + data[start : start + size]) for start in range(0, len(data), size)]
-
-
-def _digest(value: Any) -> bytes:
-    if isinstance(value, str | bytes):
-        return _sha(b"text" + value.encode(errors="surrogatepass") if isinstance(value, str) else b"bytes" + value)
-    if isinstance(value, np.ndarray | np.generic | int | float | complex):
-        array = np.asarray(value)
-        if array.dtype.kind in "biufcmMV":
-            return _sha(f"{array.dtype.str}{array.shape}".encode() + array.tobytes())
-        value = array.tolist()
-        if not isinstance(value, int):  # One that is too large for NumPy goes by its digits.
-            return _digest(value)
-    if isinstance(value, Mapping):
-        return _sha(b"dict" + b"".join(sorted(_digest(item) for item in value.items())))
-    if isinstance(value, list | tuple):
-        return _sha(b"list" + b"".join(map(_digest, value)))
-    return _sha(b"other" + describe(value).encode(errors="surrogatepass"))
-
-
 def _names(value: Any) -> list[str]:
     """The texts in a value that could be a path, or a list of paths."""
     if isinstance(value, list | tuple):
         return [name for item in value for name in _names(item)]
     return [os.fsdecode(value)] if isinstance(value, str | os.PathLike) and value else []
-
-
-def _locate(name: str, folders: Sequence[str]) -> str:
-    """The file that `name` means, in the spellings that ReadImage accepts. Empty if there is none."""
-    tidy = os.path.expanduser(name.strip().replace("\\", os.sep))
-    for form in dict.fromkeys((name, tidy, unicodedata.normalize("NFC", tidy), unicodedata.normalize("NFD", tidy))):
-        for folder in folders:
-            if os.path.isfile(path := os.path.join(folder, form)):
-                return os.path.abspath(path)
-    return ""
 
 
 def _singles(values: Any) -> list[Any] | None:

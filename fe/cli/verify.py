@@ -5,8 +5,8 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from fe._report.data import FileHashes
 from fe._report.document import printable
+from fe._report.hashes import FileHashes
 from fe._report.record import FILES, PDF, RECORD, Record, check_files, folder_of, hash_file, read_record
 from fe._report.rerun import obstacle, rerun
 

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from PIL import Image
 from reported import record, rows, run
 
-from fe._report.data import FileHashes, scan_data
+from fe._report.data import scan_data
+from fe._report.hashes import FileHashes
 from fe._report.leakage import find_leakage
 from fe.dataset import BatchDataset, CSVDataset, GeneratorDataset, LabeledDirDataset, NumpyDataset
 from fe.op.numpyop import LambdaOp
@@ -111,3 +112,18 @@ def test_skipped_samples_are_listed(tmp_path):
     run([Traceability(tmp_path)], OneByOne(rows(), broken={3}), on_error="skip").fit(verbose=0)
     assert [(one["index"], one["mode"]) for one in record(tmp_path)["skipped"]] == [(3, "train")]
     assert "unreadable" in (tmp_path / "report.html").read_text()
+
+
+def test_a_missing_file_of_the_test_data_is_named_before_training(tmp_path):
+    for number in range(6):
+        Image.new("L", (3, 1), number).save(tmp_path / f"{number}.png")
+    (tmp_path / "train.csv").write_text("file\n0.png\n1.png\n2.png\n3.png\n")
+    (tmp_path / "test.csv").write_text("file\n4.png\n5.png\n4.png\n5.png\ngone.png\n")
+    train, test = CSVDataset(tmp_path / "train.csv"), CSVDataset(tmp_path / "test.csv")
+    estimator = run([Traceability(tmp_path / "out")], train, None, test)
+    estimator.pipeline.ops = [ReadImage("file", "x", parent_path=tmp_path, color_flag="gray")]
+    estimator.pipeline.ops.append(LambdaOp(lambda x: (x.ravel().astype("f4"),) * 2, "x", ("x", "y")))
+    with pytest.warns(UserWarning, match=r"test data names 1 file .*'gone.png' in .*test.csv, line 6"):
+        estimator.fit(verbose=0)
+    assert [bool(entry["note"]) for entry in record(tmp_path / "out")["data"]] == [False, True]
+    assert "gone.png" in (tmp_path / "out/report.html").read_text()

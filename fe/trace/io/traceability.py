@@ -16,9 +16,10 @@ from fe._core.files import PathLike
 from fe._core.keys import Keys, parse_keys
 from fe._core.seeds import get_seed
 from fe._report import collect, provenance, rerun
-from fe._report.data import FileHashes, scan_data
+from fe._report.data import scan_data
 from fe._report.describe import describe, describe_each, describe_error, is_environment
 from fe._report.graph import describe_phases
+from fe._report.hashes import FileHashes
 from fe._report.leakage import find_leakage, finding_text
 from fe._report.models import describe_model, hash_models, hash_weights, named_models
 from fe._report.pages import write_report
@@ -53,8 +54,9 @@ class ModelCard:
 class Traceability(Trace):
     """Writes `record.json`, and from it `report.html` and `report.pdf`, however the run ends.
 
-    It reads every data set once before step 1, and warns if train, eval and test data overlap. `test` and `evaluate`
-    add their results to the report in the folder. `fe verify` checks it later, and `fe diff` compares two.
+    It reads every data set once before step 1, and warns of missing files, and if train, eval and test data overlap.
+    `test` and `evaluate` add their results to the report in the folder. `fe verify` checks it later, and `fe diff`
+    compares two.
 
     Args:
         save_path: The folder, which is made if need be. A new `fit` moves the report in it to `previous/<number>`.
@@ -88,6 +90,7 @@ class Traceability(Trace):
         """The `fit`, `evaluate` or `test` that is under way."""
         self._earlier: dict[str, Any] | None = None
         """After a resume, how the run first started."""
+        self._missing: list[str] = []
         self._clock = 0.0
         self._code = None
         with self._attempt("the script"):  # Now, since a worker process has another command line.
@@ -111,6 +114,8 @@ class Traceability(Trace):
                     f"group={key!r} must be a key with one number or name for each sample, but no data set has such "
                     f"a key. The others are {keys}.{did_you_mean(key, keys)}"
                 )
+        if self._missing:
+            warn("\n".join([*self._missing, "Restore those files, or leave their samples out."]))
         if findings := (self._found["leakage"] or {}).get("findings"):
             warn("\n".join(["Data leakage, which makes results look too good.", *map(finding_text, findings)]))
         with self._attempt("the start of the run"):  # What is left if the process is killed.
@@ -213,6 +218,7 @@ class Traceability(Trace):
             scans = scan_data(system, self._groups, self._limit, self._hashes)
             record["data"] = [scan.entry for scan in scans]
             record["leakage"] = find_leakage(scans)
+            self._missing = [scan.missing_text() for scan in scans if scan.missing]
 
     def _finish(self, error: BaseException | None) -> None:
         system, record, run = self.system, self._record, self._run or {}

@@ -2,21 +2,17 @@
 
 import io
 import os
-import unicodedata
 from typing import Any
 
 import cv2
 import numpy as np
 
 from fe._core.errors import DataError, check_choice, check_count, warn
+from fe._core.files import locate
 from fe._core.keys import Keys
-from fe.op.numpyop.univariate._base import (
-    SampleOp,
-)
+from fe.op.numpyop.univariate._base import SampleOp
 from fe.op.numpyop.univariate._decode import Request, decode
-from fe.op.numpyop.univariate._image import (
-    luminance,
-)
+from fe.op.numpyop.univariate._image import luminance
 
 _NAMED_FLAGS = {
     "color": cv2.IMREAD_COLOR,
@@ -121,11 +117,8 @@ class ReadImage(SampleOp):
         try:
             return open(path, "rb")
         except FileNotFoundError:
-            # A list of paths may have been typed by hand, or written on Windows or macOS.
-            tidy = os.path.expanduser(name.strip().replace("\\", os.sep))
-            for form in (tidy, unicodedata.normalize("NFC", tidy), unicodedata.normalize("NFD", tidy)):
-                if os.path.isfile(other := os.path.join(self.parent_path, form)):
-                    return open(other, "rb")
+            if other := locate(name, [self.parent_path]):
+                return open(other, "rb")
             raise FileNotFoundError(
                 f"There is no image at {os.path.abspath(path)}. Check the name, and ReadImage's parent_path."
             ) from None
