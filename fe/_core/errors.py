@@ -33,6 +33,10 @@ class CriteriaError(RuntimeError):
     """A TestCase failed under `Estimator.test(strict=True)`."""
 
 
+for _kind in (GraphError, DataError, NonFiniteError, CheckpointError, CriteriaError):
+    _kind.__module__ = "fe"  # A traceback shows the name to catch.
+
+
 def did_you_mean(name: str, options: Iterable[str]) -> str:
     """A sentence, with a leading space, that names the option nearest to `name`. Empty if none is near."""
     by_lower = {str(option).lower(): option for option in options}

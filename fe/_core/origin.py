@@ -10,12 +10,14 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Origin(NamedTuple):
-    """A place in a source file."""
+    """A place in a source file, or with line 0 some other place."""
 
     file: str
     line: int
 
     def __str__(self) -> str:
+        if not self.line:
+            return self.file
         source = linecache.getline(self.file, self.line).strip()
         return f"{self.file}:{self.line}" + (f": {source}" if source else "")
 

@@ -16,7 +16,8 @@ import numpy as np
 from fe._core.calibration import load_calibrator
 from fe._core.errors import GraphError
 from fe._core.modes import Phase
-from fe._core.part import Part, made_at
+from fe._core.origin import Origin
+from fe._core.part import Part, is_ours, made_at
 from fe._inference.narrowing import arguments_with, is_built_in
 from fe.backend._dispatch import handle_of
 from fe.op._node import Node, resolve
@@ -47,6 +48,9 @@ def import_path(value: Any) -> str:
         raise ValueError(f"{value.__name__} is defined inside a function, so it cannot be imported. {move}")
     if module == "__main__" or str(module).startswith("_fe_script_"):
         raise ValueError(f"{name} is defined in the running script or notebook, so it cannot be imported. {move}")
+    if is_ours(value):  # By its package, so that a bundle outlives a move between fe's files.
+        package = str(module).rpartition(".")[0]
+        module = package if getattr(sys.modules.get(package), name, None) is value else module
     for candidate in (name, name.rpartition(".")[2]):
         if candidate and _lookup(sys.modules.get(str(module)), candidate) is value:
             return f"{module}:{candidate}"
@@ -225,11 +229,12 @@ class Decoder:
 
     def _part(self, value: Mapping[str, Any]) -> Any:
         path = value["class"]
-        kind = _import(path) if path.startswith(("fe.op.", "fe.slicer.")) else self.reference(path)
+        kind = _import(path) if path.startswith(("fe.op.", "fe.slicer.", "fe.slicer:")) else self.reference(path)
         if not (isinstance(kind, type) and issubclass(kind, Op | Slicer)):
             raise ValueError(f"{path} is not an op")
         part = kind(*self.value(value["args"]), **{name: self.value(item) for name, item in value["kwargs"].items()})
         part.load_state_dict(self.value(value["state"]))
+        part._origin = Origin("the export of the bundle", 0)
         return part
 
 

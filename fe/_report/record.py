@@ -59,7 +59,8 @@ def folder_of(path: PathLike) -> Path:
     folder = found.parent if found.is_file() else found
     if not any((folder / name).exists() for name in (RECORD, SUMS)):
         problem = f"holds no {RECORD}" if folder.exists() else "does not exist"
-        raise ValueError(f"{folder} {problem}. Give the folder that was Traceability's save_path.")
+        inside = next((f" Did you mean {path.parent}?" for path in sorted(folder.glob(f"*/{RECORD}"))), "")
+        raise ValueError(f"{folder} {problem}. Give the folder that was Traceability's save_path.{inside}")
     return folder
 
 

@@ -12,7 +12,8 @@ from collections.abc import Sequence
 
 import fe
 from fe._core.errors import did_you_mean
-from fe.cli._errors import UsageError, is_refusal, message_of, users_traceback
+from fe._core.origin import user_origin
+from fe.cli._errors import UsageError, is_refusal, message_of, plain_warnings, users_traceback
 
 __all__ = ["main"]
 
@@ -39,7 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     name = " ".join(["fe", *(word for word in words[:1] if word in _COMMANDS)])
     try:
-        code = _dispatch(words)
+        with plain_warnings(name, user_origin()):
+            code = _dispatch(words)
         sys.stdout.flush()
         return code
     except SystemExit as stop:

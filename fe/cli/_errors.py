@@ -1,10 +1,16 @@
-"""Tell the errors that need only their message from those that need a traceback."""
+"""Tell the errors and warnings that need only their message from those that need a place in the code."""
 
 import dis
 import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import TracebackType
+from typing import Any
 
 import fe
+from fe._core.origin import Origin
 
 _PACKAGE = os.path.dirname(fe.__file__) + os.sep
 _CLI = os.path.dirname(__file__) + os.sep
@@ -37,6 +43,24 @@ def users_traceback(error: Exception) -> TracebackType | None:
     """The traceback without the command line's own frames at its start."""
     outside = (step for step in _steps(error) if not step.tb_frame.f_code.co_filename.startswith(_CLI))
     return next(outside, error.__traceback__)
+
+
+@contextmanager
+def plain_warnings(command: str, launcher: Origin) -> Iterator[None]:
+    """Print only the message of a warning that would point at the line which started the command."""
+    usual = warnings.showwarning
+
+    def show(message: Any, category: Any, filename: str, lineno: int, file: Any = None, line: Any = None) -> None:
+        if (filename, lineno) == launcher:
+            print(f"{command}: warning: {message}", file=sys.stderr)
+        else:
+            usual(message, category, filename, lineno, file, line)
+
+    warnings.showwarning = show
+    try:
+        yield
+    finally:
+        warnings.showwarning = usual
 
 
 def _steps(error: Exception) -> list[TracebackType]:

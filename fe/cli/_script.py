@@ -1,11 +1,12 @@
 """Load a user's script, and call its entry point with values from the command line."""
 
 import argparse
+import ast
 import importlib
 import importlib.machinery
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -19,10 +20,11 @@ if TYPE_CHECKING:
     from fe.estimator import Estimator
 
 
-def load_script(path: PathLike) -> ModuleType:
+def load_script(path: PathLike, entries: Sequence[str] = ()) -> ModuleType:
     """Run a script as a module, which leaves out its `__main__` block.
 
     As with `python SCRIPT`, it can import the modules beside it. It and they can also import `fastestimator`.
+    One that names none of the functions `entries` is not run, since it may train as soon as it is imported.
     """
     file = Path(path).expanduser().resolve()
     if not file.is_file():
@@ -31,6 +33,11 @@ def load_script(path: PathLike) -> ModuleType:
         raise UsageError(f"{path} {problem}")
     if file.suffix == ".ipynb":
         raise UsageError(f"{path} is a notebook. Save it as a Python script first.")
+    source = file.read_bytes()
+    tree = compile(source, str(file), "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+    imports_all = any(isinstance(node, ast.alias) and node.name == "*" for node in ast.walk(tree))
+    if entries and not imports_all and not any(entry.encode() in source for entry in entries):
+        raise _no_entry(path, entries, [node.name for node in tree.body if isinstance(node, ast.FunctionDef)])
     importlib.import_module("fe.compat")
     if str(file.parent) not in sys.path:
         sys.path.insert(0, str(file.parent))
@@ -42,7 +49,7 @@ def load_script(path: PathLike) -> ModuleType:
     sys.modules[name] = module
     own_argv, sys.argv = sys.argv, [str(path)]
     try:
-        exec(compile(file.read_bytes(), str(file), "exec", dont_inherit=True), vars(module))
+        exec(compile(tree, str(file), "exec", dont_inherit=True), vars(module))
     except BaseException:
         del sys.modules[name]
         raise
@@ -76,14 +83,18 @@ def find_entry(args: argparse.Namespace, *names: str) -> tuple[str, Callable[...
         enable_deterministic(args.seed)
     if any(word.endswith(".py") for word in args.script_flags) and not Path(args.script).expanduser().exists():
         raise UsageError(f"{args.script} does not exist. SCRIPT comes first, and its own flags after it.")
-    module = load_script(args.script)
+    module = load_script(args.script, names)
     for name in names:
         if callable(function := getattr(module, name, None)):
             return name, function
-    hint = did_you_mean(names[-1], [name for name, value in vars(module).items() if callable(value)])
-    raise UsageError(
-        f"{args.script} has no function {' or '.join(names)}.{hint} Define `def get_estimator(...)`, with the "
-        "script's settings as parameters, and return an fe.Estimator from it."
+    raise _no_entry(args.script, names, [name for name, value in vars(module).items() if callable(value)])
+
+
+def _no_entry(script: PathLike, names: Sequence[str], present: Iterable[str]) -> UsageError:
+    return UsageError(
+        f"{script} has no function {' or '.join(names)}.{did_you_mean(names[-1], present)} Define "
+        "`def get_estimator(...)`, with the script's settings as parameters, and return an fe.Estimator from it. "
+        "Run a script that calls fit itself with python."
     )
 
 

@@ -327,3 +327,11 @@ def test_an_example_stands_in_for_the_pipelines_data(path):
         estimator.export(path)
     close(fe.load(estimator.export(path, example=X[:1])).predict(X)["out"], by_hand(X))
     assert json.loads(zipfile.ZipFile(path).read("bundle.json"))["inputs"] == {"x": {"shape": [3], "dtype": "float32"}}
+
+
+def test_built_in_ops_are_stored_by_their_public_names(path, tmp_path):
+    classifier("torch", tmp_path / "train").export(path)
+    with zipfile.ZipFile(path) as bundle:
+        text = b"".join(bundle.read(name) for name in bundle.namelist() if name.endswith(".json")).decode()
+    assert '"fe.op.numpyop.univariate:ReadImage"' in text
+    assert '"fe.op.tensorop.model:ModelOp"' in text

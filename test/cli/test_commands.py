@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from served import X, by_hand, untrained
+from served import X, by_hand, classifier, pictures, untrained
 
 import fe
 from fe.cli import main
@@ -114,8 +114,8 @@ def test_check_prints_the_graph_and_trains_nothing(run):
 def test_exit_codes_are_honest(run, words, code, message):
     files = {
         "empty.py": "",
-        "exits.py": "raise SystemExit(143)",
-        "interrupted.py": "raise KeyboardInterrupt",
+        "exits.py": "def get_estimator(): raise SystemExit(143)",
+        "interrupted.py": "def get_estimator(): raise KeyboardInterrupt",
         "in.csv": "x",
     }
     for name, text in files.items():
@@ -165,3 +165,32 @@ def test_workers_run_an_old_scripts_ops_without_running_the_script(run):
     )
     assert run("run old.py") == (0, "[1 2]\n", "")
     assert Path("runs").read_text() == "once"
+
+
+@pytest.mark.parametrize("command", ["check", "train", "test", "run"])
+def test_a_script_that_trains_on_import_is_refused_without_running_it(run, command):
+    Path("flat.py").write_text("def get_estimater(): ...\nopen('trained', 'w').close()\n")
+    code, _, errors = run(f"{command} flat.py")
+    assert (code, "Did you mean 'get_estimater'" in errors, Path("trained").exists()) == (2, True, False)
+
+
+def test_an_entry_may_come_from_a_star_import(run):
+    Path("star.py").write_text("from line import *\n")
+    assert run("check star.py")[0] == 0
+
+
+@pytest.mark.filterwarnings("always")
+def test_predict_does_not_point_at_its_own_launcher(run):
+    classifier("torch", Path("train")).export("m.fe")
+    pictures(Path("new"), 2, seed=1)
+    Path("new/notes.txt").write_text("no image")
+    Path("new/broken.png").write_text("no image")
+    code, _, errors = run("predict m.fe new --out out.csv")
+    assert errors.startswith("fe predict: warning: Files that are not images were left out")
+    assert (code, "broken.png" in errors, Path(__file__).name in errors) == (1, True, False)
+
+
+def test_verify_points_to_a_report_one_folder_down(run):
+    Path("out/report").mkdir(parents=True)
+    Path("out/report/record.json").touch()
+    assert f"Did you mean {Path('out/report').absolute()}?" in run("verify out")[2]

@@ -140,6 +140,8 @@ class Program:
         for kind, group in itertools.groupby(nodes, _kind):
             if kind is _Each:
                 self._steps.append(_Each(tuple(group)))
+            elif kind is _Remove:
+                self._steps += map(_Remove, group)
             else:
                 self._steps += [kind(node, whole) for node in group]
         self.per_sample = any(_kind(node) is _Each for node in flatten(nodes))
@@ -171,7 +173,7 @@ def _is_trusted(op: Any) -> bool:
 
 
 class _Remove:
-    def __init__(self, node: Node, whole: bool) -> None:
+    def __init__(self, node: Node) -> None:
         self._keys = node.op._removes()
 
     def __call__(self, block: Block, run: Run, passes: Passes) -> Block:
