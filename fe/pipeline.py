@@ -23,8 +23,8 @@ from fe._loader.timing import benchmark
 from fe._plan.pipeline import OpPlan, PipelinePlan
 from fe.backend._dispatch import get_framework
 from fe.dataset._adapt import check_compatible
+from fe.dataset._composed import BatchDataset
 from fe.dataset._samples import to_sample
-from fe.dataset.composed import BatchDataset
 from fe.op.numpyop._block import Block
 from fe.op.numpyop._run import Run
 from fe.op.numpyop.numpyop import FilteredData, NumpyOp

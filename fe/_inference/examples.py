@@ -8,8 +8,8 @@ import numpy as np
 
 from fe._core.modes import Phase
 from fe._inference.recipe import DATA_MODES
+from fe.dataset._composed import Grouped
 from fe.dataset._samples import to_sample
-from fe.dataset.composed import Grouped
 from fe.op.numpyop._draws import seeding
 
 Sample = dict[str, Any]

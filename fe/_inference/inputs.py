@@ -15,9 +15,9 @@ from fe._inference.examples import Schema, rows_of
 from fe._loader.source import Source
 from fe.backend._dispatch import framework_name, to_number
 from fe.dataset import CSVDataset, GeneratorDataset, NumpyDataset, ParquetDataset
+from fe.dataset._composed import Grouped
 from fe.dataset._files import existing_path, list_files
 from fe.dataset._samples import keys_of, to_sample
-from fe.dataset.composed import Grouped
 from fe.dataset.numpy_dataset import is_table
 from fe.op.numpyop._block import own
 

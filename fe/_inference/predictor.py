@@ -24,8 +24,8 @@ from fe._loader.source import Source
 from fe._plan.pipeline import PipelinePlan
 from fe.backend._dispatch import to_number
 from fe.dataset import FEDataset
+from fe.dataset._composed import filters_in
 from fe.dataset._samples import to_sample
-from fe.dataset.composed import filters_in
 from fe.op.numpyop._draws import seeding
 from fe.op.tensorop.meta.control import build_one
 

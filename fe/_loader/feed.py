@@ -10,10 +10,10 @@ from fe._core.errors import DataError
 from fe._core.nest import get_batch_size
 from fe._loader.job import Piece, Stage, Task, to_columns
 from fe._loader.source import Source
+from fe.dataset._composed import Grouped, describe
 from fe.dataset._order import Order, subkey
-from fe.dataset.composed import Grouped, describe
+from fe.dataset._stream import GeneratorDataset, Stream
 from fe.dataset.dataset import FEDataset
-from fe.dataset.stream import GeneratorDataset, Stream
 from fe.op.numpyop._block import Block, Column
 
 _GROUP_STRIDE = 1 << 24

@@ -14,7 +14,7 @@ from fe._loader.feed import Feed, GroupFeed, IndexFeed, StreamFeed
 from fe._loader.job import Job, Result, Stage, Task, join
 from fe._loader.source import Source
 from fe._plan.pipeline import PipelinePlan
-from fe.dataset.composed import Grouped, filters_in
+from fe.dataset._composed import Grouped, filters_in
 from fe.op.numpyop._block import Block
 from fe.op.numpyop._run import Dropped
 from fe.op.numpyop.numpyop import FilteredData

@@ -10,10 +10,10 @@ from fe._core.errors import DataError
 from fe._core.seeds import derive
 from fe.backend._dispatch import framework_name
 from fe.dataset._adapt import as_dataset
+from fe.dataset._composed import BatchDataset, ExtendDataset, Grouped, InterleaveDataset
 from fe.dataset._samples import is_indexed, keys_of
-from fe.dataset.composed import BatchDataset, ExtendDataset, Grouped, InterleaveDataset
+from fe.dataset._stream import GeneratorDataset, Stream
 from fe.dataset.dataset import FEDataset
-from fe.dataset.stream import GeneratorDataset, Stream
 from fe.schedule.schedule import Scheduler
 
 

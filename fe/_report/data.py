@@ -17,10 +17,10 @@ from fe._report.describe import describe_error
 from fe._report.hashes import FileHashes, digest_each, digest_of, sha
 from fe.backend._dispatch import loaded_frameworks
 from fe.dataset._columns import to_column
+from fe.dataset._composed import ExtendDataset, Grouped
+from fe.dataset._composed import describe as file_of
 from fe.dataset._samples import to_sample
 from fe.dataset._summary import _describe_split, summarize
-from fe.dataset.composed import ExtendDataset, Grouped
-from fe.dataset.composed import describe as file_of
 from fe.dataset.dataset import FEDataset
 from fe.op.numpyop._draws import seeding
 from fe.op.op import walk

@@ -13,8 +13,8 @@ from fe._core.seeds import host_rng_kept
 from fe._loader import Loader
 from fe._report.describe import arguments_of, describe_error
 from fe.backend._dispatch import framework_name, get_framework, handle_of
+from fe.dataset._composed import Grouped
 from fe.dataset._samples import to_sample
-from fe.dataset.composed import Grouped
 from fe.op._node import Node
 from fe.op.numpyop._block import Block, own
 from fe.op.numpyop._draws import seeding

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fe._report.data import Scan
-from fe.dataset.composed import describe as file_of
+from fe.dataset._composed import describe as file_of
 
 _EXAMPLES = 10
 

@@ -1,7 +1,4 @@
-"""The `fe` command.
-
-Each command is a module with `configure(parser)` and `run(args)`, which is imported only when it is chosen.
-"""
+"""The `fe` command. The module of a command is imported only when it is chosen."""
 
 import argparse
 import importlib
@@ -73,7 +70,7 @@ def _dispatch(words: list[str]) -> int:
         raise UsageError(
             f"There is no command {name!r}.{did_you_mean(name, _COMMANDS)} The commands are {', '.join(_COMMANDS)}."
         )
-    command = importlib.import_module(f"{__name__}.{name}")
+    command = importlib.import_module(f"{__name__}._commands.{name}")
     summary = _COMMANDS[name]
     parser = argparse.ArgumentParser(
         f"fe {name}", description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False

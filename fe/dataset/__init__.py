@@ -11,8 +11,8 @@ from fe.dataset.numpy_dataset import NumpyDataset
 from fe.dataset.table_dataset import ParquetDataset, PickleDataset
 
 if TYPE_CHECKING:
-    from fe.dataset.composed import BatchDataset, ExtendDataset, InterleaveDataset, OpDataset
-    from fe.dataset.stream import GeneratorDataset
+    from fe.dataset._composed import BatchDataset, ExtendDataset, InterleaveDataset, OpDataset
+    from fe.dataset._stream import GeneratorDataset
 
 __all__ = [
     "BatchDataset",
@@ -34,5 +34,5 @@ __all__ = [
 
 __getattr__ = lazy_names(
     __name__,
-    {"composed": ["BatchDataset", "ExtendDataset", "InterleaveDataset", "OpDataset"], "stream": ["GeneratorDataset"]},
+    {"_composed": ["BatchDataset", "ExtendDataset", "InterleaveDataset", "OpDataset"], "_stream": ["GeneratorDataset"]},
 )

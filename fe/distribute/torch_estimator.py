@@ -35,7 +35,7 @@ from fe.summary import Summary
 from fe.trace import Trace
 
 if TYPE_CHECKING:
-    from fe.distribute.pytorch.table_ops import TableNetwork
+    from fe.distribute.pytorch._table_ops import TableNetwork
 
 __all__ = ["TorchEstimator"]
 
@@ -96,8 +96,8 @@ class TorchEstimator:
         **extra_config: Any,
     ) -> None:
         require("torch", "torch", "TorchEstimator")
-        from fe.distribute.pytorch.table_models import Blueprint
-        from fe.distribute.pytorch.table_ops import make_losses
+        from fe.distribute.pytorch._table_models import Blueprint
+        from fe.distribute.pytorch._table_ops import make_losses
 
         for name in sorted(extra_config.keys() - _EXTRAS):
             raise TypeError(
@@ -354,12 +354,12 @@ class TorchEstimator:
         return pipeline
 
     def _network(self, layout: Layout) -> "TableNetwork":
-        from fe.distribute.pytorch.table_ops import TableNetwork
+        from fe.distribute.pytorch._table_ops import TableNetwork
 
         return TableNetwork(self._blueprint.models, self._losses, layout)
 
     def _schedules_trace(self) -> list[Any]:
-        from fe.distribute.pytorch.table_schedules import Schedules
+        from fe.distribute.pytorch._table_schedules import Schedules
 
         creator, models = self._scheduler_creator, self._blueprint.models
         return [Schedules(creator, models, self.config, self._frequency, self._schedules)] if creator else []

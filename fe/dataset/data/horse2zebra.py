@@ -2,7 +2,7 @@
 
 from fe._core.errors import check_count
 from fe._core.files import PathLike
-from fe.dataset.composed import BatchDataset
+from fe.dataset._composed import BatchDataset
 from fe.dataset.data._store import Remote, Store
 from fe.dataset.dir_dataset import DirDataset
 

@@ -14,8 +14,8 @@ from fe._core.seeds import derive, fresh_seed
 from fe.dataset._adapt import as_dataset
 from fe.dataset._order import Group, Order, subkey
 from fe.dataset._samples import is_indexed, keys_of, to_sample
+from fe.dataset._stream import GeneratorDataset
 from fe.dataset.dataset import FEDataset
-from fe.dataset.stream import GeneratorDataset
 from fe.op.numpyop._block import own
 from fe.op.numpyop._run import forward_numpyop
 from fe.op.numpyop.numpyop import FilteredData, NumpyOp, RemoveIf

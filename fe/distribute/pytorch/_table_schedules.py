@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from fe._core.data import Data
 from fe._core.keys import to_list
 from fe.distribute._tables.columns import LOSS
-from fe.distribute.pytorch.table_models import bare, optimizers_of
+from fe.distribute.pytorch._table_models import bare, optimizers_of
 from fe.trace import Trace
 
 
