@@ -13,6 +13,7 @@ from resumable import StopAt
 import fe
 from fe.architecture.pytorch import LeNet
 from fe.backend import reduce_max
+from fe.backend._dispatch import get_framework
 from fe.dataset import NumpyDataset
 from fe.dataset.data import skl_digits
 from fe.op.numpyop.multivariate import Resize
@@ -240,3 +241,32 @@ def test_overlapped_copies_and_the_fused_kernel_match_the_plain_path_on_cuda():
     fast, plain = fit_digits(optimizer=adam), fit_digits(optimizer=adam, plain=True)
     assert next(fast.parameters()).is_cuda
     np.testing.assert_allclose(tiny.weights(fast), tiny.weights(plain), atol=1e-4)
+
+
+@pytest.mark.parametrize("update", [{}, {"merge_grad": 2}, {"clip_norm": 0.1, "clip_value": 0.1}])
+@pytest.mark.parametrize(
+    ("optimizer", "sparse"),
+    [("adam", False), ("rmsprop", False), (tiny.sgd("torch", momentum=0.9), True), (torch.optim.SparseAdam, True)],
+)
+def test_an_update_that_does_not_wait_for_the_device_skips_the_same_batches(optimizer, sparse, update, monkeypatch):
+    def train(asynchronous):
+        monkeypatch.setattr(get_framework("torch"), "asynchronous", asynchronous)
+        torch.manual_seed(0)
+        model = fe.build(lambda: torch.nn.Embedding(5, 3, sparse=sparse), optimizer)
+        start, network = tiny.weights(model), fe.Network(tiny.regression(model, on_nonfinite="skip", **update))
+        for row, target in enumerate([np.nan, 1, np.nan, 2, 3]):
+            network.transform({"x": np.array([0, 1, 1, row]), "y": np.full((4, 3), target)}, "train")
+        return tiny.weights(model) - start
+
+    expected = train(False)
+    assert np.isfinite(expected).all() and expected.any()
+    np.testing.assert_allclose(train(True), expected, atol=1e-6)
+
+
+def test_many_models_are_all_compiled(monkeypatch):
+    graphs = []
+    counting = torch.compile(lambda model, x: model(x), backend=lambda graph, _: graphs.append(graph) or graph)
+    monkeypatch.setattr("fe.backend._torch.handle._compiled_call", lambda: counting)
+    models = [tiny.mlp("torch", (3, width, 3)) for width in range(2, 12)]
+    fe.Network([ModelOp(model, "x", "x") for model in models], compile=True).transform(tiny.batches(1)[0], "infer")
+    assert len(graphs) == len(models)

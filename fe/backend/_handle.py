@@ -32,6 +32,10 @@ class ModelRecord:
     held: list[Any] = field(default_factory=list)
     """Weak references to the layers whose batch-norm statistics must not move."""
     called: bool = False
+    users: int = 0
+    """How many runs and steps are using the model. A trace may start one within another."""
+    offered: tuple[str, ...] = ()
+    """On torch, the names of the weights that `optimizer_fn` was given."""
     revision: int = 0
     """Goes up with each change that a compiled step would miss."""
     tuning: Tuning = field(default_factory=Tuning)
@@ -96,6 +100,10 @@ class ModelHandle(ABC):
     @abstractmethod
     def prepare_optimizer(self) -> None:
         """Create, outside any compiled step, whatever the current optimizer cannot create inside one."""
+
+    def untrained(self, updated: Sequence["ModelHandle"]) -> str | None:
+        """Why weights that look as if they were trained will not be, if so. `updated` are all the trained models."""
+        return None
 
     @abstractmethod
     def get_lr(self) -> float: ...

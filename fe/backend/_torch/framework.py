@@ -166,7 +166,8 @@ class Torch(Framework):
     def all_finite(self, tensors: Sequence[Tensor]) -> Any:
         values = [_elements(tensor) if tensor.is_sparse or tensor.requires_grad else tensor for tensor in tensors]
         if self.asynchronous:
-            return torch.stack(torch._foreach_norm(values, math.inf)).isfinite().all()
+            values = [value for value in values if value.numel()]  # An empty tensor has no largest element.
+            return torch.stack(torch._foreach_norm(values, math.inf)).isfinite().all() if values else True
         # The norm is the quickest pass over the data. Only when it overflows are the elements looked at.
         if math.isfinite(sum([norm.item() for norm in torch._foreach_norm(values)])):
             return True

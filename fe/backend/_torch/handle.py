@@ -46,7 +46,25 @@ class TorchHandle(ModelHandle):
         return [module for module in self._modules if isinstance(module, _NormBase) and module.track_running_stats]
 
     def make_optimizer(self, optimizer_fn: Any) -> Any:
+        self.record.offered = tuple(name for name, _ in self.model.named_parameters())
         return optimizers.make(optimizer_fn, self._all_parameters)
+
+    def untrained(self, updated: Sequence[ModelHandle]) -> str | None:
+        held = {id(weight) for o in self.optimizers() for group in o.param_groups for weight in group["params"]}
+        strays = held - {id(weight) for handle in updated for weight in handle.model.parameters()}
+        left_out = [name for name, p in self.model.named_parameters() if p.requires_grad and id(p) not in held]
+        # An optimizer may leave weights out on purpose. Strays show that a layer was replaced under the same name.
+        if new := [name for name in left_out if strays or name not in self.record.offered]:
+            return (
+                f"Model {self.name!r} seems to have gained {', '.join(new[:4])}{' and more' * (len(new) > 4)} after "
+                "fe.build made its optimizer, which will not train them. Change the layers inside model_fn."
+            )
+        if strays:
+            return (
+                f"The optimizer of model {self.name!r} holds {len(strays)} weight(s) of no model that has an UpdateOp. "
+                "They get no gradient, and will not change. Make them part of this model, or of one with an UpdateOp."
+            )
+        return None
 
     def prepare_optimizer(self) -> None:
         if self.record.tuning.fused_optimizers and self.built:
@@ -272,13 +290,16 @@ class TorchHandle(ModelHandle):
         return {"stored": stored, "buffers": {k: v for k, v in self.model.named_buffers() if k not in stored}}
 
     def _load_model_state(self, state: Any) -> None:
-        for name, buffer in list(self.model.named_buffers()):
-            saved = state["stored"].get(name, state["buffers"].get(name))
-            if saved is not None and saved.shape != buffer.shape:  # Some grow, such as a cache or a queue.
-                owner, _, leaf = name.rpartition(".")
-                setattr(self.model.get_submodule(owner), leaf, saved.to(buffer.device))
-            elif name in state["buffers"]:
-                buffer.data.copy_(saved)
+        for prefix, module in self.model.named_modules():
+            for leaf, buffer in list(module._buffers.items()):
+                name = f"{prefix}.{leaf}" if prefix else leaf
+                saved = state["stored"].get(name, state["buffers"].get(name))
+                if saved is None:
+                    continue
+                if buffer is None or saved.shape != buffer.shape:  # Some start empty or grow, as a cache or a queue.
+                    setattr(module, leaf, saved if buffer is None else saved.to(buffer.device))
+                elif name in state["buffers"]:
+                    buffer.data.copy_(saved)
         self.model.load_state_dict(state["stored"])
 
     def _optimizer_state(self, optimizer: Any) -> Any:
@@ -325,11 +346,13 @@ class TorchHandle(ModelHandle):
 
 def _compiled(model: Any) -> Callable[..., Any]:
     """`model` under `torch.compile`, whose cache holds the compiled code."""
+    compiled = _compiled_call()
 
     def call(*args: Any, **kwargs: Any) -> Any:
         # A donated buffer would forbid a second gradient through the same graph, as in a GAN.
-        with torch._functorch.config.patch(donated_buffer=False):
-            return _compiled_call()(model, *args, **kwargs)
+        # Each model, mode and shape has an entry in the one cache, and by default torch gives up at the ninth.
+        with torch._functorch.config.patch(donated_buffer=False), torch._dynamo.config.patch(recompile_limit=128):
+            return compiled(model, *args, **kwargs)
 
     return call
 

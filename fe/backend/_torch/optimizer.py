@@ -66,7 +66,7 @@ class Stepper:
         self._counts: list[Any] = []
 
     def __call__(self, variables: Sequence[Tensor], gradients: Sequence[Tensor], condition: Any) -> None:
-        """Step with `gradients` if `condition` holds. A condition that is a tensor is never read on the host."""
+        """Step with `gradients` if `condition` holds. Unless they are sparse, it is never read on the host."""
         if not (condition is True and self._direct and self._knows(variables)):
             return _step(self.optimizer, variables, gradients, condition)
         group, (steps, means, squares) = self.optimizer.param_groups[0], self._moments
@@ -87,6 +87,8 @@ class Stepper:
         watchers = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks, *_GLOBAL_HOOKS)
         if any(watchers) or "step" in vars(optimizer) or len(optimizer.param_groups) > 1:
             return False
+        if not all(map(torch.Tensor.is_contiguous, variables)):  # `weight.data = ...` may change that at any time.
+            return False
         try:
             states = [optimizer.state.get(variable) for variable in variables]
             moments = [[state[name] for state in states] for name in ("step", "exp_avg", "exp_avg_sq")]
@@ -96,12 +98,18 @@ class Stepper:
         if identities != self._identities:
             if not all(map(_can_fuse, variables)) or len({variable.dtype for variable in variables}) > 1:
                 return False
+            if not all(tensor.is_contiguous() for tensors in moments for tensor in tensors):
+                return False
             self._identities, self._moments = identities, moments
             self._counts = [step.numpy().reshape(1) for step in moments[0]]
         return True
 
 
 def _step(optimizer: Any, variables: Sequence[Tensor], gradients: Sequence[Tensor], condition: Any) -> None:
+    if isinstance(optimizer, torch.optim.SparseAdam):  # Merging and clipping by value make gradients dense.
+        gradients = [gradient if gradient.is_sparse else gradient.to_sparse(1) for gradient in gradients]
+    if condition is not True and any(gradient.is_sparse for gradient in gradients):
+        condition = bool(condition)  # A sparse step cannot be undone, and waits for the device anyway.
     if condition is False:
         return
     fused = all(group.get("fused") for group in optimizer.param_groups)
@@ -110,6 +118,8 @@ def _step(optimizer: Any, variables: Sequence[Tensor], gradients: Sequence[Tenso
         if not gradient.is_sparse and gradient.stride() != variable.stride():
             gradient = torch.empty_like(variable).copy_(gradient)
         variable.grad = gradient
+        if fused and optimizer.state.get(variable, {}).get("exp_avg", variable).stride() != variable.stride():
+            match_layout(optimizer)
     try:
         if condition is True:
             optimizer.step()
@@ -137,8 +147,7 @@ def _step_and_undo(optimizer: Any, variables: Sequence[Tensor], condition: Tenso
     for variable in variables:
         state = optimizer.state.get(variable, {}).values()
         tensors += [value for value in state if isinstance(value, torch.Tensor) and value.device == variable.device]
-        if not variable.grad.is_sparse:  # State that this step creates must not start from NaN.
-            variable.grad = torch.where(condition, variable.grad, 0)
+        variable.grad = torch.where(condition, variable.grad, 0)  # State that this step makes must not start from NaN.
     before = [tensor.detach().clone() for tensor in tensors]
     optimizer.step()
     for tensor, old in zip(tensors, before, strict=True):
@@ -146,7 +155,7 @@ def _step_and_undo(optimizer: Any, variables: Sequence[Tensor], condition: Tenso
 
 
 def match_layout(optimizer: Any) -> None:
-    """Lay out restored moments like their weights, which fused kernels assume without checking."""
+    """Lay out the moments like their weights, which fused kernels assume without checking."""
     for weight, state in optimizer.state.items():
         for name, value in state.items():
             if isinstance(value, torch.Tensor) and value.shape == weight.shape and value.stride() != weight.stride():
