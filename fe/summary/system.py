@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Bookmark(NamedTuple):
-    """Where a resumed run goes on: after `batch_idx` batches of `phase`, or with no `cursor` after its whole mode."""
+    """Where a resumed run goes on: after `batch_idx` batches of `phase`, or with `cursor` None after its whole mode."""
 
     phase: Phase
     batch_idx: int
@@ -124,7 +124,7 @@ class System:
     def _reading(self, phase: Phase, loader: Any) -> Iterator[None]:
         """Count the batches of `loader`, from the bookmark if that lies in `phase`."""
         self.ds_id, self.batch_idx, self._loader = phase.ds_id, 0, loader
-        if self._bookmark and self._bookmark.phase == phase:
+        if self._bookmark and self._bookmark.phase == phase and self._bookmark.cursor:
             loader.load_state_dict(self._bookmark.cursor)
             self.batch_idx = self._bookmark.batch_idx
         try:

@@ -82,7 +82,7 @@ class RestoreWizard(Trace):
     def _resume(self) -> None:
         """Move the data and the counters to the checkpoint, before the warm-up reads anything."""
         system, group = self.system, self.system._group
-        self._flags, self._warned = self._trainable(), set[str]()
+        self._warned = set[str]()
         if not group.rank:
             self._store = Store(self.directory, self.keep)
             self._found = self._store.load()
@@ -103,6 +103,8 @@ class RestoreWizard(Trace):
 
     def on_begin(self, data: Data) -> None:
         found, self._found = self._found, None
+        # Frozen layers are saved only once the run has changed them, so that a script is free to start otherwise.
+        self._flags = None if found and found[0]["trainable"] else self._trainable()
         if found:
             self._restore(*found)
         self._signals = HeldSignals()
@@ -138,6 +140,10 @@ class RestoreWizard(Trace):
 
     # Saving
 
+    def on_epoch_begin(self, data: Data) -> None:
+        if self.system.stop_training:
+            self._save(inside=True)
+
     def on_batch_end(self, data: Data) -> None:
         system = self.system
         if not system._ahead:
@@ -170,14 +176,9 @@ class RestoreWizard(Trace):
         system.network._faults.settle()
         workers = state.save_workers()
         if self._store:
-            place = {"mode": system.mode, "epoch": system.epoch_idx, "ds_id": system.ds_id, "step": system.global_step}
             flags = self._trainable()
             saved = {
-                "place": {
-                    **place,
-                    "batch": system.batch_idx,
-                    "cursor": system._loader.state_dict() if inside else None,
-                },
+                "place": self._place(inside),
                 "setup": {
                     "data": setup.describe_data(system, system.epoch_idx),
                     "models": setup.describe_models(system),
@@ -194,6 +195,15 @@ class RestoreWizard(Trace):
             self._store.save(saved)
             self._warn_of_limits(state.lost)
         self._restart_clock()
+
+    def _place(self, inside: bool) -> dict[str, Any]:
+        system = self.system
+        place = {"mode": system.mode, "epoch": system.epoch_idx, "step": system.global_step}
+        if inside and system._loader is None:  # The epoch has begun, but no batch is read yet.
+            first = system.pipeline.get_ds_ids(system.epoch_idx, system.mode)[0]
+            return {**place, "ds_id": first, "batch": 0, "cursor": {}}
+        cursor = system._loader.state_dict() if inside else None
+        return {**place, "ds_id": system.ds_id, "batch": system.batch_idx, "cursor": cursor}
 
     def _warn_of_limits(self, lost: set[str]) -> None:
         if new := sorted(lost - self._warned):
