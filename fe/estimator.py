@@ -96,6 +96,7 @@ class Estimator(InferenceMethods):
         self.strategy = check_strategy(strategy)
         self._keeps_memory = check_choice("keep_freed_memory", keep_freed_memory, (True, False))
         log_steps = None if log_steps is None else check_count("log_steps", log_steps, minimum=0)
+        self._running = False
         self.system = System(network, pipeline, check_count("epochs", epochs, minimum=0), log_steps)
         self.system._lengths = {
             "train": _epoch_length("train", train_steps_per_epoch, max_train_steps_per_epoch),
@@ -125,7 +126,7 @@ class Estimator(InferenceMethods):
             profile: At the end, print the time spent waiting for data, in each op and in each trace, with the
                 bottleneck and its remedy. The seconds are also in the Summary's `profile`.
         """
-        system = self.system
+        system = self._idle_system()
         if check_count("initial_epoch", initial_epoch, minimum=0) > system.total_epochs:
             raise ValueError(
                 f"initial_epoch is {initial_epoch}, but epochs is {system.total_epochs}. `epochs` counts those "
@@ -165,7 +166,7 @@ class Estimator(InferenceMethods):
 
         It follows the keys from the data to the last trace, and takes one batch through the Pipeline and the Network.
         """
-        self.system._bookmark = None
+        self._idle_system()._bookmark = None
         self._check(self._roster(("train", "eval")), range(1, self.system.total_epochs + 1), eager=True)
 
     def get_scheduled_items(self, mode: str) -> list[Any]:
@@ -216,8 +217,8 @@ class Estimator(InferenceMethods):
         steps = steps_of(system, plan, step_for, traces, self.steps_per_execution)
         before, after = event(steps.announced, "on_batch_begin"), event(traces, "on_batch_end")
         loader = self.pipeline._loader(phase, plan.batch_keys(), *system._lengths[phase.mode], group=system._group)
-        with loader, system._reading(phase, loader):
-            for batch in steps.batches(clock.timed(loader, phase)):
+        with loader, system._reading(phase, loader), clock.timing(loader, phase) as batches:
+            for batch in steps.batches(batches):
                 system._count_batch(get_batch_size(batch))
                 before(batch)
                 system._outputs = steps.take(batch)
@@ -226,6 +227,14 @@ class Estimator(InferenceMethods):
                     break
 
     # Before the loop
+
+    def _idle_system(self) -> System:
+        if self._running:
+            raise RuntimeError(
+                "This Estimator is in the middle of a run, whose place and traces another would overwrite. In a trace, "
+                "call predict or network.transform, or make a second Estimator with its own Pipeline and traces."
+            )
+        return self.system
 
     def _launch(self, run: Run) -> Summary:
         """Have `run` done, here or by the strategy's workers, each of which calls `_run`."""
@@ -238,6 +247,9 @@ class Estimator(InferenceMethods):
         """Join the group, find the checkpoint and warm up. `stack` closes what this opens."""
         system = self.system
         system.mode, system.stop_training, system._verbose = run.modes[0], False, run.verbose
+        self._running = True
+        stack.callback(setattr, self, "_running", False)
+        stack.enter_context(self.network._using_models())
         if self._keeps_memory:
             stack.enter_context(keeping_freed_memory())
         if group is not ALONE:
@@ -260,7 +272,7 @@ class Estimator(InferenceMethods):
             check_run(self.system, roster or self._roster(run.modes), run.epochs, eager=True)
 
     def _run_once(self, mode: str, summary: str | None, eager: bool, verbose: int) -> Summary:
-        system = self.system
+        system = self._idle_system()
         epoch = system.epoch_idx or max(system.total_epochs, 1)
         self._need_data((mode,), [epoch])
         system.summary.name = _experiment_name(summary) or system.summary.name

@@ -116,8 +116,9 @@ class Network:
                 raise TypeError(f"A batch is a dict such as {{'x': images}}, but got a {type(data).__name__}.")
             return [self.transform(batch, mode, epoch, ds_id, eager=eager) for batch in data]
         framework = self._framework(data)
-        self._select_optimizers(epoch)
-        with self._as_member(ALONE if self._group.size > 1 else self._group):  # Only one worker may be calling.
+        group = ALONE if self._group.size > 1 else self._group  # Only one worker may be calling.
+        with self._using_models(), self._as_member(group):
+            self._select_optimizers(epoch)
             outputs = self._step(self._plan(phase), phase, data, eager)(data)
         return {key: framework.detach(convert(value, framework, framework.to_host)) for key, value in outputs.items()}
 
@@ -182,6 +183,20 @@ class Network:
     def _select_optimizers(self, epoch: int) -> None:
         for model in self._models():
             handle_of(model).select_optimizer(epoch)
+
+    @contextmanager
+    def _using_models(self, put_back: bool = False) -> Iterator[None]:
+        """The block may select optimizers. They are put back if asked, or if it lies within a run of the model."""
+        before = [(handle_of(model), getattr(model, "current_optimizer", None)) for model in self._models()]
+        for handle, _ in before:
+            handle.record.users += 1
+        try:
+            yield
+        finally:
+            for handle, optimizer in before:
+                handle.record.users -= 1
+                if put_back or handle.record.users:
+                    handle.attach(current_optimizer=optimizer)
 
     def _nodes(self, phase: Phase) -> tuple[Node, ...]:
         return resolve(self.ops, phase, "network op ")

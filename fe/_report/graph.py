@@ -156,8 +156,7 @@ def _leaving_no_mark(system: Any, phase: Phase) -> Iterator[None]:
         stack.enter_context(host_rng_kept())
         for op in walk(system.pipeline.ops):
             stack.callback(op.load_state_dict, op.state_dict())
-        for model in system.network._models():
-            stack.callback(handle_of(model).attach, current_optimizer=getattr(model, "current_optimizer", None))
+        stack.enter_context(system.network._using_models(put_back=True))
         system.network._select_optimizers(phase.epoch)
         yield
 

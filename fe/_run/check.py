@@ -63,8 +63,7 @@ def check_run(system: System, roster: Roster, epochs: Iterable[int], eager: bool
     if not rehearse:
         return known
 
-    optimizers = [(model, getattr(model, "current_optimizer", None)) for model in network._models()]
-    try:
+    with network._using_models(put_back=True):
         for phase, plan in plans.items():
             network._select_optimizers(phase.epoch)
             batch = first_batch(system, phase, plan, from_bookmark=not unbuilt)
@@ -80,14 +79,11 @@ def check_run(system: System, roster: Roster, epochs: Iterable[int], eager: bool
             if not eager:
                 with network._leaving_no_mark(network._framework()):
                     network._step(plan, phase, batch, eager).prepare(batch)
-    finally:
-        for model, optimizer in optimizers:
-            handle_of(model).attach(current_optimizer=optimizer)
     return known
 
 
 def warn_of_idle_parts(system: System, roster: Roster) -> None:
-    """Warn of what would silently do nothing: a ds_id that no data set has, or training with no update."""
+    """Warn of what would silently do nothing: a ds_id that no data set has, or weights with no update."""
     pipeline, network = system.pipeline, system.network
     names = {name for ds_id, source in _all_named_sources(pipeline) for name in (ds_id, *source.part_names()) if name}
     for part in (*walk(pipeline.ops), *network._all_ops(), *roster.all):
@@ -97,6 +93,9 @@ def warn_of_idle_parts(system: System, roster: Roster) -> None:
     trains = any(op._updates or op.needs_gradients or op.get_fe_loss_keys() for op in network._all_ops())
     if not trains and "train" in pipeline.get_modes() and any(handle_of(m).optimizers() for m in network._models()):
         warn("The Network has no UpdateOp, so no weight will change. Add UpdateOp(model, loss_name) after the loss.")
+    updated = [handle_of(model) for model in network._models() if network._loss_keys_of(model)]
+    for reason in filter(None, (handle.untrained(updated) for handle in updated)):
+        warn(reason)
 
 
 def _all_named_sources(pipeline: Any) -> list[tuple[str, Any]]:
@@ -113,7 +112,7 @@ def first_batch(system: System, phase: Phase, plan: NetworkPlan, from_bookmark: 
     """This worker's share of a batch of `phase`, read without a mark. None if the bookmark is at the phase's end."""
     mark, group, pipeline = system._bookmark, system._group, system.pipeline
     is_stream = pipeline._sources(phase.mode, phase.epoch)[phase.ds_id].stream
-    resumes = from_bookmark and mark and mark.phase == phase and not is_stream
+    resumes = from_bookmark and mark and mark.phase == phase and mark.cursor and not is_stream
     lengths = system._lengths[phase.mode] if resumes else (None, None)
     with pipeline._loader(phase, plan.batch_keys(), *lengths, warmup=True) as loader:
         if mark and resumes:

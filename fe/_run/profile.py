@@ -4,6 +4,7 @@ import collections
 import functools
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from fe._core.data import Data
@@ -31,21 +32,28 @@ class Waits:
 
     def __init__(self, system: System) -> None:
         self._system = system
-        self.waited = self.worked = 0.0
+        self._waited = self._spent = 0.0
+        """Seconds of waiting so far, and the whole length of the phases that have ended."""
         self._said = False
 
-    def timed(self, loader: Iterable[Any], phase: Phase) -> Iterator[Any]:
-        """The batches of `loader`."""
+    @contextmanager
+    def timing(self, loader: Iterable[Any], phase: Phase) -> Iterator[Iterator[Any]]:
+        """Yields the batches of `loader`. Whatever else the block spends is work, even after the last batch."""
+        start = time.perf_counter()
+        yield self._batches(loader, start)
+        self._spent += time.perf_counter() - start
+        self._notice(self._spent)
+
+    def _batches(self, loader: Iterable[Any], start: float) -> Iterator[Any]:
         clock = time.perf_counter
         asked = clock()
         for batch in loader:
             given = clock()
-            self.waited += given - asked
-            if self.waited > _NOTICE_SECONDS and not self._said and self._system.batch_idx > _SAMPLED_BATCHES:
-                self._notice()
+            self._waited += given - asked
+            self._notice(self._spent + given - start)
             yield batch
             asked = clock()
-            self.worked += asked - given
+        self._waited += clock() - asked
 
     def timed_hooks(self, hooks: Hooks) -> Hooks:
         """`hooks`, each of which adds up its time if this is a profile."""
@@ -58,12 +66,18 @@ class Waits:
     def finish(self) -> None:
         """Report, if this is a profile."""
 
-    def _notice(self) -> None:
-        if self.waited > self.worked:
+    def _notice(self, spent: float) -> None:
+        waited = self._waited
+        if (
+            2 * waited > spent
+            and waited > _NOTICE_SECONDS
+            and not self._said
+            and self._system.batch_idx > _SAMPLED_BATCHES
+        ):
             self._said = True
             self._system._say(
-                f"FastEstimator-Speed: {self.waited / (self.waited + self.worked):.0%} of the time goes to waiting "
-                f"for data. {_DATA_REMEDY} fit(profile=True) shows which op is slow."
+                f"FastEstimator-Speed: {waited / spent:.0%} of the time goes to waiting for data. {_DATA_REMEDY} "
+                "fit(profile=True) shows which op is slow."
             )
 
 
@@ -80,14 +94,15 @@ class Profile(Waits):
         self._plans: dict[Phase, NetworkPlan] = {}
         self._traced = False
 
-    def timed(self, loader: Iterable[Any], phase: Phase) -> Iterator[Any]:
-        waited, worked, traces = self.waited, self.worked, sum(self._traces.values())
-        try:
-            yield from super().timed(loader, phase)
-        finally:
-            kind = self._like(phase)
-            self._waits[kind] += self.waited - waited
-            self._steps[kind] += max(self.worked - worked - (sum(self._traces.values()) - traces), 0.0)
+    @contextmanager
+    def timing(self, loader: Iterable[Any], phase: Phase) -> Iterator[Iterator[Any]]:
+        waited, spent, traces = self._waited, self._spent, sum(self._traces.values())
+        with super().timing(loader, phase) as batches:
+            yield batches
+        waited, spent, traces = self._waited - waited, self._spent - spent, sum(self._traces.values()) - traces
+        kind = self._like(phase)
+        self._waits[kind] += waited
+        self._steps[kind] += max(spent - waited - traces, 0.0)
 
     def _like(self, phase: Phase) -> Phase:
         """The first phase that ran the same ops."""
@@ -169,10 +184,10 @@ class Profile(Waits):
             return {"the whole graph": 1.0}
         seconds: dict[str, float] = collections.defaultdict(float)
         batch, watch = first_batch(system, phase, plan), self._stopwatch(seconds)
-        system.network._select_optimizers(phase.epoch)
-        for _ in range(_SAMPLED_BATCHES):
-            system.network._rehearse(plan, phase, batch, watch=watch)
-        system.network._select_optimizers(system.epoch_idx)
+        with system.network._using_models(put_back=True):
+            system.network._select_optimizers(phase.epoch)
+            for _ in range(_SAMPLED_BATCHES):
+                system.network._rehearse(plan, phase, batch, watch=watch)
         return seconds
 
 

@@ -26,13 +26,13 @@ def spend(monkeypatch):
     return spend
 
 
-def fit(spend, framework="torch", per_sample=0.0, per_step=0.0, per_hook=0.0, **options):
+def fit(spend, framework="torch", per_sample=0.0, per_step=0.0, per_hook=0.0, spe=1, **options):
     model = tiny.mlp(framework)
     slow = numpyop.LambdaOp(lambda x: spend(per_sample, x), "x", "x")
     pipeline = fe.Pipeline(tiny.dataset(tiny.batches(10)), batch_size=4, ops=slow, num_process=0, shuffle=False)
     network = fe.Network([tensorop.LambdaOp(lambda x: spend(per_step, x), "x", "x"), *tiny.regression(model)])
     traces = tiny.Hook(on_batch_end=lambda *_: spend(per_hook))
-    summary = fe.Estimator(pipeline, network, 2, traces=traces).fit(**options)
+    summary = fe.Estimator(pipeline, network, 2, traces=traces, steps_per_execution=spe).fit(**options)
     return summary.profile, tiny.weights(model)
 
 
@@ -44,8 +44,9 @@ def fit(spend, framework="torch", per_sample=0.0, per_step=0.0, per_hook=0.0, **
         ((1, 2, 6), "traces, above all Hook. Run it less often"),
     ],
 )
-def test_the_profile_finds_where_the_time_went(costs, bottleneck, spend, capsys):
-    profile, _ = fit(spend, "torch", *costs, profile=True, verbose=0)
+@pytest.mark.parametrize("spe", [1, 32])
+def test_the_profile_finds_where_the_time_went(costs, bottleneck, spe, spend, capsys):
+    profile, _ = fit(spend, "torch", *costs, spe, profile=True, verbose=0)
     assert profile["waiting for data"]["LambdaOp (pipeline op 1)"] == pytest.approx(80 * costs[0], rel=1e-3)
     assert profile["Network"]["LambdaOp (network op 1)"] == pytest.approx(20 * costs[1], rel=1e-3)
     assert profile["traces"]["Hook"] == pytest.approx(20 * costs[2], rel=1e-3)
@@ -67,6 +68,7 @@ def test_a_profile_lists_each_op_and_changes_nothing(framework, spe):
 
 
 @pytest.mark.parametrize(("per_step", "notices"), [(1, 1), (5, 0)])
-def test_a_run_that_mostly_waits_for_data_says_so_once(per_step, notices, spend, capsys):
-    fit(spend, per_sample=1, per_step=per_step)
+@pytest.mark.parametrize("spe", [1, 32])
+def test_a_run_that_mostly_waits_for_data_says_so_once(per_step, notices, spe, spend, capsys):
+    fit(spend, per_sample=1, per_step=per_step, spe=spe)
     assert capsys.readouterr().out.count("of the time goes to waiting for data") == notices
