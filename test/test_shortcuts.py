@@ -91,14 +91,29 @@ def test_keras_adam_matches_a_plain_loop(settings, fused):
     from fe.backend._dispatch import handle_of
 
     def adam():
-        return keras.optimizers.Adam(keras.optimizers.schedules.ExponentialDecay(0.05, 5, 0.5), **settings)
+        return keras.optimizers.Adam(
+            keras.optimizers.schedules.ExponentialDecay(0.002, 5, 0.5), **{"epsilon": 1e-4, **settings}
+        )
 
-    model, plain, optimizer = tiny.mlp("tf", optimizer=adam), tiny.native_mlp("tf"), adam()
+    sizes = (3, 128, 128, 3)  # One weight is large enough for the kernel.
+    model, plain, optimizer = tiny.mlp("tf", sizes, optimizer=adam), tiny.native_mlp("tf", sizes), adam()
     tiny.estimator(tiny.regression(model), tiny.batches(8)).fit(verbose=0)
     for x, y in (tiny.as_tensors("tf", batch) for batch in tiny.batches(8)):
         tiny.plain_step([plain], [optimizer], lambda x=x, y=y: [tiny.mean((plain(x) - y) ** 2)])
     assert handle_of(model).shortcuts()["fused_optimizer"] is fused
     np.testing.assert_allclose(tiny.weights(model), tiny.weights(plain), atol=5e-6)
+
+
+def test_fused_adam_leaves_out_a_batch_that_is_not_finite(framework):
+    def fit(rows):
+        model = tiny.mlp(framework, (3, 128, 128, 3), optimizer="adam")
+        tiny.estimator(tiny.regression(model, on_nonfinite="skip"), rows).fit(verbose=0)
+        return tiny.weights(model)
+
+    rows = tiny.batches(5)
+    for row in (rows[0], rows[2]):
+        row["y"][0] = np.nan
+    assert np.array_equal(fit(rows), fit([rows[1], *rows[3:]]))
 
 
 def test_an_optimizers_hooks_still_run():

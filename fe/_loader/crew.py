@@ -58,8 +58,16 @@ class Crew:
             self._pool.stop()
         self._pool = None
 
-    def results(self, plan: Hashable, job: Job, feed: Feed, tasks: Iterator[Task], run_here: Runner) -> Results:
-        """Each task with its result, in order."""
+    def results(
+        self,
+        plan: Hashable,
+        job: Job,
+        feed: Feed,
+        tasks: Iterator[Task],
+        run_here: Runner,
+        run_all_here: Callable[[Iterator[Task]], Results],
+    ) -> Results:
+        """Each task with its result, in order. Those that no worker takes go to `run_all_here`."""
         if self.size is None and plan not in self._chosen:
             yield from self._measure(plan, job, feed, tasks, run_here)
         count = self._chosen.get(plan, 0) if self.size is None else self.size
@@ -81,8 +89,7 @@ class Crew:
                 self._busy = False
                 for worker in self._pool.workers if self._pool else ():
                     worker.cancel()
-        for task in tasks:
-            yield task, run_here(task)
+        yield from run_all_here(tasks)
 
     def _measure(self, plan: Hashable, job: Job, feed: Feed, tasks: Iterator[Task], run_here: Runner) -> Results:
         """Run tasks here until it is clear how many workers would pay."""

@@ -9,6 +9,7 @@ from typing import Any, Self
 from fe._core.errors import DataError, GraphError, check_count, warn
 from fe._core.modes import Phase
 from fe._core.seeds import derive
+from fe._loader.bulk import can_load_in_bulk, in_bulk
 from fe._loader.crew import Crew
 from fe._loader.feed import Feed, GroupFeed, IndexFeed, StreamFeed
 from fe._loader.job import Job, Result, Stage, Task, join
@@ -159,12 +160,27 @@ class Loader:
 
     def _results(self) -> Generator[tuple[Task, Result], None, None]:
         run_here = functools.partial(self._job, describe=self._feed.describe)
-        if self._crew is None or self._request.warmup:
-            return ((task, run_here(task)) for task in self._tasks())
-        return self._crew.results(self._plan, self._job, self._feed, self._tasks(), run_here)
+        if self._request.warmup:
+            return ((task, run_here(task)) for task in self._tasks(self._position))
 
-    def _tasks(self) -> Iterator[Task]:
-        start, end, feed = self._position, self._end, self._feed
+        def run_all_here(tasks: Iterator[Task]) -> Generator[tuple[Task, Result], None, None]:
+            for task in tasks:
+                yield task, run_here(task)
+                if self._end is not None and self._goes_in_bulk():
+                    yield from in_bulk(self._feed, self._tasks, run_here, task.stop, self._end)
+                    return
+
+        if self._crew is None:
+            return run_all_here(self._tasks(self._position))
+        return self._crew.results(
+            self._plan, self._job, self._feed, self._tasks(self._position), run_here, run_all_here
+        )
+
+    def _goes_in_bulk(self) -> bool:
+        return isinstance(self._feed, IndexFeed) and can_load_in_bulk(self._job)
+
+    def _tasks(self, start: int) -> Iterator[Task]:
+        end, feed = self._end, self._feed
         while end is None or start < end:
             task = self._task(start, start + feed.stride if end is None else min(end, start + feed.stride))
             if task is None or (self._drop_last and not self._job.refills and task.stop - start < feed.stride):

@@ -41,6 +41,9 @@ class _Split(_Shared):
         task = self._feed.task(start + rows.start, start + rows.stop)
         return task and task._replace(start=start, stop=stop)
 
+    def _goes_in_bulk(self) -> bool:
+        return False
+
     def _run(self) -> Batches:
         start = self._position
         with closing(super()._run()) as batches:

@@ -224,3 +224,19 @@ def test_run_on_batch_gives_ops_the_stacked_batch():
     one, two = (run_on_batch(nodes, batch, {}, TRAIN, SampleRandom.at(1, [0, 1])) for _ in range(2))
     assert one["x"].tolist() == [[0, 1], [1, 0]] and one["mean"] == 1.5 and "y" not in one and "y" in batch
     assert (one["image"] == two["image"]).all() and (one["image"][0] != one["image"][1]).any()
+
+
+@given(rows=st.integers(1, 200), size=st.integers(1, 9), steps=st.none() | st.integers(1, 90), last=st.booleans())
+def test_loading_in_bulk_gives_the_batches_and_cursors_of_loading_singly(rows, size, steps, last):
+    from fe.op.numpyop import Batch
+    from fe.op.numpyop.meta import Sometimes
+    from fe.op.numpyop.multivariate import HorizontalFlip
+
+    def load(whole):
+        fe.enable_deterministic(0)
+        data = {"x": np.arange(rows * 4, dtype="f4").reshape(rows, 2, 2, 1)}
+        ops = [Sometimes(HorizontalFlip(image_in="x")), Batch(size, drop_last=last and rows >= size)]
+        with fe.Pipeline(data, ops=ops, num_process=0, whole_batches=whole)("train", steps_per_epoch=steps) as loader:
+            return [(batch["x"].tolist(), loader.state_dict()) for batch in loader]
+
+    assert load(True) == load(False)

@@ -16,7 +16,6 @@ from fe._core.files import atomic_path
 from fe._core.nest import map_leaves
 from fe.backend._framework import Tensor
 from fe.backend._handle import ModelHandle
-from fe.backend._tensorflow import control
 from fe.backend._tensorflow import optimizer as optimizers
 
 _OPTIMIZER_FORMAT = 1
@@ -84,8 +83,7 @@ class KerasHandle(ModelHandle):
         self.set_lr(*rates)
 
     def apply(self, variables: Sequence[Tensor], gradients: Sequence[Tensor], condition: Any = True) -> None:
-        fuse = self.record.tuning.fused_optimizers
-        control.when(condition, lambda: optimizers.step(self.optimizer, variables, gradients, fuse))
+        optimizers.step(self.optimizer, variables, gradients, condition, self.record.tuning.fused_optimizers)
 
     @property
     def built(self) -> bool:

@@ -7,30 +7,34 @@ import keras
 import tensorflow as tf
 
 from fe.backend._framework import Tensor
+from fe.backend._tensorflow import control
 
 _EXTRAS = (
     *("amsgrad", "weight_decay", "clipnorm", "global_clipnorm", "clipvalue"),
     *("use_ema", "gradient_accumulation_steps", "loss_scale_factor"),
 )
+_LARGE = 1 << 14
+"""The fused kernel hands its work to the thread pool, which pays only for weights of this many elements."""
 
 
-def step(optimizer: Any, variables: Sequence[Tensor], gradients: Sequence[Tensor], fuse: bool) -> None:
-    """Take one step. With `fuse`, a plain Adam runs one kernel for each weight, rather than fifteen."""
+def step(optimizer: Any, variables: Sequence[Tensor], gradients: Sequence[Tensor], condition: Any, fuse: bool) -> None:
+    """Step if `condition` holds. With `fuse`, a plain Adam runs one kernel for each large weight."""
     if tf.distribute.in_cross_replica_context():
-        tf.distribute.get_strategy().extended.call_for_each_replica(
-            lambda: _on_replica(optimizer, variables, gradients)
-        )
+        on_each = tf.distribute.get_strategy().extended.call_for_each_replica
+        control.when(condition, lambda: on_each(lambda: _on_replica(optimizer, variables, gradients)))
     elif fuse and can_fuse(optimizer, variables) and all(isinstance(gradient, tf.Tensor) for gradient in gradients):
-        _fused_adam(optimizer, variables, gradients)
+        _fused_adam(optimizer, variables, gradients, tf.convert_to_tensor(condition))
     else:
-        optimizer.apply(list(gradients), list(variables))
+        control.when(condition, lambda: optimizer.apply(list(gradients), list(variables)))
 
 
 def can_fuse(optimizer: Any, variables: Sequence[Tensor]) -> bool:
     """Whether the fused kernel computes all that the optimizer would."""
     if type(optimizer) is not keras.optimizers.Adam or any(getattr(optimizer, name, None) for name in _EXTRAS):
         return False
-    return all(v.dtype == "float32" and v.constraint is None and not v.overwrite_with_gradient for v in variables)
+    return optimizer.epsilon > 0 and all(
+        v.dtype == "float32" and v.constraint is None and not v.overwrite_with_gradient for v in variables
+    )
 
 
 def _on_replica(optimizer: Any, variables: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
@@ -39,13 +43,27 @@ def _on_replica(optimizer: Any, variables: Sequence[Tensor], gradients: Sequence
     optimizer.apply([tf.where(first, gradient, tf.zeros_like(gradient)) for gradient in gradients], list(variables))
 
 
-def _fused_adam(optimizer: Any, variables: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+def _fused_adam(optimizer: Any, variables: Sequence[Tensor], gradients: Sequence[Tensor], condition: Tensor) -> None:
+    """Without `condition`, the rate is 0 and the betas are 1, so nothing moves. A branch would cost more."""
     count = tf.cast(optimizer.iterations.value + 1, tf.float32)
-    beta1, beta2, epsilon = map(tf.constant, map(float, (optimizer.beta_1, optimizer.beta_2, optimizer.epsilon)))
-    rate = tf.cast(optimizer.learning_rate, tf.float32)
-    shared = {"beta1_power": beta1**count, "beta2_power": beta2**count, "lr": rate, "beta1": beta1, "beta2": beta2}
+    betas, epsilon = (float(optimizer.beta_1), float(optimizer.beta_2)), float(optimizer.epsilon)
+    power1, power2 = (tf.pow(beta, count) for beta in betas)
+    rate = tf.where(condition, tf.cast(optimizer.learning_rate, tf.float32), 0.0)
+    kept1, kept2 = (tf.where(condition, beta, 1.0) for beta in betas)
+    taken1, taken2 = (tf.where(condition, 1 - beta, 0.0) for beta in betas)
+    length = rate * tf.sqrt(1 - power2) / (1 - power1)
     for variable, gradient in zip(variables, gradients, strict=True):
-        index = optimizer._get_variable_index(variable)
-        m, v = optimizer._momentums[index].value.handle, optimizer._velocities[index].value.handle
-        tf.raw_ops.ResourceApplyAdam(var=variable.value.handle, m=m, v=v, epsilon=epsilon, grad=gradient, **shared)
-    optimizer.iterations.value.assign_add(1, read_value=False)
+        index, gradient = optimizer._get_variable_index(variable), tf.where(condition, gradient, 0.0)
+        weight, m, v = (part.value for part in (variable, optimizer._momentums[index], optimizer._velocities[index]))
+        if weight.shape.num_elements() >= _LARGE:
+            tf.raw_ops.ResourceApplyAdam(
+                var=weight.handle, m=m.handle, v=v.handle, grad=gradient, lr=rate, epsilon=epsilon,
+                beta1=kept1, beta2=kept2, beta1_power=power1, beta2_power=power2,
+            )  # fmt: skip
+        else:
+            mean, square = m.read_value(), v.read_value()
+            mean, square = mean + (gradient - mean) * taken1, square + (tf.square(gradient) - square) * taken2
+            m.assign(mean, read_value=False)
+            v.assign(square, read_value=False)
+            weight.assign_sub(mean * length / (tf.sqrt(square) + epsilon), read_value=False)
+    optimizer.iterations.value.assign_add(tf.cast(condition, optimizer.iterations.dtype), read_value=False)

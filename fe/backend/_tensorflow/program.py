@@ -150,6 +150,8 @@ def _array_kinds(batch: Values) -> tuple[Any, ...] | None:
 
 
 def _row(stacked: Any, at: int) -> Any:
+    if type(stacked) is list:  # Walking a nest costs more than a small step.
+        return [_row(part, at) for part in stacked]
     return stacked[at] if isinstance(stacked, np.ndarray) else tf.nest.map_structure(lambda part: part[at], stacked)
 
 
