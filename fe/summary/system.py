@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from fe.network import Network
     from fe.pipeline import Pipeline
 
+__all__ = ["System"]
+
 
 class Bookmark(NamedTuple):
     """Where a resumed run goes on: after `batch_idx` batches of `phase`, or with `cursor` None after its whole mode."""

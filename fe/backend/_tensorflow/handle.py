@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from fe._core.errors import GraphError
+from fe._core.errors import GraphError, warn
 from fe._core.files import atomic_path
 from fe._core.nest import map_leaves
 from fe.backend._framework import Tensor
@@ -50,6 +50,8 @@ class KerasHandle(ModelHandle):
             )
         if not isinstance(optimizer, keras.optimizers.Optimizer):
             raise TypeError(f"optimizer_fn returned {optimizer!r}, which is not a Keras optimizer. {example}")
+        if optimizer.use_ema and not optimizer.ema_overwrite_frequency:
+            warn("Only Keras's own `fit` puts the average of use_ema=True into the model. Use fe's EMA trace instead.")
         return optimizer
 
     def prepare_optimizer(self) -> None:

@@ -14,6 +14,8 @@ from fe.op.tensorop._scope import Call, Scope
 from fe.op.tensorop.tensorop import TensorOp
 from fe.schedule.schedule import all_values
 
+__all__ = ["Fuse"]
+
 
 class TensorControlOp(ControlOp, TensorOp):
     """A TensorOp that holds others. In a Network its plan calls `_control`; `forward` is for calling it directly."""

@@ -11,6 +11,8 @@ from fe.backend._handle import ModelHandle
 from fe.backend._input_spec import FeInputSpec
 from fe.op.tensorop.tensorop import TensorOp
 
+__all__ = ["ModelOp"]
+
 
 def built_handle(model: Any, op: TensorOp) -> ModelHandle:
     """The handle of the model given to `op`, which must have come from `fe.build`."""
