@@ -9,6 +9,8 @@ from fe._core.errors import check_choice, check_count, check_number
 from fe.backend._align import along
 from fe.backend._math import Math, Tensor, math_of
 
+__all__ = ["get_image_dims", "normalize", "resize_3d"]
+
 Statistic = float | Sequence[float]
 
 

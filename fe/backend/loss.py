@@ -12,11 +12,11 @@ from fe.backend._arguments import parse_weights
 from fe.backend._entropy import entropy, find_layout
 from fe.backend._math import Tensor, math_of
 
-ClassWeights = Mapping[int, float] | None
+_ClassWeights = Mapping[int, float] | None
 
 
 def _cross_entropy(
-    form: str, y_pred: Tensor, y_true: Tensor, from_logits: bool, average: bool, class_weights: ClassWeights
+    form: str, y_pred: Tensor, y_true: Tensor, from_logits: bool, average: bool, class_weights: _ClassWeights
 ) -> Tensor:
     math = math_of(y_pred, y_true)
     y_pred = math.convert(y_pred, like=y_true)
@@ -31,7 +31,7 @@ def binary_crossentropy(
     y_true: Tensor,
     from_logits: bool = False,
     average_loss: bool = True,
-    class_weights: ClassWeights = None,
+    class_weights: _ClassWeights = None,
 ) -> Tensor:
     """Cross entropy of independent yes-or-no predictions.
 
@@ -50,7 +50,7 @@ def categorical_crossentropy(
     y_true: Tensor,
     from_logits: bool = False,
     average_loss: bool = True,
-    class_weights: ClassWeights = None,
+    class_weights: _ClassWeights = None,
 ) -> Tensor:
     """Cross entropy against one-hot or soft labels. The class axis is 1 on torch, and otherwise the last.
 
@@ -69,7 +69,7 @@ def sparse_categorical_crossentropy(
     y_true: Tensor,
     from_logits: bool = False,
     average_loss: bool = True,
-    class_weights: ClassWeights = None,
+    class_weights: _ClassWeights = None,
 ) -> Tensor:
     """Cross entropy against class indices.
 

@@ -9,6 +9,19 @@ from fe._core.errors import check_number
 from fe.backend._arguments import parse_axes
 from fe.backend._math import Math, Tensor, math_of
 
+__all__ = [
+    "argmax",
+    "iwd",
+    "matmul",
+    "percentile",
+    "reduce_max",
+    "reduce_mean",
+    "reduce_min",
+    "reduce_std",
+    "reduce_sum",
+    "zscore",
+]
+
 Axes = int | Sequence[int] | None
 
 

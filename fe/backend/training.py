@@ -12,6 +12,8 @@ from fe._core.nest import map_leaves
 from fe.backend._dispatch import framework_name, get_framework, handle_of
 from fe.backend._framework import Framework, Tensor
 
+__all__ = ["feed_forward", "get_gradient", "get_lr", "load_model", "save_model", "set_lr", "update_model", "watch"]
+
 
 def _framework_of(tensor: Any, function: str) -> Framework:
     name = framework_name(tensor)

@@ -9,10 +9,8 @@ from contextlib import contextmanager
 from types import TracebackType
 from typing import Any
 
-import fe
-from fe._core.origin import Origin
+from fe._core.origin import PACKAGE, Origin
 
-_PACKAGE = os.path.dirname(fe.__file__) + os.sep
 _CLI = os.path.dirname(__file__) + os.sep
 
 
@@ -27,7 +25,7 @@ def is_refusal(error: Exception) -> bool:
     steps = _steps(error)
     if isinstance(error, OSError) and error.filename:
         return not any(map(_is_script, steps))
-    if not all(step.tb_frame.f_code.co_filename.startswith(_PACKAGE) or _is_glue(step) for step in steps):
+    if not all(step.tb_frame.f_code.co_filename.startswith(PACKAGE) or _is_glue(step) for step in steps):
         return False
     last = steps[-1]
     return last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]

@@ -7,6 +7,8 @@ from typing import Any
 from fe._core.errors import DataError
 from fe.dataset.dataset import InMemoryDataset
 
+__all__ = ["NumpyDataset"]
+
 
 class NumpyDataset(InMemoryDataset):
     """Samples from columns: `NumpyDataset({"x": images, "y": labels})`. Arrays are not copied.

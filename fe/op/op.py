@@ -8,6 +8,8 @@ from fe._core.keys import Keys
 from fe._core.part import Part
 from fe.schedule.schedule import all_values
 
+__all__ = ["Op"]
+
 
 class ControlFlow(NamedTuple):
     """What the key check must know of a control op."""
@@ -73,21 +75,21 @@ def name_outputs(op: Op, given: Any, result: Any) -> dict[str, Any]:
         values = result if isinstance(result, list | tuple) else [result]
         passed = given if isinstance(given, list) else [given]
         if any(hasattr(value, "shape") and all(value is not item for item in passed) for value in values):
-            raise wrong_count(op, len(values))
+            raise _wrong_count(op, len(values))
         return {}
     if result is None:
-        raise wrong_count(op, 0)
+        raise _wrong_count(op, 0)
     if op.out_list or len(keys) > 1:
         values = result if isinstance(result, list | tuple) else [result]
         if len(values) != len(keys):
-            raise wrong_count(op, len(values))
+            raise _wrong_count(op, len(values))
         return dict(zip(keys, values, strict=True))
     if type(result) is tuple and len(result) > 1 and all(len(getattr(item, "shape", ())) for item in result):
-        raise wrong_count(op, len(result))
+        raise _wrong_count(op, len(result))
     return {keys[0]: result}
 
 
-def wrong_count(op: Op, count: int) -> GraphError:
+def _wrong_count(op: Op, count: int) -> GraphError:
     """The error for an op that returned `count` values."""
     declared = len(op.outputs)
     return GraphError(

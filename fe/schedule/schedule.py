@@ -6,6 +6,8 @@ from typing import Any, Generic, TypeVar
 from fe._core.errors import check_count
 from fe._core.part import Described
 
+__all__ = ["EpochScheduler", "RepeatScheduler", "Scheduler"]
+
 T = TypeVar("T")
 
 

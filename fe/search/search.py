@@ -14,6 +14,8 @@ from fe._core.files import PathLike
 from fe.search._store import Codec, read_search, write_search
 from fe.summary.summary import ValWithError, plain
 
+__all__ = ["Search"]
+
 Trial = dict[str, Any]
 
 

@@ -12,6 +12,8 @@ from fe._core.part import Part, made_at
 from fe.backend._dispatch import to_number
 from fe.backend._math import Tensor, math_of
 
+__all__ = ["AxisSlicer", "MeanUnslicer", "Slicer"]
+
 
 class Joiner(Protocol):
     """Joins the pieces of one key, which arrive in order."""

@@ -11,6 +11,8 @@ import numpy as np
 from fe._core.keys import to_list
 from fe.backend._dispatch import framework_name, to_number
 
+__all__ = ["Summary", "ValWithError", "average_summaries"]
+
 
 class ValWithError(NamedTuple):
     """A value with its lower and upper bound."""

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from fe.backend._handle import ModelHandle
     from fe.summary.system import System
 
+__all__ = ["Trace"]
+
 
 class Stage(IntEnum):
     """Traces run stage by stage, and within a stage in the order of their keys."""

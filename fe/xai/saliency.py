@@ -10,9 +10,12 @@ import numpy as np
 from fe._core.errors import DataError, GraphError, check_count, check_number, did_you_mean
 from fe._core.keys import Keys, parse_keys
 from fe._core.seeds import derive, get_seed, host_rng_kept
+from fe.backend._align import sample_axes
 from fe.backend._dispatch import handle_of, to_number
 from fe.backend._handle import ModelHandle
 from fe.backend._math import Tensor, get_math
+
+__all__ = ["SaliencyNet"]
 
 Arrays = dict[str, np.ndarray]
 
@@ -228,7 +231,7 @@ class _Probe:
         start = {}
         for key in self._varied:
             x = self.inputs[key]
-            value = x.min(_sample_axes(x), keepdims=True) if by_key.get(key) is None else to_number(by_key[key])
+            value = x.min(sample_axes(x), keepdims=True) if by_key.get(key) is None else to_number(by_key[key])
             try:
                 start[key] = np.broadcast_to(value.astype(self._dtype), x.shape)
             except ValueError:
@@ -238,7 +241,7 @@ class _Probe:
     def noisy(self, spread: float, count: int) -> Iterator[Arrays]:
         rng = np.random.default_rng(derive(get_seed() or 0, "saliency"))
         varied = {key: self.inputs[key] for key in self._varied}
-        scales = {key: spread * np.ptp(x, _sample_axes(x), keepdims=True) for key, x in varied.items()}
+        scales = {key: spread * np.ptp(x, sample_axes(x), keepdims=True) for key, x in varied.items()}
         for _ in range(count):
             yield self.inputs | {
                 key: x + scales[key] * rng.standard_normal(x.shape, x.dtype) for key, x in varied.items()
@@ -261,10 +264,6 @@ def _choose(scores: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
 
 def _for_viewing(mask: np.ndarray, channel_axis: int) -> np.ndarray:
     mask = np.abs(mask).sum(channel_axis, keepdims=True) if mask.ndim >= 4 else np.abs(mask)
-    top = np.percentile(mask, 99, _sample_axes(mask), keepdims=True)
-    top = np.where(top > 0, top, mask.max(_sample_axes(mask), keepdims=True))  # Under 1% of it may be above zero.
+    top = np.percentile(mask, 99, sample_axes(mask), keepdims=True)
+    top = np.where(top > 0, top, mask.max(sample_axes(mask), keepdims=True))  # Under 1% of it may be above zero.
     return np.minimum(mask / np.where(top > 0, top, 1), 1)
-
-
-def _sample_axes(batch: np.ndarray) -> tuple[int, ...]:
-    return tuple(range(1, batch.ndim))

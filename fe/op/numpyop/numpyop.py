@@ -11,6 +11,8 @@ from fe._core.keys import Keys
 from fe._core.seeds import SampleRandom
 from fe.op.op import Op, name_outputs, read_inputs
 
+__all__ = ["Batch", "Delete", "LambdaOp", "NumpyOp", "RemoveIf"]
+
 
 class NumpyOp(Op):
     """An op on one sample's NumPy data. Subclass it and define `forward`.

@@ -12,6 +12,8 @@ from fe.summary.logs._reader import read_runs
 from fe.summary.logs.log_plot import visualize_logs
 from fe.summary.summary import Summary, average_summaries
 
+__all__ = ["parse_log_dir", "parse_log_file", "parse_log_files"]
+
 
 def parse_log_file(file_path: PathLike, file_extension: str) -> Summary:
     """Read the `FastEstimator-...` lines of a run's output, ignoring whatever else the file holds.

@@ -21,6 +21,8 @@ from fe.trace.adapt._run import is_log_step, loss_keys, traces_beside
 from fe.trace.io._cells import as_text, per_sample
 from fe.trace.trace import Trace
 
+__all__ = ["CSVLogger"]
+
 _PLACE = ["mode", "epoch", "step", "batch", "ds_id"]
 """The first columns, by which a file is known to be a CSVLogger's."""
 _INSTANCE = "instance_id"

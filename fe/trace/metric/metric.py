@@ -16,6 +16,8 @@ from fe._core.nest import map_leaves
 from fe._core.part import made_at
 from fe.trace.trace import Trace
 
+__all__ = ["Metric"]
+
 State = dict[str, Any]
 
 

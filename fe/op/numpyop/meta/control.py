@@ -15,6 +15,8 @@ from fe.op.numpyop._run import Body, MetaOp
 from fe.op.numpyop.numpyop import NumpyOp
 from fe.op.op import ControlFlow
 
+__all__ = ["Fuse", "OneOf", "Repeat", "Sometimes", "While"]
+
 Ops = NumpyOp | Sequence[NumpyOp]
 
 

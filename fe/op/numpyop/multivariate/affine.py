@@ -29,7 +29,7 @@ from fe.op.numpyop.multivariate._geometry import (
     shift,
 )
 
-AxisRanges = Range | Mapping[str, Range] | None
+_AxisRanges = Range | Mapping[str, Range] | None
 
 
 def _matrices(size: Size, degrees: np.ndarray, linear: np.ndarray | None = None, offsets: Any = 0.0) -> np.ndarray:
@@ -138,7 +138,7 @@ class ShiftScaleRotate(GeometricOp):
         return Warp(_matrices(size, draws[:, 3], linear, draws[:, :2] * size[::-1]), size, self._sampling)
 
 
-def _by_axis(name: str, value: AxisRanges, neutral: float) -> list[Range]:
+def _by_axis(name: str, value: _AxisRanges, neutral: float) -> list[Range]:
     """What `value` gives for x and for y."""
     if not isinstance(value, Mapping):
         return [neutral if value is None else value] * 2
@@ -171,9 +171,9 @@ class Affine(GeometricOp):
     def __init__(
         self,
         rotate: Range | None = None,
-        scale: AxisRanges = None,
-        shear: AxisRanges = None,
-        translate: AxisRanges = None,
+        scale: _AxisRanges = None,
+        shear: _AxisRanges = None,
+        translate: _AxisRanges = None,
         border_handling: int | str = "constant",
         fill_value: Fill = 0,
         fill_value_mask: Fill = None,

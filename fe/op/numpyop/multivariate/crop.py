@@ -14,6 +14,8 @@ from fe.op.numpyop.multivariate._geometry import (
     Window,
 )
 
+__all__ = ["CenterCrop", "Crop", "RandomCrop", "RandomCropFromBorders"]
+
 
 class FixedSizeCrop(GeometricOp):
     """The base of crops to a given height and width."""

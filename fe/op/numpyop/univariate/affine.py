@@ -12,6 +12,8 @@ from fe.op.numpyop.univariate._image import (
     StrengthOp,
 )
 
+__all__ = ["ShearX", "ShearY", "TranslateX", "TranslateY"]
+
 
 def warp(image: np.ndarray, matrix: Sequence[Sequence[float]]) -> np.ndarray:
     """Give each pixel the value nearest to `matrix @ (x, y, 1)`, measured from the centre, or 0 outside the image."""

@@ -11,6 +11,8 @@ from fe.backend._entropy import check_probabilities
 from fe.backend._math import Math, Tensor, math_of
 from fe.op.tensorop.tensorop import TensorOp
 
+__all__ = ["LossOp"]
+
 
 class LossOp(TensorOp):
     """The base class of losses. Subclass it and define `forward`.
