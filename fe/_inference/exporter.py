@@ -20,6 +20,7 @@ from fe._inference.codec import Encoder
 from fe._inference.examples import EXAMPLES, Sample, examples_of, parse_class_names, schema_of
 from fe._inference.predictor import Predictor, samples_at
 from fe._inference.recipe import Recipe
+from fe._report.rerun import output_file
 from fe.backend._dispatch import backend_module, handle_of
 from fe.op._node import flatten
 from fe.op.tensorop.model import ModelOp
@@ -30,6 +31,7 @@ def export(predictor: Predictor, pipeline: Any, path: PathLike, keys: Keys, clas
     path, wanted = Path(os.path.expanduser(path)), parse_keys(keys, "keys")
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder, but a bundle is one file. Name it, as in {path / 'model.fe'}.")
+    path = output_file(path)
     names = predictor.class_names if class_names is None else parse_class_names(class_names)
     network = predictor.network
     framework = network._framework()

@@ -3,13 +3,14 @@
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fe._core.errors import DataError, warn
+from fe._core.files import locate
 from fe._core.integrity import is_valid_file
 from fe._inference.examples import Schema, rows_of
 from fe._loader.source import Source
@@ -60,10 +61,12 @@ class Opened:
     Attributes:
         parts: Data sets, in order: one, or one for each batch of a stream.
         from_files: The key that holds the paths of a folder's files, if that is what the data is.
+        as_written: The columns of a table whose paths were completed, as the table has them.
     """
 
     parts: Iterator[Any]
     from_files: str | None = None
+    as_written: Mapping[str, Any] = field(default_factory=dict)
 
 
 def open_data(data: Any, expected: Expected, keep: Sequence[str], batch_size: int) -> Opened:
@@ -73,7 +76,8 @@ def open_data(data: Any, expected: Expected, keep: Sequence[str], batch_size: in
         suffixes = [suffix.lower() for suffix in Path(path).suffixes[-2:]] if os.path.isfile(path) else []
         if _TEXT_TABLES.intersection(suffixes) or suffixes[-1:] in ([".parquet"], [".pq"]):
             table = CSVDataset(path) if _TEXT_TABLES.intersection(suffixes) else ParquetDataset(path)
-            return Opened(iter([_from_table(_with_own_paths(table, expected), expected, keep)]))
+            as_written = _complete_paths(table, expected)
+            return Opened(iter([_from_table(table, expected, keep)]), as_written=as_written)
         if suffixes[-1:] not in ([".npy"], [".npz"]):
             key = expected.only_key("A folder or a file")
             return Opened(iter([_from_files(path, key, expected)]), key)
@@ -139,13 +143,16 @@ def _from_table(table: Any, expected: Expected, keep: Sequence[str]) -> Any:
     return table
 
 
-def _with_own_paths(table: Any, expected: Expected) -> Any:
-    """The table, with its relative image paths taken from its own folder if the images are there."""
+def _complete_paths(table: Any, expected: Expected) -> dict[str, Any]:
+    """Start the table's image paths from its own folder, if the images are there. Returns the columns replaced."""
+    replaced = {}
     for key in set(expected.images).intersection(keys_of(table)):
-        paths = [os.path.join(table.parent_path, str(name).strip().replace("\\", os.sep)) for name in table[key]]
-        if any(map(os.path.isfile, paths)):
-            table[key] = paths
-    return table
+        names, folder = table[key], table.parent_path
+        found = [locate(str(name), [folder]) for name in names]
+        if any(found):
+            replaced[key] = names
+            table[key] = [path or os.path.join(folder, str(name)) for path, name in zip(found, names, strict=True)]
+    return replaced
 
 
 def _from_files(path: str, key: str, expected: Expected) -> NumpyDataset:

@@ -80,7 +80,8 @@ class Predictor:
                 raise DataError(f"keep names {key!r}, but the data has {list(sample)}.{did_you_mean(key, sample)}")
             if key in recipe.keys:
                 raise GraphError(f"keep names {key!r}, which is also predicted. Leave it out of `keys`, or rename it.")
-        results = self._results(recipe, itertools.chain([first], opened.parts), kept, size, strict=bool(wanted))
+        opened.parts = itertools.chain([first], opened.parts)
+        results = self._results(recipe, opened, kept, size, strict=bool(wanted))
         return results if stream else join(list(results))
 
     def open(self, data: Any, keys: Sequence[str], keep: Sequence[str], batch_size: int) -> Opened:
@@ -119,12 +120,13 @@ class Predictor:
         return run
 
     def _results(
-        self, recipe: Recipe, parts: Iterator[Any], keep: Sequence[str], size: int, strict: bool
+        self, recipe: Recipe, opened: Opened, keep: Sequence[str], size: int, strict: bool
     ) -> Iterator[Predictions]:
         step, crew = self.stepper(recipe), Crew(None)
         crew.size = self.num_process
+        written = {key: column for key, column in opened.as_written.items() if key in keep}
         try:
-            for number, dataset in enumerate(parts):
+            for number, dataset in enumerate(opened.parts):
                 if recipe.op_plan(size).filters or filters_in(dataset):
                     raise DataError(_REMOVED)
                 seed = derive(recipe.seed, number) if number else recipe.seed
@@ -136,7 +138,9 @@ class Predictor:
                         if batch is None or (not recipe.batch.op.collate_fn and get_batch_size(batch) < len(rows)):
                             raise DataError(_REMOVED)
                         outputs = _per_sample(self._run(step, batch, recipe, dataset), len(rows), strict)
-                        yield Predictions({**_kept(dataset, rows, keep), **outputs}, self.class_names, keep)
+                        copies = _kept(dataset, rows, keep)
+                        copies |= {key: stacked(column[start : rows.stop]) for key, column in written.items()}
+                        yield Predictions({**copies, **outputs}, self.class_names, keep)
         finally:
             crew.release()
 

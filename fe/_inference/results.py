@@ -11,6 +11,7 @@ import numpy as np
 
 from fe._core.errors import DataError, did_you_mean
 from fe._core.files import PathLike, atomic_path
+from fe._core.spreadsheet import inert
 from fe.op.numpyop._block import objects
 
 
@@ -110,8 +111,6 @@ def join(parts: Sequence[Predictions]) -> Predictions:
 
 def write_csv(parts: Iterable[Predictions], path: PathLike) -> Path:
     """Write predictions batch by batch. The file appears only once it is whole."""
-    from fe.trace.io.csv_logger import _inert
-
     path = Path(os.path.expanduser(path))
     header = None
     with atomic_path(path) as temporary, open(temporary, "w", newline="", encoding="utf-8", errors="replace") as file:
@@ -126,10 +125,10 @@ def write_csv(parts: Iterable[Predictions], path: PathLike) -> Path:
                     )
             if header is None:
                 header = list(columns)
-                writer.writerow(map(_inert, header))
+                writer.writerow(map(inert, header))
             if list(columns) != header:
                 raise DataError("The shapes of the predictions vary between batches, so they do not fit in a table.")
-            cells = (["" if cell is None else _inert(str(cell)) for cell in column] for column in columns.values())
+            cells = (["" if cell is None else inert(str(cell)) for cell in column] for column in columns.values())
             writer.writerows(zip(*cells, strict=True))
     return path
 

@@ -35,6 +35,12 @@ def redirect(traces: Iterable[Any], scratch: Path) -> None:
                     setattr(owner, name, type(value)(_moved(value, scratch, is_file=name in ("filename", "path"))))
 
 
+def output_file(path: Path) -> Path:
+    """Where to write the file `path`: elsewhere if this process is a rerun, which must not replace the run's."""
+    scratch = scratch_folder()
+    return _moved(path, scratch, is_file=True) if scratch else path
+
+
 def _moved(given: str | Path, scratch: Path, is_file: bool) -> Path:
     path = Path(given).expanduser().absolute()
     if not path.is_relative_to(scratch):

@@ -172,6 +172,16 @@ def test_a_table_finds_the_images_beside_it_rather_than_those_of_training(tmp_pa
     assert results["out"].min() == 200
 
 
+def test_a_kept_column_of_paths_is_as_the_table_wrote_it(tmp_path):
+    (tmp_path / "north").mkdir()
+    for value in (1, 2, 3):
+        Image.new("L", (2, 2), value).save(tmp_path / f"north/{value}.png")
+    names = ["north\\1.png", "north/2.png", "./north/3.png"]
+    (tmp_path / "list.csv").write_text("\n".join(["x", *names]))
+    results = passing([ReadImage("x", "x")]).predict(tmp_path / "list.csv", keep="x", batch_size=2)
+    assert (results["x"].tolist(), results["out"][:, 0, 0, 0].tolist()) == (names, [1, 2, 3])
+
+
 def test_ragged_results_and_a_collate_fn():
     def collate(samples):
         return {"x": np.stack([sample["raw"] for sample in samples])}

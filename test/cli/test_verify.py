@@ -124,6 +124,17 @@ def test_a_rerun_compares_weights_and_touches_nothing(moved, capsys, monkeypatch
     assert (moved / "started").exists()
 
 
+def test_a_rerun_leaves_an_exported_model_alone(moved, capsys, monkeypatch):
+    found = {**record(moved / "out"), "folder": str(moved / "out"), "saved": {}}
+    script = "import fe, served; fe.load(served.untrained().export('model.fe')); open('exported', 'w').close()"
+    found["code"] |= {"command": ["-c", script], "directory": str(moved)}
+    write_files(moved / "out", {"record.json": encode(found), "report.html": b"", "report.pdf": b""})
+    (moved / "model.fe").write_text("in use")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([PACKAGE, str(Path(__file__).parents[1])]))
+    fe_says(capsys, "verify", moved / "out", "--rerun")
+    assert ((moved / "exported").exists(), (moved / "model.fe").read_bytes()) == (True, b"in use")
+
+
 def test_a_rerun_puts_back_what_a_script_deletes(moved, capsys):
     found = {**record(moved / "out"), "folder": str(moved / "out"), "saved": {}}
     found["code"] |= {"command": ["-c", "import shutil; shutil.rmtree('out')"], "directory": str(moved)}

@@ -16,6 +16,7 @@ from fe._core.files import PathLike, atomic_path
 from fe._core.keys import WILDCARD, Keys, base_key, parse_keys, to_list, unique
 from fe._core.modes import MODES
 from fe._core.part import made_at
+from fe._core.spreadsheet import inert
 from fe.backend._dispatch import to_number
 from fe.trace.adapt._run import is_log_step, loss_keys, traces_beside
 from fe.trace.io._cells import as_text, per_sample
@@ -26,17 +27,8 @@ __all__ = ["CSVLogger"]
 _PLACE = ["mode", "epoch", "step", "batch", "ds_id"]
 """The first columns, by which a file is known to be a CSVLogger's."""
 _INSTANCE = "instance_id"
-_FORMULA = re.compile(
-    r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]"
-)  # Some spreadsheets take the full-width signs too.
-_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
 Row = dict[str, str]
-
-
-def _inert(text: str) -> str:
-    """`text`, behind an apostrophe if a spreadsheet would take it for a formula."""
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
 def _cells(name: str, value: Any) -> Iterator[tuple[str, str]]:
@@ -48,7 +40,7 @@ def _cells(name: str, value: Any) -> Iterator[tuple[str, str]]:
         array = to_number(value)
         for index in np.ndindex(array.shape):
             text = as_text(array[index])
-            yield _inert("_".join([name, *map(str, index)])), "-1e999" if text == "-inf" else _inert(text)
+            yield inert("_".join([name, *map(str, index)])), "-1e999" if text == "-inf" else inert(text)
 
 
 class _Table:
@@ -190,7 +182,7 @@ class CSVLogger(Trace):
         return {f"{name}_value" if name in taken else name: text for name, text in cells}
 
     def _instance_rows(self, ids: Any, logs: Mapping[str, Any]) -> list[Row]:
-        names = [_inert(as_text(item)) for item in per_sample(ids)]
+        names = [inert(as_text(item)) for item in per_sample(ids)]
         columns = {key: per_sample(value) for key, value in logs.items()}
         for key, column in columns.items():
             if len(column) != len(names):
@@ -205,7 +197,7 @@ class CSVLogger(Trace):
 
     def _append(self, rows: list[Row], batch: int | None, ds_id: str | None) -> None:
         system = self.system
-        where = [system.mode, system.epoch_idx or 0, system.global_step or 0, batch or "", _inert(ds_id or "")]
+        where = [system.mode, system.epoch_idx or 0, system.global_step or 0, batch or "", inert(ds_id or "")]
         place = dict(zip(_PLACE, map(str, where), strict=True))
         if not self._started:
             if (first := self._first_epoch) is not None:
