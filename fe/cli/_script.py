@@ -34,7 +34,7 @@ def load_script(path: PathLike, entries: Sequence[str] = ()) -> ModuleType:
     if file.suffix == ".ipynb":
         raise UsageError(f"{path} is a notebook. Save it as a Python script first.")
     source = file.read_bytes()
-    tree = compile(source, str(file), "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+    tree: Any = compile(source, str(file), "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
     imports_all = any(isinstance(node, ast.alias) and node.name == "*" for node in ast.walk(tree))
     if entries and not imports_all and not any(entry.encode() in source for entry in entries):
         raise _no_entry(path, entries, [node.name for node in tree.body if isinstance(node, ast.FunctionDef)])
