@@ -44,4 +44,5 @@ class Torchrun:
         outcome = group.broadcast(None if group.rank else save_outcome(estimator))
         if group.rank:
             load_outcome(estimator, outcome)
+        group.gather(None)  # Loading winds log files back, so rank 0 must not write more until that is done.
         return system.summary

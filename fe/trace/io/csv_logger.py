@@ -51,6 +51,9 @@ class _Table:
         self.columns = list(_PLACE)
         self.length = 0
 
+    def size(self) -> int:
+        return self.path.stat().st_size if self.path.exists() else 0
+
     def read(self) -> Iterator[Row]:
         """The rows in the file, if there is one. Someone else's file is refused."""
         if not self.path.exists():
@@ -209,11 +212,16 @@ class CSVLogger(Trace):
         self._table.append([{**place, **row} for row in rows])
 
     def state_dict(self) -> dict[str, Any]:
-        written = {"rows": self._table.length, "columns": list(self._table.columns)} if self._started else None
+        table = self._table
+        written = (
+            {"rows": table.length, "columns": list(table.columns), "bytes": table.size()} if self._started else None
+        )
         return {"first_epoch": self._first_epoch, "written": written}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Remove from the file whatever was written after `state`."""
         self._first_epoch, self._started = state["first_epoch"], state["written"] is not None
-        if written := state["written"]:
+        if (written := state["written"]) and written["bytes"] == self._table.size():  # Other workers may be reading it.
+            self._table.columns, self._table.length = list(written["columns"]), written["rows"]
+        elif written:
             self._table.keep(list(itertools.islice(self._table.read(), written["rows"])), written["columns"])

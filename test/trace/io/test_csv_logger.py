@@ -136,3 +136,13 @@ def test_a_resume_from_anywhere_gives_the_same_file(path):
         path.write_bytes(expected + b'train,3,7,1,,"0.')  # Rows past the checkpoint, the last of them torn.
         run(state)
         assert path.read_bytes() == expected
+
+
+def test_a_file_that_has_not_grown_is_not_written_again(tmp_path):
+    import tiny
+
+    logger = CSVLogger(tmp_path / "log.csv")
+    tiny.estimator(tiny.regression(tiny.mlp("torch")), traces=logger).fit(verbose=0)
+    before, copy = logger.filename.stat().st_ino, CSVLogger(logger.filename)
+    copy.load_state_dict(logger.state_dict())
+    assert (logger.filename.stat().st_ino, copy.state_dict()) == (before, logger.state_dict())

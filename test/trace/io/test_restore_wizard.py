@@ -29,6 +29,14 @@ ROOT = Path(__file__).parents[3]
 STORED = ROOT / "test" / "stored" / "checkpoints"
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_works():
+    """A shell starts a background job with Ctrl-C ignored, which RestoreWizard respects."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @functools.cache
 def unbroken(framework, **options):
     return run(framework, **options)

@@ -95,7 +95,7 @@ def test_resumes_within_a_data_set(kind):
 
 def test_attributes_that_cannot_be_saved_are_named():
     trace = begin(Total())
-    trace.seen = {1, 2}
+    trace.seen = iter([1, 2])
     with pytest.warns(UserWarning, match="cannot save seen"):
         trace.state_dict()
 
