@@ -1,8 +1,8 @@
 """TorchEstimator on a Spark DataFrame: predict the progress of diabetes, from the table inside scikit-learn.
 
 Spark prepares the features and hands them over as Parquet. One worker is this process; `--workers 2` trains on Ray.
-It needs Java, torch and the `spark` extra, and for several workers the `ray` extra. There is no fe.Estimator here, so
-run it by `python` or `fe run`.
+It needs Java, torch and the `spark` extra, and for several workers the `ray` extra. A TorchEstimator is no
+fe.Estimator, so the script has `fastestimator_run` in place of `get_estimator`.
 """
 
 import sys

@@ -92,7 +92,7 @@ def find_entry(args: argparse.Namespace, *names: str) -> tuple[str, Callable[...
 
 def _no_entry(script: PathLike, names: Sequence[str], present: Iterable[str]) -> UsageError:
     return UsageError(
-        f"{script} has no function {' or '.join(names)}.{did_you_mean(names[-1], present)} Define "
+        f"{script} has no function {' or '.join(names)}.{did_you_mean('get_estimator', present)} Define "
         "`def get_estimator(...)`, with the script's settings as parameters, and return an fe.Estimator from it. "
         "Run a script that calls fit itself with python."
     )

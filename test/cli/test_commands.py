@@ -79,6 +79,14 @@ def test_test_and_run(run):
     assert "--eager has no effect" in run("run both.py --eager")[2]
 
 
+def test_train_prefers_get_estimator_and_else_calls_fastestimator_run(run):
+    Path("only.py").write_text("def fastestimator_run(n=1): print(n * 2)\n")
+    assert run("train only.py --n 4") == (0, "8\n", "")
+    Path("both.py").write_text("from line import get_estimator\ndef fastestimator_run(): raise SystemExit(9)\n")
+    code, out, _ = run("train both.py")
+    assert (code, "-Train" in out) == (0, True)
+
+
 def test_check_prints_the_graph_and_trains_nothing(run):
     code, out, _ = run("check line.py --epochs 3")
     lines = [" ".join(line.split()) for line in out.splitlines()]

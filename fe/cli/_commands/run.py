@@ -2,10 +2,7 @@
 
 import argparse
 
-from fe.cli._errors import UsageError
-from fe.cli._flags import takes
-from fe.cli._options import FIT, add_options, chosen
-from fe.cli._script import call_entry, find_entry, make_estimator
+from fe.cli._options import FIT, add_options, train_with
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -15,13 +12,5 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Call the script's `fastestimator_run`, or without one fit its Estimator."""
-    name, function = find_entry(args, "fastestimator_run", "get_estimator")
-    if name == "get_estimator":
-        estimator = make_estimator(args, *FIT, function=function)
-        estimator.fit(**chosen(args, FIT))
-        return 0
-    for option in FIT:
-        if getattr(args, option) is not None and not takes(function, option):
-            raise UsageError(f"--{option} has no effect, since {name} calls fit itself and has no such parameter.")
-    call_entry(function, args, *FIT)
+    train_with(args, "fastestimator_run", "get_estimator")
     return 0

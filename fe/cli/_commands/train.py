@@ -2,8 +2,7 @@
 
 import argparse
 
-from fe.cli._options import FIT, add_options, chosen
-from fe.cli._script import make_estimator
+from fe.cli._options import FIT, add_options, train_with
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -12,7 +11,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Fit the script's Estimator."""
-    estimator = make_estimator(args, *FIT)
-    estimator.fit(**chosen(args, FIT))
+    """Fit the script's Estimator, or without one call its `fastestimator_run`."""
+    train_with(args, "get_estimator", "fastestimator_run")
     return 0
