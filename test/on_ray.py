@@ -214,6 +214,33 @@ def out_of_retries(setting, kept):
     return {"text": str(caught.value), "unchanged": np.array_equal(before, tiny.weights(model))}
 
 
+def abandoned(setting, kept):
+    """Ctrl-C reaches a caller that has no RestoreWizard, while its worker is busy."""
+    import ray
+
+    def hold(system, data):
+        import ray.train
+
+        context, own = ray.train.get_context(), os.environ["RAY_ADDRESS"] == ray.get_runtime_context().gcs_address
+        note.write_text(f"{os.getpid()} {context.get_world_size()} {own}")
+        os.kill(caller, signal.SIGINT)
+        time.sleep(600)
+
+    caller, note, strategy = os.getpid(), setting.folder / "note", fe.distribute.Ray(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    traces = tiny.Hook(mode="train", on_batch_end=hold)
+    with pytest.raises(KeyboardInterrupt):
+        setting.estimator(tiny.regression(setting.model()), traces=traces, strategy=strategy).fit(verbose=0)
+    worker, *surroundings = note.read_text().split()
+    for _ in range(300):
+        alive = os.path.exists(f"/proc/{worker}")
+        taken = ray.cluster_resources()["CPU"] - ray.available_resources().get("CPU", 0)
+        if not (alive or taken):
+            break
+        time.sleep(0.1)
+    return {"alive": alive, "taken": taken, "surroundings": surroundings}
+
+
 def _surroundings():
     processes = subprocess.getoutput("cat /proc/[0-9]*/cmdline | tr '\\0' ' '")
     rays = [name for name in ("raylet", "gcs_server", "ray::") if name in processes]
@@ -255,7 +282,7 @@ def main(framework, folder):
     from fe.distribute._local_ray import local_ray
 
     with local_ray(2):
-        on_torch = [second_fit_and_test, killed, raising, interrupted, out_of_retries, with_the_scripts_ray]
+        on_torch = [second_fit_and_test, killed, raising, interrupted, out_of_retries, abandoned, with_the_scripts_ray]
         for case in on_torch if framework == "torch" else [killed, evaluated]:
             run(case)
 

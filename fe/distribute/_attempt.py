@@ -1,25 +1,19 @@
-"""One start of the workers, as the caller follows it.
-
-The workers are plain actors in a placement group. Ray Train would start several more processes for each call, one of
-which looks for other clusters, and fe has its own loop, checkpoints and retries.
-"""
+"""One start of the workers, as the caller follows it."""
 
 import math
 import sys
 import time
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from fe._checkpoint.signals import HeldSignals, leave
 from fe._core.origin import user_origin
-from fe.distribute._worker import Assignment, Letter, Orders, Worker
+from fe.distribute._relay import start_relay
+from fe.distribute._worker import POLL_SECONDS, Assignment, Letter, Orders
 
-_POLL_SECONDS = 0.1
 _GRACE_SECONDS = 30
 """How long the other workers get to close their traces after one has died or raised."""
 
@@ -43,56 +37,35 @@ class Attempt:
         self.error: Any = None
         self.loss = ""
         self._on_progress, self._warned, self._signals = on_progress, warned, signals
-        self._running: dict[int, Any] = {}
-        self._meeting: dict[int, Any] = {}
+        self._begun = False
         self._deadline = math.inf
 
     def run(self, assignment: Assignment, resources: Mapping[str, float], environment: Mapping[str, str]) -> None:
-        """Run a worker with `resources` for each rank. Whatever happens, none is left afterwards."""
-        bundle = {name: amount for name, amount in resources.items() if amount}
-        with ExitStack() as stack:
-            places = ray.util.placement_group([bundle] * assignment.size, "PACK")
-            stack.callback(ray.util.remove_placement_group, places)
-            while not places.wait(1):
-                if self._signal:
-                    leave(self._signal)
-            actor: Any = ray.remote(
-                num_cpus=bundle.get("CPU", 0),
-                num_gpus=bundle.get("GPU", 0),
-                memory=bundle.get("memory", 0),
-                resources={name: amount for name, amount in bundle.items() if name not in ("CPU", "GPU", "memory")},
-                runtime_env={"env_vars": dict(environment)},
-            )(Worker)
-            for rank in range(assignment.size):
-                where = PlacementGroupSchedulingStrategy(places, placement_group_bundle_index=rank)
-                self._running[rank] = actor.options(scheduling_strategy=where).remote(assignment, rank)
-                stack.callback(ray.kill, self._running[rank])
-            while self._running and time.monotonic() < self._deadline:
-                self._poll(assignment.size)
-                time.sleep(_POLL_SECONDS)
+        """Run a worker with `resources` for each rank. Whatever happens, none goes on afterwards."""
+        relay = start_relay(environment)
+        training = relay.train.remote(assignment, resources)
+        try:
+            while time.monotonic() < self._deadline:
+                ended, _ = ray.wait([training], timeout=POLL_SECONDS)
+                signal = self._signals.pending if self._signals else 0
+                for letter in ray.get(relay.answer_caller.remote(Orders(signal, self._deadline < math.inf))):
+                    self._read(letter)
+                if ended:
+                    self.loss = ray.get(training) or self.loss
+                    return
+                if signal and not self._begun:
+                    leave(signal)
+        except ray.exceptions.RayError as error:
+            if isinstance(error, ray.exceptions.RayTaskError) or getattr(error, "actor_init_failed", False):
+                error.add_note("The workers could not start. Every node needs the caller's fe, with the extra `ray`.")
+                raise
+            self.loss = str(error)
+        finally:
+            relay.abandon.remote()  # Killing it would keep Ray Train from giving the resources back.
+            ray.wait([training], timeout=_GRACE_SECONDS if self._begun else 0)
 
-    @property
-    def _signal(self) -> int:
-        return self._signals.pending if self._signals else 0
-
-    def _poll(self, size: int) -> None:
-        meeting = [self._meeting.pop(rank) for rank in range(size)] if len(self._meeting) == size else None
-        orders = Orders(self._signal, self._deadline < math.inf, meeting)
-        for rank, answer in [(rank, worker.exchange.remote(orders)) for rank, worker in self._running.items()]:
-            try:
-                letters = ray.get(answer)
-            except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as death:
-                if getattr(death, "actor_init_failed", False):
-                    death.add_note("Every node needs the same fe and the same framework as the caller.")
-                    raise
-                self.loss = f"Worker {rank}: {death}"
-                self._end(rank, early=True)
-                continue
-            for letter in letters:
-                self._read(rank, letter)
-
-    def _read(self, rank: int, letter: Letter) -> None:
-        kind, content = letter
+    def _read(self, letter: Letter) -> None:
+        (kind, content), self._begun = letter, True
         if kind in ("stdout", "stderr"):
             print(content, end="", file=getattr(sys, kind), flush=True)
         elif kind == "warning" and content not in self._warned:
@@ -101,18 +74,11 @@ class Attempt:
             warnings.warn_explicit(message, category, *(place or user_origin()))
         elif kind == "progress":
             self._on_progress(*content)
-        elif kind == "meet":
-            self._meeting[rank] = content
         elif kind == "done":
             self.outcome = self.outcome or content
         elif kind == "error":
             self.error = self.error or content
         elif kind == "lost":
             self.loss = self.loss or content.traceback
-        if kind in ("done", "error", "lost"):
-            self._end(rank, early=kind != "done")
-
-    def _end(self, rank: int, early: bool) -> None:
-        del self._running[rank]
-        if early:
+        if kind in ("error", "lost"):
             self._deadline = min(self._deadline, time.monotonic() + _GRACE_SECONDS)

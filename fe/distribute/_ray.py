@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 
 class Ray:
-    """Runs `fit`, `evaluate` and `test` on Ray's workers, for torch and TensorFlow Networks.
+    """Runs `fit`, `evaluate` and `test` on Ray Train's workers, for torch and TensorFlow Networks.
 
     Afterwards the caller's models, ops and traces are as if the run had taken place in its own process.
 

@@ -1,4 +1,4 @@
-"""The actor that is one of Ray's workers."""
+"""What each of Ray Train's workers does."""
 
 import collections
 import importlib
@@ -9,6 +9,7 @@ import socket
 import sys
 import tempfile
 import threading
+import time
 import warnings
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from fe.distribute._parcel import Receiver
 from fe.summary import System
 from fe.trace.io import RestoreWizard
 
+POLL_SECONDS = 0.1
 _GROUPS = {"torch": ("pytorch", "TorchGroup"), "tf": ("tensorflow", "TensorFlowGroup")}
 
 Letter = tuple[str, Any]
@@ -57,8 +59,19 @@ class Orders(NamedTuple):
     meeting: list[Any] | None = None
 
 
-class Worker:
-    """Does its part of a run in a thread, and meanwhile answers the caller. It ends with the caller."""
+def serve(assignment: Assignment, rank: int, relay: Any) -> None:
+    """The training function: do the part of `rank`, and meanwhile trade letters for orders with the Relay."""
+    worker, letters = _Worker(assignment, rank), [("begun", None)]
+    while orders := ray.get(relay.answer_worker.remote(rank, assignment.size, letters)):
+        if any(kind in ("done", "error", "lost") for kind, _ in letters):
+            return
+        letters = worker.exchange(orders)
+        time.sleep(POLL_SECONDS)
+    raise WorkerLost("The caller has ended the run.")  # Ray Train then ends all the workers.
+
+
+class _Worker:
+    """Does its part of a run in a thread."""
 
     def __init__(self, assignment: Assignment, rank: int) -> None:
         self._assignment, self._rank = assignment, rank
@@ -132,8 +145,7 @@ class Worker:
 
     def _show_warning(self, message: Any, category: type[Warning], filename: str, lineno: int, *_: Any) -> None:
         builtin = next(kind for kind in category.__mro__ if kind.__module__ == "builtins" and issubclass(kind, Warning))
-        # fe's warnings point at what called fe, which here is Ray.
-        place = None if filename.startswith(os.path.dirname(ray.__file__) + os.sep) else (filename, lineno)
+        place = None if filename == threading.__file__ else (filename, lineno)  # fe's own point at what called fe.
         self._letters.append(("warning", (str(message), builtin, place)))
 
 

@@ -73,7 +73,7 @@ def test_files_are_written_where_the_caller_would_write_them(torch_launch):
 def test_each_fit_is_recorded_once_by_the_caller(torch_launch):
     with sqlite3.connect(torch_launch.folder / "history.db") as database:
         runs = database.execute("select status, step, script from runs order by started").fetchall()
-    statuses = ["completed"] * 3 + ["failed", "interrupted", "completed", "failed", "failed"]
+    statuses = ["completed"] * 3 + ["failed", "interrupted", "completed", "failed", "interrupted", "failed"]
     assert [status for status, _, _ in runs] == statuses
     assert runs[0][1] == 10 and {Path(script).name for _, _, script in runs} == {"on_ray.py"}
 
@@ -108,6 +108,15 @@ def test_an_exception_keeps_its_type_and_traceback_and_is_not_retried(torch_laun
 def test_sigterm_makes_the_workers_save(torch_launch, tmp_path):
     alone = on_ray.interrupted(spread.Setting("torch", None, tmp_path), [])
     spread.assert_alike(torch_launch["interrupted"]["seen"], {**alone, "resumes": [3]})
+
+
+def test_ctrl_c_ends_the_workers_and_gives_their_resources_back(torch_launch):
+    seen = torch_launch["abandoned"]["seen"]
+    assert (seen["alive"], seen["taken"]) == (False, 0)
+
+
+def test_workers_are_ray_trains_and_look_for_no_other_cluster(torch_launch):
+    assert torch_launch["abandoned"]["seen"]["surroundings"] == ["1", "True"]
 
 
 @pytest.fixture

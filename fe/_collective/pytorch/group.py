@@ -3,6 +3,7 @@
 import atexit
 import datetime
 import functools
+import importlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -88,6 +89,8 @@ class TorchGroup(Processes):
 
 
 def _join(**where: Any) -> None:
+    # Any optimizer imports this. Later, its default arguments would hold the group, and keep the sockets open for ever.
+    importlib.import_module("torch._dynamo")
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo", timeout=_PATIENCE, **where)
