@@ -66,6 +66,11 @@ class Kill(Trace):
             self.mark.touch()
             os.kill(os.getpid(), signal.SIGKILL)
 
+    def _close(self, error):
+        if error and not self.system._group.rank:
+            time.sleep(2)  # Longer than Ray Train takes to notice the death.
+            self.mark.with_name("closed").touch()
+
 
 class Refusal(Exception):
     def __init__(self, sample, *, reason):
@@ -221,8 +226,8 @@ def abandoned(setting, kept):
     def hold(system, data):
         import ray.train
 
-        context, own = ray.train.get_context(), os.environ["RAY_ADDRESS"] == ray.get_runtime_context().gcs_address
-        note.write_text(f"{os.getpid()} {context.get_world_size()} {own}")
+        helpers = ["ray::TrainController" in _processes(), "ray::PlacementGroupCleaner" in _processes()]
+        note.write_text(f"{os.getpid()} {ray.train.get_context().get_world_size()} {helpers[0]} {helpers[1]}")
         os.kill(caller, signal.SIGINT)
         time.sleep(600)
 
@@ -241,9 +246,12 @@ def abandoned(setting, kept):
     return {"alive": alive, "taken": taken, "surroundings": surroundings}
 
 
+def _processes():
+    return subprocess.getoutput("cat /proc/[0-9]*/cmdline | tr '\\0' ' '")
+
+
 def _surroundings():
-    processes = subprocess.getoutput("cat /proc/[0-9]*/cmdline | tr '\\0' ' '")
-    rays = [name for name in ("raylet", "gcs_server", "ray::") if name in processes]
+    rays = [name for name in ("raylet", "gcs_server", "ray::") if name in _processes()]
     return dict(os.environ), signal.getsignal(signal.SIGTERM), sys.excepthook, rays
 
 

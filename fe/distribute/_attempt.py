@@ -12,10 +12,7 @@ import ray
 from fe._checkpoint.signals import HeldSignals, leave
 from fe._core.origin import user_origin
 from fe.distribute._relay import start_relay
-from fe.distribute._worker import POLL_SECONDS, Assignment, Letter, Orders
-
-_GRACE_SECONDS = 30
-"""How long the other workers get to close their traces after one has died or raised."""
+from fe.distribute._worker import GRACE_SECONDS, POLL_SECONDS, Assignment, Letter
 
 
 class Attempt:
@@ -37,7 +34,7 @@ class Attempt:
         self.error: Any = None
         self.loss = ""
         self._on_progress, self._warned, self._signals = on_progress, warned, signals
-        self._begun = False
+        self._places: Any = None
         self._deadline = math.inf
 
     def run(self, assignment: Assignment, resources: Mapping[str, float], environment: Mapping[str, str]) -> None:
@@ -48,30 +45,38 @@ class Attempt:
             while time.monotonic() < self._deadline:
                 ended, _ = ray.wait([training], timeout=POLL_SECONDS)
                 signal = self._signals.pending if self._signals else 0
-                for letter in ray.get(relay.answer_caller.remote(Orders(signal, self._deadline < math.inf))):
+                for letter in ray.get(relay.answer_caller.remote(signal)):
                     self._read(letter)
                 if ended:
                     self.loss = ray.get(training) or self.loss
                     return
-                if signal and not self._begun:
+                if signal and not self._places:
                     leave(signal)
         except ray.exceptions.RayError as error:
-            if isinstance(error, ray.exceptions.RayTaskError) or getattr(error, "actor_init_failed", False):
-                error.add_note("The workers could not start. Every node needs the caller's fe, with the extra `ray`.")
+            unfit = isinstance(error, ray.exceptions.RayTaskError) or getattr(error, "actor_init_failed", False)
+            if unfit and not self._places:
+                error.add_note(
+                    "Ray Train could not start the workers. The cluster must be able to offer resources_per_worker, "
+                    "and every node needs the caller's fe, with the extra `ray`."
+                )
                 raise
             self.loss = str(error)
         finally:
-            relay.abandon.remote()  # Killing it would keep Ray Train from giving the resources back.
-            ray.wait([training], timeout=_GRACE_SECONDS if self._begun else 0)
+            relay.abandon.remote()  # Killing it would keep Ray Train from giving back what it has asked for.
+            if self._places:
+                ray.wait([training], timeout=GRACE_SECONDS)
+                ray.util.remove_placement_group(self._places)  # In case Ray Train's controller has died.
 
     def _read(self, letter: Letter) -> None:
-        (kind, content), self._begun = letter, True
+        kind, content = letter
         if kind in ("stdout", "stderr"):
             print(content, end="", file=getattr(sys, kind), flush=True)
         elif kind == "warning" and content not in self._warned:
             self._warned.add(content)
             message, category, place = content
             warnings.warn_explicit(message, category, *(place or user_origin()))
+        elif kind == "begun":
+            self._places = content
         elif kind == "progress":
             self._on_progress(*content)
         elif kind == "done":
@@ -81,4 +86,4 @@ class Attempt:
         elif kind == "lost":
             self.loss = self.loss or content.traceback
         if kind in ("error", "lost"):
-            self._deadline = min(self._deadline, time.monotonic() + _GRACE_SECONDS)
+            self._deadline = min(self._deadline, time.monotonic() + GRACE_SECONDS)

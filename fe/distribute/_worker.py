@@ -23,6 +23,9 @@ from fe.summary import System
 from fe.trace.io import RestoreWizard
 
 POLL_SECONDS = 0.1
+GRACE_SECONDS = 30
+"""How long the other workers get to close their traces after one has died or raised."""
+_SERVED = threading.Event()
 _GROUPS = {"torch": ("pytorch", "TorchGroup"), "tf": ("tensorflow", "TensorFlowGroup")}
 
 Letter = tuple[str, Any]
@@ -46,7 +49,7 @@ class Assignment(NamedTuple):
 
 
 class Orders(NamedTuple):
-    """What the caller tells the workers.
+    """What the workers are told.
 
     Attributes:
         signal: The signal that the caller has received, or 0.
@@ -61,13 +64,21 @@ class Orders(NamedTuple):
 
 def serve(assignment: Assignment, rank: int, relay: Any) -> None:
     """The training function: do the part of `rank`, and meanwhile trade letters for orders with the Relay."""
-    worker, letters = _Worker(assignment, rank), [("begun", None)]
-    while orders := ray.get(relay.answer_worker.remote(rank, assignment.size, letters)):
-        if any(kind in ("done", "error", "lost") for kind, _ in letters):
-            return
-        letters = worker.exchange(orders)
-        time.sleep(POLL_SECONDS)
-    raise WorkerLost("The caller has ended the run.")  # Ray Train then ends all the workers.
+    try:
+        worker, letters = _Worker(assignment, rank), [("begun", ray.util.get_current_placement_group())]
+        while orders := ray.get(relay.answer_worker.remote(rank, assignment.size, letters)):
+            if any(kind in ("done", "error", "lost") for kind, _ in letters):
+                return
+            letters = worker.exchange(orders)
+            time.sleep(POLL_SECONDS)
+        raise WorkerLost("The caller has ended the run.")  # Ray Train then ends all the workers.
+    finally:
+        _SERVED.set()
+
+
+def wait_until_served() -> None:
+    """Wait for the end of `serve` in this process."""
+    _SERVED.wait(GRACE_SECONDS)
 
 
 class _Worker:

@@ -90,6 +90,7 @@ def test_a_killed_worker_restarts_and_ends_as_an_unbroken_run_on_one(framework, 
     compare(launch, tmp_path, on_ray.killed, *[on_ray.evaluated] * (framework == "tf"))
     steps = (launch.folder / "steps").read_text().split()
     assert steps[:13] == [str(step) for step in (*range(1, 9), *range(6, 11))]
+    assert (launch.folder / "closed").exists()
     assert "retry 1 of 3" in launch["killed"]["printed"]
     assert not any((launch.folder / "storage").iterdir())
 
@@ -115,8 +116,8 @@ def test_ctrl_c_ends_the_workers_and_gives_their_resources_back(torch_launch):
     assert (seen["alive"], seen["taken"]) == (False, 0)
 
 
-def test_workers_are_ray_trains_and_look_for_no_other_cluster(torch_launch):
-    assert torch_launch["abandoned"]["seen"]["surroundings"] == ["1", "True"]
+def test_workers_are_ray_trains_but_its_watchdog_that_calls_any_dashboard_is_left_out(torch_launch):
+    assert torch_launch["abandoned"]["seen"]["surroundings"] == ["1", "True", "False"]
 
 
 @pytest.fixture
