@@ -4,6 +4,7 @@ Half of the kills wait until a checkpoint is being written. The exit code is 1 i
 """
 
 import argparse
+import contextlib
 import hashlib
 import multiprocessing
 import os
@@ -42,11 +43,12 @@ def make_model(backend: str) -> Any:
 
 
 class Announce(Trace):
-    """Tells the parent that the run is about to take its first step."""
+    """Tells the parent that the first step, which is slow on TensorFlow, is over, or that none was left."""
 
     def __init__(self, pipe: Any) -> None:
         super().__init__()
-        self.on_begin = lambda data: pipe.send("begun")  # type: ignore[method-assign]
+        untold = [pipe]
+        self.on_batch_end = self.on_end = lambda data: untold and untold.pop().send("begun")  # type: ignore
 
 
 def train(backend: str, folder: Path, pipe: Any) -> None:
@@ -88,16 +90,25 @@ def train(backend: str, folder: Path, pipe: Any) -> None:
     pipe.send(digest.hexdigest())
 
 
+def half_written(folder: Path) -> set[tuple[str, int]]:
+    """The unfinished checkpoints, with their times, since one that a kill has left may pass its name on."""
+    found = set()
+    for path in folder.glob("checkpoints/*.partial"):
+        with contextlib.suppress(FileNotFoundError):
+            found.add((path.name, path.stat().st_mtime_ns))
+    return found
+
+
 def attempt(context: Any, backend: str, folder: Path, delay: float | None, aim: bool) -> tuple[str | None, float]:
     """One process. Returns its digest, or None if it was killed first, and the seconds that it trained."""
-    ours, theirs = context.Pipe()
+    (ours, theirs), stale = context.Pipe(), half_written(folder)
     process = context.Process(target=train, args=(backend, folder, theirs))
     process.start()
     theirs.close()
     ours.recv()  # It raises if the restart could not load.
     start = time.monotonic()
     finished = ours.poll(delay)
-    while aim and not finished and not any(folder.glob("checkpoints/*.partial")):
+    while aim and not finished and half_written(folder) <= stale:
         finished = ours.poll(0.0002)
     digest = ours.recv() if finished else os.kill(process.pid, signal.SIGKILL)
     seconds = time.monotonic() - start
@@ -114,9 +125,10 @@ def campaign(context: Any, backend: str, kills: int, rng: random.Random) -> bool
             folder, digest = Path(name), None
             while digest is None:
                 delay = rng.uniform(0, seconds / 4) if done < kills else None
+                stale = half_written(folder)
                 digest, _ = attempt(context, backend, folder, delay, aim=delay is not None and done % 2 == 1)
                 done += digest is None
-                mid_write += digest is None and any(folder.glob("checkpoints/*.partial"))
+                mid_write += digest is None and not half_written(folder) <= stale
         runs, equal = runs + 1, equal + (digest == expected)
     print(f"{backend}: {done} kills, {mid_write} during a write; {equal} of {runs} runs ended bit-identical")
     return equal == runs
