@@ -68,7 +68,7 @@ class Kill(Trace):
 
     def _close(self, error):
         if error and not self.system._group.rank:
-            time.sleep(2)  # Longer than Ray Train takes to notice the death.
+            time.sleep(3)  # Longer than Ray Train takes to notice the death.
             self.mark.with_name("closed").touch()
 
 

@@ -22,7 +22,8 @@ from fe.distribute._parcel import Receiver
 from fe.summary import System
 from fe.trace.io import RestoreWizard
 
-POLL_SECONDS = 0.1
+POLL_SECONDS = 0.4
+"""Asking four times as often takes several percent of the time of workers that have a core each."""
 GRACE_SECONDS = 30
 """How long the other workers get to close their traces after one has died or raised."""
 _SERVED = threading.Event()
