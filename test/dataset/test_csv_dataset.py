@@ -186,7 +186,7 @@ def test_doubts_are_voiced(load, content, message, column):
         (CLEAN.encode("cp1252"), {"encoding": "utf-8"}, "line 2.*not utf-8"),
         (CLEAN + "\0\0\0\0", {}, "line 4: a zero byte"),
         (zipped("a.xml", "b.xml"), {}, "Save the table as CSV"),
-        (gzip.compress(CLEAN.encode())[:-9], {}, "cut short"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], {}, "cut short"),
         (CLEAN, {"dtype": {"name": float}}, "café"),
         (CLEAN, {"include_if": {"id": "1"}}, "leaves .* empty"),
     ],
