@@ -14,7 +14,7 @@ from fe._inference.archive import Contents, damaged, read_archive
 from fe._inference.codec import Decoder, UntrustedCode
 from fe._inference.predictor import Predictor
 from fe._inference.recipe import Recipe
-from fe.backend._dispatch import MODULES, backend_module
+from fe.backend._dispatch import MODULES, backend_module, handle_of
 from fe.dataset._files import existing_path
 from fe.network import Network, build
 
@@ -108,6 +108,7 @@ class Bundle:
             model = backend.restore(description, files, decoder.reference)
             precision = description["precision"] or False
             decoder.models.append(build(lambda made=model: made, None, None, description["name"], precision))  # type: ignore[misc]
+            handle_of(model).record.model_fn = None  # It would keep the model alive for as long as the process.
         stages: dict[str, Any] = {stage: tuple(map(decoder.node, manifest[stage])) for stage in STAGES}
         recipe = Recipe(
             phase,

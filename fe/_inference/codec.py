@@ -18,7 +18,7 @@ from fe._core.errors import GraphError
 from fe._core.modes import Phase
 from fe._core.origin import Origin
 from fe._core.part import Part, is_ours, made_at
-from fe._inference.narrowing import arguments_with, is_built_in
+from fe._inference.narrowing import arguments_with
 from fe.backend._dispatch import handle_of
 from fe.op._node import Node, resolve
 from fe.op.numpyop import NumpyOp
@@ -134,7 +134,7 @@ class Encoder:
 
     def _part(self, part: Any) -> Any:
         kind, changes = type(part), dict[str, Any]()
-        path = import_path(kind) if is_built_in(kind) else self.reference(kind)
+        path = import_path(kind) if is_ours(kind) else self.reference(kind)
         if isinstance(part, ModelOp) and part.intermediate_layers and _takes(kind, "intermediate_layers"):
             places = [self.layers.get(id(layer)) for layer in part.intermediate_layers]
             changes["intermediate_layers"] = [Tagged({"$": "layer", "place": place}) for place in places]

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from fe._core.part import is_ours
 from fe.op._node import Node
 from fe.op.numpyop.multivariate._base import GeometricOp
 from fe.op.numpyop.univariate._base import ColumnOp, SampleOp
@@ -15,11 +16,6 @@ _PARAMETERS_OF = {"bbox": ["bbox_params"], "keypoints": ["keypoint_params"]}
 
 # The same narrowed part is handed out again, so that a step compiled for it is too.
 _made: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()
-
-
-def is_built_in(kind: Any) -> bool:
-    """Whether fe defines this class or function."""
-    return str(getattr(kind, "__module__", "")).startswith("fe.")
 
 
 def arguments_with(part: Any, **changes: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -35,7 +31,7 @@ def arguments_with(part: Any, **changes: Any) -> tuple[tuple[Any, ...], dict[str
 def narrowed(node: Node, wanted: Callable[[str, str], bool]) -> Node | None:
     """The node with only the pairs of an input and its output that are `wanted`. None if it cannot be cut so."""
     op = node.op
-    if not (is_built_in(type(op)) and isinstance(op, GeometricOp | ColumnOp | SampleOp | KeywiseOp)):
+    if not (is_ours(type(op)) and isinstance(op, GeometricOp | ColumnOp | SampleOp | KeywiseOp)):
         return None
     if len(op.inputs) != len(op.outputs):
         return None

@@ -4,12 +4,12 @@ import copy
 import hashlib
 import itertools
 import math
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterator
 from typing import Any
 
+from fe._core.cores import cpu_count
 from fe._core.errors import warn
 from fe._core.nest import leaves
 from fe._loader.feed import Feed
@@ -211,7 +211,7 @@ class _Meter:
         if count < 2 or (self._spent < _PATIENCE and count != 50):
             return None
         loading, using = (sorted(times)[(count - 1) // 2] for times in (self._loading, self._using))
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = cpu_count()
         if cores < 2 or loading < 4 * (_TASK_SECONDS + self._bytes * _BYTE_SECONDS) or loading < 0.1 * using:
             return 0
         if self._spent < _PATIENCE:

@@ -43,13 +43,6 @@ def describe_phases(system: Any, epochs: Iterable[int] | None = None) -> list[di
     return [_describe_phase(system, phase, found) for phase, found in phases.items()]
 
 
-def every_step(steps: Sequence[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
-    """`steps` and those inside them, outermost first."""
-    for step in steps:
-        yield step
-        yield from every_step(step.get("body", ()))
-
-
 def spec_of(value: Any) -> dict[str, Any]:
     """The shape and dtype of a value."""
     if (owner := framework_name(value)) and get_framework(owner).is_tensor(value):

@@ -15,6 +15,7 @@ from fe.dataset._adapt import as_dataset
 from fe.dataset._order import Group, Order, subkey
 from fe.dataset._samples import is_indexed, keys_of, to_sample
 from fe.dataset._stream import GeneratorDataset
+from fe.dataset.combined_dataset import CombinedDataset
 from fe.dataset.dataset import FEDataset
 from fe.op.numpyop._block import own
 from fe.op.numpyop._run import forward_numpyop
@@ -312,6 +313,8 @@ def describe(dataset: Any, index: int) -> str:
 
 def filters_in(dataset: Any) -> list[RemoveIf]:
     """The ops with which a data set may remove its own samples."""
+    if isinstance(dataset, CombinedDataset):
+        return [op for inner in dataset._datasets for op in filters_in(inner)]
     if not isinstance(dataset, Composed):
         return []
     ops = walk(dataset.ops) if isinstance(dataset, OpDataset) else []

@@ -59,7 +59,7 @@ class CombinedDataset(FEDataset):
 
     @property
     def _class_labels(self) -> dict[str, Any]:
-        mappings = [getattr(dataset, "_class_labels", {}) for dataset in self._datasets]
+        mappings = [getattr(dataset, "_class_labels", None) or {} for dataset in self._datasets]
         return {name: label for mapping in mappings for name, label in mapping.items()}
 
     @property

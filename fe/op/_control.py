@@ -1,6 +1,7 @@
 """What the control ops of Pipelines and of Networks share."""
 
 import inspect
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -68,8 +69,8 @@ def _all_nodes(items: Sequence[Any]) -> tuple[Node, ...]:
 
 def check_probability(prob: float) -> float:
     """Return `prob`, or explain that it is not a chance."""
-    if not 0 <= prob <= 1:
-        raise ValueError(f"prob must lie between 0 and 1, but got {prob}.")
+    if not isinstance(prob, numbers.Real) or not 0 <= prob <= 1:
+        raise ValueError(f"prob must lie between 0 and 1, but got {prob!r}.")
     return float(prob)
 
 
@@ -77,6 +78,18 @@ def check_shares(probs: Sequence[float] | None, count: int) -> list[float]:
     """The chance of each of `count` alternatives: `probs` if those fit, and equal chances for None."""
     if probs is None:
         return [1 / count] * count
-    if len(probs) != count or min(probs) < 0 or not abs(sum(probs) - 1) < 1e-6:
+    if len(probs) != count or min(probs) < 0 or not abs(sum(probs) - 1) < 1e-3:
         raise ValueError(f"probs needs {count} chances, one for each op, that sum to 1, but got {list(probs)}.")
     return [float(prob) for prob in probs]
+
+
+def active_shares(listed: Sequence[Sequence[Any]], probs: Sequence[float], active: Sequence[Any]) -> list[float]:
+    """The chance of each `active` op, where `listed` has the ops that each of `probs` is for. One may recur."""
+    shares = [
+        sum(prob for ops, prob in zip(listed, probs, strict=True) if any(other is op for other in ops))
+        / sum(other is op for other in active)
+        for op in active
+    ]
+    if not any(shares):
+        raise ValueError("Every op of this OneOf that is active in this mode has a chance of 0. Change its probs.")
+    return shares

@@ -21,7 +21,6 @@ from reported import HOSTILE, nested_loops, record, rows, run
 from fe._report.curves import draw_curves
 from fe._report.diagram import draw_phase
 from fe._report.document import to_html
-from fe._report.graph import every_step
 from fe._report.pages import lay_out
 from fe._report.record import read_record
 from fe.op.tensorop import LambdaOp
@@ -185,3 +184,10 @@ def test_a_record_of_format_1_is_drawn():
         "Test run of",
     ):
         assert text in page
+
+
+def every_step(steps):
+    """`steps` and those inside them, outermost first."""
+    for step in steps:
+        yield step
+        yield from every_step(step.get("body", ()))

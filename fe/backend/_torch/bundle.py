@@ -204,7 +204,7 @@ def _kind(call: Call) -> str:
     def describe(leaf: Any) -> str:
         return f"{str(leaf.dtype).removeprefix('torch.')} with {leaf.ndim} axes" if _is_tensor(leaf) else repr(leaf)
 
-    return ", ".join(map(describe, leaves(call)))
+    return ", ".join(map(describe, leaves(call))) + "".join(f" [{name}]" for name in call[1])
 
 
 def _tensors(call: Call) -> list[Any]:

@@ -340,8 +340,7 @@ class TorchHandle(ModelHandle):
         self.model.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
         if optimizer:
             state = torch.load(path.with_name(f"{path.stem}_opt.pt"), map_location="cpu", weights_only=True)
-            self.optimizer.load_state_dict(state)
-            optimizers.match_layout(self.optimizer)
+            self._load_optimizer_state(self.optimizer, state)
 
 
 def _compiled(model: Any) -> Callable[..., Any]:
@@ -364,10 +363,4 @@ def _compiled_call() -> Callable[..., Any]:
 
 def _widen(output: Any) -> Any:
     """A model's output with its half-precision tensors as float32."""
-    if isinstance(output, torch.Tensor):
-        return output.float() if output.dtype in _HALF else output
-    if isinstance(output, dict):  # In place, as a structured output has a class of its own.
-        for key in list(output):
-            output[key] = _widen(output[key])
-        return output
-    return map_leaves(_widen, output) if isinstance(output, list | tuple) else output
+    return layout.map_output(lambda tensor: tensor.float() if tensor.dtype in _HALF else tensor, output)

@@ -24,15 +24,20 @@ def to_channels_last(value: Any) -> Any:
     return value.to(memory_format=torch.channels_last) if is_image(value) else value
 
 
-def to_usual(output: Any) -> Any:
-    """A model's output with its images contiguous."""
+def map_output(change: Callable[[Tensor], Tensor], output: Any) -> Any:
+    """A model's output with `change` applied to its tensors."""
     if isinstance(output, torch.Tensor):
-        return output.contiguous() if is_image(output) else output
+        return change(output)
     if isinstance(output, dict):  # In place, as a structured output has a class of its own.
         for key in list(output):
-            output[key] = to_usual(output[key])
+            output[key] = map_output(change, output[key])
         return output
-    return map_leaves(to_usual, output) if isinstance(output, list | tuple) else output
+    return map_leaves(lambda leaf: map_output(change, leaf), output) if isinstance(output, list | tuple) else output
+
+
+def to_usual(output: Any) -> Any:
+    """A model's output with its images contiguous."""
+    return map_output(lambda tensor: tensor.contiguous() if is_image(tensor) else tensor, output)
 
 
 def takes_channels_last(run: Callable[[bool, bool], Any], weights: Sequence[Tensor], training: bool) -> bool:

@@ -16,7 +16,7 @@ from fe._display import _output
 from fe._display.curves import CurveDisplay
 from fe._display.display import ColorMap, check_parts, color_maps, samples_of
 from fe.summary import Summary
-from fe.trace.io.tensorboard import _Every
+from fe.trace.io._every import Every
 from fe.trace.trace import Trace
 
 _SAMPLES_OF_A_BATCH = 8
@@ -38,7 +38,7 @@ class _BatchPictures(Trace):
         super().__init__(unique(inputs), None, mode, ds_id)
         self._name = name
         self._limit = None if batch_limit is None else check_count("batch_limit", batch_limit)
-        self._every = _Every.parse("epoch" if frequency is None else frequency, "frequency")
+        self._every = Every.parse("epoch" if frequency is None else frequency, "frequency")
         if not any(self._every):
             raise ValueError(f"With frequency={frequency!r}, {type(self).__name__} would show nothing. Use 1 or more.")
         self._folder = None if save_dir is None else _folder(save_dir)

@@ -2,10 +2,9 @@
 
 import copy
 import numbers
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from fe.backend._math import get_math
 from fe.op._node import resolve
 from fe.trace.adapt._run import from_batches, loss_keys, network_of
 from fe.trace.io._cells import as_text, per_sample
+from fe.trace.io._every import Every
 from fe.trace.trace import Trace
 
 if TYPE_CHECKING:
@@ -28,29 +28,6 @@ _MOST_IMAGES = 64
 _MOST_POINTS = 5000
 _LONGEST_VECTOR = 100
 _SPRITE_SIDE = 32
-
-
-class _Every(NamedTuple):
-    """A frequency, in train steps or in epochs. Both are 0 for never."""
-
-    steps: int = 0
-    epochs: int = 0
-
-    @classmethod
-    def parse(cls, value: int | str | None, argument: str) -> "_Every":
-        text = {"step": "1s", "batch": "1s", "epoch": "1e"}.get(str(value), "0" if value is None else str(value))
-        if not (match := re.fullmatch(r"(\d+)([se]?)", text)):
-            raise ValueError(
-                f"{argument} takes a number of steps such as 100 or '100s', a number of epochs such as '2e', "
-                f"'step', 'epoch' or None, but got {value!r}."
-            )
-        return cls(epochs=int(match[1])) if match[2] == "e" else cls(steps=int(match[1]))
-
-    def at_step(self, system: Any) -> bool:
-        return self.steps > 0 and system.global_step % self.steps == 0 and system.mode == "train"
-
-    def at_epoch(self, system: Any) -> bool:
-        return self.epochs > 0 and system.epoch_idx % self.epochs == 0
 
 
 class TensorBoard(Trace):
@@ -101,10 +78,10 @@ class TensorBoard(Trace):
         self.log_dir = Path(log_dir).expanduser()
         self._hparams = dict(hparams or {})
         self._write_graph = write_graph
-        self._updates = _Every.parse(update_freq, "update_freq")
-        self._histograms = _Every.parse(weight_histogram_freq, "weight_histogram_freq")
-        self._paintings = (self._histograms if any(self._histograms) else _Every(epochs=1)) if paint_weights else None
-        self._projections = _Every.parse(embedding_freq, "embedding_freq")
+        self._updates = Every.parse(update_freq, "update_freq")
+        self._histograms = Every.parse(weight_histogram_freq, "weight_histogram_freq")
+        self._paintings = (self._histograms if any(self._histograms) else Every(epochs=1)) if paint_weights else None
+        self._projections = Every.parse(embedding_freq, "embedding_freq")
         self._folder: RunFolder | None = None
         self._forget()
 

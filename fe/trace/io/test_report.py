@@ -71,7 +71,7 @@ class TestReport(Trace):
         by = unique(parse_keys(by, "by"))
         self._settings: Settings = Settings(cases, data_id, by, cluster, float(confidence), int(resamples))
         labels = [key for key in self._settings.label_keys() if key != DS_ID]
-        super().__init__(unique([*(key for case in cases for key in case.criteria_inputs), *labels]), mode="test")
+        super().__init__(unique([*(key for case in cases for key in case._keys), *labels]), mode="test")
         self.save_path: Path = Path(save_path).expanduser()
         self.test_title: str | None = test_title
         self._evidence: Evidence | None = None

@@ -9,7 +9,7 @@ import numpy as np
 from fe._core.errors import check_count
 from fe._core.keys import to_list
 from fe._core.part import check_part
-from fe.op._control import Predicate
+from fe.op._control import Predicate, active_shares, check_probability, check_shares
 from fe.op.numpyop._block import Block
 from fe.op.numpyop._run import Body, MetaOp
 from fe.op.numpyop.numpyop import NumpyOp
@@ -45,9 +45,7 @@ class Sometimes(MetaOp):
     """
 
     def __init__(self, numpy_op: Ops, prob: float = 0.5) -> None:
-        if not isinstance(prob, int | float | np.number) or not 0 <= prob <= 1:
-            raise ValueError(f"prob must be a number from 0 to 1, but got {prob!r}.")
-        self.prob = prob
+        self.prob = check_probability(prob)
         super().__init__(numpy_op)
 
     def _control_flow(self) -> ControlFlow:
@@ -72,21 +70,13 @@ class OneOf(MetaOp):
         for op in ops:
             check_part(op, NumpyOp, "OneOf")
         super().__init__(ops)
-        self.probs = [1 / len(ops)] * len(ops) if probs is None else [float(prob) for prob in probs]
-        if len(self.probs) != len(ops) or min(self.probs) < 0 or not abs(sum(self.probs) - 1) < 1e-3:
-            raise ValueError(f"probs must give each of the {len(ops)} ops a chance, adding up to 1, but got {probs}.")
+        self.probs = check_shares(probs, len(ops))
 
     def _control_flow(self) -> ControlFlow:
         return ControlFlow(picks_one=True)
 
     def _route(self, block: Block, body: Body) -> Iterator[Block]:
-        weights = [
-            sum(prob for listed, prob in zip(self.ops, self.probs, strict=True) if listed is op) / body.ops.count(op)
-            for op in body.ops
-        ]
-        if not any(weights):
-            raise ValueError("Every op of this OneOf that is active in this mode has a chance of 0. Change its probs.")
-        edges = np.cumsum(weights)
+        edges = np.cumsum(active_shares([[op] for op in self.ops], self.probs, body.ops))
         choice = np.searchsorted(edges / edges[-1], body.uniform(block), side="right")
         for branch in np.unique(choice).tolist():
             yield body.run_one(block.select(choice == branch), branch)

@@ -7,7 +7,7 @@ from typing import Any
 
 from fe.backend._framework import Values
 from fe.backend._random import Stream
-from fe.op._control import check_probability, check_shares
+from fe.op._control import active_shares, check_probability, check_shares
 from fe.op.op import ControlFlow
 from fe.op.tensorop._block import Block, Instruction
 from fe.op.tensorop._scope import Scope
@@ -94,5 +94,5 @@ class OneOf(_Choice):
         return ControlFlow(picks_one=True)
 
     def _control(self, instruction: Instruction, data: Values, scope: Scope) -> None:
-        share = {id(op): prob for item, prob in zip(self.ops, self.probs, strict=True) for op in all_values([item])}
-        self._choose(instruction.bodies, [share[id(node.op)] for node in instruction.node.body], data, scope)
+        listed, active = [list(all_values([item])) for item in self.ops], [node.op for node in instruction.node.body]
+        self._choose(instruction.bodies, active_shares(listed, self.probs, active), data, scope)

@@ -61,14 +61,14 @@ class TestCase(Described):
             raise ValueError("fail_threshold counts samples, so it needs aggregate=False.")
         self.description, self.criteria, self.aggregate = description, criteria, bool(aggregate)
         self.fail_threshold = fail_threshold
-        self.criteria_inputs = [parameter.name for parameter in self._parameters]
+        self._keys = [parameter.name for parameter in self._parameters]
         self.by = None if by is None else unique(parse_keys(by, "by"))
 
     def _judge(self, values: Mapping[str, Any]) -> np.ndarray:
         """What `criteria` says of `values`, as booleans."""
         named = {item.name: values[item.name] for item in self._parameters if item.kind is item.KEYWORD_ONLY}
         try:
-            verdict = self.criteria(*(values[key] for key in self.criteria_inputs if key not in named), **named)
+            verdict = self.criteria(*(values[key] for key in self._keys if key not in named), **named)
         except Exception as error:
             error.add_note(f"Raised by the criteria of {self._label()}")
             raise
@@ -82,7 +82,7 @@ class TestCase(Described):
         """Whether each of the batch's `size` samples passes."""
         verdict = self._judge(values)
         if verdict.size != size or verdict.shape[:1] != (size,):
-            shapes = {key: getattr(values[key], "shape", "ragged") for key in self.criteria_inputs}
+            shapes = {key: getattr(values[key], "shape", "ragged") for key in self._keys}
             raise DataError(
                 f"The criteria must give one bool for each of the batch's {size} samples, but gave the shape "
                 f"{verdict.shape} for {shapes}. Reduce the other axes, and mind that (N,) against (N, 1) gives (N, N), "

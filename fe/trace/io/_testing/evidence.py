@@ -50,7 +50,7 @@ class Settings(NamedTuple):
         return unique(key for key in (self.data_id, self.cluster, *self.subgroup_keys()) if key)
 
     def result_keys(self) -> list[str]:
-        return unique(key for case in self.cases if case.aggregate for key in case.criteria_inputs)
+        return unique(key for case in self.cases if case.aggregate for key in case._keys)
 
 
 class Evidence:
@@ -70,7 +70,7 @@ class Evidence:
         self._obstacles: dict[str, str] = {}
         self._scores: dict[tuple[int, Subgroup], Any] = {}
         self._distinct: dict[str, set[str]] = {key: set() for key in settings.subgroup_keys()}
-        split = {key for case in settings.cases if settings.by_of(case) for key in case.criteria_inputs}
+        split = {key for case in settings.cases if settings.by_of(case) for key in case._keys}
         for key in settings.result_keys():
             if settings.resamples or key in split:
                 self._find_ledger(key)
@@ -97,7 +97,7 @@ class Evidence:
                 )
         for case, passes in zip(self._settings.cases, self._passes, strict=True):
             if not case.aggregate:
-                values = {key: _arrays(_read(case, data, key)) for key in case.criteria_inputs}
+                values = {key: _arrays(_read(case, data, key)) for key in case._keys}
                 passes += case._judge_samples(values, size).tolist()
         for ledger in {id(ledger): ledger for ledger in self._ledgers.values()}.values():
             if selects(ledger.metric.ds_id, ds_id):
@@ -108,7 +108,7 @@ class Evidence:
 
     def _need_subgroups(self) -> None:
         for case in self._settings.cases:
-            for key in case.criteria_inputs if case.aggregate and self._settings.by_of(case) else ():
+            for key in case._keys if case.aggregate and self._settings.by_of(case) else ():
                 if key in self._obstacles:
                     raise GraphError(
                         f"{key!r} cannot be worked out for each subgroup, since {self._obstacles[key]}. "
@@ -118,9 +118,7 @@ class Evidence:
     def conclude(self, data: Data) -> list[dict[str, Any]]:
         """Each case with its verdict, as JSON values. `data` holds the results of the whole test."""
         cases = self._settings.cases
-        totals = {
-            key: plain(_read(case, data, key)) for case in cases if case.aggregate for key in case.criteria_inputs
-        }
+        totals = {key: plain(_read(case, data, key)) for case in cases if case.aggregate for key in case._keys}
         for key in [key for key in self._ledgers if key not in self._obstacles]:
             if not _same(self._score(key, None)[0], totals[key]):
                 self._obstacles[key] = "measuring the samples one at a time gives another result than whole batches do"
@@ -172,7 +170,7 @@ class Evidence:
     def _of_results(self, case: TestCase, subgroup: Subgroup, totals: Mapping[str, Any]) -> dict[str, Any] | None:
         """None for a subgroup that lies outside the data sets which a metric scores."""
         values, records, sizes = {}, {}, []
-        for key in case.criteria_inputs:
+        for key in case._keys:
             value, size = totals[key], self.count
             draws: list[Any] = []
             if key in self._ledgers and key not in self._obstacles:

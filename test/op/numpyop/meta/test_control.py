@@ -136,8 +136,8 @@ def test_forward_numpyop_returns_a_batch_in_the_framework_asked_for(framework):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: Sometimes(add(1), 50), "from 0 to 1"),
-        (lambda: OneOf(add(1), add(2), probs=[0.5, 0.6]), "adding up to 1"),
+        (lambda: Sometimes(add(1), 50), "between 0 and 1"),
+        (lambda: OneOf(add(1), add(2), probs=[0.5, 0.6]), "sum to 1"),
         (lambda: OneOf(), "at least one op"),
         (lambda: Repeat(add(1), 2, max_iter=3), "leave it out"),
         (lambda: Fuse([Batch(2)]), "cannot hold a Batch"),
