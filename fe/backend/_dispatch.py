@@ -73,6 +73,11 @@ def to_number(data: Any) -> np.ndarray:
     return np.asarray(data)
 
 
+def mask_of(value: Any) -> Any:
+    """The mask that Keras has attached to a model's output, True where a position counts. None if there is none."""
+    return getattr(value, "_keras_mask", None)
+
+
 def default_framework(*values: Any) -> "Framework":
     """The framework of `values`. Failing that, one that is imported, or else installed; torch before TensorFlow."""
     if name := framework_name(*values):

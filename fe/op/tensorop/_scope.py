@@ -40,6 +40,7 @@ class Call:
         group: The workers and replicas that take the step together.
         watch: Is told each op's label as it starts, for a profile.
         passed_over: The ids of models inside a body that did not run. Their gradient is zero rather than missing.
+        counts: What each loss was averaged over, by key. See `note_count`.
     """
 
     framework: Framework
@@ -53,6 +54,7 @@ class Call:
     group: Group = ALONE
     watch: Callable[[str], None] | None = None
     passed_over: set[int] = field(default_factory=set)
+    counts: dict[str, Any] = field(default_factory=dict)
 
 
 class State(MutableMapping[str, Any]):
