@@ -5,15 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fe.backend._align import Shape, fits, pair, same_but_for_ones, without
+from fe.backend import _labels
+from fe.backend._align import Shape, fits, same_but_for_ones, without
 from fe.backend._arguments import weight_table
 from fe.backend._dispatch import to_number
+from fe.backend._labels import ROUNDING, Terms, Truth
 from fe.backend._math import Math, Tensor
 
 FORMS = ("binary", "categorical", "sparse")
-
-_ROUNDING = 1e-4
-"""How far outside [0, 1] rounding may leave a probability."""
 
 
 class Layout(NamedTuple):
@@ -22,6 +21,8 @@ class Layout(NamedTuple):
     form: str
     axis: int = 0
     """The class axis, counted from the front. The binary form has none."""
+    stated: bool = True
+    """Whether the user chose the form, rather than the shapes."""
 
 
 def class_axes(math: Math, predicted: Shape, true: Shape, class_axis: int | None = None) -> list[int]:
@@ -34,7 +35,7 @@ def class_axes(math: Math, predicted: Shape, true: Shape, class_axis: int | None
 
 def find_layout(math: Math, predicted: Shape, true: Shape, form: str | None, class_axis: int | None = None) -> Layout:
     """The layout for these shapes. `form` and `class_axis` are worked out where they are None."""
-    rank = len(predicted)
+    rank, stated = len(predicted), form is not None
     if class_axis is not None and not (-rank < class_axis < rank and class_axis):
         raise ValueError(f"class_axis is {class_axis}, but must be an axis of {predicted} other than the batch axis.")
     if form is None:
@@ -48,7 +49,7 @@ def find_layout(math: Math, predicted: Shape, true: Shape, form: str | None, cla
     if form == "categorical":
         axis = math.channel_axis if class_axis is None else class_axis
         if rank > 1 and predicted[axis] != 1 and fits(predicted, true):
-            return Layout(form, axis % rank)
+            return Layout(form, axis % rank, stated)
     elif axes := class_axes(math, predicted, true, class_axis):
         return Layout(form, axes[0])
     raise ValueError(
@@ -68,51 +69,78 @@ def entropy(
     y_true: Tensor,
     layout: Layout,
     from_logits: bool,
+    truth: Truth,
     class_weights: Mapping[int, float] | None = None,
-    mean: bool = False,
-) -> Tensor:
-    """The loss of each element (binary) or of each distribution over classes, or the `mean` of those."""
-    form, axis = layout
-    if not from_logits and (form == "binary" or axis == len(y_pred.shape) - 1):
-        logits = math.logits_behind(y_pred, "sigmoid" if form == "binary" else "softmax")
-        if logits is not None:
-            y_pred, from_logits = logits, True
-    if form == "sparse":
-        y_pred = math.precise(y_pred)
-        y_true = math.convert(y_true, "int64", y_pred)
-        if len(y_true.shape) != len(y_pred.shape) - 1 or len(y_true.shape) > 1:
-            y_true = math.reshape(y_true, without(math.shape(y_pred), axis))
-        losses = math.sparse_entropy(y_pred, y_true, axis, from_logits, mean and not class_weights)
-        if not class_weights:
-            return losses
+) -> Terms:
+    """The loss of each element (binary) or of each distribution over classes."""
+    form, axis, stated = layout
+    if form == "binary":
+        y_true, kept = _labels.targets(math, y_pred, y_true, truth)
+        losses = binary_entropy(math, y_pred, y_true, from_logits)
+    elif form == "categorical":
+        y_true, kept = _labels.distributions(math, y_pred, y_true, axis, truth, stated)
+        scores, from_logits = _class_scores(math, y_pred, axis, from_logits)
+        losses = math.dense_entropy(scores, y_true, axis, from_logits)
     else:
-        y_pred, y_true = pair(math, y_pred, y_true)
-        if form == "categorical":
-            losses = math.dense_entropy(y_pred, y_true, axis, from_logits)
-        else:
-            losses = math.sigmoid_entropy(y_pred, y_true) if from_logits else math.binary_entropy(y_pred, y_true)
+        shape, kept = math.shape(y_pred), _labels.unmasked(math, y_pred)
+        if len(y_true.shape) != len(shape) - 1 or len(y_true.shape) > 1:
+            y_true = math.reshape(y_true, without(shape, axis))
+        kept = None if kept is None else ~math.reduce("all", ~kept, (axis,))
+        (y_true, kept), wrong = _labels.indices(math, y_true, shape[axis], truth, kept)
+        scores, from_logits = _class_scores(math, y_pred, axis, from_logits)
+        y_true = math.to_device(y_true, scores)
+        losses = _labels.spoil(math, wrong, math.sparse_entropy(scores, y_true, axis, from_logits))
     if class_weights:
         classes = 2 if form == "binary" else y_pred.shape[axis]
         if form != "sparse":
             y_true = math.convert(y_true > 0.5, "int64") if form == "binary" else math.argmax(y_true, axis)
         losses = losses * math.take(math.constant(weight_table(class_weights, classes), losses), y_true)
-    return math.reduce("mean", losses) if mean else losses
+    return Terms(losses, kept)
+
+
+def binary_entropy(math: Math, y_pred: Tensor, y_true: Tensor, from_logits: bool) -> Tensor:
+    """The loss of each element, against targets of the prediction's shape and precision."""
+    logits = y_pred if from_logits else math.logits_behind(y_pred, "sigmoid")
+    if logits is None:
+        return math.binary_entropy(math.precise(y_pred), y_true)
+    return math.sigmoid_entropy(math.constant(logits, y_true), y_true)
+
+
+def _class_scores(math: Math, y_pred: Tensor, axis: int, from_logits: bool) -> tuple[Tensor, bool]:
+    """The logits if they can be had, or else the probabilities, and which of them it is."""
+    if not from_logits and axis == len(y_pred.shape) - 1:
+        logits = math.logits_behind(y_pred, "softmax")
+        if logits is not None:
+            return math.precise(logits), True
+    return math.precise(y_pred), from_logits
 
 
 def check_probabilities(values: Tensor, name: str, fix: str) -> None:
     """Raise if `values` leave [0, 1]. This reads them, so it is for warm-up. NaN is left to the check of the update."""
     array = to_number(values)
-    if ((array < -_ROUNDING) | (array > 1 + _ROUNDING)).any():
+    if ((array < -ROUNDING) | (array > 1 + ROUNDING)).any():
         low, high = np.nanmin(array), np.nanmax(array)
         raise ValueError(f"{name} must lie in [0, 1], but the values run from {low:.4g} to {high:.4g}. {fix}")
 
 
-def check_indices(values: Tensor, classes: int, name: str) -> None:
-    """Raise unless `values` are class indices. This reads them, so it is for warm-up."""
-    array = to_number(values)
-    wrong = array[(array < 0) | (array >= classes) | (array % 1 != 0)]
-    if wrong.size:
-        raise ValueError(
-            f"{name} holds {wrong[0]}, but the prediction has {classes} classes, so class indices are whole numbers "
-            f"from 0 to {classes - 1}. Number the classes from 0, and give the model one output for each."
-        )
+def check_logits(math: Math, y_pred: Tensor, axis: int | None, name: str) -> None:
+    """Raise if `y_pred` holds probabilities. `axis` is its class axis, if known. This reads it, so is for warm-up."""
+    axes = {axis} if axis is not None else {math.channel_axis, -1} if len(y_pred.shape) > 1 else set()
+    if activation := math.activation_behind(y_pred):
+        sign = f"comes from a {activation}"
+    elif any(_are_distributions(to_number(y_pred), option) for option in axes):
+        sign = "has rows that are not negative and add up to 1"
+    else:
+        return
+    raise ValueError(
+        f"{name} {sign}, so it holds probabilities, but from_logits is True. Pass from_logits=False, or take the "
+        "last activation off the model."
+    )
+
+
+def _are_distributions(values: np.ndarray, axis: int) -> bool:
+    if not values.size or values.shape[axis] < 2 or not (values >= 0).all():
+        return False
+    # What has passed through float16 or bfloat16 has zeros in its last 13 bits, and adds up only roughly.
+    coarse = not (values.astype(np.float32).view(np.uint32) & 0x1FFF).any()
+    return bool((abs(values.sum(axis, dtype=np.float64) - 1) < (0.01 if coarse else ROUNDING)).all())

@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping
 
+from fe._core.channels import ChannelAxis, find_channel_axis
 from fe._core.errors import check_choice, check_number
+from fe.backend import _labels
 from fe.backend._align import along, pair, sample_axes
 from fe.backend._arguments import parse_weights, weight_table
-from fe.backend._entropy import Layout, entropy
+from fe.backend._entropy import binary_entropy
+from fe.backend._labels import Terms, Truth, zero_unless
 from fe.backend._math import Math, Tensor
 
 REDUCTIONS = ("sum", "mean", "none")
@@ -16,28 +19,34 @@ def last_axis(losses: Tensor) -> tuple[int, ...]:
     return sample_axes(losses)[-1:]
 
 
-def squared_errors(math: Math, y_pred: Tensor, y_true: Tensor) -> Tensor:
+def _errors(math: Math, y_pred: Tensor, y_true: Tensor) -> Terms:
+    kept = _labels.unmasked(math, y_pred)
+    y_pred, y_true = pair(math, y_pred, y_true)
+    return Terms(zero_unless(math, kept, y_pred - y_true), kept)
+
+
+def squared_errors(math: Math, y_pred: Tensor, y_true: Tensor) -> Terms:
     """The square of each difference."""
-    y_pred, y_true = pair(math, y_pred, y_true)
-    return (y_pred - y_true) ** 2
+    error, kept = _errors(math, y_pred, y_true)
+    return Terms(error**2, kept)
 
 
-def absolute_errors(math: Math, y_pred: Tensor, y_true: Tensor, kind: str = "L1", beta: float = 1.0) -> Tensor:
+def absolute_errors(math: Math, y_pred: Tensor, y_true: Tensor, kind: str = "L1", beta: float = 1.0) -> Terms:
     """The size of each difference, as it is ("L1") or rounded off within `beta` of zero ("Smooth" and "Huber")."""
-    y_pred, y_true = pair(math, y_pred, y_true)
-    error = y_pred - y_true
+    error, kept = _errors(math, y_pred, y_true)
     size = math.abs(error)
     if kind == "L1":
-        return size
+        return Terms(size, kept)
     smooth = math.where(size < beta, error**2 / (2 * beta), size - beta / 2)
-    return smooth * beta if kind == "Huber" else smooth
+    return Terms(smooth * beta if kind == "Huber" else smooth, kept)
 
 
-def hinges(math: Math, y_pred: Tensor, y_true: Tensor) -> Tensor:
+def hinges(math: Math, y_pred: Tensor, y_true: Tensor, truth: Truth) -> Terms:
     """How far each prediction falls short of a margin of 1. A truth of 0 counts as -1."""
-    y_pred, y_true = pair(math, y_pred, y_true)
-    shortfall = 1 - y_pred * (y_true - math.constant(y_true == 0, y_true))
-    return math.where(shortfall < 0, math.zeros_like(shortfall), shortfall)
+    fix = "Hinge's labels are 1 and -1. Encode class indices with Onehot or Hadamard first."
+    y_true, kept = _labels.targets(math, y_pred, y_true, truth, -1, fix)
+    shortfall = 1 - pair(math, y_pred, y_true)[0] * (y_true - math.constant(y_true == 0, y_true))
+    return Terms(math.where(shortfall < 0, math.zeros_like(shortfall), shortfall), kept)
 
 
 def check_focal(gamma: float, alpha: float | None, shapes: str, samples: str, label_smoothing: float) -> None:
@@ -59,11 +68,13 @@ def focal_terms(
     from_logits: bool,
     normalize: bool,
     label_smoothing: float,
-) -> Tensor:
+    truth: Truth,
+) -> Terms:
     """Binary cross entropy, scaled down where the prediction is already right."""
-    scores, y_true = pair(math, y_pred, y_true)
+    y_true, kept = _labels.targets(math, y_pred, y_true, truth)
+    scores = math.precise(math.convert(y_pred, like=y_true))
     targets = y_true * (1 - label_smoothing) + label_smoothing / 2
-    losses = entropy(math, math.convert(y_pred, like=scores), targets, Layout("binary"), from_logits)
+    losses = binary_entropy(math, math.convert(y_pred, like=scores), targets, from_logits)
     if gamma:
         probabilities = math.sigmoid(scores) if from_logits else scores
         wrong = probabilities * (1 - targets) + (1 - probabilities) * targets
@@ -74,28 +85,46 @@ def focal_terms(
     if normalize:
         positives = math.reduce("sum", y_true, sample_axes(y_true), keepdims=True)
         losses = losses / math.maximum(positives, math.ones_like(positives))
-    return losses
+    return Terms(losses, kept)
 
 
-def reduce_focal(math: Math, losses: Tensor, shapes: str, samples: str) -> Tensor:
-    """`losses` reduced within each sample by `shapes`, and then over the batch by `samples`."""
-    if shapes != "none":
-        losses = math.reduce(shapes, losses, sample_axes(losses))
-    return losses if samples == "none" else math.reduce(samples, losses, (0,)[: len(losses.shape)])
+def reduce_focal(math: Math, terms: Terms, shapes: str, samples: str) -> tuple[Tensor, Tensor]:
+    """`terms` reduced within each sample by `shapes`, then over the batch by `samples`, and the result's count."""
+    losses, kept = terms
+    within, batch = () if shapes == "none" else sample_axes(losses), (0,)[: len(losses.shape)]
+    if shapes == "sum":
+        losses = math.reduce("sum", zero_unless(math, kept, losses), within)
+        terms, within = Terms(losses, None if kept is None else ~math.reduce("all", ~kept, within)), ()
+    axes = batch + within if samples == "mean" else within
+    losses, counts = _labels.mean(math, terms, axes), _labels.count(math, terms, axes)
+    return math.reduce("sum", losses, batch) if samples == "sum" else losses, counts
 
 
-def dice_parts(math: Math, y_pred: Tensor, y_true: Tensor, soft: bool, weights: Tensor = None) -> tuple[Tensor, Tensor]:
+def dice_masks(
+    math: Math, y_pred: Tensor, y_true: Tensor, channel_axis: ChannelAxis, truth: Truth
+) -> tuple[Tensor, Terms, int | None]:
+    """The predicted masks, the true ones, and their channel axis, if they have one."""
+    if truth.ignore_index in (0, 1):
+        raise ValueError("Masks are made of 0 and 1, so ignore_index can be neither. Use channel_weights instead.")
+    axis = find_channel_axis(tuple(y_pred.shape), channel_axis, math.channel_axis)
+    masks = _labels.targets(math, y_pred, y_true, truth)
+    return zero_unless(math, masks.kept, pair(math, y_pred, masks.values)[0]), masks, axis
+
+
+def sum_pixels(math: Math, masks: Tensor, axis: int | None) -> Tensor:
+    """The sum of each sample's channel, as (N, C). `axis` is the channel axis; None stands for one channel."""
+    sums = math.reduce("sum", masks, tuple(other for other in sample_axes(masks) if other != axis))
+    return math.expand_dims(sums, 1) if axis is None else sums
+
+
+def dice_parts(
+    math: Math, y_pred: Tensor, y_true: Tensor, axis: int | None, soft: bool, weights: Tensor = None
+) -> tuple[Tensor, Tensor]:
     """Twice the overlap of two masks, and the sum of their sizes, each as (N, C). `weights` weighs their pixels."""
-    rank = len(y_pred.shape)
-    if rank < 3:
-        raise ValueError(
-            f"Dice takes masks with a batch axis, a channel axis and pixels, but the shape is {tuple(y_pred.shape)}."
-        )
-    pixels = tuple(axis for axis in range(1, rank) if axis != math.channel_axis % rank)
     overlap, total = 2 * y_pred * y_true, y_pred**2 + y_true**2 if soft else y_pred + y_true
     if weights is not None:
         overlap, total = overlap * weights, total * weights
-    return math.reduce("sum", overlap, pixels), math.reduce("sum", total, pixels)
+    return sum_pixels(math, overlap, axis), sum_pixels(math, total, axis)
 
 
 def weigh_channels(math: Math, scores: Tensor, weights: Mapping[int, float] | Tensor) -> Tensor:

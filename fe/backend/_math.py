@@ -92,6 +92,23 @@ class Math(ABC):
         """`x` on the device of `like`."""
         return x
 
+    def at_hand(self, x: Tensor) -> bool:
+        """Whether the values of `x` can be read without waiting for a device."""
+        return True
+
+    def symbolic(self, x: Tensor) -> bool:
+        """Whether `x` is being traced, and so has no values yet."""
+        return False
+
+    def assert_in_graph(self, condition: Tensor, message: str) -> None:
+        """Make the graph that is being traced fail with `message` unless the `symbolic` scalar `condition` holds."""
+        raise NotImplementedError
+
+    def bounds(self, x: Tensor) -> tuple[float, float]:
+        """The least and the greatest value of `x`, which is `at_hand` and not empty."""
+        values = np.asarray(x)
+        return values.min(), values.max()
+
     def shared(self, x: Tensor) -> Tensor:
         """`x` in memory that other processes can map."""
         raise ValueError("Only torch tensors can be put in shared memory. Leave shared_memory at False.")
@@ -125,8 +142,8 @@ class Math(ABC):
         """A generator that shares nothing with the global one."""
 
     @abstractmethod
-    def sparse_entropy(self, y_pred: Tensor, indices: Tensor, axis: int, from_logits: bool, mean: bool) -> Tensor:
-        """Cross entropy against int64 class indices, which lack the class axis: for each index, or their `mean`."""
+    def sparse_entropy(self, y_pred: Tensor, indices: Tensor, axis: int, from_logits: bool) -> Tensor:
+        """Cross entropy against int64 class indices, which lack the class axis."""
 
     def dense_entropy(self, y_pred: Tensor, y_true: Tensor, axis: int, from_logits: bool) -> Tensor:
         """Cross entropy against a distribution along `axis`."""
@@ -150,6 +167,10 @@ class Math(ABC):
 
     def logits_behind(self, y_pred: Tensor, activation: str) -> Tensor | None:
         """What a "sigmoid", or a "softmax" over the last axis, turned into `y_pred`, if the library has kept it."""
+        return None
+
+    def activation_behind(self, y_pred: Tensor) -> str | None:
+        """Which of "sigmoid" and "softmax" made `y_pred`, if the library has a record of it."""
         return None
 
     def constant(self, value: Any, like: Tensor) -> Tensor:

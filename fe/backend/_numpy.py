@@ -95,12 +95,9 @@ class NumpyMath(Math):
     def generator(self, seed: int) -> Generator:
         return HostGenerator(seed, np.asarray)
 
-    def sparse_entropy(self, y_pred: Tensor, indices: Tensor, axis: int, from_logits: bool, mean: bool) -> Tensor:
-        if (indices < 0).any():
-            raise IndexError(f"Class indices must not be negative, but the truth holds {indices.min()}.")
+    def sparse_entropy(self, y_pred: Tensor, indices: Tensor, axis: int, from_logits: bool) -> Tensor:
         log_probabilities = self.log_probabilities(y_pred, axis, from_logits)
-        losses = -np.take_along_axis(log_probabilities, np.expand_dims(indices, axis), axis).squeeze(axis)
-        return losses.mean() if mean else losses
+        return -np.take_along_axis(log_probabilities, np.expand_dims(indices, axis), axis).squeeze(axis)
 
     def sigmoid_entropy(self, logits: Tensor, y_true: Tensor) -> Tensor:
         return y_true * np.logaddexp(0, -logits) + (1 - y_true) * np.logaddexp(0, logits)

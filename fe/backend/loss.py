@@ -1,29 +1,43 @@
 """Losses as functions. Mind the order: the cross entropies and `dice_score` take the prediction first.
 
 Each computes in at least float32. None broadcasts: (N, 1) is matched with (N,), and any other mismatch raises.
+What a Keras mask on the prediction hides is left out, and a mean of nothing is 0.
 """
 
 from collections.abc import Mapping
 
+from fe._core.channels import ChannelAxis
 from fe._core.errors import check_number
 from fe.backend import _losses
-from fe.backend._align import pair, sample_axes
+from fe.backend._align import sample_axes
 from fe.backend._arguments import parse_weights
 from fe.backend._entropy import entropy, find_layout
-from fe.backend._math import Tensor, math_of
+from fe.backend._labels import IGNORED, Truth, check_ignore_index, mean
+from fe.backend._math import Math, Tensor, math_of
 
 _ClassWeights = Mapping[int, float] | None
 
 
-def _cross_entropy(
-    form: str, y_pred: Tensor, y_true: Tensor, from_logits: bool, average: bool, class_weights: _ClassWeights
-) -> Tensor:
+def _tensors(y_pred: Tensor, y_true: Tensor) -> tuple[Math, Tensor, Tensor]:
     math = math_of(y_pred, y_true)
     y_pred = math.convert(y_pred, like=y_true)
-    y_true = math.convert(y_true, like=y_pred)
+    return math, y_pred, math.convert(y_true, like=y_pred)
+
+
+def _cross_entropy(
+    form: str,
+    y_pred: Tensor,
+    y_true: Tensor,
+    from_logits: bool,
+    average: bool,
+    class_weights: _ClassWeights,
+    ignore_index: int | None,
+) -> Tensor:
+    math, y_pred, y_true = _tensors(y_pred, y_true)
     layout = find_layout(math, tuple(y_pred.shape), tuple(y_true.shape), form)
-    losses = entropy(math, y_pred, y_true, layout, from_logits, parse_weights(class_weights), average)
-    return math.reduce("mean", losses, sample_axes(losses)) if form == "binary" else losses
+    truth = Truth(check_ignore_index(ignore_index))
+    terms = entropy(math, y_pred, y_true, layout, from_logits, truth, parse_weights(class_weights))
+    return mean(math, terms, None if average else sample_axes(terms.values) if form == "binary" else ())
 
 
 def binary_crossentropy(
@@ -32,6 +46,8 @@ def binary_crossentropy(
     from_logits: bool = False,
     average_loss: bool = True,
     class_weights: _ClassWeights = None,
+    *,
+    ignore_index: int | None = IGNORED,
 ) -> Tensor:
     """Cross entropy of independent yes-or-no predictions.
 
@@ -41,8 +57,9 @@ def binary_crossentropy(
         from_logits: Whether `y_pred` holds logits.
         average_loss: True gives one number, and False one for each sample.
         class_weights: Weights for the elements whose target is class 0 or class 1.
+        ignore_index: The label to leave out. None leaves out none. Any other that is out of range is refused.
     """
-    return _cross_entropy("binary", y_pred, y_true, from_logits, average_loss, class_weights)
+    return _cross_entropy("binary", y_pred, y_true, from_logits, average_loss, class_weights, ignore_index)
 
 
 def categorical_crossentropy(
@@ -51,6 +68,8 @@ def categorical_crossentropy(
     from_logits: bool = False,
     average_loss: bool = True,
     class_weights: _ClassWeights = None,
+    *,
+    ignore_index: int | None = IGNORED,
 ) -> Tensor:
     """Cross entropy against one-hot or soft labels. The class axis is 1 on torch, and otherwise the last.
 
@@ -60,8 +79,9 @@ def categorical_crossentropy(
         from_logits: Whether `y_pred` holds logits.
         average_loss: True gives one number. False keeps every axis but the class axis.
         class_weights: A weight for each class, chosen by the argmax of `y_true`. Those not listed weigh 1.
+        ignore_index: The label to leave out. None leaves out none. Any other that is out of range is refused.
     """
-    return _cross_entropy("categorical", y_pred, y_true, from_logits, average_loss, class_weights)
+    return _cross_entropy("categorical", y_pred, y_true, from_logits, average_loss, class_weights, ignore_index)
 
 
 def sparse_categorical_crossentropy(
@@ -70,6 +90,8 @@ def sparse_categorical_crossentropy(
     from_logits: bool = False,
     average_loss: bool = True,
     class_weights: _ClassWeights = None,
+    *,
+    ignore_index: int | None = IGNORED,
 ) -> Tensor:
     """Cross entropy against class indices.
 
@@ -80,28 +102,29 @@ def sparse_categorical_crossentropy(
         from_logits: Whether `y_pred` holds logits.
         average_loss: True gives one number. False keeps every axis but the class axis.
         class_weights: A weight for each class index. Those not listed weigh 1.
+        ignore_index: The label to leave out. None leaves out none. Any other that is out of range is refused.
     """
-    return _cross_entropy("sparse", y_pred, y_true, from_logits, average_loss, class_weights)
+    return _cross_entropy("sparse", y_pred, y_true, from_logits, average_loss, class_weights, ignore_index)
 
 
 def mean_squared_error(y_true: Tensor, y_pred: Tensor) -> Tensor:
     """The squared differences, averaged over the last axis unless that is the batch axis."""
     math = math_of(y_pred, y_true)
-    losses = _losses.squared_errors(math, y_pred, y_true)
-    return math.reduce("mean", losses, _losses.last_axis(losses))
+    terms = _losses.squared_errors(math, y_pred, y_true)
+    return mean(math, terms, _losses.last_axis(terms.values))
 
 
-def hinge(y_true: Tensor, y_pred: Tensor) -> Tensor:
+def hinge(y_true: Tensor, y_pred: Tensor, *, ignore_index: int | None = IGNORED) -> Tensor:
     """`max(1 - y_true * y_pred, 0)`, averaged like `mean_squared_error`. The truth is 1 or -1; 0 counts as -1."""
     math = math_of(y_pred, y_true)
-    losses = _losses.hinges(math, y_pred, y_true)
-    return math.reduce("mean", losses, _losses.last_axis(losses))
+    terms = _losses.hinges(math, y_pred, y_true, Truth(check_ignore_index(ignore_index)))
+    return mean(math, terms, _losses.last_axis(terms.values))
 
 
 def _absolute(y_true: Tensor, y_pred: Tensor, kind: str, beta: float) -> Tensor:
     math = math_of(y_pred, y_true)
-    losses = _losses.absolute_errors(math, y_pred, y_true, kind, check_number("beta", beta, above=0))
-    return math.reduce("mean", losses, sample_axes(losses))
+    terms = _losses.absolute_errors(math, y_pred, y_true, kind, check_number("beta", beta, above=0))
+    return mean(math, terms, sample_axes(terms.values))
 
 
 def l1_loss(y_true: Tensor, y_pred: Tensor) -> Tensor:
@@ -129,6 +152,8 @@ def focal_loss(
     shape_reduction: str = "sum",
     sample_reduction: str = "mean",
     label_smoothing: float = 0.0,
+    *,
+    ignore_index: int | None = IGNORED,
 ) -> Tensor:
     """Binary cross entropy that pays less heed to what is already predicted well.
 
@@ -142,11 +167,13 @@ def focal_loss(
         shape_reduction: "sum", "mean" or "none", within each sample.
         sample_reduction: "sum", "mean" or "none", over the batch.
         label_smoothing: How far to move the targets towards 0.5, from 0 to 1.
+        ignore_index: The label to leave out. None leaves out none. Any other that is out of range is refused.
     """
     _losses.check_focal(gamma, alpha, shape_reduction, sample_reduction, label_smoothing)
     math = math_of(y_pred, y_true)
-    losses = _losses.focal_terms(math, y_pred, y_true, gamma, alpha, from_logits, normalize, label_smoothing)
-    return _losses.reduce_focal(math, losses, shape_reduction, sample_reduction)
+    truth = Truth(check_ignore_index(ignore_index))
+    terms = _losses.focal_terms(math, y_pred, y_true, gamma, alpha, from_logits, normalize, label_smoothing, truth)
+    return _losses.reduce_focal(math, terms, shape_reduction, sample_reduction)[0]
 
 
 def dice_score(
@@ -158,13 +185,16 @@ def dice_score(
     channel_weights: Mapping[int, float] | Tensor = None,
     mask_overlap: bool = True,
     threshold: float | None = None,
-    empty_nan: bool = False,
+    empty_nan: bool = True,
     epsilon: float = 1e-6,
+    *,
+    ignore_index: int | None = IGNORED,
+    channel_axis: ChannelAxis = "auto",
 ) -> Tensor:
     """`2 * overlap / (size of both masks + epsilon)` for each sample and channel, as (N, C).
 
     Args:
-        y_pred: Predicted masks in [0, 1]. The channel axis is 1 on torch, and otherwise the last.
+        y_pred: Predicted masks in [0, 1].
         y_true: True masks, with the same shape.
         soft_dice: Measure a mask's size as its sum of squares.
         sample_average: Average over the samples.
@@ -172,16 +202,20 @@ def dice_score(
         channel_weights: Multiplies each channel's score. A vector, or a dict in which those not listed weigh 1.
         mask_overlap: False first sets each pixel to 0 in all but its strongest predicted channel.
         threshold: Predictions above it count as 1, and the rest as 0. None leaves them as they are.
-        empty_nan: Score NaN rather than 0 where both masks are empty, and leave those out of the averages.
+        empty_nan: Score NaN where both masks are empty, and leave those out of the averages. False scores 0.
         epsilon: Keeps the divisor above zero.
+        ignore_index: The label to leave out. None leaves out none. Any other that is out of range is refused.
+        channel_axis: The masks' channel axis, or None if they have none. "auto" is 1 on torch and otherwise the
+            last, and refuses a shape in which that may be an axis of pixels, such as (N, H, W).
     """
-    math = math_of(y_pred, y_true)
-    y_pred, y_true = pair(math, y_pred, y_true)
-    if not mask_overlap:
-        y_pred = y_pred * math.constant(y_pred == math.reduce("max", y_pred, (math.channel_axis,), True), y_pred)
+    math, y_pred, y_true = _tensors(y_pred, y_true)
+    truth = Truth(check_ignore_index(ignore_index))
+    y_pred, (y_true, _), channels = _losses.dice_masks(math, y_pred, y_true, channel_axis, truth)
+    if not mask_overlap and channels is not None:
+        y_pred = y_pred * math.constant(y_pred == math.reduce("max", y_pred, (channels,), True), y_pred)
     if threshold is not None:
         y_pred = math.constant(y_pred > threshold, y_pred)
-    overlap, total = _losses.dice_parts(math, y_pred, y_true, soft_dice)
+    overlap, total = _losses.dice_parts(math, y_pred, y_true, channels, soft_dice)
     scores = _losses.weigh_channels(math, overlap / (total + epsilon), channel_weights)
     counted = total != 0 if empty_nan else math.convert(math.ones_like(total), "bool")
     for axis in (0,) * sample_average + (-1,) * channel_average:

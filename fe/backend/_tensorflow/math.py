@@ -9,9 +9,6 @@ import tensorflow as tf
 
 from fe.backend._math import Generator, Math, Tensor
 
-_EPSILON = 1e-7
-"""How near to 0 and 1 Keras lets a probability come."""
-
 
 class CounterGenerator:
     """Stateless ops, keyed on a variable that counts the draws, so that it works in graphs and in their loops."""
@@ -99,6 +96,15 @@ class TensorFlowMath(Math):
     def shape(self, x: Tensor) -> tuple[Any, ...]:
         return tuple(tf.shape(x)[axis] if size is None else size for axis, size in enumerate(x.shape))
 
+    def at_hand(self, x: Tensor) -> bool:
+        return not self.symbolic(x) and "CPU" in x.device
+
+    def symbolic(self, x: Tensor) -> bool:
+        return tf.is_symbolic_tensor(x) or not tf.executing_eagerly()
+
+    def assert_in_graph(self, condition: Tensor, message: str) -> None:
+        tf.debugging.Assert(condition, [message])
+
     def compute_dtype(self, x: Tensor) -> str:
         return keras.config.dtype_policy().compute_dtype
 
@@ -120,22 +126,21 @@ class TensorFlowMath(Math):
     def generator(self, seed: int) -> Generator:
         return CounterGenerator(seed)
 
-    def sparse_entropy(self, y_pred: Tensor, indices: Tensor, axis: int, from_logits: bool, mean: bool) -> Tensor:
-        logits = y_pred if from_logits else tf.math.log(tf.clip_by_value(y_pred, _EPSILON, 1 - _EPSILON))
-        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(indices, _axis_last(logits, axis))
-        return tf.reduce_mean(losses) if mean else losses
+    def sparse_entropy(self, y_pred: Tensor, indices: Tensor, axis: int, from_logits: bool) -> Tensor:
+        logits = y_pred if from_logits else self.safe_log(y_pred)
+        return tf.nn.sparse_softmax_cross_entropy_with_logits(indices, _axis_last(logits, axis))
 
     def log_probabilities(self, y_pred: Tensor, axis: int, from_logits: bool) -> Tensor:
         if from_logits:
             return tf.nn.log_softmax(y_pred, axis)
         normalized = tf.math.divide_no_nan(y_pred, tf.reduce_sum(y_pred, axis, keepdims=True))
-        return tf.math.log(tf.clip_by_value(normalized, _EPSILON, 1 - _EPSILON))
+        return self.safe_log(normalized)
 
     def sigmoid_entropy(self, logits: Tensor, y_true: Tensor) -> Tensor:
         return tf.nn.sigmoid_cross_entropy_with_logits(y_true, logits)
 
-    def binary_entropy(self, y_pred: Tensor, y_true: Tensor) -> Tensor:
-        return super().binary_entropy(tf.clip_by_value(y_pred, _EPSILON, 1 - _EPSILON), y_true)
+    def activation_behind(self, y_pred: Tensor) -> str | None:
+        return next((name for name in ("sigmoid", "softmax") if self.logits_behind(y_pred, name) is not None), None)
 
     def logits_behind(self, y_pred: Tensor, activation: str) -> Tensor | None:
         # Keras keeps the logits of both activations under one name, so it takes a look to tell which one ran.

@@ -15,8 +15,8 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _TINY = {dtype: torch.finfo(dtype).tiny for dtype in (torch.float32, torch.float64)}
 _REDUCTIONS = {"sum": torch.sum, "mean": torch.mean, "min": torch.amin, "max": torch.amax, "all": torch.all}
 
-_IGNORE_NOTHING = -(2**31)
-"""In place of torch's -100, so that a stray label raises rather than being left out of the loss."""
+_REARRANGING = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Permute", "Transpose", "Clone", "ToCopy")
+"""How the names of autograd's nodes begin if they leave the values as they are."""
 
 
 class TorchMath(Math):
@@ -74,6 +74,13 @@ class TorchMath(Math):
     def to_device(self, x: Tensor, like: Tensor) -> Tensor:
         return x.to(like.device)
 
+    def at_hand(self, x: Tensor) -> bool:
+        return x.is_cpu
+
+    def bounds(self, x: Tensor) -> tuple[float, float]:
+        least, most = torch.aminmax(x.detach() if x.requires_grad else x)
+        return least.item(), most.item()
+
     def shared(self, x: Tensor) -> Tensor:
         return x.share_memory_()
 
@@ -104,15 +111,20 @@ class TorchMath(Math):
     def generator(self, seed: int) -> Generator:
         return HostGenerator(seed, torch.from_numpy)
 
-    def sparse_entropy(self, y_pred: Tensor, indices: Tensor, axis: int, from_logits: bool, mean: bool) -> Tensor:
+    def sparse_entropy(self, y_pred: Tensor, indices: Tensor, axis: int, from_logits: bool) -> Tensor:
         log_probabilities = self.log_probabilities(y_pred, axis, from_logits)
         if axis != 1:
             log_probabilities = log_probabilities.movedim(axis, 1)
-        reduction = "mean" if mean else "none"
-        return functional.nll_loss(log_probabilities, indices, ignore_index=_IGNORE_NOTHING, reduction=reduction)
+        return functional.nll_loss(log_probabilities, indices, reduction="none")
 
     def sigmoid_entropy(self, logits: Tensor, y_true: Tensor) -> Tensor:
         return functional.binary_cross_entropy_with_logits(logits, y_true, reduction="none")
+
+    def activation_behind(self, y_pred: Tensor) -> str | None:
+        node = y_pred.grad_fn
+        while node is not None and node.name().startswith(_REARRANGING):
+            node = node.next_functions[0][0]
+        return node and {"SigmoidBackward0": "sigmoid", "SoftmaxBackward0": "softmax"}.get(node.name())
 
     def safe_log(self, x: Tensor) -> Tensor:
         return x.clamp_min(_TINY[x.dtype]).log()

@@ -3,24 +3,26 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fe._core.errors import check_choice, warn
+from fe._core.errors import check_choice
 from fe._core.keys import Keys
 from fe.backend import _losses
 from fe.backend._align import sample_axes, weigh
 from fe.backend._arguments import parse_weights
-from fe.backend._dispatch import to_number
-from fe.backend._entropy import FORMS, Layout, check_indices, check_probabilities, class_axes, entropy, find_layout
+from fe.backend._entropy import FORMS, Layout, check_logits, class_axes, entropy, find_layout
+from fe.backend._labels import IGNORED, Terms
 from fe.backend._math import Math, Tensor
-from fe.op.tensorop.loss.loss import PairLoss, PlainLoss
+from fe.op.tensorop._counts import SUM
+from fe.op.tensorop.loss.loss import Counted, LabelLoss
 
 
-class CrossEntropy(PairLoss):
+class CrossEntropy(LabelLoss):
     """Binary, categorical or sparse cross entropy.
 
     The shapes choose the form. A truth that lacks the class axis holds class indices (sparse), whether for each
     sample, pixel or token. A truth with the shape of an (N, K) prediction holds one-hot or soft rows (categorical).
-    Any other truth with the prediction's shape holds binary targets. Warm-up refuses probabilities outside [0, 1] and
-    class indices out of range.
+    Any other truth with the prediction's shape holds binary targets. Warm-up refuses a prediction that `from_logits`
+    does not describe. Any batch is refused for a label that is no class, or for multi-hot rows that would get the
+    categorical loss.
 
     Args:
         inputs: The keys of the prediction and of the truth.
@@ -35,6 +37,7 @@ class CrossEntropy(PairLoss):
         sample_weight: The key of a weight for each sample, pixel or token.
         class_axis: The prediction's class axis. The default is 1 on torch and the last on TensorFlow, or the other of
             those two if only that one fits the class indices.
+        ignore_index: The label to leave out. None leaves out none. Any other that is out of range is refused.
     """
 
     def __init__(
@@ -50,8 +53,11 @@ class CrossEntropy(PairLoss):
         *,
         sample_weight: str | None = None,
         class_axis: int | None = None,
+        ignore_index: int | None = IGNORED,
     ) -> None:
-        super().__init__(inputs, outputs, mode, ds_id, average_loss, sample_weight)
+        super().__init__(
+            inputs, outputs, mode, ds_id, average_loss, sample_weight=sample_weight, ignore_index=ignore_index
+        )
         self.from_logits = from_logits
         self.form = check_choice("form", form, (None, *FORMS))
         self.class_weights = parse_weights(class_weights)
@@ -69,35 +75,29 @@ class CrossEntropy(PairLoss):
             settled = self._shapes and self._shapes[0] is math and self._layout.form == layout.form == "sparse"
             same_rank = settled and len(self._shapes[1]) == len(shapes[1])
             if not (same_rank and self._layout.axis in class_axes(*shapes, self.class_axis)):
+                if layout.form == "sparse" and class_axes(*shapes, self.class_axis) == [1, 2]:
+                    raise ValueError(
+                        f"In the shape {shapes[1]}, the classes of {self.inputs[0]!r} could be on axis 1 or last. "
+                        "Pass class_axis=1 or class_axis=-1."
+                    )
                 self._layout = layout
             self._shapes = shapes
         return self._layout
 
     def _check(self, math: Math, y_pred: Tensor, y_true: Tensor) -> None:
-        form, axis = self._layout_of(math, y_pred, y_true)
-        if not self.from_logits:
+        form, axis, _ = self._layout_of(math, y_pred, y_true)
+        if self.from_logits:
+            check_logits(math, y_pred, None if form == "binary" else axis, f"The prediction {self.inputs[0]!r}")
+        else:
             self._check_not_logits(y_pred)
-        if form != "sparse":
-            self._check_targets(y_true)
-            return
-        check_indices(y_true, y_pred.shape[axis], f"The truth {self.inputs[1]!r}")
-        candidates = class_axes(math, y_pred.shape, y_true.shape, self.class_axis)
-        if axis == 1 and candidates == [1, 2]:
-            warn(
-                f"CrossEntropy takes the classes of {self.inputs[0]!r} from axis 1, but in the shape "
-                f"{tuple(y_pred.shape)} they could be last too. Pass class_axis=-1 if they are, and else class_axis=1."
-            )
 
-    def _loss(self, math: Math, y_pred: Tensor, y_true: Tensor, weights: Tensor | None) -> Tensor:
+    def _loss(self, math: Math, y_pred: Tensor, y_true: Tensor, weights: Tensor | None) -> Counted:
         layout = self._layout_of(math, y_pred, y_true)
-        plain_mean = self.average_loss and weights is None
-        losses = entropy(math, y_pred, y_true, layout, self.from_logits, self.class_weights, plain_mean)
-        if plain_mean:
-            return losses
-        return self._reduce(math, losses, weights, sample_axes(losses) if layout.form == "binary" else ())
+        terms = entropy(math, y_pred, y_true, layout, self.from_logits, self._truth(), self.class_weights)
+        return self._reduce(math, terms, weights, sample_axes(terms.values) if layout.form == "binary" else ())
 
 
-class Hinge(PlainLoss):
+class Hinge(LabelLoss):
     """`max(1 - truth * prediction, 0)`, for scores that should be beyond a margin of 1 on the side of their label.
 
     Args:
@@ -107,21 +107,15 @@ class Hinge(PlainLoss):
         ds_id: The data sets to run on.
         average_loss: True gives one number. False averages over the last axis only, unless that is the batch axis.
         sample_weight: The key of a weight for each sample, pixel or element.
+        ignore_index: The label to leave out. None leaves out none. Any other that is out of range is refused.
     """
 
-    def _check(self, math: Math, y_pred: Tensor, y_true: Tensor) -> None:
-        check_probabilities(
-            abs(to_number(y_true)),
-            f"The size of Hinge's truth {self.inputs[1]!r}",
-            "Its labels are 1 and -1. Encode class indices with Onehot or Hadamard first.",
-        )
-
-    def _loss(self, math: Math, y_pred: Tensor, y_true: Tensor, weights: Tensor | None) -> Tensor:
-        losses = _losses.hinges(math, y_pred, y_true)
-        return self._reduce(math, losses, weights, _losses.last_axis(losses))
+    def _loss(self, math: Math, y_pred: Tensor, y_true: Tensor, weights: Tensor | None) -> Counted:
+        terms = _losses.hinges(math, y_pred, y_true, self._truth())
+        return self._reduce(math, terms, weights, _losses.last_axis(terms.values))
 
 
-class FocalLoss(PairLoss):
+class FocalLoss(LabelLoss):
     """Binary cross entropy that pays less heed to what is already predicted well, for rare positives.
 
     Args:
@@ -137,6 +131,7 @@ class FocalLoss(PairLoss):
         ds_id: The data sets to run on.
         label_smoothing: How far to move the targets towards 0.5, from 0 to 1.
         sample_weight: The key of a weight for each sample, pixel or element.
+        ignore_index: The label to leave out. None leaves out none. Any other that is out of range is refused.
     """
 
     def __init__(
@@ -154,23 +149,26 @@ class FocalLoss(PairLoss):
         ds_id: Keys = None,
         label_smoothing: float = 0.0,
         sample_weight: str | None = None,
+        ignore_index: int | None = IGNORED,
     ) -> None:
         _losses.check_focal(gamma, alpha, shape_reduction, sample_reduction, label_smoothing)
-        super().__init__(inputs, outputs, mode, ds_id, sample_reduction != "none", sample_weight)
+        average = sample_reduction != "none"
+        super().__init__(inputs, outputs, mode, ds_id, average, sample_weight=sample_weight, ignore_index=ignore_index)
         self.gamma, self.alpha, self.label_smoothing = gamma, alpha, label_smoothing
         self.sample_reduction, self.shape_reduction = sample_reduction, shape_reduction
         self.from_logits, self.normalize = from_logits, normalize
 
     def _check(self, math: Math, y_pred: Tensor, y_true: Tensor) -> None:
-        if not self.from_logits:
+        if self.from_logits:
+            check_logits(math, y_pred, None, f"The prediction {self.inputs[0]!r}")
+        else:
             self._check_not_logits(y_pred)
-        self._check_targets(y_true)
 
-    def _loss(self, math: Math, y_pred: Tensor, y_true: Tensor, weights: Tensor | None) -> Tensor:
-        losses = _losses.focal_terms(
-            math, y_pred, y_true, self.gamma, self.alpha, self.from_logits, self.normalize, self.label_smoothing
-        )
+    def _loss(self, math: Math, y_pred: Tensor, y_true: Tensor, weights: Tensor | None) -> Counted:
+        settings = self.gamma, self.alpha, self.from_logits, self.normalize, self.label_smoothing
+        terms = _losses.focal_terms(math, y_pred, y_true, *settings, self._truth())
         if weights is not None:
-            losses = weigh(math, losses, weights)
+            terms = Terms(weigh(math, terms.values, weights), terms.kept)
         over_batch = self.sample_reduction if self.average_loss else "none"
-        return _losses.reduce_focal(math, losses, self.shape_reduction, over_batch)
+        loss, count = _losses.reduce_focal(math, terms, self.shape_reduction, over_batch)
+        return loss, SUM if over_batch == "sum" else count

@@ -5,13 +5,24 @@ from typing import Any
 
 from fe._core.errors import DataError
 from fe._core.keys import Keys, parse_keys
+from fe.backend import _labels
 from fe.backend._align import weigh
 from fe.backend._dispatch import to_number
 from fe.backend._entropy import check_probabilities
+from fe.backend._labels import Terms, Truth
 from fe.backend._math import Math, Tensor, math_of
+from fe.op.tensorop._counts import note_count
 from fe.op.tensorop.tensorop import TensorOp
 
 __all__ = ["LossOp"]
+
+Counted = tuple[Tensor, Tensor | str]
+"""A loss, and what it is a mean over, as `note_count` takes it."""
+
+
+def noted_count(state: Mapping[str, Any], key: str) -> Tensor | str | None:
+    """What `note_count` was told of the loss `key` in this step, if anything."""
+    return scope.call.counts.get(key) if (scope := state.get("_scope")) else None
 
 
 class LossOp(TensorOp):
@@ -56,6 +67,12 @@ class PairLoss(LossOp):
             raise ValueError(f"{name} writes one key, the loss, but outputs is {self.outputs}.")
 
     def forward(self, data: Any, state: Mapping[str, Any]) -> Tensor:
+        loss, count = self.counted(data, state)
+        note_count(state, self.outputs[0], count)
+        return loss
+
+    def counted(self, data: Any, state: Mapping[str, Any]) -> Counted:
+        """The loss, and the number of samples, pixels or tokens behind each of its values."""
         math = math_of(*data)
         if state.get("warmup"):
             self._check_not_text(data[1])
@@ -68,14 +85,15 @@ class PairLoss(LossOp):
     def _check(self, math: Math, y_pred: Tensor, y_true: Tensor) -> None:
         """Look at the values of a warm-up batch, and raise if they are not what this loss is for."""
 
-    def _loss(self, math: Math, y_pred: Tensor, y_true: Tensor, weights: Tensor | None) -> Tensor:
+    def _loss(self, math: Math, y_pred: Tensor, y_true: Tensor, weights: Tensor | None) -> Counted:
         raise NotImplementedError
 
-    def _reduce(self, math: Math, losses: Tensor, weights: Tensor | None, axes: tuple[int, ...]) -> Tensor:
-        """The weighted mean of `losses`: over everything if `average_loss`, else over `axes`."""
+    def _reduce(self, math: Math, terms: Terms, weights: Tensor | None, axes: tuple[int, ...]) -> Counted:
+        """The weighted mean of the `terms` that count: over everything if `average_loss`, else over `axes`."""
         if weights is not None:
-            losses = weigh(math, losses, weights)
-        return math.reduce("mean", losses, None if self.average_loss else axes)
+            terms = Terms(weigh(math, terms.values, weights), terms.kept)
+        over = None if self.average_loss else axes
+        return _labels.mean(math, terms, over), _labels.count(math, terms, over)
 
     def _check_not_text(self, y_true: Any) -> None:
         if texts := [value for value in to_number(y_true).flat[:1] if isinstance(value, str | bytes)]:
@@ -94,16 +112,9 @@ class PairLoss(LossOp):
             f"{fix} Otherwise check that inputs is (prediction, truth).",
         )
 
-    def _check_targets(self, y_true: Tensor) -> None:
-        check_probabilities(
-            y_true,
-            f"The truth {self.inputs[1]!r}",
-            "Scale masks and targets to that range. Class indices need a prediction with one output for each class.",
-        )
 
-
-class PlainLoss(PairLoss):
-    """A built-in loss that has no settings of its own."""
+class LabelLoss(PairLoss):
+    """A built-in loss whose truth holds labels, of which one, `ignore_index`, is left out."""
 
     def __init__(
         self,
@@ -114,5 +125,10 @@ class PlainLoss(PairLoss):
         average_loss: bool = True,
         *,
         sample_weight: str | None = None,
+        ignore_index: int | None = _labels.IGNORED,
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id, average_loss, sample_weight)
+        self.ignore_index = _labels.check_ignore_index(ignore_index)
+
+    def _truth(self) -> Truth:
+        return Truth(self.ignore_index, self.inputs[1])

@@ -5,10 +5,10 @@ from fe._core.keys import Keys
 from fe.backend import _losses
 from fe.backend._align import sample_axes
 from fe.backend._math import Math, Tensor
-from fe.op.tensorop.loss.loss import PairLoss, PlainLoss
+from fe.op.tensorop.loss.loss import Counted, PairLoss
 
 
-class MeanSquaredError(PlainLoss):
+class MeanSquaredError(PairLoss):
     """The mean of the squared differences. (N, 1) is matched with (N,); any other mismatch of shapes raises.
 
     Args:
@@ -20,9 +20,21 @@ class MeanSquaredError(PlainLoss):
         sample_weight: The key of a weight for each sample, pixel or element.
     """
 
-    def _loss(self, math: Math, y_pred: Tensor, y_true: Tensor, weights: Tensor | None) -> Tensor:
-        losses = _losses.squared_errors(math, y_pred, y_true)
-        return self._reduce(math, losses, weights, _losses.last_axis(losses))
+    def __init__(
+        self,
+        inputs: Keys,
+        outputs: Keys,
+        mode: Keys = "!infer",
+        ds_id: Keys = None,
+        average_loss: bool = True,
+        *,
+        sample_weight: str | None = None,
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id, average_loss, sample_weight)
+
+    def _loss(self, math: Math, y_pred: Tensor, y_true: Tensor, weights: Tensor | None) -> Counted:
+        terms = _losses.squared_errors(math, y_pred, y_true)
+        return self._reduce(math, terms, weights, _losses.last_axis(terms.values))
 
 
 class L1_Loss(PairLoss):
@@ -57,6 +69,6 @@ class L1_Loss(PairLoss):
         if loss_type == "L1" and beta != 1:
             raise ValueError("beta has no effect on loss_type='L1'. Leave it out, or choose 'Smooth' or 'Huber'.")
 
-    def _loss(self, math: Math, y_pred: Tensor, y_true: Tensor, weights: Tensor | None) -> Tensor:
-        losses = _losses.absolute_errors(math, y_pred, y_true, self.loss_type, self.beta)
-        return self._reduce(math, losses, weights, sample_axes(losses))
+    def _loss(self, math: Math, y_pred: Tensor, y_true: Tensor, weights: Tensor | None) -> Counted:
+        terms = _losses.absolute_errors(math, y_pred, y_true, self.loss_type, self.beta)
+        return self._reduce(math, terms, weights, sample_axes(terms.values))

@@ -10,10 +10,12 @@ from fe._core.errors import check_choice, check_number
 from fe._core.keys import Keys, parse_keys
 from fe._core.modes import MODES
 from fe.backend._dispatch import framework_name, get_framework, handle_of, to_number
+from fe.backend._labels import share, zero_unless
 from fe.backend._math import Math, Tensor, math_of
 from fe.backend.elementwise import lambertw
 from fe.op.op import name_outputs
-from fe.op.tensorop.loss.loss import LossOp
+from fe.op.tensorop._counts import note_count
+from fe.op.tensorop.loss.loss import LossOp, PairLoss, noted_count
 
 
 class L2Regularization(LossOp):
@@ -47,6 +49,8 @@ class L2Regularization(LossOp):
         math = math_of(self.model)
         loss = math.precise(data[0] if self.in_list else data)
         squares = [math.reduce("sum", math.precise(weight) ** 2) for weight in handle_of(self.model).trainable()]
+        if (count := noted_count(state, self.inputs[0])) is not None:
+            note_count(state, self.outputs[0], count)
         return loss + self.beta / 2 * sum(math.constant(square, loss) for square in squares)
 
 
@@ -111,29 +115,42 @@ class SuperLoss(LossOp):
             slot.set(self._loaded.get(mode, np.nan))
 
     def forward(self, data: Any, state: Mapping[str, Any]) -> Any:
-        (losses,) = name_outputs(self.loss, data, self.loss.forward(data, state)).values()
+        losses, counts = self._wrapped(data, state)
         math = math_of(losses)
-        losses = math.precise(losses)
         if self.threshold == "exp":
-            excess = losses - self._follow(math, losses, state.get("mode", "train"))
+            excess = losses - self._follow(math, losses, counts, state.get("mode", "train"))
         else:
             excess = losses - self.threshold
         # At the best confidence, the loss's slope with respect to it is zero, so it can be held constant.
         log_confidence = -lambertw(math.stop_gradient(excess) / (2 * self.regularization))
         confidence = math.exp(log_confidence)
-        result = excess * confidence + self.regularization * log_confidence**2
-        result = math.reduce("mean", result) if self.average_loss else result
+        result = zero_unless(math, counts > 0, excess * confidence + self.regularization * log_confidence**2)
+        if self.average_loss:
+            total, counts = math.reduce("sum", result * counts), math.reduce("sum", counts)
+            result = share(math, total, counts)
+        note_count(state, self.outputs[0], math.convert(counts, "float32"))
         return [result, confidence] if self.out_list else result
 
-    def _follow(self, math: Math, losses: Tensor, mode: str) -> Tensor:
+    def _wrapped(self, data: Any, state: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+        """The wrapped losses, and how much each of them counts."""
+        if isinstance(self.loss, PairLoss) and type(self.loss).forward is PairLoss.forward:
+            losses, counts = self.loss.counted(data, state)
+        else:
+            (losses,), counts = name_outputs(self.loss, data, self.loss.forward(data, state)).values(), None
+        math = math_of(losses)
+        losses = math.precise(losses)
+        return losses, math.ones_like(losses) if counts is None else math.constant(counts, losses)
+
+    def _follow(self, math: Math, losses: Tensor, counts: Tensor, mode: str) -> Tensor:
         """Move the mode's average towards these losses, and return it."""
         self._make_averages(framework_name(losses))
-        mean = math.convert(math.stop_gradient(math.reduce("mean", losses)), "float32")
+        mean = math.reduce("sum", losses * counts) / math.reduce("sum", counts)
+        mean = math.convert(math.stop_gradient(mean), "float32")
         old = math.constant(self._averages[mode].get(), mean)
         new = math.where(math.isfinite(old), 0.9 * old + 0.1 * mean, mean)
         new = math.where(math.isfinite(mean), new, old)  # A skipped step must not spoil the later ones.
         self._averages[mode].set(new)
-        return math.constant(new, losses)
+        return math.constant(zero_unless(math, math.isfinite(new), new), losses)
 
     def _make_averages(self, framework: str | None) -> None:
         if framework is None:

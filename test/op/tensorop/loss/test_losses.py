@@ -144,8 +144,8 @@ def test_tokens_keep_their_class_axis_when_a_batch_is_as_long_as_the_vocabulary(
     close(run(library, op(CrossEntropy, from_logits=True, class_axis=-1), scores, tokens), expected)
 
 
-def test_warm_up_warns_when_torchs_class_axis_is_a_guess():
-    with pytest.warns(UserWarning, match="class_axis=-1"):
+def test_torchs_class_axis_is_never_a_guess():
+    with pytest.raises(ValueError, match="class_axis=-1"):
         run("torch", op(CrossEntropy, from_logits=True, warmup=True), normal(2, 4, 4), np.zeros((2, 4), int))
 
 
@@ -323,9 +323,9 @@ def test_dice_score_is_the_f1_of_each_mask(library):
         score(p, MASKS, threshold=0.5, sample_average=True, channel_weights=[1, 2, 0]), f1(p > 0.5).mean(0) * [1, 2, 0]
     )
     sparse = MASKS * np.float32([[1, 0, 0], [1, 1, 0]])[:, None, None]
-    close(score(sparse, sparse, empty_nan=True), [[1, np.nan, np.nan], [1, 1, np.nan]])
-    close(score(sparse, sparse, empty_nan=True, sample_average=True, channel_average=True), 1)
-    close(score(sparse, sparse, channel_average=True), [1 / 3, 2 / 3])
+    close(score(sparse, sparse), [[1, np.nan, np.nan], [1, 1, np.nan]])
+    close(score(sparse, sparse, sample_average=True, channel_average=True), 1)
+    close(score(sparse, sparse, empty_nan=False, channel_average=True), [1 / 3, 2 / 3])
 
 
 @pytest.mark.parametrize(
@@ -334,11 +334,11 @@ def test_dice_score_is_the_f1_of_each_mask(library):
         (CrossEntropy, SCORES, CLASSES, "from_logits=True"),
         (FocalLoss, SCORES, BITS, "from_logits=True"),
         (DiceLoss, MAPS, MASKS, "sigmoid or a softmax"),
-        (CrossEntropy, SOFT, CLASSES + 1, "holds 4, but the prediction has 4 classes"),
+        (CrossEntropy, SOFT, CLASSES + 1, "holds 4. The prediction has 4 classes"),
         (CrossEntropy, SOFT, CLASSES - 1, "holds -1"),
         (CrossEntropy, SOFT, CLASSES / 2, "holds 1.5"),
         (CrossEntropy, SOFT[:, :1], CLASSES, "one output for each class"),
-        (DiceLoss, MASKS, 255 * MASKS, "from 0 to 255"),
+        (DiceLoss, MASKS, 255 * MASKS, "holds 255"),
         (Hinge, SCORES[:, 0], CLASSES, "labels are 1 and -1"),
     ],
 )
@@ -348,9 +348,9 @@ def test_warm_up_refuses_values_that_a_loss_is_not_for(framework, kind, y_pred, 
 
 
 @pytest.mark.parametrize("library", LIBRARIES[:3])
-@pytest.mark.parametrize("label", [4, -1, -100])
+@pytest.mark.parametrize("label", [4, -1])
 def test_a_stray_label_raises_after_warm_up_too(library, label):
-    with pytest.raises((IndexError, tf.errors.InvalidArgumentError)):
+    with pytest.raises(ValueError, match="ignore_index"):
         run(library, op(CrossEntropy), SOFT[:2], [0, label])
 
 
