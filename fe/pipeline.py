@@ -26,6 +26,7 @@ from fe.dataset._adapt import check_compatible
 from fe.dataset._composed import BatchDataset
 from fe.dataset._samples import to_sample
 from fe.op.numpyop._block import Block
+from fe.op.numpyop._generators import Salts
 from fe.op.numpyop._run import Run
 from fe.op.numpyop.numpyop import FilteredData, NumpyOp
 from fe.op.op import walk
@@ -48,7 +49,8 @@ class Pipeline:
         batch_size: A number, a dict by mode, or a scheduler. With None, each item is handed on as it is.
         ops: NumpyOps, or schedulers of them.
         num_process: The number of worker processes. 0 loads in this process; None measures whether workers pay.
-        validation_split: The share of `train_data` to hold out, at random, as `eval_data`.
+        validation_split: The share of `train_data` to hold out as `eval_data`: a random choice, which is the same in
+            every process unless `enable_deterministic` is given another seed.
         shuffle: Whether to shuffle the training data. Other data is never shuffled.
         on_error: "raise", or "skip" to leave out a sample on which the data set or an op raises.
         max_skipped: With "skip", the share of an epoch's samples past which it is an error. One is always allowed.
@@ -94,6 +96,7 @@ class Pipeline:
         self._check_data()
         self._own_seed = secrets.randbits(63)
         self._restored_seed: int | None = None
+        self._salts: Salts = {}
         self._skipped: list[dict[str, Any]] = []
         self._drained = 0
         self._crew = Crew(worker_timeout)
@@ -210,9 +213,11 @@ class Pipeline:
         return [item for item in items if item is not None]
 
     def state_dict(self) -> dict[str, Any]:
-        """The seed, the skipped samples, and the state of the ops and the data sets."""
+        """The seeds, the skipped samples, and the state of the ops and the data sets."""
         return {
             "seed": self._seed,
+            "split_seed": next((source.split_seed for source in all_sources(self._data)), 0),
+            "salts": dict(self._salts),
             "skipped": [dict(record) for record in self._skipped],
             "drained": self._drained,
             "ops": [op.state_dict() for op in walk(self.ops)],
@@ -229,6 +234,9 @@ class Pipeline:
             for part, saved in zip(found, state[name], strict=True):
                 part.load_state_dict(saved)
         self._restored_seed = int(state["seed"])
+        for source in parts["data"]:  # In format 1, the one seed decided the split too.
+            source.saved_split_seed = int(state.get("split_seed", state["seed"]))
+        self._salts.update(state.get("salts", {}))
         self._skipped[:] = [dict(record) for record in state["skipped"]]
         self._drained = state["drained"]
 
@@ -319,6 +327,7 @@ class Pipeline:
             self._skipped,
             functools.partial(self._check_keys, phase),
             self._whole_batches,
+            self._salts,
         )
         self._crew.size = self.num_process
         crew = None if in_process or self.num_process == 0 else self._crew

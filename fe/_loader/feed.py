@@ -8,10 +8,11 @@ import numpy as np
 
 from fe._core.errors import DataError
 from fe._core.nest import get_batch_size
+from fe._core.seeds import derive
 from fe._loader.job import Piece, Stage, Task, to_columns
 from fe._loader.source import Source
-from fe.dataset._composed import Grouped, describe
-from fe.dataset._order import Order, subkey
+from fe.dataset._composed import Grouped, describe, stream_of
+from fe.dataset._order import Group, Order, subkey
 from fe.dataset._stream import GeneratorDataset, Stream
 from fe.dataset.dataset import FEDataset
 from fe.op.numpyop._block import Block, Column
@@ -28,12 +29,14 @@ class Feed:
         stride: The units in a batch: the batch size, or 1 where the unit is a whole batch.
         by_sample: The unit is a sample, so batches can be refilled.
         datasets: The data sets that pieces refer to.
+        origin: Where the streams that it reads stood when the epoch began.
     """
 
     size: int | None
     stride = 1
     by_sample = False
     datasets: Sequence[Any] = ()
+    origin: Any = 0
 
     def __init__(self, stages: Sequence[Stage]) -> None:
         self._stages = stages
@@ -55,12 +58,24 @@ class Feed:
         """The likely length of the epoch."""
         return self.size
 
+    def restart(self) -> None:
+        """Begin the epoch again, with the streams where they stand."""
+
+    def consume(self, position: int) -> None:
+        """Use up what the streams gave before the cursor `position`."""
+
+    def resume(self, origin: Any, position: int) -> None:
+        """Bring the streams to the cursor `position` of an epoch that began at `origin`."""
+
     def sent_datasets(self) -> list[Any]:
         """The data sets for a worker: None for those whose samples travel with each task."""
         none = np.empty(0, np.int64)
         parts = range(len(self._stages))
         slow = {n for n in range(len(self.datasets)) for part in parts if self._piece(n, none, part).columns is None}
-        return [dataset if number in slow else None for number, dataset in enumerate(self.datasets)]
+        return [
+            dataset if number in slow and not stream_of(dataset) else None
+            for number, dataset in enumerate(self.datasets)
+        ]
 
     def _piece(self, number: int, indices: np.ndarray, part: int = 0) -> Piece:
         dataset, stage = self.datasets[number], self._stages[part]
@@ -71,15 +86,15 @@ class Feed:
 class IndexFeed(Feed):
     """Samples by index, in an order that the shuffle `key` decides."""
 
-    def __init__(self, source: Source, stages: Sequence[Stage], seed: int, key: int | None) -> None:
+    def __init__(self, source: Source, stages: Sequence[Stage], key: int | None, length: int | None) -> None:
         super().__init__(stages)
         self.datasets = [source.dataset]
-        self._rows = source.rows(seed)
+        self._rows = source.rows()
         count = len(source.dataset if self._rows is None else self._rows)
         if not count:
             raise DataError(f"The {type(source.dataset).__name__} is empty: a data set needs at least one sample.")
         self._order = Order(count, key)
-        self.size = source.length or count
+        self.size = length or count
         self.stride = stages[0].plan.batch_size or 1
         self.by_sample = True
 
@@ -97,22 +112,86 @@ class IndexFeed(Feed):
 
 
 class GroupFeed(Feed):
-    """The batches that a BatchDataset or an InterleaveDataset lays out."""
+    """The batches that a BatchDataset or an InterleaveDataset lays out.
 
-    def __init__(self, source: Source, stages: Sequence[Stage], key: int | None) -> None:
+    Args:
+        source: The data set's source.
+        stages: The stage of each part.
+        seed: Seeds the code that makes the samples of a GeneratorDataset inside.
+        key: Names the shuffle.
+        length: The number of batches, if it is not the data set's own.
+        once: Take each sample exactly once.
+    """
+
+    def __init__(
+        self, source: Source, stages: Sequence[Stage], seed: int, key: int | None, length: int | None, once: bool
+    ) -> None:
         super().__init__(stages)
         self._grouped: Grouped = source.dataset
         self._key = key
         self._sizes = [stage.plan.batch_size for stage in stages]
-        self._cycle, self._layout = 0, self._grouped._layout(subkey(key, 0), self._sizes)
-        self.size = source.length or self._layout.size
+        self._cycle = 0
+        if once:
+            whole = [stage.plan.options.drops_last_in(stage.phase.mode) for stage in stages]
+            self._layout = self._grouped._single_pass(subkey(key, 0), self._sizes, whole)
+        else:
+            self._layout = self._grouped._layout(subkey(key, 0), self._sizes)
+        self.size = length or self._layout.size
+        self._once = once
         self.datasets = _leaves(self._grouped)
         self._numbers = {id(dataset): number for number, dataset in enumerate(self.datasets)}
+        self._seed = derive(seed, source.name)
+        self._streams = list(dict.fromkeys(filter(None, map(stream_of, self.datasets))))
+        self._taken = [[0] * len(self._streams)]
+        self.restart()
 
-    def task(self, start: int, stop: int) -> Task:
-        group = self._group(start)
-        pieces = [self._piece(self._numbers[id(data)], rows, group.part) for data, rows in group.picks if len(rows)]
-        return Task(start, stop, start * _GROUP_STRIDE, pieces, group.paired, group.part)
+    def restart(self) -> None:
+        if self._streams:
+            self.origin = [stream.consumed for stream in self._streams]
+
+    def consume(self, position: int) -> None:
+        for stream, number in self._places(position).items():
+            stream.seek(number)
+
+    def resume(self, origin: Any, position: int) -> None:
+        self.origin = origin
+        for stream, number in self._places(position).items():
+            if stream.consumed != number:
+                stream.resume(number)
+
+    def task(self, start: int, stop: int) -> Task | None:
+        if self._once and start >= self._layout.size:
+            return None
+        group, places, pieces = self._group(start), self._places(start), []
+        for dataset, rows in group.picks:
+            if stream := stream_of(dataset):
+                pieces.append(self._read(dataset, stream, places[stream], len(rows), group.part))
+                places[stream] += len(rows)
+            else:
+                pieces.append(self._piece(self._numbers[id(dataset)], rows, group.part))
+        filled = [piece for piece in pieces if len(piece.indices)]
+        return Task(start, stop, start * _GROUP_STRIDE, filled, group.paired, group.part)
+
+    def _places(self, position: int) -> dict[Stream, int]:
+        """The number of each stream's first item from the cursor `position` on."""
+        if not self._streams:
+            return {}
+        while len(self._taken) <= position:
+            counts = dict(zip(self._streams, self._taken[-1], strict=True))
+            for dataset, rows in self._group(len(self._taken) - 1).picks:
+                if stream := stream_of(dataset):
+                    counts[stream] += len(rows)
+            self._taken.append(list(counts.values()))
+        places = zip(self._streams, self.origin, self._taken[position], strict=True)
+        return {stream: origin + taken for stream, origin, taken in places}
+
+    def _read(self, dataset: Any, stream: Stream, start: int, count: int, part: int) -> Piece:
+        items = stream.peek(start, count, derive(self._seed, self._streams.index(stream)))
+        if len(items) < count:
+            raise DataError(f"The generator ended after {start + len(items)} samples. Let it loop, with `while True:`.")
+        indices = np.arange(start, start + count)
+        columns = to_columns(_wanted(items, self._stages[part]), indices, None)
+        return Piece(self._numbers[id(dataset)], indices, columns)
 
     def locate(self, position: int) -> tuple[int, str]:
         number, row = divmod(position, _GROUP_STRIDE)
@@ -121,11 +200,16 @@ class GroupFeed(Feed):
         found = found[row :: len(group.picks[0][1])] if group.paired else [found[row]]
         return found[0][1], ", ".join(filter(None, (describe(dataset, index) for dataset, index in found)))
 
-    def _group(self, number: int) -> Any:
+    def _group(self, number: int) -> Group:
         cycle, number = divmod(number, self._layout.size)
         if cycle != self._cycle:
             self._cycle, self._layout = cycle, self._grouped._layout(subkey(self._key, cycle), self._sizes)
         return self._layout.group(number)
+
+
+def _wanted(items: Sequence[dict[str, Any]], stage: Stage) -> list[dict[str, Any]]:
+    keys = stage.fetched
+    return [{key: value for key, value in item.items() if keys is None or key in keys} for item in items]
 
 
 def _leaves(dataset: Any) -> list[Any]:
@@ -148,7 +232,7 @@ class StreamFeed(Feed):
         super().__init__(stages)
         self.stream: Stream = source.stream  # type: ignore[assignment]
         self.origin = 0 if self.stream.restarts else self.stream.consumed
-        self.size = len(source.given) if isinstance(source.given, GeneratorDataset) else None
+        self.size = len(source.given) if isinstance(source.dataset, GeneratorDataset) else None
         self.by_sample = not source.in_batches
         self.stride = (self.by_sample and stages[0].plan.batch_size) or 1
         self.ran_out = False
@@ -161,12 +245,19 @@ class StreamFeed(Feed):
             return len(self._given)
         return None
 
+    def restart(self) -> None:
+        self.origin = self.stream.consumed
+
+    def consume(self, position: int) -> None:
+        self.stream.seek(self.origin + position)
+
+    def resume(self, origin: Any, position: int) -> None:
+        self.origin = origin
+        if self.stream.consumed != origin + position:
+            self.stream.resume(origin + position)
+
     def task(self, start: int, stop: int) -> Task | None:
-        keys = self._stages[0].fetched
-        items = [
-            {key: value for key, value in item.items() if keys is None or key in keys}
-            for item in self.stream.peek(self.origin + start, stop - start, self._seed)
-        ]
+        items = _wanted(self.stream.peek(self.origin + start, stop - start, self._seed), self._stages[0])
         self.ran_out |= len(items) < stop - start
         if not items:
             return None

@@ -14,7 +14,8 @@ from fe._plan.pipeline import OpPlan
 from fe.dataset._samples import to_sample
 from fe.op._node import Node, reads, writes
 from fe.op.numpyop._block import Block, Column, merge, own
-from fe.op.numpyop._run import Dropped, Program, Run
+from fe.op.numpyop._generators import OwnGenerator, Salts, generators_of, salts_of
+from fe.op.numpyop._run import Dropped, Program, Run, user_code
 from fe.op.numpyop.numpyop import FilteredData
 
 _SLICE_BYTES = 2 << 20
@@ -111,7 +112,7 @@ class Stage:
                 return batch
         if self.plan.after:
             whole = Run(self.state, self.phase, run.key, whole=True)
-            whole.watch = run.watch
+            whole.watch, whole.generators = run.watch, run.generators
             done = self._after(Block.of_one(batch, int(block.positions[0])), whole)
             if not len(done):
                 return FilteredData(next(iter(whole.dropped.values())).replacement)
@@ -123,7 +124,7 @@ class Stage:
         if run.watch:
             run.watch(node.label, -1)
         try:
-            with run.each(block.positions[:1], "collate") as seed:
+            with run.each(block.positions[:1], [node.place], "collate") as seed:
                 seed(0)
                 batch = node.op.collate_fn(own(block.samples()))
             if not isinstance(batch, Mapping):
@@ -154,12 +155,36 @@ class Job:
         self.refills = refills
         self.watch: Callable[[str, int], None] | None = None
         self._slice = 1
+        self._salts: dict[str, Salts] = {}
+        self._generators: dict[str, list[OwnGenerator]] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy looks for its generators again, since those of a class or a module do not travel with it."""
+        return {**vars(self), "_generators": None}
+
+    def settle_salts(self, known: Salts, datasets: Sequence[Any]) -> None:
+        """Find the generators of the ops, and of the `datasets` that are read sample by sample. See `salts_of`."""
+        self._salts = salts_of(self._holders(datasets), known)
+
+    def _holders(self, datasets: Sequence[Any]) -> dict[str, Any]:
+        holders = {self._name_of(number): dataset for number, dataset in enumerate(datasets)}
+        return holders | user_code([node for stage in self.stages for node in stage.plan.nodes])
+
+    def _name_of(self, number: int) -> str:
+        phase = self.stages[0].phase
+        return f"{phase.mode} data {phase.ds_id} {number}"
 
     def start(self, part: int, describe: Callable[[int], str] | None) -> Run:
         """What the ops of one task share."""
         stage = self.stages[part]
         run = Run(stage.state, stage.phase, self.key)
         run.skip, run.watch, run.describe, run.stacks = self.skip, self.watch, describe, stage.stacks
+        if self._generators is None:
+            holders = self._holders(self.datasets) if self._salts else {}
+            self._generators = {
+                name: list(generators_of(holders[name], salts).values()) for name, salts in self._salts.items()
+            }
+        run.generators = self._generators
         return run
 
     def __call__(self, task: Task, describe: Callable[[int], str] | None = None) -> Result:
@@ -201,7 +226,7 @@ class Job:
             return block
         required = [key for key in stage.required if key not in block.columns]
         samples, kept = [], np.zeros(len(block), bool)
-        with run.each(block.positions, "data") as seed:
+        with run.each(block.positions, [self._name_of(piece.dataset) for piece in pieces], "data") as seed:
             for row, position in enumerate(block.positions.tolist()):
                 if run.watch:
                     run.watch("the data set", position)

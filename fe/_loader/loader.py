@@ -17,6 +17,7 @@ from fe._loader.source import Source
 from fe._plan.pipeline import PipelinePlan
 from fe.dataset._composed import Grouped, filters_in
 from fe.op.numpyop._block import Block
+from fe.op.numpyop._generators import Salts
 from fe.op.numpyop._run import Dropped
 from fe.op.numpyop.numpyop import FilteredData
 
@@ -39,6 +40,7 @@ class Request:
         skipped: Where the records of skipped samples go.
         check: Raises a GraphError if the keys do not fit, which explains an error better than its symptom does.
         stacks: Samples may be fetched and transformed all at once.
+        salts: What sets apart the generators that ops and data sets hold. Those of new ones are added.
     """
 
     seed: int
@@ -51,6 +53,7 @@ class Request:
     skipped: list[dict[str, Any]] = field(default_factory=list)
     check: Callable[[], Any] = lambda: None
     stacks: bool = True
+    salts: Salts = field(default_factory=dict)
 
 
 class Loader:
@@ -71,16 +74,18 @@ class Loader:
         self._feed = feed
         self._stream = feed if isinstance(feed, StreamFeed) else None
         self._job = Job(stages, feed.datasets, key, request.max_skipped is not None, drops and feed.by_sample)
-        self._drop_last = plan.ops.options.drop_last
+        self._job.settle_salts(request.salts, feed.sent_datasets())
+        self._drop_last = plan.ops.options.drops_last_in(phase.mode)
+        self._replaces = phase.mode == "train"
         caps = [check_count("steps", cap) for cap in (request.steps, request.max_steps) if cap is not None]
         self._limit = min(caps, default=None)
-        self._budget = feed.size if request.steps is None else None
+        self._budget = feed.size if request.steps is None or (filters and not self._replaces) else None
         self._end = self._budget
-        if feed.by_sample and any(op.replacement for op in filters):
+        if feed.by_sample and self._replaces and any(op.replacement for op in filters):
             self._end = None
         elif not drops and self._limit is not None:
             self._end = min(self._limit * feed.stride, self._end or self._limit * feed.stride)
-        if request.steps is None and (size := feed.expected()) is not None:
+        if (request.steps is None or self._budget) and (size := feed.expected()) is not None:
             caps.append(size // feed.stride if self._drop_last else -(-size // feed.stride))
         self.steps = min(caps, default=None)
         self._position = self._step = self._spent = self._skips = self._barren = 0
@@ -107,8 +112,7 @@ class Loader:
             self.close()
             self._position = self._step = self._spent = self._skips = 0
             self._ended = False
-            if self._stream:
-                self._stream.origin = self._stream.stream.consumed
+            self._feed.restart()
         if self._batches is None or self._batches.gi_frame is None:  # type: ignore[attr-defined]
             self._batches = self._run()
         return self._batches
@@ -132,7 +136,7 @@ class Loader:
             "step": self._step,
             "spent": self._spent,
             "skipped": self._skips,
-            "origin": self._stream.origin if self._stream else 0,
+            "origin": self._feed.origin,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -141,10 +145,7 @@ class Loader:
             raise RuntimeError("Load a loader's state before iterating over it.")
         self._position, self._step = state["position"], state["step"]
         self._spent, self._skips = state["spent"], state["skipped"]
-        if self._stream:
-            self._stream.origin = state["origin"]
-            if self._stream.stream.consumed != state["origin"] + self._position:
-                self._stream.stream.resume(state["origin"] + self._position)
+        self._feed.resume(state["origin"], self._position)
 
     def _run(self) -> Batches:
         self._begun = True
@@ -216,7 +217,7 @@ class Loader:
                 if (fate := dropped.get(position - 1)) is None:
                     row, count, spent = row + 1, count + 1, spent + 1
                 else:
-                    spent += not fate.replacement
+                    spent += not (fate.replacement and self._replaces)
                     self._record({position - 1: fate}, position)
                     self._count_barren(1)
                 if count == self._feed.stride or spent == self._budget:
@@ -236,7 +237,7 @@ class Loader:
             describe = self._feed.describe
             batch = self._job.stages[0].finish(join(held, describe), self._job.start(0, describe))
         if isinstance(batch, FilteredData):
-            self._advance(position, spent - count * batch.replacement)
+            self._advance(position, spent - count * (batch.replacement and self._replaces))
             self._count_barren(count)
             return
         self._advance(position, spent)
@@ -246,8 +247,8 @@ class Loader:
 
     def _advance(self, position: int, spent: int) -> None:
         self._position, self._spent = position, spent
-        if self._stream and not self._request.warmup:
-            self._stream.stream.seek(self._stream.origin + position)
+        if not self._request.warmup:
+            self._feed.consume(position)
 
     def _record(self, dropped: Mapping[int, Dropped], seen: int, unit: int = 1) -> None:
         """List the samples that were skipped, and stop if they are too many. `seen` counts `unit`s of samples."""
@@ -301,7 +302,7 @@ def _open(
     splits = source.in_batches and not grouped and bool(plan.ops.before or plan.ops.batch)
     as_is = not grouped and not splits and (source.in_batches or plan.batch_size is None)
     options = plan.ops.options
-    if source.in_batches and (options.batch_size or (options.drop_last and not grouped)):
+    if source.in_batches and (options.batch_size or (options.drops_last_in(phase.mode) and not grouped)):
         warn(f"A {type(source.dataset).__name__} forms its own batches: Batch's batch_size and drop_last do not apply.")
     stages = [
         Stage(ops, phase._replace(ds_id=ds_id), request.keys, request.warmup, as_is, request.stacks)
@@ -309,4 +310,11 @@ def _open(
     ]
     if source.stream:
         return stages, StreamFeed(source, stages, request.seed, splits)
-    return stages, GroupFeed(source, stages, order) if grouped else IndexFeed(source, stages, request.seed, order)
+    length = source.length_in(phase.mode)
+    if not grouped:
+        return stages, IndexFeed(source, stages, order, length)
+    # A set number of batches goes round the data, unless that would bring samples back in place of removed ones.
+    filters = any(stage.plan.filters for stage in stages) or filters_in(source.dataset)
+    scored = phase.mode == "test" or (phase.mode == "eval" and length is None)
+    once = scored and (request.steps is None or bool(filters))
+    return stages, GroupFeed(source, stages, request.seed, order, length, once)

@@ -4,14 +4,14 @@ import io
 import mmap
 import os
 import pickle
-import site
 import sys
-import sysconfig
 from collections.abc import Callable
 from types import CodeType, ModuleType
 from typing import Any
 
 import numpy as np
+
+from fe.op.numpyop._generators import installed_folders
 
 _LARGE = 1 << 14
 """Arrays from this many bytes on travel through shared memory."""
@@ -72,8 +72,6 @@ def dump_job(value: Any, refer: Callable[[Any], Any] | None = None) -> tuple[byt
 
 def _scripts() -> list[ModuleType]:
     """The loaded Python files that are neither installed nor part of a package."""
-    installed = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), site.getusersitepackages())
-    installed += tuple(site.getsitepackages())
     modules = dict(sys.modules)
     files = {name: vars(module).get("__file__") for name, module in modules.items() if type(module) is ModuleType}
     return [
@@ -82,7 +80,7 @@ def _scripts() -> list[ModuleType]:
         if isinstance(file, str)
         and file.endswith(".py")
         and not file.endswith("__init__.py")
-        and not file.startswith(installed)
+        and not file.startswith(installed_folders())
         and not files.get(name.rpartition(".")[0])
         and modules[name].__name__ == name != "__main__"
     ]

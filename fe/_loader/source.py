@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from fe._core.errors import DataError
-from fe._core.seeds import derive
+from fe._core.errors import DataError, warn
+from fe._core.seeds import derive, get_seed
 from fe.backend._dispatch import framework_name
 from fe.dataset._adapt import as_dataset
 from fe.dataset._composed import BatchDataset, ExtendDataset, Grouped, InterleaveDataset
 from fe.dataset._samples import is_indexed, keys_of
 from fe.dataset._stream import GeneratorDataset, Stream
 from fe.dataset.dataset import FEDataset
+from fe.op.numpyop._draws import seeding
+from fe.op.numpyop._generators import generators_of
 from fe.schedule.schedule import Scheduler
 
 
@@ -21,6 +23,7 @@ class Source:
     """A data set, or one side of its validation split.
 
     Attributes:
+        name: The argument that it came from, such as "eval_data".
         given: What the user passed.
         dataset: The data set behind it, without any ExtendDataset.
         length: The length of an epoch, if an ExtendDataset sets one.
@@ -28,9 +31,11 @@ class Source:
         in_batches: The data set forms its own batches.
         seen_keys: What `keys` last found.
         saved_keys: During a resumed run, what `keys` found before, so that it need not read a sample again.
+        saved_split_seed: The seed of the validation split in a run that is being resumed.
     """
 
     def __init__(self, data: Any, name: str) -> None:
+        self.name = name
         self.given = self.dataset = as_dataset(data)
         self.length = len(self.given) if isinstance(self.given, ExtendDataset) else None
         while isinstance(self.dataset, ExtendDataset):
@@ -39,6 +44,7 @@ class Source:
         self.in_batches = isinstance(self.dataset, BatchDataset)
         self.seen_keys: list[list[str]] | None = None
         self.saved_keys: list[list[str]] | None = None
+        self.saved_split_seed: int | None = None
         self._held_out: tuple[float, bool] | None = None
         data = self.dataset
         if isinstance(data, str | bytes | Mapping | np.ndarray) or not (is_indexed(data) or isinstance(data, Iterable)):
@@ -55,6 +61,21 @@ class Source:
             raise TypeError(f"{name} is a tuple of arrays. Give them keys, as in {{'x': images, 'y': labels}}.")
         elif not len(data):
             raise DataError(f"{name} is empty: a data set needs at least one sample.")
+        if self.stream:
+            self.stream.name = self.stream.name or name
+
+    def length_in(self, mode: str) -> int | None:
+        """The length of an epoch in `mode`, if an ExtendDataset sets one. In a test it repeats no sample."""
+        if mode == "test" and self.length and self.length >= len(self.dataset):
+            if self.length > len(self.dataset):
+                warn(f"A test scores each sample once, so {self.name} is not extended. Leave out the ExtendDataset.")
+            return None
+        return self.length
+
+    @property
+    def split_seed(self) -> int:
+        """What decides the validation split. Without a seed it is a constant, so that all processes split alike."""
+        return (get_seed() or 0) if self.saved_split_seed is None else self.saved_split_seed
 
     def side(self, share: float, held_out: bool) -> "Source":
         """The `share` of the samples that is held out for validation, or the rest."""
@@ -65,10 +86,10 @@ class Source:
             )
         source = Source(self.given, "train_data")
         source._held_out = (share, held_out)
-        source.rows(0)
+        source.rows()
         return source
 
-    def rows(self, seed: int) -> np.ndarray | None:
+    def rows(self, _seed: int | None = None) -> np.ndarray | None:
         """The indices that this side of a validation split holds. None if there is no split."""
         if self._held_out is None:
             return None
@@ -77,7 +98,7 @@ class Source:
         if count >= total:
             raise DataError(f"validation_split={share} leaves none of the {total} samples to train on.")
         held = np.zeros(total, bool)
-        held[np.random.default_rng(derive(seed, "validation")).choice(total, count, replace=False)] = True
+        held[np.random.default_rng(derive(self.split_seed, "validation")).choice(total, count, replace=False)] = True
         return np.flatnonzero(held == held_out)
 
     def part_names(self) -> list[str]:
@@ -97,7 +118,8 @@ class Source:
             )
         parts = self.dataset.datasets if self.part_names() else [self.dataset]
         saved = self.saved_keys or [[] for _ in parts]
-        self.seen_keys = [keys_of(dataset, keys) for dataset, keys in zip(parts, saved, strict=True)]
+        with seeding(generators_of(self.dataset).values()):  # Reading a sample leaves no mark on them.
+            self.seen_keys = [keys_of(dataset, keys) for dataset, keys in zip(parts, saved, strict=True)]
         return self.seen_keys
 
     def state_dict(self) -> dict[str, Any]:

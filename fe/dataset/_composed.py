@@ -14,7 +14,8 @@ from fe._core.seeds import derive, fresh_seed
 from fe.dataset._adapt import as_dataset
 from fe.dataset._order import Group, Order, subkey
 from fe.dataset._samples import is_indexed, keys_of, to_sample
-from fe.dataset._stream import GeneratorDataset
+from fe.dataset._split import default_seed
+from fe.dataset._stream import GeneratorDataset, Stream
 from fe.dataset.combined_dataset import CombinedDataset
 from fe.dataset.dataset import FEDataset
 from fe.op.numpyop._block import own
@@ -41,7 +42,8 @@ class Composed(FEDataset):
         if not self.datasets:
             raise ValueError(f"{name} needs at least one data set.")
         for dataset in self.datasets:
-            if not is_indexed(dataset) or isinstance(dataset, (GeneratorDataset, Mapping, *refused)):
+            streams = GeneratorDataset in refused and stream_of(dataset)
+            if not is_indexed(dataset) or isinstance(dataset, (Mapping, *refused)) or streams:
                 raise TypeError(f"{name} takes data sets that give a sample by index, not a {type(dataset).__name__}.")
             if not len(dataset):
                 raise DataError(f"{name} was given an empty {type(dataset).__name__}.")
@@ -91,7 +93,11 @@ class Grouped(Composed):
         for dataset in self.datasets:
             if not isinstance(dataset, FEDataset):
                 raise TypeError(f"Only an FEDataset can be split, and this holds a {type(dataset).__name__}.")
-        options: dict[str, Any] = {"seed": fresh_seed() if seed is None else seed, "stratify": stratify, "group": group}
+        options: dict[str, Any] = {
+            "seed": default_seed() if seed is None else seed,
+            "stratify": stratify,
+            "group": group,
+        }
         for trial in (True, False):  # A split that fails for one data set leaves them all whole.
             distinct = {id(dataset): _twin(dataset) if trial else dataset for dataset in self.datasets}
             parts = {name: to_list(dataset.split(*fractions, **options)) for name, dataset in distinct.items()}
@@ -107,6 +113,10 @@ class Grouped(Composed):
         """The batches under the shuffle `key`, given the batch size for each part."""
         raise NotImplementedError
 
+    def _single_pass(self, key: int | None, batch_sizes: Sequence[int | None], whole: Sequence[bool]) -> Layout:
+        """Like `_layout`, with each sample exactly once. `whole` says which parts leave out a short last batch."""
+        raise NotImplementedError
+
 
 def _twin(dataset: Any) -> Any:
     twin = copy.copy(dataset)
@@ -120,7 +130,8 @@ class BatchDataset(Grouped):
 
     Data sets with the same keys each give some of a batch's samples, as for balancing classes. Data sets with no key
     in common give the keys of the same samples, paired at random. An epoch lasts until the slowest has been gone
-    through once; the others repeat.
+    through once; the others repeat. In eval and test mode each sample comes once: the data sets that are left fill the
+    later batches. Only a shorter data set that is paired with a longer one repeats there.
 
     Args:
         datasets: The data sets.
@@ -173,11 +184,32 @@ class BatchDataset(Grouped):
 
         return Layout(size, group)
 
+    def _single_pass(self, key: int | None, batch_sizes: Sequence[int | None], whole: Sequence[bool]) -> Layout:
+        orders = [Order(len(dataset), subkey(key, number)) for number, dataset in enumerate(self.datasets)]
+        lengths = list(map(len, self.datasets))
+        size = self.num_samples[0] if self._paired else sum(self.num_samples)
+        total = max(lengths) if self._paired else sum(lengths)
+        cuts = np.minimum(np.arange(_count_batches(total, size, whole[0]) + 1) * size, total)
+        if self._paired:
+            edges = np.stack([cuts] * len(lengths), axis=1)
+        else:
+            shares = [chance * size for chance in self.probability] if self.probability else self.num_samples
+            turns = [np.arange(length) // share for length, share in zip(lengths, shares, strict=True)]
+            owners = np.repeat(np.arange(len(lengths)), lengths)[np.argsort(np.concatenate(turns), kind="stable")]
+            edges = np.stack([np.searchsorted(np.flatnonzero(owners == n), cuts) for n in range(len(lengths))], axis=1)
+
+        def group(number: int) -> Group:
+            spans = zip(self.datasets, orders, *edges[number : number + 2].tolist(), strict=True)
+            return Group([(dataset, order.take(start, stop)) for dataset, order, start, stop in spans], self._paired)
+
+        return Layout(len(cuts) - 1, group)
+
 
 class InterleaveDataset(Grouped):
     """Takes each batch from one of several data sets, in turn.
 
-    An epoch holds as many whole rounds of the pattern as fit without repeating a sample, and at least one.
+    An epoch holds as many whole rounds of the pattern as fit without repeating a sample, and at least one. In eval
+    and test mode each sample comes once: a data set that has run out misses its turns.
 
     Args:
         datasets: A list, or a dict by name. In the Pipeline's ops, `Batch` included, the names act as ds_ids.
@@ -207,8 +239,7 @@ class InterleaveDataset(Grouped):
             if isinstance(dataset, Grouped):
                 parts.append(dataset._layout(subkey(key, number), ()))
                 continue
-            size = (batch_sizes and batch_sizes[number]) or (self._batch_sizes and self._batch_sizes[number]) or 1
-            parts.append(_plain_layout(dataset, size, subkey(key, number)))
+            parts.append(_plain_layout(dataset, self._size_of(number, batch_sizes), subkey(key, number)))
         turns = self._turns
         rounds = max(1, min(part.size // turns.count(number) for number, part in enumerate(parts)))
 
@@ -220,6 +251,36 @@ class InterleaveDataset(Grouped):
 
         return Layout(rounds * len(turns), group)
 
+    def _single_pass(self, key: int | None, batch_sizes: Sequence[int | None], whole: Sequence[bool]) -> Layout:
+        parts = [
+            dataset._single_pass(subkey(key, number), (), [whole[number]])
+            if isinstance(dataset, Grouped)
+            else _plain_pass(dataset, self._size_of(number, batch_sizes), subkey(key, number), whole[number])
+            for number, dataset in enumerate(self.datasets)
+        ]
+        left = [iter(range(part.size)) for part in parts]
+        rounds = max(math.ceil(part.size / self._turns.count(number)) for number, part in enumerate(parts))
+        steps = [(turn, inner) for turn in self._turns * rounds if (inner := next(left[turn], None)) is not None]
+
+        def group(number: int) -> Group:
+            turn, inner = steps[number]
+            return parts[turn].group(inner)._replace(part=turn)
+
+        return Layout(len(steps), group)
+
+    def _size_of(self, number: int, batch_sizes: Sequence[int | None]) -> int:
+        return (batch_sizes and batch_sizes[number]) or (self._batch_sizes and self._batch_sizes[number]) or 1
+
+
+def _count_batches(total: int, size: int, whole: bool) -> int:
+    return total // size if whole else math.ceil(total / size)
+
+
+def _plain_pass(dataset: Any, size: int, key: int | None, whole: bool) -> Layout:
+    order, total = Order(len(dataset), key), len(dataset)
+    count = _count_batches(total, size, whole)
+    return Layout(count, lambda n: Group([(dataset, order.take(n * size, min(total, (n + 1) * size)))]))
+
 
 def _plain_layout(dataset: Any, size: int, key: int | None) -> Layout:
     order = Order(len(dataset), key)
@@ -229,7 +290,7 @@ def _plain_layout(dataset: Any, size: int, key: int | None) -> Layout:
 class ExtendDataset(Composed):
     """Gives a data set another length, and so another epoch length.
 
-    A Pipeline draws from all of the data, and repeats no sample until it has used them all.
+    A Pipeline draws from all of the data, and repeats no sample until it has used them all. A test repeats none.
 
     Args:
         dataset: The data set.
@@ -268,7 +329,7 @@ class OpDataset(Composed):
     def __init__(
         self, dataset: Any, ops: Sequence[NumpyOp], mode: str, output_keys: Keys = None, deep_remainder: bool = True
     ) -> None:
-        self._hold([dataset], (Grouped,))
+        self._hold([dataset], (Grouped, GeneratorDataset))
         self.ops = to_list(ops)
         self.mode = check_choice("mode", mode, MODES)
         self.output_keys = set(parse_keys(output_keys, "output_keys"))
@@ -309,6 +370,13 @@ class OpDataset(Composed):
 def describe(dataset: Any, index: int) -> str:
     """The file of a sample of any data set, or an empty string."""
     return dataset._describe(index) if isinstance(dataset, FEDataset) else ""
+
+
+def stream_of(dataset: Any) -> Stream | None:
+    """The stream of a GeneratorDataset, extended or not. None for any other data set."""
+    if isinstance(dataset, ExtendDataset):
+        return stream_of(dataset.datasets[0])
+    return dataset._stream if isinstance(dataset, GeneratorDataset) else None
 
 
 def filters_in(dataset: Any) -> list[RemoveIf]:

@@ -8,9 +8,15 @@ from typing import Any
 import numpy as np
 
 from fe._core.errors import DataError, check_count
+from fe._core.seeds import fresh_seed, get_seed
 from fe.backend._dispatch import to_number
 
 _GROUP_DRAWS = 16
+
+
+def default_seed() -> int:
+    """The seed of a split that was given none. Were it to vary, one process would test what another trained on."""
+    return 0 if get_seed() is None else fresh_seed()
 
 
 def parse_requests(fractions: Sequence[Any], total: int) -> list[int | np.ndarray]:

@@ -13,6 +13,7 @@ from fe.dataset._summary import DatasetSummary
 from fe.dataset.dataset import FEDataset, InMemoryDataset
 from fe.op.numpyop._block import own
 from fe.op.numpyop._draws import seeding
+from fe.op.numpyop._generators import OwnGenerator, Salts, generators_of, salts_of
 
 
 class Stream:
@@ -21,12 +22,16 @@ class Stream:
     Attributes:
         restarts: Each epoch iterates afresh. An iterator goes on from where it stood instead.
         consumed: The number of the first item that is still to be used.
+        name: The Pipeline's argument that it came from, which sets its draws apart from those of other streams.
     """
 
     def __init__(self, items: Iterable[Any], make: Callable[[], Iterable[Any]] | None = None) -> None:
         self._make = make
         self.restarts = not isinstance(items, Iterator)
         self.consumed = 0
+        self.name = ""
+        self._salts: Salts = {}
+        self._own: list[OwnGenerator] = []
         self._items = items
         self._iterator: Iterator[Any] | None = None
         self._ahead: deque[dict[str, Any]] = deque()
@@ -38,15 +43,19 @@ class Stream:
         if not (self.restarts or self._make):
             return vars(self)
         items = None if self._make else self._items
-        return {**vars(self), "_items": items, "_iterator": None, "_ahead": deque(), "_read": 0}
+        return {**vars(self), "_items": items, "_iterator": None, "_ahead": deque(), "_read": 0, "_own": []}
 
     def peek(self, start: int, count: int, seed: int | None = None) -> list[dict[str, Any]]:
         """The `count` items from number `start` on, or as many as there are. `seed` seeds the code that makes each."""
         if self._read < start + count:
-            with nullcontext() if seed is None else seeding() as reseed:
+            if self.restarts and self._iterator is None:  # An iterator's own generators go on, and are replayed.
+                salts = salts_of({"": self._items}, self._salts)
+                self._own = list(generators_of(self._items, salts[""]).values()) if salts else []
+            apart = () if self.name in ("", "train_data") else (self.name,)
+            with nullcontext() if seed is None else seeding(self._own) as reseed:
                 while self._read < start + count:
                     if reseed and seed is not None:
-                        reseed(derive(seed, "stream", self._passes, self._read))
+                        reseed(derive(seed, "stream", self._passes, self._read, *apart))
                     if self._iterator is None:
                         self._iterator = iter(self._make() if self._make and self._items is None else self._items)
                     try:
@@ -87,13 +96,15 @@ class Stream:
 
     def state_dict(self) -> dict[str, Any]:
         """How far the stream is at the level of epochs."""
-        return {"passes": self._passes, "consumed": 0 if self.restarts else self.consumed}
+        salts = {"salts": dict(self._salts)} if self._salts else {}
+        return {"passes": self._passes, "consumed": 0 if self.restarts else self.consumed, **salts}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go to what `state_dict` returned."""
         if self.restarts:
             self._rewind()
             self._passes = state["passes"]
+            self._salts.update(state.get("salts", {}))
         else:
             self.resume(state["consumed"])
 

@@ -9,10 +9,10 @@ from typing import Any, Self
 import numpy as np
 
 from fe._core.errors import DataError, check_count, did_you_mean, warn
-from fe._core.seeds import fresh_seed, host_rng_kept
+from fe._core.seeds import host_rng_kept
 from fe.dataset._classes import is_blank, number_classes
 from fe.dataset._columns import ABSENT, ArrayColumn, Column, ObjectColumn, factorize, to_column
-from fe.dataset._split import choose, parse_requests
+from fe.dataset._split import choose, default_seed, parse_requests
 from fe.dataset._summary import DatasetSummary, KeySummary, summarize
 
 _INSPECTED = 100
@@ -43,7 +43,8 @@ class FEDataset:
         Args:
             *fractions: For each new data set: a fraction of the present size, which is rounded up, a number of
                 samples, or the indices of the samples.
-            seed: Makes the choice repeatable. Without it a seed is drawn, which `summary()` shows.
+            seed: Decides the choice. Without it, the same data is split in the same way in every process: by seed 0,
+                or, after `enable_deterministic`, by a seed that follows from the run's. `summary()` shows it.
             stratify: A key whose classes keep their proportions in every part.
             group: A key such as "patient". Samples that share its value stay together, so sizes are approximate.
 
@@ -58,7 +59,7 @@ class FEDataset:
         if seed is not None:
             seed = check_count("seed", seed, 0)
         elif not all(listed):
-            seed = fresh_seed()
+            seed = default_seed()
         parts, rest = choose(
             requests, total, seed or 0, self._codes_of(stratify, "stratify"), self._codes_of(group, "group")
         )
@@ -98,7 +99,7 @@ class FEDataset:
         return {"rows": self._kept_rows.copy(), "splits": copy.deepcopy(list(self._splits))}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Hold the rows that `state_dict` returned, so that a split without a seed comes out as it did then."""
+        """Hold the rows that `state_dict` returned, whatever this process's split chose."""
         saved, current = _sizes(state.get("splits", ())), _sizes(self._splits if self._kept_rows is not None else ())
         if saved != current:
             raise DataError(

@@ -1,7 +1,7 @@
 """Run NumpyOps on a block of samples: stacked where an op allows it, one sample at a time where not."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from fe.op._control import ControlOp, Predicate
 from fe.op._node import Node, flatten, reads, sure_writes, writes
 from fe.op.numpyop._block import Block, merge, own, stack
 from fe.op.numpyop._draws import LazyRandom, seeding
+from fe.op.numpyop._generators import OwnGenerator
 from fe.op.numpyop.numpyop import Batch, BatchedOp, Delete, FilteredData, NumpyOp, runs_on_batches, truth
 from fe.op.op import name_outputs, read_inputs
 
@@ -43,6 +44,7 @@ class Run:
         skip: Drop a sample whose op raises.
         describe: Names the sample at a position, for errors.
         watch: Told which op is about to run, or none, and on which position. -1 stands for the whole block.
+        generators: The generators that users' ops and data sets hold, by the op's place or the data set's name.
         dropped: The samples that have left the block, by position.
         largest: The bytes of the largest array that an op made of one sample.
     """
@@ -56,6 +58,7 @@ class Run:
         self.skip = False
         self.describe: Callable[[int], str] | None = None
         self.watch: Callable[[str, int], None] | None = None
+        self.generators: Mapping[str, Sequence[OwnGenerator]] = {}
         self.dropped: dict[int, Dropped] = {}
         self.largest = 0
 
@@ -66,9 +69,17 @@ class Run:
             return LazyRandom(lambda: SampleRandom.of({}, len(positions)), len(positions))
         return LazyRandom(lambda: SampleRandom.at(derive(key, *tag), positions), len(positions))
 
-    def each(self, positions: np.ndarray, *tag: int | str) -> AbstractContextManager[Callable[[int], None]]:
-        """A context for users' code. It gives a function that seeds the global generators for a row."""
-        return nullcontext(lambda row: None) if self.key is None else _RowSeeder(self.draw(positions, *tag))
+    def each(
+        self, positions: np.ndarray, holders: Iterable[str], *tag: int | str, passes: Passes = ()
+    ) -> AbstractContextManager[Callable[[int], None]]:
+        """A context for the code of `holders`. It gives a function that seeds, for a row, all that they draw from."""
+        if self.key is None:
+            return nullcontext(lambda row: None)
+        own: dict[int, OwnGenerator] = {}
+        for item in (item for holder in holders for item in self.generators.get(holder, ())):
+            own.setdefault(id(item.generator), item)
+        # Their own generators get no tag, so that two with one seed, as for an image and its mask, stay in step.
+        return _RowSeeder(self.draw(positions, *tag, *passes), list(own.values()), self.draw(positions, "own", *passes))
 
     def fail(self, error: Exception, position: int, node: Node | None = None) -> None:
         """Drop the sample on which an op, or else the data set, raised `error`; or raise it with both named."""
@@ -85,13 +96,14 @@ class Run:
 
 
 class _RowSeeder(AbstractContextManager[Callable[[int], None]]):
-    def __init__(self, rng: SampleRandom) -> None:
+    def __init__(self, rng: SampleRandom, own: Sequence[OwnGenerator], own_rng: SampleRandom) -> None:
         self._keys = rng.keys.tolist()
-        self._seeding = seeding()
+        self._own_keys = own_rng.keys.tolist() if own else self._keys
+        self._seeding = seeding(own)
 
     def __enter__(self) -> Callable[[int], None]:
         seed = self._seeding.__enter__()
-        return lambda row: seed(self._keys[row])
+        return lambda row: seed(self._keys[row], self._own_keys[row])
 
     def __exit__(self, *error: Any) -> None:
         self._seeding.__exit__(None, None, None)
@@ -172,6 +184,17 @@ def _is_trusted(op: Any) -> bool:
     return not getattr(op, "_draws_from_host", True)
 
 
+def user_code(nodes: Sequence[Node]) -> dict[str, Any]:
+    """What may hold the user's own generators, by place: ops, and of a meta op all but the ops inside it."""
+    holders = {}
+    for node in flatten(nodes):
+        if _kind(node) is _Control:
+            holders[node.place] = [value for value in vars(node.op).values() if isinstance(value, Predicate)]
+        elif not _is_trusted(node.op):
+            holders[node.place] = node.op
+    return holders
+
+
 class _Remove:
     def __init__(self, node: Node) -> None:
         self._keys = node.op._removes()
@@ -187,6 +210,7 @@ class _Each:
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._nodes = [(node, node.label, _is_trusted(node.op)) for node in nodes]
+        self._places = [node.place for node in nodes]
         self._reads = set(reads(nodes))
         self._writes = writes(nodes)
         self._trusted = all(trusted for _, _, trusted in self._nodes)
@@ -194,8 +218,12 @@ class _Each:
     def __call__(self, block: Block, run: Run, passes: Passes) -> Block:
         samples = block.samples(self._reads)
         kept = np.zeros(len(block), bool)
-        place = self._nodes[0][0].place
-        with nullcontext() if self._trusted else run.each(block.positions, "host", place, *passes) as seed:
+        places = self._places
+        with (
+            nullcontext()
+            if self._trusted
+            else run.each(block.positions, places, "host", places[0], passes=passes) as seed
+        ):
             for row, position in enumerate(block.positions.tolist()):
                 if seed:
                     seed(row)
@@ -313,7 +341,7 @@ class Body:
         """The rows for which `predicate` holds before pass `number`, and those for which it does not."""
         node, run = self._control.node, self._run
         yes, no = np.zeros((2, len(block)), bool)
-        with run.each(block.positions, "ask", node.place, *self._passes, number) as seed:
+        with run.each(block.positions, [node.place], "ask", node.place, passes=(*self._passes, number)) as seed:
             for row, sample in enumerate(block.samples(predicate.keys)):
                 position = int(block.positions[row])
                 if run.watch:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fe._core.errors import check_count
-from fe._core.keys import Keys
+from fe._core.keys import Keys, parse_keys
 from fe._core.seeds import SampleRandom
 from fe.op.op import Op, name_outputs, read_inputs
 
@@ -118,8 +118,8 @@ class RemoveIf(NumpyOp):
 
     Args:
         fn: Takes one argument per input, and returns True to remove the sample.
-        replacement: True keeps the epoch's length, by going through the data again for as many samples as were
-            removed. False shortens the epoch, so that no sample is seen twice.
+        replacement: True keeps a training epoch's length, by going through the data again for as many samples as were
+            removed. False shortens the epoch, so that no sample is seen twice, as in eval and test mode it always is.
     """
 
     def __init__(
@@ -149,7 +149,7 @@ class Batch(NumpyOp):
 
     Args:
         batch_size: Overrides the Pipeline's batch size.
-        drop_last: Leave out a last batch that is not full.
+        drop_last: Leave out a last batch that is not full. In a test it holds only if `mode` names "test".
         pad_value: Pad samples of unequal shape with this value, at the end of each axis.
         collate_fn: Takes the list of samples, each a dict, and returns the batch as a dict.
     """
@@ -172,6 +172,11 @@ class Batch(NumpyOp):
         self.drop_last = drop_last
         self.pad_value = pad_value
         self.collate_fn = None if collate_fn is None else _check_function(collate_fn, "collate_fn")
+        self._negated = any(name.startswith("!") for name in parse_keys(mode, "mode"))
+
+    def drops_last_in(self, mode: str) -> bool:
+        """Whether a last batch that is not full is left out in `mode`."""
+        return bool(self.drop_last) and (mode != "test" or ("test" in self.mode and not self._negated))
 
 
 def truth(answer: Any, asked: str) -> bool:
