@@ -11,18 +11,31 @@ import ipaddress
 import socket
 
 import pytest
+from chance import fix_chance
 from hypothesis import settings
-
-from fe._core.seeds import set_seed
 
 settings.register_profile("fe", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("fe")
 
 
+def pytest_collectstart(collector):
+    """What a module draws as it is imported is repeatable."""
+    if isinstance(collector, pytest.Module):
+        fix_chance(collector.nodeid)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(fixturedef):
+    """So is what a shared fixture draws, whichever test asks for it first."""
+    if fixturedef.scope != "function":
+        fix_chance(fixturedef.argname)
+    return (yield)
+
+
 @pytest.fixture(autouse=True)
-def isolated(monkeypatch, tmp_path_factory):
-    """No test inherits a seed, touches the user's data cache or looks up a host other than this one."""
-    set_seed(None)
+def isolated(monkeypatch, tmp_path_factory, request):
+    """No test inherits a seed, depends on chance, touches the user's data cache or looks up another host."""
+    fix_chance(request.node.name)
     monkeypatch.setenv("FE_DATA_DIR", str(tmp_path_factory.mktemp("data")))
     look_up = socket.getaddrinfo
 

@@ -1,6 +1,7 @@
 """A small run that uses every kind of state, and ways to stop it and to compare two of them."""
 
 import random
+import secrets
 
 import numpy as np
 import tiny
@@ -55,7 +56,7 @@ class StopAt(Trace):
 
 def build(framework, traces=(), seed=7, epochs=3, num_process=0, batch_size=4, rows=22, width=5, **options):
     """With `seed=None`, all but the data's values is different each time."""
-    fe.enable_deterministic(random.SystemRandom().getrandbits(30) if seed is None else seed)
+    fe.enable_deterministic(secrets.randbits(30) if seed is None else seed)
     rng = np.random.default_rng(0)
     train = NumpyDataset({key: rng.normal(size=(rows + 8, 3)).astype("f4") for key in "xy"})
     held_out = train.split(8)

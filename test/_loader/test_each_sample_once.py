@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from loading import assert_same, epoch_of, flat_labels, labels, numbers
 
 import fe
-from fe._core.seeds import derive, set_seed
+from fe._core.seeds import derive
 from fe.dataset import BatchDataset, ExtendDataset, GeneratorDataset, InterleaveDataset, NumpyDataset, OpDataset
 from fe.op.numpyop import Batch, RemoveIf
 
@@ -120,7 +120,6 @@ def held_out(state=None):
 
 def test_splits_without_a_seed_are_the_same_in_every_process():
     def splits():
-        set_seed(None)
         return (
             ids(0, 50).split(0.2)["y"].tolist(),
             BatchDataset(ids(0, 50), 2).split(0.2).fe_batch_indices(0),

@@ -129,7 +129,7 @@ def test_skipping_stops_past_its_share_and_never_hides_a_wrong_graph():
             return {"y": index // (index % 5 and 1)}
 
     assert len(flat_labels(epoch_of(fe.Pipeline(Flaky(20), batch_size=4, on_error="skip", max_skipped=0.2)))) == 16
-    assert fe.Pipeline(Flaky(20), batch_size=4, on_error="skip")._keys(TRAIN) == {"y"}
+    assert fe.Pipeline(Flaky(20), batch_size=4, on_error="skip", shuffle=False)._keys(TRAIN) == {"y"}
     with pytest.raises(fe.DataError, match="3 samples failed.*max_skipped=0.1 of 20.*ZeroDivisionError"):
         epoch_of(fe.Pipeline(Flaky(20), batch_size=4, on_error="skip"))
     with pytest.raises(ZeroDivisionError, match="data set in train mode, epoch 1, on sample 0"):

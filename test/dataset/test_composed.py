@@ -139,7 +139,7 @@ def test_a_generator_that_ends_warns_and_then_raises():
         (lambda: BatchDataset([span(0, 4), span(0, 4, "z")], [1, 2]), "paired"),
         (lambda: BatchDataset([span(0, 4)] * 2, [1, 2, 3]), "3 entries for 2"),
         (lambda: BatchDataset([span(0, 4)] * 2, 4, [0.5, 0.6]), "add up to 1"),
-        (lambda: BatchDataset([GeneratorDataset(counting, 4)], 2), "by index"),
+        (lambda: OpDataset(ExtendDataset(GeneratorDataset(counting, 4), 8), [], "train"), "by index"),
         (lambda: InterleaveDataset([span(0, 4)] * 2, [0]), "never uses"),
         (lambda: InterleaveDataset({"cats": span(0, 4)}, ["cat"]), "Did you mean 'cats'"),
         (lambda: ExtendDataset(span(0, 4), 8).split(0.5), "Split first"),

@@ -230,7 +230,7 @@ class TestSplit:
 
     def test_seeds(self):
         first = numbered(99).split(0.5)
-        assert ids(first) != ids(numbered(99).split(0.5))
+        assert ids(first) == ids(numbered(99).split(0.5)) != ids(numbered(99).split(0.5, seed=1))
         assert ids(first) == ids(numbered(99).split(0.5, seed=first.summary().splits[0]["seed"]))
         set_seed(3)
         second = numbered(99).split(0.5)
