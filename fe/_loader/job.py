@@ -162,12 +162,12 @@ class Job:
         """A copy looks for its generators again, since those of a class or a module do not travel with it."""
         return {**vars(self), "_generators": None}
 
-    def settle_salts(self, known: Salts, datasets: Sequence[Any]) -> None:
-        """Find the generators of the ops, and of the `datasets` that are read sample by sample. See `salts_of`."""
-        self._salts = salts_of(self._holders(datasets), known)
+    def settle_salts(self, known: Salts) -> None:
+        """Find the generators of the ops and data sets. See `salts_of`."""
+        self._salts = salts_of(self._holders(), known)
 
-    def _holders(self, datasets: Sequence[Any]) -> dict[str, Any]:
-        holders = {self._name_of(number): dataset for number, dataset in enumerate(datasets)}
+    def _holders(self) -> dict[str, Any]:
+        holders = {self._name_of(number): dataset for number, dataset in enumerate(self.datasets)}
         return holders | user_code([node for stage in self.stages for node in stage.plan.nodes])
 
     def _name_of(self, number: int) -> str:
@@ -180,7 +180,7 @@ class Job:
         run = Run(stage.state, stage.phase, self.key)
         run.skip, run.watch, run.describe, run.stacks = self.skip, self.watch, describe, stage.stacks
         if self._generators is None:
-            holders = self._holders(self.datasets) if self._salts else {}
+            holders = self._holders() if self._salts else {}
             self._generators = {
                 name: list(generators_of(holders[name], salts).values()) for name, salts in self._salts.items()
             }

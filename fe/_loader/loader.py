@@ -74,7 +74,7 @@ class Loader:
         self._feed = feed
         self._stream = feed if isinstance(feed, StreamFeed) else None
         self._job = Job(stages, feed.datasets, key, request.max_skipped is not None, drops and feed.by_sample)
-        self._job.settle_salts(request.salts, feed.sent_datasets())
+        self._job.settle_salts(request.salts)
         self._drop_last = plan.ops.options.drops_last_in(phase.mode)
         self._replaces = phase.mode == "train"
         caps = [check_count("steps", cap) for cap in (request.steps, request.max_steps) if cap is not None]
