@@ -4,6 +4,7 @@ import ctypes
 import dis
 import functools
 import inspect
+import io
 import itertools
 import operator
 import os
@@ -87,7 +88,7 @@ def _facts(dataset: Any, read: bool, above: tuple[int, ...]) -> dict[str, str]:
         facts |= _layout(source) | _members("data set", members, read and not computes, above)
     if computes and not is_ours(type(source)):
         facts |= _attribute_facts(source, len(source), above)
-    if computes and read and not isinstance(dataset, Grouped):
+    if computes and read and not isinstance(dataset, Grouped) and not _holds_stream(dataset, 0):
         facts |= _sample_facts(dataset)
     return facts
 
@@ -289,6 +290,18 @@ def _written_by(code: CodeType) -> set[str]:
             if called or start(step) in targets or "shuffle" in earlier.argrepr:
                 written.add(step.argval)
     return written
+
+
+def _holds_stream(value: Any, depth: int) -> bool:
+    """Whether `value` is an iterator, or a data set that holds one, so that reading a sample may use up an item."""
+    if isinstance(value, GeneratorDataset | Iterator):
+        return not isinstance(value, io.IOBase)
+    if depth > _DEPTH:
+        return False
+    if not depth or _is_dataset(value):
+        return any(_holds_stream(item, depth + 1) for item in _attributes(value).values())
+    few = value[: _MEMBERS >> depth] if isinstance(value, list | tuple) else ()
+    return any(_holds_stream(item, depth + 1) for item in few)
 
 
 def _sample_facts(dataset: Any) -> dict[str, str]:

@@ -320,6 +320,10 @@ def test_a_stream_is_described_without_reading_it():
     items = ({"x": number} for number in range(5))
     assert fingerprint(items) == {"class": "generator"}
     assert changed(GeneratorDataset(items, 2), GeneratorDataset(items, 3)) == {"samples_per_epoch"}
+    assert fingerprint(Rows(GeneratorDataset(items, 2)))["rows"] == "2"
+    drawing = Noisy(lambda data, index: next(data.items))
+    drawing.items = items
+    assert fingerprint(torch_data().Subset(drawing, [0, 1]))["rows"] == "2"
     assert next(items) == {"x": 0}
     shuffled = Shards([1, 2])
     shuffled.order.reverse()
