@@ -1,9 +1,8 @@
 """Which labels count in a loss: not those that are ignored or masked. Any other that is no label is refused."""
 
 import numbers
+from math import nan, prod
 from typing import NamedTuple
-
-import numpy as np
 
 from fe.backend._alarm import refuse
 from fe.backend._align import fits, pair
@@ -135,7 +134,7 @@ def distributions(math: Math, y_pred: Tensor, y_true: Tensor, axis: int, truth: 
 
 def spoil(math: Math, wrong: Tensor | None, values: Tensor) -> Tensor:
     """`values`, with NaN where they are `wrong`."""
-    return values if wrong is None else math.where(wrong, math.constant(np.nan, values), values)
+    return values if wrong is None else math.where(wrong, math.constant(nan, values), values)
 
 
 def _plainly_within(math: Math, values: Tensor, low: float, high: float, ignored: int | None) -> bool:
@@ -152,7 +151,7 @@ def count(math: Math, terms: Terms, axes: tuple[int, ...] | None = None) -> Tens
     if kept is not None:
         return math.reduce("sum", math.convert(kept, "float32"), axes)
     if axes is None and None not in tuple(values.shape):
-        return math.convert(float(np.prod(tuple(values.shape))), "float32", values)
+        return math.convert(float(prod(values.shape)), "float32", values)
     return math.reduce("sum", math.convert(math.ones_like(values), "float32"), axes)
 
 

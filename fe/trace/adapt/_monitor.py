@@ -60,7 +60,6 @@ class Monitor(Trace):
         super().__init__(inputs=key, mode=mode)
         self._asked, self._argument_names, self._owner, self._baseline = key, arguments, model, baseline
         self._direction = check_choice(arguments[1], direction, ("min", "max", None))
-        self._guessed = False
         self._face(direction or "min")
 
     @property
@@ -104,11 +103,10 @@ class Monitor(Trace):
         opinions = [trace._higher_is_better(key) for trace in traces_beside(self)]
         opinions += [False if base_key(key) in loss_keys(self) else None, higher_is_better_by_name(key)]
         higher = next((opinion for opinion in opinions if opinion is not None), None)
-        if higher is None and not self._guessed:
-            self._guessed = True
-            warn(
-                f"{type(self).__name__} cannot tell which way {key!r} improves, and takes lower as better. "
-                f"Pass {self._argument_names[1]}='min' or 'max'."
+        if higher is None:
+            raise GraphError(
+                f"{type(self).__name__} cannot tell which way {key!r} improves. "
+                f"Pass {self._argument_names[1]}='min' or 'max'.\n{made_at(self)}"
             )
         return "max" if higher else "min"
 
@@ -120,8 +118,11 @@ class Monitor(Trace):
         system = getattr(self, "system", None)
         if system and hasattr(getattr(system, "pipeline", None), "get_ds_ids"):
             mode, epochs = min(self.mode), range(1, max(system.total_epochs, 1) + 1)
+            problem = f"{type(self).__name__} follows {mode} results, but there is no {mode}_data"
+            if mode not in system.pipeline.get_modes():
+                raise GraphError(f"{problem}. Give the Pipeline some, or leave the trace out.\n{made_at(self)}")
             if not any(system.pipeline.get_ds_ids(epoch, mode) for epoch in epochs):
-                warn(f"{type(self).__name__} will do nothing: it follows {mode} results, but there is no {mode}_data.")
+                warn(f"{problem} in the epochs of this run, so it will do nothing.")
 
     def _improved(self, data: Data, margin: float = 0.0) -> bool:
         """Count this epoch's result, and tell whether it beats the best by more than `margin`. NaN never does."""

@@ -6,11 +6,12 @@ import numpy as np
 
 from fe._core.calibration import Calibrator, fit_calibrator
 from fe._core.data import Data
-from fe._core.errors import check_count
+from fe._core.errors import DataError, check_count
 from fe._core.files import PathLike
 from fe._core.keys import Keys, to_list
 from fe._core.modes import selects
-from fe.trace.metric._pairs import Pair
+from fe.backend._labels import IGNORED
+from fe.trace.metric._pairs import LabelReader, Rows
 from fe.trace.metric.metric import RowMetric, State
 
 
@@ -31,6 +32,8 @@ class PBMCalibrator(RowMetric):
         ds_id: The data sets to fit to. None means all.
         num_bins: The number of values that a class's probability may take. None means 10 for each class, as far as
             that leaves 10 samples in a bin.
+        ignore_index: The label to leave out. None leaves out none. Any other that is no class is refused.
+        class_axis: The prediction's class axis, for shapes that leave it in doubt.
     """
 
     def __init__(
@@ -44,6 +47,8 @@ class PBMCalibrator(RowMetric):
         ds_id: Keys = None,
         *,
         num_bins: int | None = None,
+        ignore_index: int | None = IGNORED,
+        class_axis: int | None = None,
     ) -> None:
         inputs = [true_key, pred_key, *to_list(save_if_key)]
         super().__init__(inputs, output_name or f"{pred_key}_calibrated", mode, ds_id, per_ds=False)
@@ -53,17 +58,22 @@ class PBMCalibrator(RowMetric):
         if self.save_path is not None and self.save_path.is_dir():
             raise ValueError(f"save_path is a folder. Name a file, such as {self.save_path / 'calibrator.json'}.")
         self._save_if_key = save_if_key
+        self._reader = LabelReader(ignore_index, class_axis)
         self._num_bins = None if num_bins is None else check_count("num_bins", num_bins)
         # The traces that pick the best epoch, and so write save_if_key, run only in `fit`.
         self._fit_only = save_if_key is not None and not selects(self.mode, "test")
 
     def measure(self, data: Data) -> State:
-        hits, probabilities = Pair(self, data).probabilities()
+        hits, probabilities = Rows(self, data, self._reader).probabilities()
         return {"hits": [hits], "probabilities": [probabilities]}
 
     def result(self, state: State) -> Calibrator:
         hits, probabilities = np.concatenate(state["hits"]), np.concatenate(state["probabilities"])
         samples, classes = hits.shape
+        if not samples:
+            raise DataError(
+                f"PBMCalibrator has nothing to fit: every label of {self.inputs[0]!r} is ignored or masked."
+            )
         num_bins = self._num_bins or min(10 * max(classes, 2), max(samples // 10, 2))
         return fit_calibrator(hits, probabilities, num_bins)
 

@@ -13,6 +13,7 @@ from fe._core.nest import leaves
 from fe.backend._dispatch import to_number
 from fe.trace.adapt._monitor import Monitor
 from fe.trace.adapt._run import from_batches, loss_keys, traces_beside
+from fe.trace.metric.metric import Metric
 from fe.trace.trace import Trace
 
 
@@ -74,7 +75,8 @@ class TerminateOnNaN(Trace):
     and for `UpdateOp(on_nonfinite="skip")`. On a GPU it makes each step wait for the device.
 
     Args:
-        monitor_names: The keys to watch. None means the Network's losses, and "*" those and every trace's outputs.
+        monitor_names: The keys to watch. None means the Network's losses, and "*" those and every trace's outputs,
+            but for a Metric's, which are NaN when there is nothing to count.
         mode: The modes to watch. None means train and eval.
         ds_id: The data sets whose batches to watch. None means all.
     """
@@ -94,7 +96,7 @@ class TerminateOnNaN(Trace):
             self._watched.update(loss_keys(self))
         if WILDCARD in self._names:
             # The best result so far is infinite until there is one.
-            writers = (trace for trace in traces_beside(self) if not isinstance(trace, Monitor))
+            writers = (trace for trace in traces_beside(self) if not isinstance(trace, Monitor | Metric))
             self._watched.update(key for trace in writers for key in trace.outputs)
 
     def on_batch_end(self, data: Data) -> None:

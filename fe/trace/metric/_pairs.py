@@ -1,137 +1,248 @@
 """Read a batch's truth and prediction as NumPy arrays that line up, or say why they do not."""
 
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from fe._core.calibration import are_probabilities
-from fe._core.errors import DataError, warn
+from fe._core.errors import DataError
 from fe._core.part import made_at
-from fe.backend._dispatch import framework_name, to_number
+from fe.backend._dispatch import framework_name, mask_of, to_number
+from fe.backend._labels import LEAST_IN_A_ROW, MOST_IN_A_ROW, ROUNDING, check_ignore_index
 from fe.trace.trace import Trace
 
 _MOST_CLASSES = 2**24
 """Counts are kept per class, so a larger label is taken for a mistake rather than given the memory."""
 
+_EACH_ON_ITS_OWN = "To score each value as a label of its own, give both a last axis of size 1."
+
 
 class Pair:
-    """The truth and the prediction of one batch: the first two inputs of `trace`."""
+    """The truth and the prediction of one batch: the first two inputs of `trace`.
 
-    def __init__(self, trace: Trace, data: Mapping[str, Any]) -> None:
-        self._trace = trace
-        true_key, pred_key = trace.inputs[:2]
-        self.true, self.pred = (np.atleast_1d(to_number(data[key])) for key in (true_key, pred_key))
-        self.channels_first = framework_name(data[pred_key]) == "torch"
+    Attributes:
+        unmasked: In the prediction's shape, where its Keras mask lets it count. None if it has no mask.
+    """
+
+    def __init__(self, trace: Trace, data: Mapping[str, Any], ignore_index: int | None = None) -> None:
+        self._trace, self.ignore_index = trace, ignore_index
+        true, pred = (data[key] for key in trace.inputs[:2])
+        self.true, self.pred = np.atleast_1d(to_number(true)), np.atleast_1d(to_number(pred))
+        self.channels_first = framework_name(pred) == "torch"
         if self.true.dtype.kind not in "biuf" or self.pred.dtype.kind not in "biuf":
             raise self.error(f"they must hold numbers, not {self.true.dtype} and {self.pred.dtype}.")
+        self.unmasked: np.ndarray | None = None
+        if mask_of(pred) is not None:
+            mask = to_number(mask_of(pred)).astype(bool)
+            if mask.shape != self.pred.shape[: mask.ndim]:
+                raise self.error(f"the prediction's Keras mask, of shape {mask.shape}, does not fit it.")
+            spread = mask.reshape(mask.shape + (1,) * (self.pred.ndim - mask.ndim))
+            self.unmasked = np.broadcast_to(spread, self.pred.shape)
 
-    def describe(self, problem: str) -> str:
-        """A message that names the trace, both keys and their shapes, and the line that made the trace."""
+    def error(self, problem: str) -> DataError:
+        """An error that names the trace, both keys and their shapes, and the line that made the trace."""
         true_key, pred_key = self._trace.inputs[:2]
-        return (
+        return DataError(
             f"{type(self._trace).__name__} got the truth {true_key!r} of shape {self.true.shape} and the prediction "
             f"{pred_key!r} of shape {self.pred.shape}: {problem}\n{made_at(self._trace)}"
         )
 
-    def error(self, problem: str) -> DataError:
-        return DataError(self.describe(problem))
+    def ignored(self, labels: np.ndarray) -> np.ndarray:
+        """Which of `labels` are `ignore_index`."""
+        return np.zeros(labels.shape, bool) if self.ignore_index is None else labels == self.ignore_index
 
-    def columns(self) -> tuple[np.ndarray, np.ndarray]:
-        """Both with a row for each sample, pixel or token, and either one column or a column for each class."""
-        true, pred = self._class_axis_last()
-        return true.reshape(-1, true.shape[-1]), pred.reshape(-1, pred.shape[-1])
-
-    def labels(self, from_logits: bool = False) -> tuple[np.ndarray, np.ndarray, int]:
-        """The true and the predicted classes, flat, and the number of classes that the shapes imply.
-
-        They are whole numbers, but may be floats: a prediction that holds NaN gives NaN.
-        """
-        true, scores = self.columns()
-        classes = max(true.shape[1], scores.shape[1], 2)
-        if scores.shape[1] > 1:
-            pred = scores.argmax(1)
-        else:
-            pred = _rounded(scores[:, 0] > 0 if from_logits else scores[:, 0])
-            if pred.dtype.kind == "f" and (pred < 0).any() and not (true < 0).any():
-                warn(self.describe("some predictions are negative. If they are logits, pass from_logits=True."))
-        if scores.size and np.isnan(scores.max()):
-            pred = np.where(np.isnan(scores).any(1), np.nan, pred)
-        return self._true_classes(true), pred, classes
+    def or_ignored(self) -> str:
+        return f"To leave a label out, pass it as ignore_index, which is {self.ignore_index}."
 
     def indices(self, labels: np.ndarray, side: str, classes: int | None = None) -> np.ndarray:
-        """The `labels` of the "truth" or the "prediction" as int64, once they are known to lie in range."""
+        """The `labels` of the "truth" or the "prediction" as int64, once they are known to be classes."""
         bad = ~((labels >= 0) & (labels < (classes or _MOST_CLASSES)))
+        if labels.dtype.kind == "f":
+            bad |= labels != np.rint(labels)
         if bad.any():
             span = f"from 0 to {classes - 1}" if classes else "upwards from 0"
-            raise self.error(f"the {side} holds the class {labels[bad][0]:g}, but classes are numbered {span}.")
+            fix = f" {self.or_ignored()}" * (side == "truth")
+            raise self.error(f"the {side} holds the class {labels[bad][0]:g}, but classes are numbered {span}.{fix}")
         return labels.astype(np.int64)
 
-    def hits(self, true: np.ndarray, width: int) -> np.ndarray:
-        """The truth from `columns` as (rows, width) booleans. A width of 1 marks the positive class."""
-        if true.shape[1] == width > 1:
-            return true > 0.5
-        classes = self.indices(self._true_classes(true), "truth", max(width, 2))
-        return classes[:, None] == (np.arange(width) if width > 1 else 1)
+
+class LabelReader:
+    """How one metric reads class labels, batch after batch.
+
+    Attributes:
+        found: By rank, the class axis of the latest batch that left no doubt of it.
+    """
+
+    def __init__(self, ignore_index: int | None, class_axis: int | None) -> None:
+        if class_axis is not None and not (isinstance(class_axis, numbers.Integral) and class_axis):
+            raise ValueError(f"class_axis must be an axis other than the batch axis, or None, but got {class_axis!r}.")
+        self.ignore_index, self.class_axis = check_ignore_index(ignore_index), class_axis
+        self.found: dict[int, int] = {}
+
+
+class Rows(Pair):
+    """A pair as tables, with a row for each sample, pixel or token that is neither ignored nor masked.
+
+    Attributes:
+        truths: One column of labels, or a column for each class.
+        scores: One column of predictions, or a column for each class.
+    """
+
+    def __init__(self, trace: Trace, data: Mapping[str, Any], reader: LabelReader) -> None:
+        super().__init__(trace, data, reader.ignore_index)
+        self._rank = max(self.true.ndim, self.pred.ndim, 2)
+        axis = self._class_axis(reader)
+        true, scores = self._table(self.true, axis), self._table(self.pred, axis)
+        width = true.shape[1]
+        if width > 1 and self.ignore_index in range(width):
+            dropped = (true.argmax(1) == self.ignore_index) & _are_shares(true)
+            self._gaps = np.zeros(true.shape, bool)
+        else:
+            self._gaps = self.ignored(true)
+            dropped = self._gaps.all(1)
+        if self.unmasked is not None:
+            dropped |= ~self._table(self.unmasked, axis).any(1)
+        kept = ~dropped if dropped.any() else slice(None)
+        self.truths, self.scores, self._gaps = true[kept], scores[kept], self._gaps[kept]
+
+    def labels(self, from_logits: bool = False) -> tuple[np.ndarray, np.ndarray, int]:
+        """The true and the predicted classes, and the number of classes that the shapes imply.
+
+        The predicted ones may be floats: a prediction that holds NaN gives NaN.
+        """
+        scores = self.scores
+        if scores.shape[1] > 1:
+            pred, classes = scores.argmax(1), scores.shape[1]
+        elif from_logits:
+            pred, classes = (scores[:, 0] > 0).astype(np.int64), 2
+        else:
+            pred, classes = self._rounded(scores[:, 0])
+        if scores.size and np.isnan(scores.max()):
+            pred = np.where(np.isnan(scores).any(1), np.nan, pred)
+        return self._true_classes(classes), pred, max(self.truths.shape[1], scores.shape[1], 2)
+
+    def hits(self, width: int, gaps: bool = False) -> np.ndarray:
+        """The truth as (rows, width) booleans. A width of 1 marks the positive class.
+
+        With `gaps`, a row of several labels may have ignored ones. They are -1, and the others 0 or 1.
+        """
+        if not self.truths.shape[1] == width > 1:
+            return self._true_classes(max(width, 2))[:, None] == (np.arange(width) if width > 1 else 1)
+        true = self._shares(gaps)
+        # Smoothed and mixed labels may stay under one half.
+        strongest = true.argmax(1)[:, None] == np.arange(width)
+        hits = np.where(abs(true.sum(1, keepdims=True) - 1) <= MOST_IN_A_ROW - 1, strongest, true > 0.5)
+        return np.where(self._gaps, -1, hits).astype(np.int8) if self._gaps.any() else hits
 
     def probabilities(self) -> tuple[np.ndarray, np.ndarray]:
         """`hits`, and a copy of the predicted probabilities in the same shape."""
-        true, pred = self.columns()
+        pred = self.scores
         if not are_probabilities(pred):
             raise self.error(
                 f"the prediction must hold probabilities, but runs from {pred.min():g} to {pred.max():g}. "
                 "Apply a softmax or a sigmoid to logits first."
             )
-        if true.shape[1] > 1 and (true.sum(1) < 1.5).all():
-            true = true.argmax(1)[:, None]  # Smoothed labels may stay under one half.
-        return self.hits(true, pred.shape[1]), pred.astype(np.promote_types(pred.dtype, np.float32))
+        return self.hits(pred.shape[1]), pred.astype(np.promote_types(pred.dtype, np.float32))
 
-    def _true_classes(self, true: np.ndarray) -> np.ndarray:
-        if true.shape[1] == 1:
-            return _rounded(true[:, 0])
-        if (true.sum(1) > 1.5).any():
-            warn(
-                self.describe(
-                    "the truth has several classes per sample, but only the strongest is scored. To score each value "
-                    "as a binary label of its own, give both a last axis of size 1."
-                )
+    def _rounded(self, values: np.ndarray) -> tuple[np.ndarray, int | None]:
+        """The classes that single values stand for, and 2 if they are probabilities rather than class numbers."""
+        if values.dtype.kind != "f":
+            return values.astype(np.int64), 2 if values.dtype == bool else None
+        rounded = np.rint(values)
+        graded, above = (abs(values - rounded) > 0).any(), (values > 1 + ROUNDING).any()
+        two_classes = self.truths.shape[1] <= 2 and not (self.truths > 1).any()
+        if (values < -ROUNDING).any() or (graded and above and two_classes):
+            raise self.error(
+                f"the prediction runs from {np.nanmin(values):g} to {np.nanmax(values):g}, so it holds no "
+                "probabilities. If it holds logits, pass from_logits=True. If it estimates a class's number, round "
+                "it and cast it to integers first."
             )
-        return true.argmax(1)
+        return rounded, 2 if graded and not above else None
 
-    def _class_axis_last(self) -> tuple[np.ndarray, np.ndarray]:
-        """Both with the class axis last, where either may have a width of 1."""
-        rank = max(self.true.ndim, self.pred.ndim, 2)
-        axes = [-1]
-        if self.channels_first and rank > 2 and not (self.true.shape == self.pred.shape and self.pred.shape[-1] == 1):
+    def _true_classes(self, classes: int | None) -> np.ndarray:
+        if self.truths.shape[1] == 1:
+            true = self.truths[:, 0]
+            if true.dtype.kind == "f" and classes in (2, None):  # A soft binary label counts as the nearer class.
+                true = np.where((true >= -ROUNDING) & (true <= 1 + ROUNDING), np.rint(true), true)
+            return self.indices(true, "truth", classes)
+        true = self._shares()
+        if not (single := _are_shares(true)).all():
+            raise self.error(
+                f"a row of the truth adds up to {true[~single][0].sum():g}, so it has several classes or none. "
+                f"{_EACH_ON_ITS_OWN} To leave a row out, fill it with ignore_index, which is {self.ignore_index}."
+            )
+        return self.indices(true.argmax(1), "truth", classes)
+
+    def _shares(self, gaps: bool = False) -> np.ndarray:
+        """A truth with a column for each class, once it is known to lie in [0, 1]."""
+        if self._gaps.any() and not gaps:
+            raise self.error(f"only a part of a row of the truth is ignore_index. {_EACH_ON_ITS_OWN}")
+        true = np.where(self._gaps, 0, self.truths) if self._gaps.any() else self.truths
+        if not are_probabilities(true):
+            raise self.error(
+                f"the truth has a column for each class, so must lie in [0, 1], but runs from {true.min():g} to "
+                f"{true.max():g}. {_EACH_ON_ITS_OWN} {self.or_ignored()}"
+            )
+        return true
+
+    def _moved(self, values: np.ndarray, axis: int) -> np.ndarray:
+        return np.moveaxis(values, axis, -1) if values.ndim == self._rank else values[..., None]
+
+    def _table(self, values: np.ndarray, axis: int) -> np.ndarray:
+        moved = self._moved(values, axis)
+        return moved.reshape(-1, moved.shape[-1])
+
+    def _fits(self, axis: int) -> bool:
+        if not -self._rank < axis < self._rank:
+            return False
+        true, pred = self._moved(self.true, axis), self._moved(self.pred, axis)
+        return true.shape[:-1] == pred.shape[:-1] and len({true.shape[-1], pred.shape[-1]} - {1}) < 2
+
+    def _class_axis(self, reader: LabelReader) -> int:
+        rank, alike = self._rank, self.true.shape == self.pred.shape
+        axes = [reader.class_axis or -1]
+        if not reader.class_axis and self.channels_first and rank > 2 and not (alike and self.pred.shape[-1] == 1):
             axes = [1, -1] if rank > 3 else [-1, 1]  # Images have their classes first; sequences, last.
-        fits = []
-        for axis in axes:
-            true, pred = (np.moveaxis(x, axis, -1) if x.ndim == rank else x[..., None] for x in (self.true, self.pred))
-            widths = {true.shape[-1], pred.shape[-1]}
-            if true.shape[:-1] == pred.shape[:-1] and len(widths - {1}) < 2:
-                fits.append((true, pred))
-        if not fits:
+        axes = [axis for axis in axes if self._fits(axis)]
+        if not axes:
             raise self.error(
                 "they do not line up. Predictions are (N, classes), or (N,) or (N, 1) if binary; the truth is one-hot "
                 "of the same shape, or class indices without the class axis. Per pixel, the class axis is 1 on torch "
-                "and the last one otherwise."
+                "and the last one otherwise, unless class_axis names it."
             )
-        if len(fits) > 1 and self.true.shape == self.pred.shape:
-            usual, other = (true for true, _ in fits)
-            return fits[usual.shape[-1] > 1 and not _is_one_hot(usual) and _is_one_hot(other)]
-        if len(fits) > 1 and self.pred.shape[1] > 1:
-            warn(self.describe(f"axis 1 and the last axis could both hold the classes. Axis {axes[0]} is used."))
-        return fits[0]
+        if len(axes) == 1:
+            reader.found[rank] = axes[0]
+            return axes[0]
+        if alike:
+            usual, other = (self._table(self.true, axis) for axis in axes)
+            return axes[usual.shape[1] > 1 and not self._is_one_hot(usual) and self._is_one_hot(other)]
+        wide = self.pred if self.pred.ndim == rank and self.pred.shape[1] > 1 else self.true
+        if wide.ndim < rank or wide.shape[1] == 1:
+            return axes[0]
+        summing = [axis for axis in axes if self._is_one_hot(self._table(wide, axis))]
+        if axis := reader.found.get(rank) or (len(summing) == 1 and summing[0]):
+            return axis
+        raise self.error("axis 1 and the last axis could both hold the classes. Pass class_axis=1 or class_axis=-1.")
+
+    def _is_one_hot(self, table: np.ndarray) -> bool:
+        return np.allclose(table[~self.ignored(table).all(1)].sum(1), 1, atol=0.01)
 
 
-def _is_one_hot(values: np.ndarray) -> bool:
-    return np.allclose(values.sum(-1), 1, atol=0.01)
+def _are_shares(true: np.ndarray) -> np.ndarray:
+    """Which rows give one class, as one-hot, smoothed and mixed labels do."""
+    sums = true.sum(1)
+    return (sums > LEAST_IN_A_ROW) & (sums <= MOST_IN_A_ROW)
 
 
-def _rounded(values: np.ndarray) -> np.ndarray:
-    return np.rint(values) if values.dtype.kind == "f" else values.astype(np.int64)
-
-
-def ragged(value: Any) -> list[Any]:
-    """The samples of a batch that is a tensor, or a list whose items differ in length."""
-    return list(value) if isinstance(value, list | tuple) else list(to_number(value))
+def ragged(value: Any, mask: Any = None) -> list[Any]:
+    """The samples of a batch that is a tensor, or a list whose items differ in length, less what `mask` hides."""
+    if isinstance(value, list | tuple):
+        return list(value)
+    array = to_number(value)
+    if mask is None:
+        return list(array)
+    kept = to_number(mask).astype(bool)
+    kept = kept.any(tuple(range(2, kept.ndim))) if kept.ndim > 1 else kept[:, None].repeat(array.shape[1], 1)
+    return [sample[places] for sample, places in zip(array, kept, strict=True)]

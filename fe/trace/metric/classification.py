@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from fe._core.data import Data
-from fe._core.errors import check_choice, check_count, did_you_mean, warn
+from fe._core.errors import check_choice, check_count, did_you_mean
 from fe._core.keys import Keys, to_list
-from fe.trace.metric._pairs import Pair
+from fe.backend._labels import IGNORED
+from fe.trace.metric._pairs import LabelReader, Rows
 from fe.trace.metric.metric import Metric, State, ratio
 
 
@@ -24,6 +25,8 @@ class Accuracy(Metric):
         from_logits: Whether a prediction of one value is a logit rather than a probability.
         output_name: The key to log.
         per_ds: Whether to also log a result for each named data set.
+        ignore_index: The label to leave out. None leaves out none. Any other that is no class is refused.
+        class_axis: The prediction's class axis, for shapes that leave it in doubt.
     """
 
     higher_is_better = True
@@ -37,12 +40,16 @@ class Accuracy(Metric):
         from_logits: bool = False,
         output_name: str = "accuracy",
         per_ds: bool = True,
+        *,
+        ignore_index: int | None = IGNORED,
+        class_axis: int | None = None,
     ) -> None:
         super().__init__((true_key, pred_key), output_name, mode, ds_id, per_ds)
         self.from_logits = from_logits
+        self._reader = LabelReader(ignore_index, class_axis)
 
     def measure(self, data: Data) -> State:
-        true, pred, _ = Pair(self, data).labels(self.from_logits)
+        true, pred, _ = Rows(self, data, self._reader).labels(self.from_logits)
         return {"correct": np.count_nonzero(true == pred), "total": len(true)}
 
     def result(self, state: State) -> float:
@@ -60,6 +67,8 @@ class ConfusionMatrix(Metric):
         ds_id: The data sets to score. None means all.
         output_name: The key to log.
         per_ds: Whether to also log a result for each named data set.
+        ignore_index: The label to leave out. None leaves out none. Any other that is no class is refused.
+        class_axis: The prediction's class axis, for shapes that leave it in doubt.
         **kwargs: `from_logits`, as in Accuracy, and scikit-learn's `labels` and `normalize`.
     """
 
@@ -72,9 +81,13 @@ class ConfusionMatrix(Metric):
         ds_id: Keys = None,
         output_name: str = "confusion_matrix",
         per_ds: bool = True,
+        *,
+        ignore_index: int | None = IGNORED,
+        class_axis: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__((true_key, pred_key), output_name, mode, ds_id, per_ds)
+        self._reader = LabelReader(ignore_index, class_axis)
         options = _options(self, kwargs, {"labels": None, "normalize": None})
         self.num_classes = check_count("num_classes", num_classes, minimum=2)
         self._from_logits = options["from_logits"]
@@ -84,7 +97,7 @@ class ConfusionMatrix(Metric):
             raise ValueError(f"labels must be below num_classes ({num_classes}), but got {self._labels}.")
 
     def measure(self, data: Data) -> State:
-        pair, size = Pair(self, data), self.num_classes
+        pair, size = Rows(self, data, self._reader), self.num_classes
         true, pred, _ = pair.labels(self._from_logits)
         cells = pair.indices(true, "truth", size) * size + pair.indices(pred, "prediction", size)
         return {"matrix": np.bincount(cells, minlength=size * size).reshape(size, size)}
@@ -93,7 +106,8 @@ class ConfusionMatrix(Metric):
         matrix = state["matrix"][np.ix_(self._labels, self._labels)]
         if self._normalize is None:
             return matrix
-        return matrix / np.maximum(matrix.sum({"true": 1, "pred": 0, "all": None}[self._normalize], keepdims=True), 1)
+        totals = matrix.sum({"true": 1, "pred": 0, "all": None}[self._normalize], keepdims=True)
+        return matrix / np.where(totals > 0, totals, math.nan)
 
 
 class _ClassCounts(Metric):
@@ -101,11 +115,12 @@ class _ClassCounts(Metric):
 
     higher_is_better = True
     _from_logits: bool
+    _reader: LabelReader
 
     def measure(self, data: Data) -> State:
-        pair = Pair(self, data)
+        pair = Rows(self, data, self._reader)
         true, pred, classes = pair.labels(self._from_logits)
-        true, pred = pair.indices(true, "truth"), pair.indices(pred, "prediction")
+        pred = pair.indices(pred, "prediction")
         classes = max(classes, true.max(initial=0) + 1, pred.max(initial=0) + 1)
         return {"counts": np.stack([np.bincount(x, minlength=classes) for x in (true[true == pred], true, pred)])}
 
@@ -117,6 +132,8 @@ class _ClassCounts(Metric):
 class MCC(_ClassCounts):
     """The Matthews correlation coefficient, from -1 to 1. Unlike accuracy, it is not flattered by unbalanced classes.
 
+    It is NaN unless the truth holds two classes or more, and 0 if only one is ever predicted.
+
     Args:
         true_key: The key of the truth: class indices or one-hot.
         pred_key: The key of the prediction: a score for each class, or one value, which is rounded.
@@ -124,6 +141,8 @@ class MCC(_ClassCounts):
         ds_id: The data sets to score. None means all.
         output_name: The key to log.
         per_ds: Whether to also log a result for each named data set.
+        ignore_index: The label to leave out. None leaves out none. Any other that is no class is refused.
+        class_axis: The prediction's class axis, for shapes that leave it in doubt.
         **kwargs: `from_logits`, as in Accuracy.
     """
 
@@ -135,13 +154,19 @@ class MCC(_ClassCounts):
         ds_id: Keys = None,
         output_name: str = "mcc",
         per_ds: bool = True,
+        *,
+        ignore_index: int | None = IGNORED,
+        class_axis: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__((true_key, pred_key), output_name, mode, ds_id, per_ds)
+        self._reader = LabelReader(ignore_index, class_axis)
         self._from_logits = _options(self, kwargs, {})["from_logits"]
 
     def result(self, state: State) -> float:
         correct, true, pred = state["counts"].astype(object)  # Squared pixel counts overflow int64.
+        if np.count_nonzero(true) < 2:
+            return math.nan
         total = true.sum()
         spread = (total**2 - true @ true) * (total**2 - pred @ pred)
         return (correct.sum() * total - true @ pred) / math.sqrt(spread) if spread else 0.0
@@ -151,10 +176,18 @@ class _ClassScore(_ClassCounts):
     """A score of each class: its correct predictions, over a count that the subclass chooses."""
 
     def __init__(
-        self, true_key: str, pred_key: str, mode: Keys, ds_id: Keys, name: str, per_ds: bool, kwargs: Mapping[str, Any]
+        self,
+        keys: Keys,
+        mode: Keys,
+        ds_id: Keys,
+        name: str,
+        per_ds: bool,
+        reader: LabelReader,
+        kwargs: Mapping[str, Any],
     ) -> None:
-        super().__init__((true_key, pred_key), name, mode, ds_id, per_ds)
-        options = _options(self, kwargs, {"average": "auto", "labels": None, "pos_label": 1, "zero_division": "warn"})
+        super().__init__(keys, name, mode, ds_id, per_ds)
+        self._reader = reader
+        options = _options(self, kwargs, {"average": "auto", "labels": None, "pos_label": 1, "zero_division": math.nan})
         self._from_logits = options["from_logits"]
         self._labels = _parse_labels(options["labels"])
         self._pos_label = check_count("pos_label", options["pos_label"], minimum=0)
@@ -163,7 +196,7 @@ class _ClassScore(_ClassCounts):
         )
         self._zero_division = zero = options["zero_division"]
         if not (isinstance(zero, float) and math.isnan(zero)):
-            check_choice("zero_division", zero, ("warn", 0, 1, math.nan))
+            check_choice("zero_division", zero, (0, 1, math.nan))
         if self._average == "auto" and (self._labels or self._pos_label != 1):
             self._average = None if self._labels else "binary"
         if self._pos_label != 1 and (self._average != "binary" or self._pos_label):
@@ -178,39 +211,36 @@ class _ClassScore(_ClassCounts):
         counts, average = state["counts"], self._average
         if average == "auto":
             average = "binary" if counts.shape[1] == 2 else None
+        classes = np.arange(counts.shape[1])
         if average == "binary":
             if counts[:, 2:].any():
                 raise ValueError(
                     f"{type(self).__name__} has average='binary', but {self.inputs} hold {counts.shape[1]} classes. "
                     "Pass average='macro', 'micro', 'weighted' or None."
                 )
-            counts = counts[:, [self._pos_label]]
+            classes = np.array([self._pos_label])
         elif self._labels:
-            counts = _widened(counts, max(self._labels) + 1)[:, self._labels]
+            counts, classes = _widened(counts, max(self._labels) + 1), np.array(self._labels)
         elif average:
-            counts = counts[:, counts.any(0)]
+            classes = classes[counts.any(0)]
+        counts = counts[:, classes]
         correct, true, pred = counts.sum(1, keepdims=True) if average == "micro" else counts
-        scores = self._divide(correct, self._denominator(true, pred))
+        whole = self._denominator(true, pred)
+        scores = np.divide(correct, whole, out=np.full(len(whole), float(self._zero_division)), where=whole > 0)
+        if average != "micro":
+            scores[classes == self._reader.ignore_index] = math.nan
         if average is None:
             return scores
         known = ~np.isnan(scores)
         weights = true[known] if average == "weighted" and true[known].any() else np.ones(known.sum())
         return ratio(scores[known] @ weights, weights.sum())
 
-    def _divide(self, correct: np.ndarray, denominator: np.ndarray) -> np.ndarray:
-        if self._zero_division == "warn" and not denominator.all():
-            warn(
-                f"{type(self).__name__} is 0/0 for a class that was never seen or never predicted, and is taken as 0. "
-                "Pass zero_division=0, 1 or float('nan') to choose."
-            )
-        fill = 0 if self._zero_division == "warn" else self._zero_division
-        return np.divide(correct, denominator, out=np.full(len(correct), float(fill)), where=denominator > 0)
-
 
 class Precision(_ClassScore):
     """The share of a class's predictions that are right.
 
     By default it is that of class 1 if there are two classes, and otherwise an array with a value for each class.
+    A class with nothing to count is NaN, and left out of averages, unless `zero_division` gives it a score.
 
     Args:
         true_key: The key of the truth: class indices or one-hot.
@@ -219,6 +249,8 @@ class Precision(_ClassScore):
         ds_id: The data sets to score. None means all.
         output_name: The key to log.
         per_ds: Whether to also log a result for each named data set.
+        ignore_index: The label to leave out. None leaves out none. Any other that is no class is refused.
+        class_axis: The prediction's class axis, for shapes that leave it in doubt.
         **kwargs: `from_logits`, as in Accuracy, and scikit-learn's `average`, `labels`, `pos_label` and
             `zero_division`.
     """
@@ -231,9 +263,13 @@ class Precision(_ClassScore):
         ds_id: Keys = None,
         output_name: str = "precision",
         per_ds: bool = True,
+        *,
+        ignore_index: int | None = IGNORED,
+        class_axis: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(true_key, pred_key, mode, ds_id, output_name, per_ds, kwargs)
+        reader = LabelReader(ignore_index, class_axis)
+        super().__init__((true_key, pred_key), mode, ds_id, output_name, per_ds, reader, kwargs)
 
     def _denominator(self, true: np.ndarray, pred: np.ndarray) -> np.ndarray:
         return pred
@@ -250,9 +286,13 @@ class Recall(_ClassScore):
         ds_id: Keys = None,
         output_name: str = "recall",
         per_ds: bool = True,
+        *,
+        ignore_index: int | None = IGNORED,
+        class_axis: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(true_key, pred_key, mode, ds_id, output_name, per_ds, kwargs)
+        reader = LabelReader(ignore_index, class_axis)
+        super().__init__((true_key, pred_key), mode, ds_id, output_name, per_ds, reader, kwargs)
 
     def _denominator(self, true: np.ndarray, pred: np.ndarray) -> np.ndarray:
         return true
@@ -269,9 +309,13 @@ class F1Score(_ClassScore):
         ds_id: Keys = None,
         output_name: str = "f1_score",
         per_ds: bool = True,
+        *,
+        ignore_index: int | None = IGNORED,
+        class_axis: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(true_key, pred_key, mode, ds_id, output_name, per_ds, kwargs)
+        reader = LabelReader(ignore_index, class_axis)
+        super().__init__((true_key, pred_key), mode, ds_id, output_name, per_ds, reader, kwargs)
 
     def _denominator(self, true: np.ndarray, pred: np.ndarray) -> np.ndarray:
         return (true + pred) / 2

@@ -10,7 +10,7 @@ from fe._core.data import Data
 from fe._core.errors import DataError, check_count
 from fe._core.keys import Keys
 from fe._core.part import made_at
-from fe.backend._dispatch import to_number
+from fe.backend._dispatch import mask_of, to_number
 from fe.trace.metric._pairs import ragged
 from fe.trace.metric.metric import RowMetric, State
 
@@ -58,7 +58,8 @@ class MeanAveragePrecision(RowMetric):
         self.num_classes = check_count("num_classes", num_classes)
 
     def measure(self, data: Data) -> State:
-        truths, predictions = (ragged(data[key]) for key in self.inputs)
+        true_boxes, boxes = (data[key] for key in self.inputs)
+        truths, predictions = ragged(true_boxes), ragged(boxes, mask_of(boxes))
         if len(truths) != len(predictions):
             raise self._error(f"{self.inputs} hold the boxes of {len(truths)} and of {len(predictions)} images.")
         true_counts = np.zeros(self.num_classes + 1, np.int64)

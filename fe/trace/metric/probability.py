@@ -4,12 +4,14 @@ import math
 
 import numpy as np
 
-from fe._core.calibration import equal_mass_edges
+from fe._core.calibration import are_probabilities, equal_mass_edges
 from fe._core.data import Data
-from fe._core.errors import check_choice, check_count, warn
+from fe._core.errors import check_choice, check_count
 from fe._core.keys import Keys
+from fe.backend._labels import IGNORED
+from fe.backend._math import get_math
 from fe.summary.summary import ValWithError
-from fe.trace.metric._pairs import Pair
+from fe.trace.metric._pairs import LabelReader, Rows
 from fe.trace.metric.metric import RowMetric, State
 
 _BINS = 15
@@ -28,6 +30,10 @@ class AUC(RowMetric):
         per_ds: Whether to also log a result for each named data set.
         average: "macro", "weighted" (by each class's samples), "micro" (all pairs of a sample and a class together),
             or None for an array. A class with no positive or no negative sample is NaN, and left out of averages.
+        ignore_index: The label to leave out. None leaves out none. Any other that is no class is refused.
+        class_axis: The prediction's class axis, for shapes that leave it in doubt.
+        from_logits: Whether to rank the softmax of the scores. None does if each of the epoch's samples has one class,
+            and any score lies outside [0, 1]. Samples with several labels get no softmax.
     """
 
     higher_is_better = True
@@ -41,29 +47,37 @@ class AUC(RowMetric):
         output_name: str = "auc",
         per_ds: bool = True,
         average: str | None = "macro",
+        *,
+        ignore_index: int | None = IGNORED,
+        class_axis: int | None = None,
+        from_logits: bool | None = None,
     ) -> None:
         super().__init__((true_key, pred_key), output_name, mode, ds_id, per_ds)
         self._average = check_choice("average", average, ("macro", "weighted", "micro", None))
+        self._reader = LabelReader(ignore_index, class_axis)
+        self._from_logits = from_logits
 
     def measure(self, data: Data) -> State:
-        pair = Pair(self, data)
-        true, scores = pair.columns()
-        if true.shape[1] == 1 and scores.shape[1] == 2:
+        rows = Rows(self, data, self._reader)
+        scores = rows.scores
+        if rows.truths.shape[1] == 1 and scores.shape[1] == 2:
             scores = np.diff(scores.astype(np.float64))  # This ranks logits as it does their softmax.
-        return {"hits": [pair.hits(true, scores.shape[1])], "scores": [scores.copy()]}
+        return {"hits": [rows.hits(scores.shape[1], gaps=True)], "scores": [scores.copy()]}
 
     def result(self, state: State) -> float | np.ndarray:
         hits, scores = np.concatenate(state["hits"]), np.concatenate(state["scores"])
+        logits = not are_probabilities(scores) if self._from_logits is None else self._from_logits
+        if logits and scores.shape[1] > 1 and (hits >= 0).all() and (hits.sum(1) == 1).all():
+            scores = get_math(None).log_softmax(scores.astype(np.float64), 1)
         if self._average == "micro":
             hits, scores = hits.reshape(-1, 1), scores.reshape(-1, 1)
-        positives = hits.sum(0)
-        defined = (positives > 0) & (positives < len(hits))
-        if not defined.any():
-            warn(f"{self.outputs[0]} is NaN, as {self.inputs[0]!r} holds only one class in this epoch.")
-            return math.nan if self._average or len(defined) == 1 else np.full(len(defined), math.nan)
+        positives = (hits == 1).sum(0)
+        defined = (positives > 0) & (hits == 0).any(0)
         areas = np.array([_area(hits[:, k], scores[:, k]) if ok else math.nan for k, ok in enumerate(defined)])
         if self._average is None and len(areas) > 1:
             return areas
+        if not defined.any():
+            return math.nan
         return np.average(areas[defined], weights=positives[defined] if self._average == "weighted" else None)
 
 
@@ -82,6 +96,8 @@ class CalibrationError(RowMetric):
         method: "marginal" scores every class's probability; "top-label", only that of the predicted class.
         confidence_interval: A percentage, such as 95, to log a ValWithError whose bounds come from 100 resamples.
         per_ds: Whether to also log a result for each named data set.
+        ignore_index: The label to leave out. None leaves out none. Any other that is no class is refused.
+        class_axis: The prediction's class axis, for shapes that leave it in doubt.
     """
 
     higher_is_better = False
@@ -96,15 +112,19 @@ class CalibrationError(RowMetric):
         method: str = "marginal",
         confidence_interval: int | None = None,
         per_ds: bool = True,
+        *,
+        ignore_index: int | None = IGNORED,
+        class_axis: int | None = None,
     ) -> None:
         super().__init__((true_key, pred_key), output_name, mode, ds_id, per_ds)
         self._method = check_choice("method", method, ("marginal", "top-label"))
         if confidence_interval is not None and check_count("confidence_interval", confidence_interval) > 99:
             raise ValueError(f"confidence_interval is a percentage from 1 to 99, but got {confidence_interval}.")
         self._confidence = confidence_interval
+        self._reader = LabelReader(ignore_index, class_axis)
 
     def measure(self, data: Data) -> State:
-        hits, probabilities = Pair(self, data).probabilities()
+        hits, probabilities = Rows(self, data, self._reader).probabilities()
         if self._method == "top-label":
             if hits.shape[1] == 1:
                 hits, probabilities = np.hstack([~hits, hits]), np.hstack([1 - probabilities, probabilities])
@@ -132,9 +152,9 @@ class CalibrationError(RowMetric):
 
 def _area(hit: np.ndarray, scores: np.ndarray) -> float:
     """The chance that a positive sample outranks a negative one, where a tie counts half."""
-    if np.isnan(scores).any():
+    if np.isnan(scores[hit >= 0]).any():
         return math.nan
-    negatives, positives = np.sort(scores[~hit]), np.sort(scores[hit])
+    negatives, positives = np.sort(scores[hit == 0]), np.sort(scores[hit == 1])
     beaten = sum(int(np.searchsorted(negatives, positives, side).sum()) for side in ("left", "right"))
     return beaten / (2 * len(positives) * len(negatives))
 

@@ -9,7 +9,7 @@ from fe.trace.metric.metric import Metric, State, ratio
 
 
 class MeanAbsoluteError(Metric):
-    """The mean of |prediction - truth| over every value of the epoch.
+    """The mean of |prediction - truth| over every value of the epoch that no Keras mask hides.
 
     Args:
         true_key: The key of the truth.
@@ -38,6 +38,8 @@ class MeanAbsoluteError(Metric):
         true, pred = pair.true.squeeze(), pair.pred.squeeze()
         if true.shape != pred.shape or len(pair.true) != len(pair.pred):
             raise pair.error("they must have the same shape, give or take axes of size 1.")
+        if pair.unmasked is not None:
+            true, pred = true[pair.unmasked.squeeze()], pred[pair.unmasked.squeeze()]
         return {"error": np.abs(np.subtract(pred, true, dtype=np.float64)).sum(), "total": true.size}
 
     def result(self, state: State) -> float:

@@ -10,7 +10,8 @@ from fe._core.data import Data
 from fe._core.errors import DataError, check_count
 from fe._core.keys import Keys
 from fe._core.part import made_at
-from fe.backend._dispatch import to_number
+from fe.backend._dispatch import mask_of, to_number
+from fe.backend._labels import IGNORED, check_ignore_index
 from fe.trace.metric._pairs import ragged
 from fe.trace.metric.metric import Metric, State
 
@@ -31,6 +32,7 @@ class BleuScore(Metric):
         per_ds: Whether to also log a result for each named data set.
         pad_id: The token that is stripped from both ends of each sentence. None strips nothing.
         end_id: The token that ends a sentence: it, and whatever follows, is dropped.
+        ignore_index: A token that is dropped wherever it stands. None drops none. Any other negative one is refused.
     """
 
     higher_is_better = True
@@ -47,13 +49,19 @@ class BleuScore(Metric):
         *,
         pad_id: int | None = 0,
         end_id: int | None = None,
+        ignore_index: int | None = IGNORED,
     ) -> None:
         super().__init__((true_key, pred_key), output_name, mode, ds_id, per_ds)
         self._orders = range(1, check_count("n_gram", n_gram) + 1)
         self._pad_id, self._end_id = pad_id, end_id
+        self._ignore_index = check_ignore_index(ignore_index)
 
     def measure(self, data: Data) -> State:
-        references, predictions = ([self._tokens(key, row) for row in ragged(data[key])] for key in self.inputs)
+        true, pred = (data[key] for key in self.inputs)
+        mask = mask_of(pred)
+        aligned = mask is not None and tuple(getattr(true, "shape", ())[:2]) == tuple(pred.shape[:2])
+        references = [self._tokens(self.inputs[0], row) for row in ragged(true, mask if aligned else None)]
+        predictions = [self._tokens(self.inputs[1], row) for row in ragged(pred, mask)]
         kinds = {isinstance(tokens[0], str) for tokens in references + predictions if tokens}
         if len(references) != len(predictions) or len(kinds) > 1:
             raise DataError(
@@ -87,10 +95,15 @@ class BleuScore(Metric):
                 f"BleuScore takes each sentence as a string, whole token ids or (length, vocabulary) scores, but "
                 f"{key!r} holds one of shape {ids.shape} and type {ids.dtype}.\n{made_at(self)}"
             )
-        tokens = ids.tolist()
+        tokens = [token for token in ids.tolist() if token != self._ignore_index]
         if self._end_id in tokens:
             del tokens[tokens.index(self._end_id) :]
         kept = [place for place, token in enumerate(tokens) if token != self._pad_id]
+        if key == self.inputs[0] and ids.dtype.kind in "if" and any(tokens[place] < 0 for place in kept):
+            raise DataError(
+                f"BleuScore found the token {min(tokens[place] for place in kept)} in {key!r}. If that is padding, "
+                f"pass it as pad_id or as ignore_index.\n{made_at(self)}"
+            )
         return tokens[kept[0] : kept[-1] + 1] if kept else []
 
 
@@ -99,6 +112,8 @@ def _grams(tokens: list[Any], order: int) -> Counter[tuple[Any, ...]]:
 
 
 def _bleu(matched: np.ndarray, proposed: np.ndarray, reference_length: int) -> float:
+    if not reference_length and not proposed.any():
+        return math.nan
     if not matched.any() or not proposed.all():
         return 0.0
     # The first order without a match counts half a match, the next a quarter, and so on.

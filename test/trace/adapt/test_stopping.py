@@ -14,6 +14,7 @@ from fe.op.tensorop.loss import MeanSquaredError
 from fe.op.tensorop.model import UpdateOp
 from fe.trace.adapt import EarlyStopping, TerminateOnNaN
 from fe.trace.adapt._monitor import higher_is_better_by_name
+from fe.trace.metric import Recall
 from fe.util import Data
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -68,10 +69,18 @@ def test_the_writer_knows_better_than_the_name():
     assert len(history["eval"]["error"]) == 3
 
 
-def test_an_unknown_direction_warns_once():
-    with pytest.warns(UserWarning, match="compare='min' or 'max'") as caught:
-        history = fit(mlp("torch"), [EarlyStopping("score"), Scripted([2, 1, 3, 0], "score")], epochs=4)
-    assert (len(caught), len(history["eval"]["score"])) == (1, 3)
+def test_an_unknown_direction_is_refused_before_the_first_step():
+    run = make(mlp("torch"), [EarlyStopping("score"), Scripted([2, 1], "score")], epochs=2)
+    with pytest.raises(fe.GraphError, match="compare='min' or 'max'"):
+        run.fit(verbose=0)
+    assert not run.system.global_step
+
+
+def test_a_metric_with_nothing_to_count_does_not_end_a_run():
+    never = LambdaOp(lambda y: y[:, 0] > 99, "y", "label")
+    traces = [Recall("label", "label"), TerminateOnNaN("*")]
+    history = estimator([*regression(mlp("torch")), never], batches(2), 2, True, traces=traces).fit(verbose=0).history
+    assert np.isnan(list(history["eval"]["recall"].values())).tolist() == [True, True]
 
 
 @pytest.mark.parametrize("mode", ["train", "eval"])
@@ -112,7 +121,7 @@ def test_mistakes_are_explained():
         EarlyStopping(mode=None)
     with pytest.raises(fe.GraphError, match="Did you mean 'accuracy'"):
         fit(mlp("torch"), [Scripted([1]), EarlyStopping("acuracy", compare="max")])
-    with pytest.warns(UserWarning, match="no eval_data"):
+    with pytest.raises(fe.GraphError, match="no eval_data"):
         fit(mlp("torch"), [EarlyStopping()], with_eval=False)
 
 

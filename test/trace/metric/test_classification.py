@@ -52,6 +52,8 @@ def test_two_classes_give_the_binary_score_and_more_a_vector(kind, oracle):
 def test_confusion_matrix_matches_sklearn(seed, batch_size, normalize, labels):
     true, pred = classified(seed, 4)
     expected = metrics.confusion_matrix(true, pred.argmax(1), labels=labels or range(5), normalize=normalize)
+    if normalize in ("true", "pred"):
+        expected = np.where(expected.any(int(normalize == "true"), keepdims=True), expected, np.nan)
     check_every_way(
         lambda: ConfusionMatrix("y", "p", 5, normalize=normalize, labels=labels), true, pred, batch_size, expected
     )
@@ -99,15 +101,45 @@ def test_other_shapes_are_refused(shapes):
     assert f"'y' of shape {shapes[0]} and the prediction 'p' of shape {shapes[1]}" in str(error.value)
 
 
-def test_doubtful_inputs_warn():
-    with pytest.warns(UserWarning, match="from_logits=True"):
-        score(Accuracy("y", "p"), np.array([0, 1]), np.array([-2.0, 3.0]))
-    with pytest.warns(UserWarning, match="several classes per sample"):
-        score(Accuracy("y", "p"), np.ones((2, 3)), np.ones((2, 3)))
-    with pytest.warns(UserWarning, match="Axis 1 is used"):
-        score(Accuracy("y", "p"), np.zeros((2, 3, 3)), native("torch", np.ones((2, 3, 3, 3))))
-    with pytest.warns(UserWarning, match="zero_division"):
-        assert score(Precision("y", "p"), np.array([0, 1]), np.array([0, 0])) == 0
+@pytest.mark.parametrize("logits", [[-2.0, 3.0], [-0.3, 0.3], [0.2, 2.3]])
+def test_logits_are_not_rounded(logits):
+    with pytest.raises(DataError, match="from_logits=True"):
+        score(Accuracy("y", "p"), np.array([0, 1]), np.array(logits))
+
+
+def test_an_estimate_of_a_class_number_is_rounded():
+    assert score(Accuracy("y", "p"), np.array([0, 1, 3, 3]), np.array([0.2, 1.4, 2.7, 2.1])) == 0.75
+
+
+@pytest.mark.parametrize("row", [[1, 1, 0], [0, 0, 0], [0.9, 0.4, 0]])
+def test_rows_without_exactly_one_class_are_refused(row):
+    with pytest.raises(DataError, match="several classes or none"):
+        score(Accuracy("y", "p"), np.array([[1, 0, 0], row]), np.ones((2, 3)))
+
+
+@pytest.mark.parametrize("axis", [1, -1])
+def test_the_class_axis_is_never_a_guess(axis):
+    true, pred = classified(0, 3, samples=18)
+    expected = metrics.accuracy_score(true, pred.argmax(1))
+    true, pred = true.reshape(6, 3), np.moveaxis(pred.reshape(6, 3, 3), -1, axis)
+    logits = native("torch", np.log(pred))
+    with pytest.raises(DataError, match="class_axis"):
+        score(Accuracy("y", "p"), true, logits)
+    assert score(Accuracy("y", "p", class_axis=axis), true, logits) == expected
+    assert score(Accuracy("y", "p"), true, native("torch", pred)) == expected
+    shorter = feed(Accuracy("y", "p"), true[:, :2], logits[:, :2] if axis == -1 else logits[..., :2])
+    shorter.on_epoch_begin(None)
+    assert score(shorter, true, logits) == expected
+
+
+def test_a_score_with_nothing_to_count_is_nan_and_left_out_of_averages():
+    zeros = np.zeros(4, int)
+    for kind in (Precision, Recall, F1Score, MCC):
+        assert math.isnan(score(kind("y", "p"), zeros, zeros))
+    true, pred = np.array([0, 0, 1, 2]), np.array([0, 1, 1, 1])
+    np.testing.assert_allclose(score(Precision("y", "p"), true, pred), [1, 1 / 3, math.nan])
+    assert score(Precision("y", "p", average="macro"), true, pred) == pytest.approx(2 / 3)
+    assert score(MCC("y", "p"), true, zeros) == 0
 
 
 def test_nan_is_never_a_right_answer():

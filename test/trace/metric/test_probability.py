@@ -33,8 +33,7 @@ def test_auc_leaves_out_absent_classes():
     assert score(AUC("y", "p"), true, np.pad(pred, ((0, 0), (0, 1)))) == pytest.approx(
         roc_auc_score(true, pred, multi_class="ovr")
     )
-    with pytest.warns(UserWarning, match="only one class"):
-        assert np.isnan(score(AUC("y", "p"), np.ones(3), np.ones(3)))
+    assert np.isnan(score(AUC("y", "p"), np.ones(3), np.ones(3)))
 
 
 def squared_error(hit, claimed):

@@ -22,6 +22,7 @@ def test_matches_sacrebleu(sacrebleu, pairs, batch_size, n_gram):
     text = [[" ".join(map(str, sentence)) for sentence in side] for side in ids]
     padded = [np.array([sentence + [0] * (9 - len(sentence)) for sentence in side]) for side in ids]
     expected = sacrebleu.BLEU(tokenize="none", max_ngram_order=n_gram).corpus_score(text[1], [text[0]]).score / 100
+    expected = expected if any(map(any, ids)) else np.nan
     for true, pred in (ids, text, padded, (padded[0], np.eye(5)[padded[1]])):
         check_every_way(lambda: BleuScore("y", "p", n_gram=n_gram), true, pred, batch_size, expected)
 
@@ -29,6 +30,7 @@ def test_matches_sacrebleu(sacrebleu, pairs, batch_size, n_gram):
     BleuScore("y", "p", n_gram=n_gram).on_batch_end(data)
     single = sacrebleu.BLEU(tokenize="none", max_ngram_order=n_gram, effective_order=True)
     expected = [single.sentence_score(pred, [true]).score / 100 for true, pred in zip(*text, strict=True)]
+    expected = np.where([any(pair) for pair in pairs], expected, np.nan)
     np.testing.assert_allclose(data.read_per_instance_logs()["bleu_score"], expected, atol=1e-9)
 
 

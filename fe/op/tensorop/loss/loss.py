@@ -20,11 +20,6 @@ Counted = tuple[Tensor, Tensor | str]
 """A loss, and what it is a mean over, as `note_count` takes it."""
 
 
-def noted_count(state: Mapping[str, Any], key: str) -> Tensor | str | None:
-    """What `note_count` was told of the loss `key` in this step, if anything."""
-    return scope.call.counts.get(key) if (scope := state.get("_scope")) else None
-
-
 class LossOp(TensorOp):
     """The base class of losses. Subclass it and define `forward`.
 

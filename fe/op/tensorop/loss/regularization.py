@@ -15,7 +15,7 @@ from fe.backend._math import Math, Tensor, math_of
 from fe.backend.elementwise import lambertw
 from fe.op.op import name_outputs
 from fe.op.tensorop._counts import note_count
-from fe.op.tensorop.loss.loss import LossOp, PairLoss, noted_count
+from fe.op.tensorop.loss.loss import LossOp, PairLoss
 
 
 class L2Regularization(LossOp):
@@ -49,8 +49,6 @@ class L2Regularization(LossOp):
         math = math_of(self.model)
         loss = math.precise(data[0] if self.in_list else data)
         squares = [math.reduce("sum", math.precise(weight) ** 2) for weight in handle_of(self.model).trainable()]
-        if (count := noted_count(state, self.inputs[0])) is not None:
-            note_count(state, self.outputs[0], count)
         return loss + self.beta / 2 * sum(math.constant(square, loss) for square in squares)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from fe._core.data import Data
 from fe._core.nest import map_leaves
 from fe._report.describe import describe_error
-from fe.backend._dispatch import to_number
+from fe.backend._dispatch import mask_of, to_number
 from fe.summary.summary import ValWithError
 from fe.trace.metric.classification import _ClassCounts
 from fe.trace.metric.metric import Metric, RowMetric, State
@@ -177,7 +177,12 @@ def _has_rows(value: Any, size: int) -> bool:
 
 
 def _row(value: Any, row: int) -> Any:
-    return {key: _row(item, row) for key, item in value.items()} if isinstance(value, Mapping) else value[row : row + 1]
+    if isinstance(value, Mapping):
+        return {key: _row(item, row) for key, item in value.items()}
+    part, mask = value[row : row + 1], mask_of(value)
+    if mask is not None:
+        part._keras_mask = mask[row : row + 1]
+    return part
 
 
 @contextmanager
