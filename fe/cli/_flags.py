@@ -8,6 +8,7 @@ import re
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -106,8 +107,13 @@ def _kinds(parameter: inspect.Parameter) -> list[Any]:
     default = parameter.default
     if type(default) is int:
         return [int, float]
-    if isinstance(default, list | tuple) and default and all(isinstance(item, str) for item in default):
-        return [tuple[str, ...] if isinstance(default, tuple) else list[str]]
+    if (
+        isinstance(default, list | tuple)
+        and len(held := set(map(type, default))) == 1
+        and held < {str, int, float, bool}
+    ):
+        item: Any = int | float if held == {int} else held.pop()
+        return [tuple[item, ...] if isinstance(default, tuple) else list[item]]
     plain = isinstance(default, bool | float | str | list | tuple | dict | PurePath | enum.Enum)
     return [type(default)] if plain else []
 
@@ -135,16 +141,51 @@ def _from_words(words: list[str], parameter: inspect.Parameter) -> Any:
     try:
         return _convert(words[0], kinds) if len(words) == 1 else _sequence(words, kinds[0])
     except ValueError:
-        wanted = " or ".join(dict.fromkeys(map(_describe, kinds))).replace("a whole number or a number", "a number")
-        raise UsageError(f"{flag} takes {wanted}, but got {' '.join(words)!r}.") from None
+        raise UsageError(f"{flag} takes {_wanted(kinds)}, but got {' '.join(words)!r}.") from None
 
 
 def _from_json(value: Any, parameter: inspect.Parameter) -> Any:
     kinds = _kinds(parameter)
     if isinstance(value, str):
         return _from_words([value], parameter) if kinds and str not in kinds else value
-    wants_tuple = any((typing.get_origin(kind) or kind) is tuple for kind in kinds)
-    return tuple(value) if wants_tuple and isinstance(value, list) else value
+    if value is None and (parameter.annotation is _EMPTY or parameter.default is None):
+        return None
+    try:
+        return _typed(value, kinds)
+    except ValueError:
+        if parameter.annotation is _EMPTY and isinstance(value, list | dict):  # A default is only an example.
+            return tuple(value) if isinstance(parameter.default, tuple) and isinstance(value, list) else value
+        raise UsageError(f"{parameter.name!r} takes {_wanted(kinds)}, but got {json.dumps(value)}.") from None
+
+
+def _typed(value: Any, kinds: Sequence[Any]) -> Any:
+    """A value from JSON as one of `kinds`. Raises a ValueError if it is none of them."""
+    if not kinds or (type(value) in kinds and not isinstance(value, float)):
+        return value
+    if isinstance(value, str):
+        return _convert(value, kinds)
+    if isinstance(value, float) and float in kinds and not (value.is_integer() and kinds[0] is int):
+        return value
+    for kind in kinds:
+        base, inner = typing.get_origin(kind) or kind, typing.get_args(kind)
+        with suppress(ValueError, KeyError):
+            if base is not typing.Literal and (not isinstance(base, type) or base in (object, Any)):
+                return value
+            if isinstance(value, list | tuple) and _is_sequence(kind):
+                return _sequence(value, kind, _typed)
+            if isinstance(value, dict) and isinstance(base, type) and issubclass(base, Mapping):
+                keys, items = map(_members, inner) if len(inner) == 2 else ([], [])
+                return {_typed(key, keys): _typed(item, items) for key, item in value.items()}
+            if not isinstance(value, list | tuple | dict):
+                whole = isinstance(value, float) and value.is_integer() and base is not str
+                return _as_kind(str(int(value) if whole else value), kind)
+            if not (_is_sequence(kind) or base in _WANTED or base in (str, type(None), typing.Literal)):
+                return value  # A class of the script's own, which may take anything.
+    raise ValueError(value)
+
+
+def _wanted(kinds: Sequence[Any]) -> str:
+    return " or ".join(dict.fromkeys(map(_describe, kinds))).replace("a whole number or a number", "a number")
 
 
 def _convert(text: str, kinds: Sequence[Any]) -> Any:
@@ -175,22 +216,26 @@ def _as_kind(text: str, kind: Any) -> Any:
     if _is_sequence(kind):
         whole = _literal(text) if text.startswith(("[", "(")) else None
         if isinstance(whole, list | tuple):
-            return tuple(whole) if base is tuple else list(whole)
+            return _sequence(whole, kind, _typed)
         return _sequence([word.strip() for word in text.strip("[]()").split(",") if word.strip()], kind)
     value = _literal(text)
     if (base is type(None) or issubclass(base, Mapping)) and not isinstance(value, base):
         raise ValueError(text)
-    return value
+    return _typed(value, [kind]) if isinstance(value, dict) else value
 
 
 def _is_sequence(kind: Any) -> bool:
-    return (typing.get_origin(kind) or kind) in (list, tuple, Sequence)
+    return (typing.get_origin(kind) or kind) in (list, tuple, set, frozenset, Sequence)
 
 
-def _sequence(words: Sequence[str], kind: Any) -> Any:
-    inner = [member for one in typing.get_args(kind) if one is not Ellipsis for member in _members(one)]
-    items = [_convert(word, sorted(inner, key=lambda one: one is str)) for word in words]
-    return tuple(items) if (typing.get_origin(kind) or kind) is tuple else items
+def _sequence(items: Sequence[Any], kind: Any, convert: Callable[[Any, Sequence[Any]], Any] = _convert) -> Any:
+    base, inner = typing.get_origin(kind) or kind, typing.get_args(kind)
+    if base is tuple and len(inner) == len(items) and Ellipsis not in inner:
+        kinds = list(map(_members, inner))
+    else:
+        members = [member for one in inner if one is not Ellipsis for member in _members(one)]
+        kinds = [sorted(members, key=lambda one: one is str)] * len(items)
+    return (list if base is Sequence else base)(map(convert, items, kinds))
 
 
 def _literal(text: str) -> Any:
@@ -212,5 +257,5 @@ def _describe(kind: Any) -> str:
         return f"one of {', '.join(map(str, options))}"
     if _is_sequence(kind):
         inner = typing.get_args(kind)
-        return "a list" + (f" in which each item is {_describe(inner[0])}" if inner else "")
+        return "a list" + (f" in which each item is {_wanted(_members(inner[0]))}" if inner else "")
     return "None" if base is type(None) else _WANTED.get(base, f"a {getattr(base, '__name__', base)}")

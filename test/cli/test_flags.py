@@ -104,3 +104,42 @@ def test_required_and_open_ended_parameters():
     assert read_arguments(function, ["--data", "d", "--drop-rate", "0.5"]) == (["d"], {"drop_rate": 0.5})
     with pytest.raises(UsageError, match="no default for --data"):
         read_arguments(function, [])
+
+
+def typed(
+    size: int = 8,
+    rate: float = 0.5,
+    name: str = "",
+    pair: tuple[int, str] = (1, ""),
+    widths=(2, 2),
+    on=False,
+    weights: dict[int, float] | None = None,
+    blocks: list[list[int]] | None = None,
+):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "expected"),
+    [
+        ("size", 4.0, 4),
+        ("rate", 1, 1.0),
+        ("name", 2024, "2024"),
+        ("pair", ["3", 4], (3, "4")),
+        ("widths", ["8", 4.0, 0.5], (8, 4, 0.5)),
+        ("on", 0, False),
+        ("weights", {"0": "1e-3", "1": 2}, {0: 0.001, 1: 2.0}),
+        ("weights", None, None),
+        ("blocks", [["1"], [2.0]], [[1], [2]]),
+        ("blocks", '[["1"], [2.0]]', [[1], [2]]),
+        *((name, given, UsageError) for name, given in [("size", 4.5), ("size", True), ("size", [1]), ("on", 2)]),
+        ("blocks", [["x"]], UsageError),
+    ],
+)
+def test_hyperparameters_take_the_types_of_the_parameters(tmp_path, name, given, expected):
+    (tmp_path / "values.json").write_text(json.dumps({name: given}))
+    if expected is UsageError:
+        with pytest.raises(UsageError, match=f"'{name}' takes"):
+            read_arguments(typed, [], str(tmp_path / "values.json"))
+    else:
+        assert repr(read_arguments(typed, [], str(tmp_path / "values.json"))[1][name]) == repr(expected)
