@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import struct
 from collections.abc import Mapping
 from typing import Any, BinaryIO, NamedTuple
@@ -10,6 +11,7 @@ import cv2
 import numpy as np
 
 from fe._core.errors import DataError
+from fe.op.numpyop.univariate import _tiff
 
 _FORMATS = ("PNG", "JPEG", "TIFF", "WEBP", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
 _JPEG_START = b"\xff\xd8\xff"
@@ -21,8 +23,9 @@ _PNG_DEPTH, _PNG_KIND = 24, 25
 _PNG_GRAY, _PNG_RGB, _PNG_GRAY_ALPHA = 0, 2, 4
 _PNG_SPECIAL_CHUNKS = (b"eXIf", b"acTL", b"iCCP")
 """An orientation, more frames, or a profile that libpng may complain of on the terminal."""
-_TIFF_STARTS = (b"II*\0", b"MM\0*")
-_WIDTH, _HEIGHT, _BITS, _ORIENTATION = 256, 257, 258, 274
+_PNG_TEXT_CHUNKS = (b"tEXt", b"zTXt", b"iTXt")
+_PNG_ORIENTING_TEXTS = (b"Raw profile type", b"XML:com.adobe.xmp", b"exif")
+_UNSUPPORTED = re.compile(r"cannot handle|unsupported|not supported|not implemented|not available", re.IGNORECASE)
 _STORED_MODES = ("L", "LA", "RGB", "RGBA", "I", "F")
 _REDUCED = {
     1: 0,
@@ -69,12 +72,22 @@ def decode(file: io.BufferedReader, request: Request) -> Decoded:
 
         if isinstance(error, Image.DecompressionBombError):
             raise DataError("it is over Pillow's limit. Shrink it, or raise PIL.Image.MAX_IMAGE_PIXELS") from error
+        if _UNSUPPORTED.search(str(error)):
+            raise DataError(f"it uses a part of its format that is not supported ({error}). Convert it") from error
         raise DataError(f"it is cut short or damaged ({error}). Copy or download it again") from error
     pixels = decoded.pixels
     if request.shrink > 1:
         size = [max(side // request.shrink, 1) for side in pixels.shape[1::-1]]
         pixels = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
     return decoded._replace(pixels=np.atleast_3d(pixels))
+
+
+def looks_like_image(path: str) -> bool:
+    """Whether a file starts as an image does, whatever it is called."""
+    with open(path, "rb") as file:
+        head = file.read(132)
+    starts = (_JPEG_START, _PNG_START, *_tiff.STARTS, b"GIF87a", b"GIF89a")
+    return head.startswith(starts) or head[8:12] == b"WEBP" or head[128:] == b"DICM"
 
 
 def _check_size(width: int, height: int, request: Request) -> None:
@@ -86,7 +99,7 @@ def _check_size(width: int, height: int, request: Request) -> None:
 
 
 def _tags(block: bytes) -> Mapping[int, Any]:
-    """The tags of an EXIF block or of a TIFF file. A damaged block has none."""
+    """The tags of an EXIF block. A damaged block has none."""
     from PIL import Image
 
     tags = Image.Exif()
@@ -106,7 +119,7 @@ def _decode_plain_jpeg(data: bytes, request: Request) -> Decoded | None:
             height, width, channels = struct.unpack_from(">HHB", data, at + 5)
             _check_size(width, height, request)
         elif marker == _JPEG_APP1 and orientation is None and data.startswith(b"Exif\0\0", at + 4):
-            orientation = _tags(data[at + 4 : end]).get(_ORIENTATION)
+            orientation = _tags(data[at + 4 : end]).get(_tiff.ORIENTATION)
         at = end
     if channels not in (1, 3) or not data.endswith(_JPEG_END):
         return None
@@ -129,6 +142,8 @@ def _decode_plain_png(file: BinaryIO, head: bytes, request: Request) -> Decoded 
     while (chunk := data[at + 4 : at + 8]) != b"IEND":
         if not chunk or chunk in _PNG_SPECIAL_CHUNKS:
             return None
+        if chunk in _PNG_TEXT_CHUNKS and data.startswith(_PNG_ORIENTING_TEXTS, at + 8):
+            return None
         at += 12 + int.from_bytes(data[at : at + 4])
     color = cv2.IMREAD_COLOR_RGB if head[_PNG_KIND] == _PNG_RGB else cv2.IMREAD_GRAYSCALE
     pixels = cv2.imdecode(np.frombuffer(data, np.uint8), color)
@@ -142,7 +157,8 @@ def _open(file: BinaryIO, head: bytes) -> Any:
     Image.init()
     for name in _FORMATS:
         reader, accepts = Image.OPEN.get(name, (None, None))
-        if reader and accepts and accepts(head) is True:
+        is_heic = name == "AVIF" and b"avi" not in head[8:64]  # The two share their container.
+        if reader and accepts and accepts(head) is True and not is_heic:
             file.seek(0)
             return reader(file, "")
     if head.startswith(b"version https:"):
@@ -151,40 +167,54 @@ def _open(file: BinaryIO, head: bytes) -> Any:
 
 
 def _decode_any(file: BinaryIO, head: bytes, request: Request) -> Decoded:
-    from PIL import Image
-
-    try:
-        image = _open(file, head)
-    except SyntaxError:
-        if not head.startswith(_TIFF_STARTS):
-            raise
-        # Pillow has no mode for some TIFF files, such as those of float RGB.
-        file.seek(0)
-        tags = _tags(file.read())
-        if _WIDTH not in tags or _HEIGHT not in tags:
-            raise
-        _check_size(tags[_WIDTH], tags[_HEIGHT], request)
-        return Decoded(_decode_deep(file))
+    if head.startswith(_tiff.STARTS):
+        return _decode_tiff(file, head, request)
+    image = _open(file, head)
     _check_size(image.width, image.height, request)
     more = image.format != "MPO" and getattr(image, "is_animated", False)
     if image.format == "PNG":
         image.verify()  # Decoding alone skips the checksums.
         image = _open(file, head)
-    if image.format == "TIFF" and image.mode != "P":
-        deep = len(image.getbands()) > 1 and max(image.tag_v2.get(_BITS, (1,))) > 8
-        if deep or image.width * image.height > (Image.MAX_IMAGE_PIXELS or math.inf):
-            return Decoded(_decode_deep(file), None, more)
     if image.mode in ("RGB", "RGBA") and (
         image.format in ("PPM", "JPEG2000") or (image.format == "PNG" and head[_PNG_DEPTH] == 16)
     ):
-        pixels = _decode_deep(file)
+        orientation, pixels = _orientation(image), _decode_deep(file)
         gray_with_alpha = image.format == "PNG" and head[_PNG_KIND] == _PNG_GRAY_ALPHA
-        return Decoded(
-            pixels[..., ::3] if gray_with_alpha else pixels, _tags(image.info.get("exif", b"")).get(_ORIENTATION), more
-        )
-    image.load()  # This turns a TIFF file upright, and removes its tag.
-    orientation = (image.getexif() if image.format == "TIFF" else _tags(image.info.get("exif", b""))).get(_ORIENTATION)
-    return Decoded(_pixels(image, request), orientation, more)
+        return Decoded(pixels[..., ::3] if gray_with_alpha else pixels, orientation, more)
+    image.load()
+    return Decoded(_pixels(image, request), _orientation(image), more)
+
+
+def _orientation(image: Any) -> Any:
+    """The EXIF orientation. A PNG may hold it in a text chunk, before or after its pixels."""
+    if image.format != "PNG":
+        return _tags(image.info.get("exif", b"")).get(_tiff.ORIENTATION)
+    image.load()
+    if "Raw profile type APP1" in image.info:  # ImageMagick's other name for it.
+        image.info.setdefault("Raw profile type exif", image.info["Raw profile type APP1"])
+    try:
+        return image.getexif().get(_tiff.ORIENTATION)
+    except (SyntaxError, ValueError, struct.error):
+        return None
+
+
+def _decode_tiff(file: BinaryIO, head: bytes, request: Request) -> Decoded:
+    from PIL import Image
+
+    tags, more = _tiff.first_page(file)
+    width, height = tags[_tiff.WIDTH], tags[_tiff.HEIGHT]
+    _check_size(width, height, request)
+    try:
+        image = _open(file, head)
+    except SyntaxError:  # Pillow has no mode for some files, such as those of float RGB.
+        image = None
+    deep = _tiff.is_deep(tags)
+    if (image is None or deep) and not _tiff.suits_opencv(tags):
+        return Decoded(_tiff.decode_samples(file, tags), tags.get(_tiff.ORIENTATION), more)
+    if image is None or deep or (image.mode != "P" and width * height > (Image.MAX_IMAGE_PIXELS or math.inf)):
+        return Decoded(_decode_deep(file), None, more)
+    image.load()  # This turns it upright, and removes its tag.
+    return Decoded(_pixels(image, request), image.getexif().get(_tiff.ORIENTATION), more)
 
 
 def _decode_deep(file: BinaryIO) -> np.ndarray:
@@ -192,7 +222,7 @@ def _decode_deep(file: BinaryIO) -> np.ndarray:
     file.seek(0)
     pixels = cv2.imdecode(np.frombuffer(file.read(), np.uint8), cv2.IMREAD_UNCHANGED)
     if pixels is None:
-        raise DataError("it is cut short, damaged or of a layout that OpenCV cannot decode. Copy or save it again")
+        raise DataError("OpenCV cannot decode its pixels. Copy it again, or convert it to another format")
     return pixels if pixels.ndim == 2 or pixels.shape[2] < 3 else pixels[..., [2, 1, 0, 3][: pixels.shape[2]]]
 
 

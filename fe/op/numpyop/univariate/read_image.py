@@ -71,6 +71,8 @@ class ReadImage(SampleOp):
             a 16-bit image. "unchanged" keeps the depth, the alpha channel and a palette's indices, as masks need.
             The `cv2.IMREAD` flags work too.
         max_pixels: A file whose header claims more pixels is refused before it is decoded.
+        lossy: Read the first of several frames or pages, and narrow a 16-bit image even if it uses only 12 of its bits
+            or fewer, so that it comes out nearly black. By default both are refused.
     """
 
     def __init__(
@@ -83,11 +85,13 @@ class ReadImage(SampleOp):
         color_flag: str | int = cv2.IMREAD_COLOR,
         *,
         max_pixels: int = 2**28,
+        lossy: bool = False,
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
         self.parent_path = os.path.expanduser(parent_path)
         self._request = _parse_flag(color_flag, check_count("max_pixels", max_pixels))
-        self._warned: set[str] = set()
+        self.lossy = lossy
+        self._warned: bool | None = None
 
     def _convert(self, value: Any) -> np.ndarray:
         request = self._request
@@ -96,8 +100,13 @@ class ReadImage(SampleOp):
                 pixels, orientation, has_more_frames = decode(file, request)
             except DataError as error:
                 raise DataError(f"Cannot read the image {file.name}: {error}.") from error.__cause__
-        if has_more_frames:
-            self._warn_once("frames", f"{file.name} holds several frames or pages. ReadImage reads the first.")
+        if has_more_frames and not self.lossy:
+            raise DataError(
+                f"Cannot read the image {file.name}: it holds several frames or pages. Save each in a file of its own, "
+                "or pass lossy=True to read only the first."
+            )
+        if pixels.shape[2] > 4 and not request.as_stored:
+            raise DataError(f'The image {file.name} has {pixels.shape[2]} channels. Pass color_flag="unchanged".')
         if pixels.dtype != np.uint8 and not request.keep_depth:
             pixels = self._narrow(pixels, file.name)
         if not request.as_stored:
@@ -131,10 +140,12 @@ class ReadImage(SampleOp):
         fix = 'Pass color_flag="unchanged" to keep its values.'
         if pixels.dtype != np.uint16:
             raise DataError(f"Cannot read the image {path} as 8 bits: it holds {pixels.dtype} values. {fix}")
-        self._warn_once("depth", f"ReadImage narrows {path}, and any other 16-bit image, to 8 bits. {fix}")
+        if not self.lossy and pixels.min() < pixels.max() < 2**12:
+            raise DataError(
+                f"Cannot read the image {path} as 8 bits: its 16-bit values reach only {pixels.max()}, so it would be "
+                f"nearly black. {fix} To narrow it all the same, pass lossy=True."
+            )
+        if not self._warned:
+            self._warned = True
+            warn(f"ReadImage narrows {path}, and any other 16-bit image, to 8 bits. {fix}")
         return ((pixels.astype(np.uint32) + 128) // 257).astype(np.uint8)
-
-    def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            warn(message)

@@ -189,8 +189,9 @@ def test_values_with_no_known_white_need_unchanged(save, values):
 @pytest.mark.parametrize("suffix", ["tiff", "gif", "png"])
 def test_further_frames_are_not_lost_silently(save, suffix):
     path = save(PIL, suffix, save_all=True, append_images=[ImageOps.invert(PIL)])
-    with pytest.warns(UserWarning, match="reads the first"):
-        assert np.abs(read(path) - IMAGE * 1.0).mean() < 10
+    with pytest.raises(DataError, match="several frames.*lossy=True"):
+        read(path)
+    assert np.abs(ReadImage("x", "x", lossy=True).forward([path], {})[0] - IMAGE * 1.0).mean() < 10
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png"])
