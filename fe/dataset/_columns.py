@@ -3,7 +3,7 @@
 import copy
 import enum
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -21,8 +21,42 @@ ABSENT = Absent.VALUE
 _NUMERIC = "biufc"
 
 
+class Reading(NamedTuple):
+    """How a column was read, so that other data can be read in the same way."""
+
+    dtype: str
+    """A NumPy dtype's name, "str" for text, or "object"."""
+    plain: bool = False
+    """Numbers are Python's, not NumPy's."""
+    parts: tuple[str, ...] = ()
+    """For a vector that was a table, the names of its columns."""
+    padded: bool = False
+    """Some text starts as no number does, as "007" does, so a number cannot stand for it."""
+    fill: tuple[Any, ...] = ()
+    """The value of missing cells, if they were given one."""
+    marks: Mapping[str, Any] = {}
+    """The arguments of `CSVDataset` that say which cells are missing."""
+    conversion: Mapping[str, Any] = {}
+    """Those by which pandas converted it."""
+    notation: tuple[str, ...] = ()
+    """The file's decimal mark and its marks between thousands, if it showed them."""
+    delimiter: str = ""
+
+
+def are_names(names: Sequence[str]) -> bool:
+    """Whether a table's columns have names, and not just the numbers that pandas gives by default."""
+    return list(names) != [str(place) for place in range(len(names))]
+
+
 class Column:
-    """The values of one key."""
+    """The values of one key, and how they were read if that says more than they do."""
+
+    reading: Reading | None = None
+
+    def read_as(self, reading: Reading | None) -> Self:
+        """Set `reading`, and return this column."""
+        self.reading = reading
+        return self
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -63,7 +97,7 @@ class ArrayColumn(Column):
         return np.ascontiguousarray(self.values[rows])  # np.take would copy the whole column first.
 
     def select(self, rows: np.ndarray) -> "ArrayColumn":
-        return ArrayColumn(self.take(rows), self.plain)
+        return ArrayColumn(self.take(rows), self.plain).read_as(self.reading)
 
     def put(self, row: int, value: Any) -> Column:
         array = _as_numbers(value)
@@ -106,7 +140,7 @@ class TextColumn(Column):
         return [str(data[start:end], "utf-8", "surrogatepass") for start, end in spans]
 
     def select(self, rows: np.ndarray) -> "TextColumn":
-        return TextColumn.of(self.take(rows))
+        return TextColumn.of(self.take(rows)).read_as(self.reading)
 
     def put(self, row: int, value: Any) -> Column:
         if not isinstance(value, str):
@@ -133,7 +167,7 @@ class ObjectColumn(Column):
         return [value.copy() if isinstance(value, np.ndarray) else copy.deepcopy(value) for value in values]
 
     def select(self, rows: np.ndarray) -> "ObjectColumn":
-        return ObjectColumn([self.values[row] for row in rows.tolist()])
+        return ObjectColumn([self.values[row] for row in rows.tolist()]).read_as(self.reading)
 
     def put(self, row: int, value: Any) -> Column:
         filled = (self.values[row] is ABSENT) - (value is ABSENT)
@@ -156,9 +190,13 @@ def to_column(values: Any, key: str = "") -> Column:
             f"Column {key!r} must be an array, a tensor or a list with one entry per sample, "
             f"but got a {type(values).__name__}."
         )
-    if array.dtype.kind in "OUT":
-        return _from_list(array.tolist())
-    return ArrayColumn(array)
+    if getattr(values, "hasnans", False) and values.dtype.kind in "iu" and values.abs().max() > 2**53:
+        return ObjectColumn(values.to_numpy(object, na_value=np.nan).tolist())  # A float would round them.
+    column = _from_list(array.tolist()) if array.dtype.kind in "OUT" else ArrayColumn(array)
+    names = tuple(map(str, values.columns)) if hasattr(type(values), "columns") else ()
+    if isinstance(column, ArrayColumn) and are_names(names) and len(set(names)) == len(names):
+        column.reading = Reading(column.values.dtype.name, parts=names)
+    return column
 
 
 def _from_list(values: list[Any]) -> Column:
@@ -183,8 +221,11 @@ def _from_arrow(values: Any) -> Column:
     if isinstance(values, pa.ChunkedArray):
         values = values.combine_chunks()
     if pa.types.is_integer(kind) or pa.types.is_floating(kind):
-        return ArrayColumn(values.to_numpy(zero_copy_only=False))  # A null becomes NaN.
-    if values.null_count or not len(values):
+        array = values.to_numpy(zero_copy_only=False)  # A null becomes NaN.
+        if pa.types.is_integer(kind) and values.null_count and (np.abs(array) >= 2**53).any():
+            return ObjectColumn([np.nan if value is None else value for value in values.to_pylist()])
+        return ArrayColumn(array)
+    if values.null_count or not len(values) or pa.types.is_map(kind):
         return ObjectColumn(values.to_pylist())
     if pa.types.is_large_string(values.type):
         _, offsets, data = values.buffers()

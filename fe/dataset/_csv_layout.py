@@ -22,7 +22,7 @@ MAX_FIELD_BYTES = 2**24
 _DELIMITERS = (",", "\t", ";", "|")
 _SNIFFED_RECORDS = 100
 _TOTAL = re.compile(r"\s*((grand )?totals?|totale|totaal|sum|summe|gesamt):?\s*", re.IGNORECASE)
-_NUMBER = re.compile(r"\s*[-+]?(\d[\d.,]*|\.\d+)([eE][-+]?\d+)?\s*")
+NUMBER = re.compile(r"\s*[-+]?(\d[\d.,]*|\.\d+)([eE][-+]?\d+)?\s*")
 
 
 class Record(NamedTuple):
@@ -37,7 +37,7 @@ class Record(NamedTuple):
 
     @property
     def has_number(self) -> bool:
-        return any(map(_NUMBER.fullmatch, self.cells))
+        return any(map(NUMBER.fullmatch, self.cells))
 
 
 class TextTable(NamedTuple):
@@ -130,7 +130,7 @@ def _field_limit() -> Iterator[None]:
 
 
 def _records(text: str, path: str, layout: Layout) -> Iterator[Record]:
-    lines: Iterable[str] = io.StringIO(text, newline=None)
+    lines: Iterable[str] = io.StringIO(text, newline="")
     if layout.comment:
         lines = _uncommented(lines, layout.comment, layout.quotechar)
     skip = layout.skiprows
@@ -149,7 +149,7 @@ def _split(lines: Iterable[str], path: str, layout: Layout) -> Iterator[Record |
     """Each record, or what is wrong with it, which matters only if it is not to be skipped."""
     delimiter = str(layout.delimiter)
     if len(delimiter) > 1 and delimiter != r"\s+":  # A regular expression, as in pandas.
-        yield from (Record(number, re.split(delimiter, line.strip(" \n"))) for number, line in enumerate(lines, 1))
+        yield from (Record(number, re.split(delimiter, line.strip(" \r\n"))) for number, line in enumerate(lines, 1))
         return
     if spaces := len(delimiter) > 1:
         lines, delimiter = (line.replace("\t", " ").strip() + "\n" for line in lines), " "
@@ -243,18 +243,33 @@ def _take_header(records: list[Record], path: str, layout: Layout) -> tuple[list
     place = _header_place(records, layout)
     header, rest = records[place], records[place + 1 :]
     if layout.header == "infer" and rest:
-        numeric = [bool(_NUMBER.fullmatch(cell)) for cell in header.cells]
-        if any(numeric) and numeric == [bool(_NUMBER.fullmatch(cell)) for cell in rest[0].cells]:
-            warn(
-                f"{path}, line {header.line}, was taken as the header but looks like data: {header.cells[:5]}. "
-                "If the file has no header, pass names=[...]. If this is right, pass header=0."
+        numeric = [bool(NUMBER.fullmatch(cell)) for cell in header.cells]
+        if (
+            any(numeric)
+            and numeric == [bool(NUMBER.fullmatch(cell)) for cell in rest[0].cells]
+            and not _counts_up(header, rest[0])
+        ):
+            raise DataError(
+                f"{path}, line {header.line}, should be the header but looks like data: {header.cells[:5]}. "
+                "If the file has no header, pass names=[...]. If this is its header, pass header=0."
             )
-        elif place and len(header.cells) == 2 and not rest[0].has_number and header.line == place + 1:
-            warn(
-                f"{path}: line {header.line} was taken as the header, and what is above it as a title. If this is "
+        if place and len(header.cells) == 2 and not rest[0].has_number and header.line == place + 1:
+            raise DataError(
+                f"{path}: line {header.line} looks like the header, and what is above it like a title. If this is "
                 f"right, pass skiprows={place}. If the file has one column, pass a delimiter that it does not hold."
             )
     return names or [cell.strip().strip("\u200b") for cell in header.cells], rest
+
+
+def _counts_up(header: Record, below: Record) -> bool:
+    """Whether the numbers in a header rise in even steps, as years or positions do, and those below it do not."""
+
+    def is_even(record: Record) -> bool:
+        cells = [cell.strip() for cell in record.cells if NUMBER.fullmatch(cell)]
+        steps = set(np.diff([int(cell) for cell in cells])) if all(map(str.isdecimal, cells)) else set()
+        return len(cells) > 2 and len(steps) == 1 and min(steps) > 0
+
+    return is_even(header) and not is_even(below)
 
 
 def _without_footer(start: list[Record], rest: Iterator[Record], count: int) -> Iterator[Record]:

@@ -1,7 +1,7 @@
 """Work out whether a CSV column holds whole numbers, floats, booleans or text, and convert it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -57,12 +57,20 @@ class Values:
     keep_default_na: bool | None = None
     na_filter: bool = True
 
+    def notation(self) -> Notation | None:
+        """The one that `decimal` or `thousands` gives."""
+        if not (self.decimal or self.thousands):
+            return None
+        return Notation(self.decimal or ("," if self.thousands == "." else "."), self.thousands or "")
+
 
 class Parsed(NamedTuple):
     """A converted column, and which of its cells held nothing. Those are NaN."""
 
     column: Column
     missing: np.ndarray
+    notation: Notation | None = None
+    """That of its numbers, if it was given or they show it."""
 
 
 class _Cells:
@@ -82,10 +90,10 @@ class _Cells:
         self.trimmed = trimmed
         self.present = _plain_numerals(trimmed.filter(pa.array(~self.no_number)))
 
-    def notations(self, candidates: list[Notation]) -> list[Notation]:
+    def notations(self, candidates: list[Notation], is_number: bool) -> list[Notation]:
         """Those in which every cell is a number. A leading zero marks an identifier, such as a postcode."""
         candidates = [notation for notation in candidates if notation.matches(self.present[:100]).all()]
-        if not candidates or not len(self.present) or _matches(self.present, r"^[-+]?0\d").any():
+        if not candidates or not len(self.present) or (not is_number and _matches(self.present, r"^[-+]?0\d").any()):
             return []
         return [notation for notation in candidates if notation.matches(self.present).all()]
 
@@ -124,29 +132,49 @@ def parse_text(name: str, table: TextTable, options: Values) -> Parsed:
     return _Cells(name, table.columns[name], options).text()
 
 
-def parse_columns(names: list[str], table: TextTable, options: Values, path: str) -> dict[str, Parsed]:
-    """Convert the columns `names`. The file's clear numbers decide how its unclear ones, such as 1,234, are read."""
-    if options.decimal or options.thousands:
-        decimal = options.decimal or ("," if options.thousands == "." else ".")
-        candidates = [Notation(decimal, options.thousands or "")]
-    else:
-        candidates = [_POINT, _COMMA]
+def parse_columns(
+    names: list[str],
+    table: TextTable,
+    options: Values,
+    path: str,
+    numbers: Collection[str] = (),
+    notation: Notation | None = None,
+) -> dict[str, Parsed]:
+    """Convert the columns `names`. The file's clear numbers decide how its unclear ones, such as 1,234, are read.
+
+    The columns `numbers` are known to hold no text, and a `notation` is known to be the file's.
+    """
+    notation = notation or options.notation()
+    candidates = [notation] if notation else [_POINT, _COMMA]
     columns = [_Cells(name, table.columns[name], options) for name in names]
-    fitting = [cells.notations(candidates) for cells in columns]
+    fitting = [cells.notations(candidates, cells.name in numbers) for cells in columns]
     proven = {notations[0] for notations in fitting if len(notations) == 1}
     if len(candidates) > 1 and table.delimiter != ";":  # Elsewhere, 8,20 is as likely to be a list of labels.
         proven.discard(_COMMA)
+    shown = notation or (next(iter(proven)) if len(proven) == 1 else None)
     parsed = {}
     for cells, notations in zip(columns, fitting, strict=True):
-        notation = (
-            notations[0] if notations and len(candidates) == 1 else _choose(cells, notations, proven, table, path)
-        )
-        values = notation.parse(cells.present) if notation else _booleans(cells.present)
-        if values is None and not notation:
+        chosen = notation if notations and notation else _choose(cells, notations, proven, table, path)
+        values = chosen.parse(cells.present) if chosen else _booleans(cells.present)
+        if values is None and cells.name in numbers:
+            values = _no_numbers(cells, candidates[0], table, path)
+        if values is None and not chosen:
             _warn_if_numeric(cells, candidates, table, path)
             _warn_if_padded(cells, table, path)
-        parsed[cells.name] = cells.text() if values is None else cells.spread(values)
+        parsed[cells.name] = cells.text() if values is None else cells.spread(values)._replace(notation=shown)
     return parsed
+
+
+def _no_numbers(cells: _Cells, notation: Notation, table: TextTable, path: str) -> np.ndarray:
+    """The values of a column that should hold numbers but gave none. It must be blank."""
+    if not len(cells.present):
+        return np.empty(0)
+    odd = ~notation.matches(cells.present)
+    odd = odd if odd.any() else _matches(cells.present, r",|\d{19}")
+    raise DataError(
+        f"{path}, {cells.line_of(odd, table)} in column {cells.name!r} is no number as the training data wrote them. "
+        "Mend it, or read the file with CSVDataset and its decimal, thousands or na_values, and pass that."
+    )
 
 
 def _choose(

@@ -24,6 +24,13 @@ _NOT_TEXT = {
     b"PK\x03\x04": "a spreadsheet or an archive of several files. Save the table as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the table as CSV",
     b"PAR1\x15": "a Parquet file. Read it with ParquetDataset",
+    b"ARROW1\0": "an Arrow file. Read it with pyarrow, and pass the table to NumpyDataset",
+    b"SQLite format 3\0": "a SQLite database. Export the table as CSV",
+    b"\x89HDF": "an HDF5 file. Export the table as CSV",
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it first",
+    b"\x04\x22\x4d\x18": "compressed with LZ4. Unpack it first",
+    b"7z\xbc\xaf": "a 7-Zip archive. Unpack it first",
+    b"Rar!\x1a": "a RAR archive. Unpack it first",
 }
 
 
@@ -46,6 +53,8 @@ def _read_bytes(path: str) -> bytes:
             with zipfile.ZipFile(io.BytesIO(data)) as archive:
                 names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
                 data = archive.read(names[0]) if len(names) == 1 else data
+    except RuntimeError as error:  # It has a password, or a method that Python lacks.
+        raise DataError(f"{path} is a zip file that Python cannot unpack ({error}). Unpack it first.") from error
     except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         raise DataError(f"{path} is compressed, but is damaged or cut short ({error}). Copy it again.") from error
     for magic, what in _NOT_TEXT.items():

@@ -14,9 +14,10 @@ from fe._core.errors import DataError, did_you_mean
 from fe._core.files import PathLike
 from fe._core.keys import to_list
 from fe._core.origin import user_frame
-from fe.dataset._columns import ArrayColumn, Column, to_column
+from fe.dataset._columns import ArrayColumn, Column, Reading, to_column
 from fe.dataset._csv_layout import Layout, TextTable, read_table
 from fe.dataset._files import existing_file
+from fe.dataset._reading import reading_of
 from fe.dataset.dataset import InMemoryDataset
 
 _FOR_PANDAS = (
@@ -43,7 +44,8 @@ class CSVDataset(InMemoryDataset):
         delimiter: What stands between fields. If it is not passed, comma, tab, semicolon and bar are tried.
         include_if: Which rows to keep: a dict of the value or values that columns may have, a function whose
             parameters are named after columns, or an expression for `pandas.DataFrame.query`.
-        fill_na: The value of missing cells, such as 0 or None. The default leaves them NaN.
+        fill_na: The value of missing cells, such as 0 or None, or a dict with one for some columns. The default
+            leaves them NaN.
         **kwargs: Arguments of `pandas.read_csv`, such as `encoding`, `header`, `names`, `usecols` and `dtype`.
 
     Attributes:
@@ -78,7 +80,7 @@ class CSVDataset(InMemoryDataset):
 
 
 def _read(path: str, fill_na: Any, options: dict[str, Any]) -> tuple[dict[str, Column], np.ndarray]:
-    from fe.dataset._csv_values import Values, check_sizes, parse_columns, parse_text
+    from fe.dataset._csv_values import Parsed, Values, check_sizes, parse_columns, parse_text
 
     layout_names, value_names = ([field.name for field in dataclasses.fields(kind)] for kind in (Layout, Values))
     known = ["sep", *layout_names, *value_names, *_FOR_PANDAS]
@@ -87,19 +89,61 @@ def _read(path: str, fill_na: Any, options: dict[str, Any]) -> tuple[dict[str, C
     table = read_table(path, Layout(options.pop("sep", None), **_pop(options, layout_names)))
     check_sizes(table, path)
     written = _pop(options, value_names)
-    names, converted, texts = list(table.columns), {}, set()
+    names, converted, texts, conversions = list(table.columns), {}, set(), {}
     if options:
         frame = _through_pandas(table, path, {**written, **options})
         names = list(frame.columns)
         for name in _chosen_by_user(frame, list(table.columns), options):
             if name in _named(options.get("converters"), list(table.columns)) or frame[name].dtype.kind != "O":
-                converted[name] = (_from_series(frame[name]), frame[name].isna().to_numpy())
+                converted[name] = Parsed(_from_series(frame[name]), frame[name].isna().to_numpy())
+                conversions[name] = _conversion(name, table, options, frame[name].dtype.kind)
             else:
                 texts.add(name)
     values = Values(**written)
     parsed: dict[str, Any] = {name: parse_text(name, table, values) for name in texts} | converted
     parsed |= parse_columns([name for name in names if name not in parsed], table, values, path)
-    return {name: _filled(parsed[name], fill_na) for name in names}, table.lines
+    fills = _fills(fill_na, names)
+    marks = {name: value for name, value in written.items() if name not in ("decimal", "thousands")}
+    shown = next((one.notation for one in parsed.values() if one.notation), values.notation())
+    columns = {}
+    for name in names:
+        column, missing, _ = parsed[name]
+        filled = _filled(column, missing, fills[name]) if name in fills else column
+        conversion = conversions.get(name)
+        reading = reading_of(filled if missing.all() else column) or Reading("object")
+        columns[name] = filled.read_as(
+            reading._replace(
+                fill=(fills[name],) if name in fills else (),
+                marks=marks,
+                conversion={**written, **conversion} if conversion else {},
+                notation=tuple(shown or ()),
+                delimiter=table.delimiter,
+            )
+        )
+    return columns, table.lines
+
+
+def _conversion(name: str, table: TextTable, options: Mapping[str, Any], kind: str) -> dict[str, Any]:
+    """The arguments by which pandas made values of this `kind` of a column, if it took more than a type."""
+    from pandas.tseries.api import guess_datetime_format
+
+    converters = options.get("converters") or {}
+    by_name = dict(zip(_named(converters, list(table.columns)), converters.values(), strict=True))
+    if name in by_name:
+        return {"converters": {name: by_name[name]}}
+    if kind == "M":  # pandas takes the format from the first row, so another file would get its own.
+        first = next(filter(str.strip, table.columns[name]), "")
+        written = options.get("date_format") or guess_datetime_format(first, bool(options.get("dayfirst")))
+        return {"parse_dates": [name], "date_format": written, "dayfirst": options.get("dayfirst")}
+    return {key: options[key] for key in ("true_values", "false_values") if key in options and kind == "b"}
+
+
+def converted_column(name: str, table: TextTable, path: str, options: dict[str, Any]) -> Column:
+    """A column as pandas reads it with `options`."""
+    series = _through_pandas(table._replace(columns={name: table.columns[name]}), path, options)[name]
+    if "parse_dates" in options and series.dtype.kind != "M" and series.notna().any():
+        raise DataError(f"{path}: column {name!r} does not hold dates of the format {options['date_format']}.")
+    return _from_series(series)
 
 
 def _pop(options: dict[str, Any], names: list[str]) -> dict[str, Any]:
@@ -147,11 +191,19 @@ def _from_series(series: Any) -> Column:
     return column
 
 
-def _filled(parsed: tuple[Column, np.ndarray], fill_na: Any) -> Column:
-    column, missing = parsed
-    if (isinstance(fill_na, str) and fill_na == "pandas_default") or not missing.any():
+def _fills(fill_na: Any, names: list[str]) -> dict[str, Any]:
+    """The value of missing cells, for each column that has one."""
+    if hasattr(fill_na, "items"):  # A dict, or a Series such as `frame.mean()`.
+        fills = dict(fill_na.items())
+        _check_columns(list(fills), dict.fromkeys(names), "fill_na")
+        return fills
+    return {} if isinstance(fill_na, str) and fill_na == "pandas_default" else dict.fromkeys(names, fill_na)
+
+
+def _filled(column: Column, missing: np.ndarray, fill: Any) -> Column:
+    if not missing.any():
         return column
-    return to_column([fill_na if empty else column.get(row) for row, empty in enumerate(missing.tolist())])
+    return to_column([fill if empty else column.get(row) for row, empty in enumerate(missing.tolist())])
 
 
 def _check_columns(names: list[str], columns: Mapping[str, Any], argument: str) -> None:

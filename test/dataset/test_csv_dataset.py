@@ -162,7 +162,6 @@ def test_dtypes_and_dates_that_are_asked_for(load):
         ("a,b\n5%,x\n", "line 2: '5%'", ["5%"]),
         ("a,b\nx,1.5\ny,2\nTotal,3.5\n", "line 4, adds up", ["x", "y"]),
         ("a,b\ncat,1\ncat ,2\n", "line 3: 'cat ' differs", ["cat", "cat "]),
-        ("a,3\nb,4\n", "looks like data", ["b"]),
     ],
 )
 def test_doubts_are_voiced(load, content, message, column):
@@ -223,3 +222,29 @@ def test_include_if(load, keep):
     data = load(CLEAN, include_if=keep)
     assert data["name"] == ["beta"]
     assert data._describe(0).endswith("table.csv, line 3")
+
+
+@pytest.mark.parametrize("content", ["a,3\nb,4\n", "1,2,3\n4,5,6\n", "0.5,1\n0.2,0\n"])
+def test_a_first_row_that_looks_like_data_is_not_lost(load, content):
+    with pytest.raises(DataError, match="looks like data.*header=0"):
+        load(content)
+    assert len(load(content, header=0)) == 1
+    assert len(load(content, header=None)) == 2
+
+
+def test_years_in_even_steps_are_a_header(load):
+    assert load("id,2019,2020,2021\na,5,3,9\n")["2020"] == [3]
+
+
+@pytest.mark.parametrize("inside", ["\r\n", "\n", "\r", "\r\n\r\n"])
+@pytest.mark.parametrize("options", [{}, {"dtype": str}, {"comment": "#"}, {"converters": {"text": str}}])
+def test_a_line_break_inside_quotes_is_kept(load, inside, options):
+    assert load(f'id,text\r\n1,"a{inside}b"\r\n2,c\r\n'.encode(), **options)["text"] == [f"a{inside}b", "c"]
+
+
+def test_fill_na_by_column(load):
+    content = "age,city,size\n,,\t1\n30,Oslo,\n"
+    table = load(content, fill_na={"age": 40, "city": "?"})
+    np.testing.assert_equal([table[key] for key in ("age", "city", "size")], [[40, 30], ["?", "Oslo"], [1, NAN]])
+    with pytest.raises(ValueError, match="fill_na names 'aeg'"):
+        load(content, fill_na={"aeg": 40})

@@ -1,6 +1,8 @@
 import pickle
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from fe import DataError
@@ -45,3 +47,10 @@ def test_pickle(tmp_path):
         path.write_bytes(content)
         with pytest.raises(DataError, match=message):
             PickleDataset(path)
+
+
+def test_maps_are_pairs_and_long_numbers_stay_whole_beside_a_null(tmp_path):
+    kind, pairs = pa.map_(pa.string(), pa.int32()), [("b", 2), ("c", 3)]
+    columns = {"map": pa.array([[], pairs], kind), "maps": pa.array([[], [pairs]], pa.list_(kind))}
+    pq.write_table(pa.table({**columns, "id": [None, 2**53 + 1]}), tmp_path / "table.parquet")
+    assert ParquetDataset(tmp_path / "table.parquet")[1] == {"map": pairs, "maps": [pairs], "id": 2**53 + 1}
