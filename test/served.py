@@ -3,6 +3,8 @@
 To store the bundles of a new format: python test/served.py test/stored/bundles
 """
 
+import collections
+import re
 import sys
 from pathlib import Path
 
@@ -25,8 +27,8 @@ X = np.random.default_rng(0).normal(size=(10, 3)).astype("f4")
 
 
 class Shift(NumpyOp):
-    def __init__(self, by, inputs, outputs):
-        super().__init__(inputs, outputs)
+    def __init__(self, by, inputs, outputs, mode=None):
+        super().__init__(inputs, outputs, mode)
         self.by = by
 
     def forward(self, data, state):
@@ -45,6 +47,56 @@ class Through(TensorOp):
 
     def forward(self, data, state):
         return fe.backend.feed_forward(self.model, data, training=False) * 2
+
+
+class Decide(TensorOp):
+    """Has a setting of its own, one of its class, and a tensor that `build` makes."""
+
+    gain = 1.0
+
+    def __init__(self, inputs, outputs, threshold=0.0):
+        super().__init__(inputs, outputs)
+        self.threshold = threshold
+
+    def build(self, framework, device=None):
+        self.offsets = fe.backend.to_tensor(np.zeros(3, "f4"), framework)
+
+    def forward(self, data, state):
+        return self.gain * fe.backend.cast(data + self.offsets >= self.threshold, "float32")
+
+
+class Scale(NumpyOp):
+    """Holds a scaler to fit, a table that grows, a pattern that it makes when needed, and the last sample."""
+
+    def __init__(self, inputs, outputs):
+        from sklearn.preprocessing import StandardScaler
+
+        super().__init__(inputs, outputs)
+        self.scaler, self.extra, self.pattern, self.last = StandardScaler(), collections.defaultdict(float), None, None
+
+    def forward(self, data, state):
+        self.pattern, self.last = self.pattern or re.compile("a"), data
+        return (self.scaler.transform(data[None])[0] + self.extra["shift"]).astype("f4")
+
+
+class Drift(NumpyOp):
+    total = 0
+
+    def forward(self, data, state):
+        self.total = self.total + data
+        return self.total
+
+
+def cents(text):
+    return float(text.removeprefix("$")) * 100
+
+
+def row_of(*values):
+    return np.float32(values)
+
+
+def code_of(text):
+    return {"A7": 1, "12": 2, "007": 3, "?": 4}.get(text, 0)
 
 
 def doubled(x):

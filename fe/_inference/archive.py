@@ -12,7 +12,7 @@ import safetensors.numpy
 
 from fe._core.errors import DataError
 
-FORMAT = 1
+FORMAT = 2
 
 _MANIFEST, _ARRAYS = "bundle.json", "arrays.safetensors"
 

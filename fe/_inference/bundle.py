@@ -12,9 +12,11 @@ from fe._core.seeds import host_rng_kept
 from fe._inference import selftest
 from fe._inference.archive import Contents, damaged, read_archive
 from fe._inference.codec import Decoder, UntrustedCode
+from fe._inference.migration import upgraded
 from fe._inference.predictor import Predictor
 from fe._inference.recipe import Recipe
 from fe.backend._dispatch import MODULES, backend_module, handle_of
+from fe.dataset._columns import Reading
 from fe.dataset._files import existing_path
 from fe.network import Network, build
 
@@ -97,9 +99,9 @@ class Bundle:
 
     def _restore(self, contents: Contents, backend: Any, trust_code: bool) -> None:
         """Make the models and the ops."""
-        manifest, phase = contents.manifest, Phase(*contents.manifest["phase"])
+        manifest, phase = upgraded(contents.manifest), Phase(*contents.manifest["phase"])
         self.inputs, self.keys, self.class_names = manifest["inputs"], manifest["keys"], manifest["class_names"]
-        decoder = Decoder(phase, contents.arrays, contents.files, trust_code)
+        decoder = Decoder(phase, contents.arrays, contents.files, trust_code, int(manifest["format_version"]))
         for number, description in enumerate(manifest["models"]):
             folder = f"models/{number}/"
             files = {
@@ -121,7 +123,19 @@ class Bundle:
         ops, pops = ([node.op for node in nodes] for nodes in (recipe.nodes, recipe.pops))
         network = Network(ops, pops, recipe.slicers, framework=self.framework)
         recipe = replace(recipe, keys=tuple(self.keys), inputs=tuple(self.inputs))
-        self._predictor = Predictor(recipe, network, lambda: manifest["inputs"], self.class_names)
+        readings = {key: Reading(**fields) for key, fields in decoder.value(manifest["readings"]).items()}
+        self._predictor = Predictor(
+            recipe,
+            network,
+            lambda: manifest["inputs"],
+            self.class_names,
+            readings=readings,
+            pads=manifest["pads"],
+            vetted=True,
+        )
+        self._predictor.build()
+        decoder.restore_attributes()
+        self._parts, self._models = decoder.parts, decoder.models
         self._test, self._tolerance = decoder.value(manifest["self_test"]), tolerance_of(manifest, 1e-2)
 
     def _self_test(self) -> str | None:

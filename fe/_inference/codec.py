@@ -7,8 +7,8 @@ import inspect
 import os
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -18,18 +18,23 @@ from fe._core.errors import GraphError
 from fe._core.modes import Phase
 from fe._core.origin import Origin
 from fe._core.part import Part, is_ours, made_at
+from fe._inference.attributes import ABSENT, attributes_of, changes, class_settings, is_plain, is_tensor, put
+from fe._inference.migration import arguments_of_format_1
 from fe._inference.narrowing import arguments_with
-from fe.backend._dispatch import handle_of
+from fe.backend._dispatch import framework_name, get_framework, handle_of, to_number
 from fe.op._node import Node, resolve
 from fe.op.numpyop import NumpyOp
+from fe.op.numpyop._draws import seeding
 from fe.op.numpyop.univariate import Calibrate
 from fe.op.op import Op
 from fe.op.tensorop import TensorOp
+from fe.op.tensorop.meta.control import build_one
 from fe.op.tensorop.model import ModelOp
 from fe.schedule.schedule import Scheduler, current_value
 from fe.slicer import Slicer
 
 _CONTAINERS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
+_PARSED = ("inputs", "outputs", "mode", "ds_id", "in_list", "out_list")
 _TYPES = {kind.__name__: kind for kind in (bool, int, float, str)}
 
 
@@ -67,14 +72,31 @@ def _lookup(module: Any, name: str) -> Any:
 class Encoder:
     """Turns ops into JSON.
 
+    Args:
+        phase: The phase whose ops are stored.
+        models: The models that they use.
+        framework: That of the Network. Without it, ops are stored as they were constructed.
+        scratch: The id of an op and the name of an attribute, for each that is not to be stored.
+
     Attributes:
         arrays: The arrays that the JSON refers to.
         files: The files that it refers to.
         code: The import path of everything in it that fe does not define.
         layers: For each tapped layer, by id, the number of its model and its position in the stored model.
+        parts: The ops and slicers, in the order in which a Decoder makes them.
+        unstored: The attributes that could not be stored, each as its op's place in `parts`, its name and the cause.
     """
 
-    def __init__(self, phase: Phase, models: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        phase: Phase,
+        models: Sequence[Any],
+        framework: str | None = None,
+        scratch: Collection[tuple[int, str]] = (),
+    ) -> None:
+        self._framework, self._scratch, self.models = framework, scratch, models
+        self.parts: list[Part] = []
+        self.unstored: list[tuple[int, str, str]] = []
         self._phase, self._models = phase, {id(model): number for number, model in enumerate(models)}
         self.arrays: dict[str, np.ndarray] = {}
         self.files: dict[str, bytes] = {}
@@ -106,7 +128,13 @@ class Encoder:
         if value is None or isinstance(value, bool | int | float | str | Tagged):
             return value
         if isinstance(value, os.PathLike):
-            return os.fspath(value)
+            return Tagged({"$": "path", "text": os.fspath(value)}) if isinstance(value, PurePath) else os.fspath(value)
+        if isinstance(value, bytes):
+            return Tagged({"$": "bytes", "hex": value.hex()})
+        if value is ABSENT:
+            return Tagged({"$": "ellipsis"})
+        if is_tensor(value):
+            return Tagged({"$": "tensor", "framework": framework_name(value), "array": self._array(to_number(value))})
         if isinstance(value, list | range):
             return [self.value(item) for item in value]
         if type(value) in _CONTAINERS.values():
@@ -133,7 +161,9 @@ class Encoder:
         return Tagged({"$": "array", "name": name, "scalar": scalar})
 
     def _part(self, part: Any) -> Any:
-        kind, changes = type(part), dict[str, Any]()
+        kind = type(part)
+        changes = _swapped(part)
+        made_with = arguments_with(part, **changes)
         path = import_path(kind) if is_ours(kind) else self.reference(kind)
         if isinstance(part, ModelOp) and part.intermediate_layers and _takes(kind, "intermediate_layers"):
             places = [self.layers.get(id(layer)) for layer in part.intermediate_layers]
@@ -145,9 +175,36 @@ class Encoder:
         args, kwargs = arguments_with(part, **changes)
         if isinstance(part, Op) and part._inner():
             args, kwargs = self._active(args, part), {name: self._active(v, part) for name, v in kwargs.items()}
-        named = {name: self.value(value) for name, value in kwargs.items()}
-        state = self.value(part.state_dict())
-        return Tagged({"$": "part", "class": path, "args": self.value(list(args)), "kwargs": named, "state": state})
+        encoded = Tagged({"$": "part", "class": path, "args": self.value(list(args))})
+        encoded["kwargs"] = {name: self.value(value) for name, value in kwargs.items()}
+        encoded["state"] = self.value(part.state_dict())
+        encoded["attributes"] = list(self._attributes(part, *made_with)) if self._framework else []
+        self.parts.append(part)
+        return encoded
+
+    def _attributes(self, part: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[list[Any]]:
+        """Pairs of a path and a value, which bring a new op to where `part` is."""
+        with seeding():
+            twin = type(part)(*args, **kwargs)
+            if isinstance(twin, TensorOp) and self._framework:
+                build_one(twin, self._framework, get_framework(self._framework).device)
+            twin.load_state_dict(part.state_dict())
+        ours, made = is_ours(type(part)), attributes_of(twin)
+        now, given = {**class_settings(part), **attributes_of(part)}, {id(value) for value in (*args, *kwargs.values())}
+        for name in {**made, **now}:
+            value, old = now.get(name, ABSENT), made.get(name, ABSENT)
+            is_cache = ours and name[0] == "_" and (old is None or old is ABSENT or not is_plain(value))
+            if is_cache or (id(part), name) in self._scratch:
+                continue
+            if not ours and is_plain(value) and id(value) not in given and name not in _PARSED:
+                old = ABSENT  # Its constructor may have taken it from a file or a global, which can change.
+            try:
+                found = list(changes(value, old, [["attribute", name]], self.value, self.models))
+                if ours and any(len(path) > 1 for path, _ in found):
+                    raise ValueError("it cannot be stored apart from the arguments that made it")
+                yield from [[self.value(path), encoded] for path, encoded in found]
+            except ValueError as error:
+                self.unstored.append((len(self.parts), name, str(error)))
 
     def _active(self, value: Any, holder: Op) -> Any:
         """An argument of a control op, with an idle op in the place of each that does not run in this phase."""
@@ -160,6 +217,12 @@ class Encoder:
             return self._active(op, holder)
         idle = TensorOp(mode="train") if isinstance(holder, TensorOp) else NumpyOp(mode="train")
         return op if resolve([op], self._phase, "") else idle
+
+
+def _swapped(part: Any) -> dict[str, Any]:
+    """The functions and models that have taken the place of a built-in op's arguments of the same name."""
+    names = inspect.signature(type(part)).parameters if is_ours(type(part)) else ()
+    return {name: vars(part)[name] for name in ("fn", "model") if name in names and callable(vars(part).get(name))}
 
 
 def _takes(kind: type, name: str) -> bool:
@@ -175,9 +238,15 @@ class Decoder:
 
     Attributes:
         models: The loaded models, which must be set before any op that uses one is decoded.
+        parts: The ops and slicers that it has made.
     """
 
-    def __init__(self, phase: Phase, arrays: Mapping[str, np.ndarray], files: Mapping[str, bytes], trust: bool) -> None:
+    def __init__(
+        self, phase: Phase, arrays: Mapping[str, np.ndarray], files: Mapping[str, bytes], trust: bool, version: int
+    ) -> None:
+        self._version = version
+        self.parts: list[Part] = []
+        self._attributes: list[tuple[Part, Any, Any]] = []
         self._phase, self._arrays, self._files, self._trust = phase, arrays, files, trust
         self.models: list[Any] = []
 
@@ -185,6 +254,11 @@ class Decoder:
         """An op at its place."""
         op, place = self.value(encoded["op"]), encoded["place"]
         return Node(op, place, resolve(op._inner(), self._phase, f"{place}."))
+
+    def restore_attributes(self) -> None:
+        """Give each op the attributes that it had. TensorOps must have been built, which may make some of them."""
+        for part, path, value in self._attributes:
+            put(part, path, value)
 
     def reference(self, path: str) -> Any:
         """The class or function at an import path."""
@@ -206,6 +280,14 @@ class Decoder:
                 return array[()] if value["scalar"] else array
             case "objects":
                 return np.array(self.value(value["items"]), None if value["text"] else object)[()]
+            case "path":
+                return Path(value["text"])
+            case "bytes":
+                return bytes.fromhex(value["hex"])
+            case "ellipsis":
+                return ...
+            case "tensor":
+                return get_framework(value["framework"]).to_tensor(self.value(value["array"]))
             case "type":
                 return _TYPES[value["name"]]
             case "dtype":
@@ -232,8 +314,16 @@ class Decoder:
         kind = _import(path) if path.startswith(("fe.op.", "fe.slicer.", "fe.slicer:")) else self.reference(path)
         if not (isinstance(kind, type) and issubclass(kind, Op | Slicer)):
             raise ValueError(f"{path} is not an op")
-        part = kind(*self.value(value["args"]), **{name: self.value(item) for name, item in value["kwargs"].items()})
+        args, kwargs = self.value(value["args"]), {name: self.value(item) for name, item in value["kwargs"].items()}
+        part = kind(*args, **(arguments_of_format_1(kind, args, kwargs) if self._version == 1 else kwargs))
         part.load_state_dict(self.value(value["state"]))
+        for steps, item in self.value(value.get("attributes", [])):
+            if len(steps) > 1 and is_ours(kind):
+                raise ValueError(f"it reaches into the attribute {steps[0][1]!r} of {path}")
+            self._attributes.append((part, steps, item))
+            if len(steps) == 1 and not is_tensor(item):  # Keys and modes count before the op is built.
+                put(part, steps, item)
+        self.parts.append(part)
         part._origin = Origin("the export of the bundle", 0)
         return part
 

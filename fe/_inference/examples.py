@@ -1,6 +1,6 @@
 """What the Pipeline's own data says about the data to predict: the shapes of its inputs, and its class names."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 from fe._core.modes import Phase
 from fe._inference.recipe import DATA_MODES
 from fe.dataset._composed import Grouped
+from fe.dataset._reading import Readings, readings_of
 from fe.dataset._samples import to_sample
 from fe.op.numpyop._draws import seeding
 
@@ -63,6 +64,11 @@ def class_names_of(pipeline: Any, phase: Phase) -> list[str] | None:
     return None
 
 
+def training_readings(pipeline: Any, phase: Phase, wanted: Callable[[str], bool]) -> Readings:
+    """How the `wanted` columns were read: in the training data, or failing that in the other data."""
+    return readings_of((source.dataset for source in _sources(pipeline, phase, DATA_MODES[::-1])), wanted)
+
+
 def parse_class_names(names: Any) -> list[str]:
     """Names in order, from a list of them or a dict from name to label. Names that share a label are joined by `+`."""
     if isinstance(names, Mapping):
@@ -76,9 +82,9 @@ def parse_class_names(names: Any) -> list[str]:
     return listed
 
 
-def _sources(pipeline: Any, phase: Phase) -> Iterator[Any]:
+def _sources(pipeline: Any, phase: Phase, modes: Sequence[str] = DATA_MODES) -> Iterator[Any]:
     """The data sets of the phase's ds_id, and then the others."""
-    found = [pair for mode in DATA_MODES for pair in pipeline._sources(mode, phase.epoch).items()]
+    found = [pair for mode in modes for pair in pipeline._sources(mode, phase.epoch).items()]
     return (source for _, source in sorted(found, key=lambda pair: pair[0] != phase.ds_id))
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,17 +10,18 @@ from typing import Any
 import numpy as np
 
 from fe._core.errors import DataError, warn
-from fe._core.files import locate
 from fe._core.integrity import is_valid_file
-from fe._inference.examples import Schema, rows_of
+from fe._inference.examples import rows_of
+from fe._inference.tables import Expected, Written, open_csv, open_dataset, open_parquet, open_table
 from fe._loader.source import Source
 from fe.backend._dispatch import framework_name, to_number
-from fe.dataset import CSVDataset, GeneratorDataset, NumpyDataset, ParquetDataset
+from fe.dataset import GeneratorDataset, InMemoryDataset, NumpyDataset
 from fe.dataset._composed import Grouped
 from fe.dataset._files import existing_path, list_files
-from fe.dataset._samples import keys_of, to_sample
+from fe.dataset._samples import to_sample
 from fe.dataset.numpy_dataset import is_table
 from fe.op.numpyop._block import own
+from fe.op.numpyop.univariate._decode import looks_like_image
 
 FILE = "file"
 """The key that names each file of a folder."""
@@ -28,30 +29,11 @@ FILE = "file"
 _IMAGES = (
     *(".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".webp", ".bmp", ".gif"),
     *(".pbm", ".pgm", ".ppm", ".pnm", ".jp2", ".avif"),
+    *(".heic", ".heif", ".jxl", ".dcm", ".dicom", ".nii", ".nii.gz", ".exr", ".tga", ".psd"),
+    *(".dng", ".cr2", ".cr3", ".nef", ".arw"),
 )
+"""The endings of images. Those that ReadImage cannot read are here too, so that it refuses them by name."""
 _TEXT_TABLES = {".csv", ".tsv"}
-
-
-@dataclass
-class Expected:
-    """What the ops expect of the data.
-
-    Attributes:
-        roots: The keys that they take from it.
-        images: The keys whose files a ReadImage opens.
-        schema: Gives the shapes and dtypes of the training data's keys, as far as those are known.
-    """
-
-    roots: Sequence[str]
-    images: Sequence[str]
-    schema: Callable[[], Schema]
-
-    def only_key(self, what: str) -> str:
-        """The key of data that comes without one."""
-        if len(self.roots) != 1:
-            example = ", ".join(f"{key!r}: ..." for key in self.roots or ["x"])
-            raise DataError(f"{what} fills one key, but the ops read {list(self.roots)}. Pass a dict: {{{example}}}.")
-        return self.roots[0]
 
 
 @dataclass
@@ -61,12 +43,12 @@ class Opened:
     Attributes:
         parts: Data sets, in order: one, or one for each batch of a stream.
         from_files: The key that holds the paths of a folder's files, if that is what the data is.
-        as_written: The columns of a table whose paths were completed, as the table has them.
+        as_written: Columns to keep, as the data has them.
     """
 
     parts: Iterator[Any]
     from_files: str | None = None
-    as_written: Mapping[str, Any] = field(default_factory=dict)
+    as_written: Written = field(default_factory=dict)
 
 
 def open_data(data: Any, expected: Expected, keep: Sequence[str], batch_size: int) -> Opened:
@@ -75,28 +57,42 @@ def open_data(data: Any, expected: Expected, keep: Sequence[str], batch_size: in
         path = existing_path(data)
         suffixes = [suffix.lower() for suffix in Path(path).suffixes[-2:]] if os.path.isfile(path) else []
         if _TEXT_TABLES.intersection(suffixes) or suffixes[-1:] in ([".parquet"], [".pq"]):
-            table = CSVDataset(path) if _TEXT_TABLES.intersection(suffixes) else ParquetDataset(path)
-            as_written = _complete_paths(table, expected)
-            return Opened(iter([_from_table(table, expected, keep)]), as_written=as_written)
+            reader = open_csv if _TEXT_TABLES.intersection(suffixes) else open_parquet
+            return _whole(*reader(path, expected, keep))
         if suffixes[-1:] not in ([".npy"], [".npz"]):
             key = expected.only_key("A folder or a file")
             return Opened(iter([_from_files(path, key, expected)]), key)
         data = _load_arrays(path)
     if is_table(data):
-        return Opened(iter([_from_table(NumpyDataset(data), expected, keep)]))
+        return _whole(*open_table(data, expected, keep))
     if _is_column(data):
         data = {expected.only_key("An array or a list"): data}
     if isinstance(data, Mapping):
-        return Opened(iter([_from_columns(data, expected)]))
+        return _whole(*open_dataset(_from_columns(data, expected), expected, keep))
     if isinstance(data, Grouped):
         raise TypeError(f"A {type(data).__name__} mixes data sets, so its rows have no order. Predict each of them.")
     if not (hasattr(data, "__getitem__") or isinstance(data, Iterable)):
         raise TypeError(f"data takes an array, a dict, a table, a data set or a path, but got a {type(data).__name__}.")
     source = Source(data, "data")
     if not source.stream:
-        return Opened(iter([source.dataset]))
+        return _whole(*open_dataset(_as_table(source.dataset, expected), expected, keep))
     items = (data[index] for index in range(len(data))) if isinstance(data, GeneratorDataset) else data
-    return Opened(_in_lists(_samples_of(items, source.in_batches, expected), batch_size))
+    parts = _in_lists(_samples_of(items, source.in_batches, expected), batch_size)
+    return Opened(open_dataset(_as_table(part, expected), expected, ())[0] for part in parts)
+
+
+def _whole(dataset: Any, as_written: Written) -> Opened:
+    return Opened(iter([dataset]), as_written=as_written)
+
+
+def _as_table(samples: Any, expected: Expected) -> Any:
+    """A list of dicts as columns, if the training's columns had names or fills that it must follow."""
+    follows = any(reading.parts or reading.fill for reading in expected.readings.values())
+    return (
+        InMemoryDataset(samples)
+        if follows and isinstance(samples, list) and isinstance(samples[0], Mapping)
+        else samples
+    )
 
 
 def _is_column(data: Any) -> bool:
@@ -120,49 +116,14 @@ def _from_columns(columns: Mapping[str, Any], expected: Expected) -> NumpyDatase
     return NumpyDataset({key: to_number(c) if framework_name(c) else c for key, c in columns.items()})
 
 
-def _from_table(table: Any, expected: Expected, keep: Sequence[str]) -> Any:
-    """The table. If the only input is a vector with as many entries as it has columns, they become that input."""
-    names = keys_of(table)
-    if len(expected.roots) != 1 or (key := expected.roots[0]) in names:
-        return table
-    features, spec = [name for name in names if name not in keep], expected.schema().get(key)
-    if not spec or len(spec["shape"]) != 1 or spec["shape"][0] is None or spec["dtype"] == "str":
-        return table
-    if len(features) != spec["shape"][0]:
-        raise DataError(
-            f"The table has no column {key!r}, so its columns are to make up that input, which has "
-            f"{spec['shape'][0]} entries. But it has {len(features)}: {features}. Name those that are no input, "
-            "such as an id or the label, in `keep`."
-        )
-    columns = [np.asarray(table[name]) for name in features]
-    for name, column in zip(features, columns, strict=True):
-        if column.dtype.kind not in "biuf" or column.ndim != 1:
-            raise DataError(f"The column {name!r} is to be part of the input {key!r}, but does not hold numbers.")
-    matrix = np.stack(columns, 1)
-    table[key] = matrix.astype(spec["dtype"]) if spec["dtype"].startswith("float") else matrix
-    return table
-
-
-def _complete_paths(table: Any, expected: Expected) -> dict[str, Any]:
-    """Start the table's image paths from its own folder, if the images are there. Returns the columns replaced."""
-    replaced = {}
-    for key in set(expected.images).intersection(keys_of(table)):
-        names, folder = table[key], table.parent_path
-        found = [locate(str(name), [folder]) for name in names]
-        if any(found):
-            replaced[key] = names
-            table[key] = [path or os.path.join(folder, str(name)) for path, name in zip(found, names, strict=True)]
-    return replaced
-
-
 def _from_files(path: str, key: str, expected: Expected) -> NumpyDataset:
     root, paths = os.path.dirname(path), [path]
     if os.path.isdir(path):
         root, folders = list_files(path, None)
         paths = [file for files in folders.values() for file in files]
         if key in expected.images or expected.schema().get(key, {}).get("dtype", "str") != "str":
-            others = [file for file in paths if not file.lower().endswith(_IMAGES)]
-            paths = [file for file in paths if file.lower().endswith(_IMAGES)]
+            is_image = {file: file.lower().endswith(_IMAGES) or looks_like_image(file) for file in paths}
+            paths, others = ([file for file in paths if is_image[file] is wanted] for wanted in (True, False))
             if not paths:
                 raise DataError(f"{root} has no images, only files such as {os.path.basename(others[0])}.")
             if others:

@@ -14,6 +14,8 @@ from fe.op.tensorop._keywise import KeywiseOp
 
 _PARAMETERS_OF = {"bbox": ["bbox_params"], "keypoints": ["keypoint_params"]}
 
+_KEYS = ("inputs", "outputs", "in_list", "out_list", "slice_inputs", "unslice_inputs")
+
 # The same narrowed part is handed out again, so that a step compiled for it is too.
 _made: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()
 
@@ -41,7 +43,7 @@ def narrowed(node: Node, wanted: Callable[[str, str], bool]) -> Node | None:
     known = _made.setdefault(op, {})
     if places not in known:
         known[places] = _cut(op, places) if places else None
-    return Node(known[places], node.place) if known[places] else None
+    return Node(_following(known[places], op), node.place) if known[places] else None
 
 
 def narrowed_slicer(slicer: Any, sliced: Collection[str], joined: Collection[str]) -> Any:
@@ -55,7 +57,13 @@ def narrowed_slicer(slicer: Any, sliced: Collection[str], joined: Collection[str
         part = known[cut, join] = copy.copy(slicer)
         part.slice_inputs = part.inputs = list(cut)
         part.unslice_inputs = part.outputs = list(join)
-    return known[cut, join]
+    return _following(known[cut, join], slicer)
+
+
+def _following(part: Any, whole: Any) -> Any:
+    """`part`, with the settings that `whole` has now."""
+    vars(part).update({name: value for name, value in vars(whole).items() if name[0] != "_" and name not in _KEYS})
+    return part
 
 
 def _cut(op: Any, places: Sequence[int]) -> Any:

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,18 +13,23 @@ from fe._core.errors import DataError, GraphError, check_count, did_you_mean
 from fe._core.keys import Keys, parse_keys, unique
 from fe._core.nest import get_batch_size
 from fe._core.seeds import derive
-from fe._inference.examples import Sample, Schema, class_names_of, examples_of, schema_of
+from fe._inference.chance import refuse_chance
+from fe._inference.examples import Sample, Schema, class_names_of, examples_of, schema_of, training_readings
 from fe._inference.images import image_readers, taking_files, taking_pixels
-from fe._inference.inputs import FILE, Expected, Opened, open_data
+from fe._inference.inputs import FILE, Opened, open_data
 from fe._inference.recipe import Recipe
 from fe._inference.results import Predictions, join, stacked
+from fe._inference.rows import Rows
+from fe._inference.tables import Expected
 from fe._loader.crew import Crew
 from fe._loader.loader import Loader, Request
 from fe._loader.source import Source
 from fe._plan.pipeline import PipelinePlan
 from fe.backend._dispatch import to_number
+from fe.backend._framework import Framework
 from fe.dataset import FEDataset
 from fe.dataset._composed import filters_in
+from fe.dataset._reading import Readings
 from fe.dataset._samples import to_sample
 from fe.op.numpyop._draws import seeding
 from fe.op.tensorop.meta.control import build_one
@@ -46,6 +51,9 @@ class Predictor:
         class_names: The name of each class, if known.
         num_process: The number of worker processes. None measures whether they pay.
         eager: On TensorFlow, run without `tf.function`.
+        readings: How the training data's columns were read.
+        pads: Pad a batch to its longest sample, as bundles of format 1 do. Otherwise no sample is padded.
+        vetted: Its random ops are meant to run, as those of a bundle are.
     """
 
     recipe: Recipe
@@ -54,13 +62,18 @@ class Predictor:
     class_names: list[str] | None
     num_process: int | None = None
     eager: bool = False
+    readings: Readings = field(default_factory=dict)
+    pads: bool = False
+    vetted: bool = False
 
     @classmethod
     def of(cls, pipeline: Any, network: Any, epoch: int, ds_id: str | None) -> "Predictor":
         """The predictor of a Pipeline and a Network."""
         recipe = Recipe.of(pipeline, network, epoch, ds_id)
         schema = functools.cache(lambda: schema_of(examples_of(pipeline, recipe.phase)))
-        return cls(recipe, network, schema, class_names_of(pipeline, recipe.phase), pipeline.num_process)
+        readings = training_readings(pipeline, recipe.phase, recipe.may_read)
+        names = class_names_of(pipeline, recipe.phase)
+        return cls(recipe, network, schema, names, pipeline.num_process, readings=readings)
 
     def predict(
         self, data: Any, keys: Keys = None, keep: Keys = (), batch_size: int | None = None, stream: bool = False
@@ -74,6 +87,8 @@ class Predictor:
             raise DataError("The data is empty, so there is nothing to predict.")
         sample = samples_at(first, [0])[0]
         recipe = self.fit(sample, wanted, opened.from_files)
+        if not self.vetted:
+            refuse_chance(recipe.all_nodes())
         kept = unique([FILE, *kept] if opened.from_files else kept)
         for key in kept:
             if key not in sample:
@@ -89,7 +104,7 @@ class Predictor:
         roots, of_models = self.recipe.roots(keys), self.recipe.roots()
         if len(roots) != 1 or roots[0] in keys:  # The fault is in `keys`, which `fit` explains.
             roots = of_models
-        expected = Expected(roots, list(image_readers(self.recipe)), self.schema)
+        expected = Expected(roots, list(image_readers(self.recipe)), self.schema, self.readings, self.recipe.may_read)
         return open_data(data, expected, keep, batch_size)
 
     def fit(self, sample: Sample, keys: Sequence[str], from_files: str | None = None) -> Recipe:
@@ -104,10 +119,14 @@ class Predictor:
         with _loader(recipe, list(samples), len(samples), recipe.seed, None) as loader:
             return next(iter(loader))
 
+    def build(self) -> Framework:
+        """Build the Network's ops, and return their framework."""
+        return self.network._framework()
+
     def stepper(self, recipe: Recipe) -> Callable[[Mapping[str, Any]], dict[str, np.ndarray]]:
         """The function from a batch to the arrays of the recipe's keys."""
         network, plan = self.network, recipe.network_plan()
-        framework, own = network._framework(), {id(op) for op in network._all_ops()}
+        framework, own = self.build(), {id(op) for op in network._all_ops()}
         for node in recipe.nodes:
             if id(node.op) not in own:  # It was narrowed.
                 build_one(node.op, framework.name, framework.device)
@@ -124,22 +143,29 @@ class Predictor:
     ) -> Iterator[Predictions]:
         step, crew = self.stepper(recipe), Crew(None)
         crew.size = self.num_process
-        written = {key: column for key, column in opened.as_written.items() if key in keep}
+        written = opened.as_written
+        runner = Rows(lambda batch: self._run(step, batch, recipe, dataset), strict)
+        alone = recipe.batch.op.pad_value is not None and not self.pads
         try:
             for number, dataset in enumerate(opened.parts):
                 if recipe.op_plan(size).filters or filters_in(dataset):
                     raise DataError(_REMOVED)
                 seed = derive(recipe.seed, number) if number else recipe.seed
                 workers = crew if len(dataset) > size and self.num_process != 0 else None
-                starts = range(0, len(dataset), size)
-                with closing(_loader(recipe, dataset, size, seed, workers)) as loader:
-                    for start, batch in itertools.zip_longest(starts, loader):
+                with closing(_loader(recipe, dataset, 1 if alone else size, seed, workers)) as loader:
+                    batches = iter(loader)
+                    for start in range(0, len(dataset), size):
                         rows = range(start, min(start + size, len(dataset)))
-                        if batch is None or (not recipe.batch.op.collate_fn and get_batch_size(batch) < len(rows)):
+                        taken = list(itertools.islice(batches, len(rows) if alone else 1))
+                        if not taken or (
+                            not recipe.batch.op.collate_fn and sum(map(get_batch_size, taken)) < len(rows)
+                        ):
                             raise DataError(_REMOVED)
-                        outputs = _per_sample(self._run(step, batch, recipe, dataset), len(rows), strict)
-                        copies = _kept(dataset, rows, keep)
-                        copies |= {key: stacked(column[start : rows.stop]) for key, column in written.items()}
+                        outputs = runner.unpadded(taken) if alone else runner.of(taken[0], len(rows))
+                        copies = _kept(dataset, rows, [key for key in keep if key not in written])
+                        copies = {
+                            key: written[key][start : rows.stop] if key in written else copies[key] for key in keep
+                        }
                         yield Predictions({**copies, **outputs}, self.class_names, keep)
         finally:
             crew.release()
@@ -179,18 +205,6 @@ def _arrays(key: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
             yield from _arrays(f"{key}.{name}", item)
     elif value is not None:
         yield key, to_number(value)
-
-
-def _per_sample(outputs: Mapping[str, np.ndarray], count: int, strict: bool) -> dict[str, np.ndarray]:
-    """Those of `outputs` that have a row for each sample."""
-    rows = {key: value for key, value in outputs.items() if value.shape[:1] == (count,)}
-    if len(rows) < len(outputs) and (strict or not rows):
-        key = next(key for key in outputs if key not in rows)
-        raise GraphError(
-            f"{key!r} has the shape {outputs[key].shape} for a batch of {count}, so it has no row for each sample. "
-            "Leave it out of `keys`, or have its op keep the batch axis, as a loss does with average_loss=False."
-        )
-    return rows
 
 
 def _kept(dataset: Any, rows: range, keep: Sequence[str]) -> dict[str, np.ndarray]:

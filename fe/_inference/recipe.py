@@ -72,6 +72,14 @@ class Recipe:
             slicers,
         )
 
+    def all_nodes(self) -> Nodes:
+        """The ops of every stage, in order."""
+        return (*self.before, *self.after, *self.nodes, *self.pops)
+
+    def may_read(self, key: str) -> bool:
+        """Whether an op, or a collate_fn, may take `key` from the data."""
+        return self.batch.op.collate_fn is not None or key in reads(self.all_nodes())
+
     def op_plan(self, batch_size: int) -> OpPlan:
         """The Pipeline's part."""
         return OpPlan(self.before, self.batch, self.after, batch_size)
@@ -83,7 +91,7 @@ class Recipe:
     def roots(self, keys: Sequence[str] = ()) -> list[str]:
         """The keys of the data from which `keys` are computed. By default, those from which the models' outputs are."""
         needed = set(keys or self.keys or writes(self._model_nodes() or (*self.nodes, *self.pops)))
-        _needed([node for node in (*self.before, *self.after, *self.nodes, *self.pops) if node.op.outputs], needed)
+        _needed([node for node in self.all_nodes() if node.op.outputs], needed)
         return sorted(needed)
 
     def fitted(self, given: Collection[str], keys: Sequence[str], collated: Callable[[Self], Iterable[str]]) -> Self:

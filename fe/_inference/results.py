@@ -12,6 +12,7 @@ import numpy as np
 from fe._core.errors import DataError, did_you_mean
 from fe._core.files import PathLike, atomic_path
 from fe._core.spreadsheet import inert
+from fe._inference.rows import concatenated
 from fe.op.numpyop._block import objects
 
 
@@ -94,18 +95,14 @@ def stacked(column: Any) -> np.ndarray:
         array = np.array(column)
     except ValueError:
         return objects(list(column))
-    mixed = array.dtype.kind == "U" and array.ndim == 1 and not all(isinstance(item, str) for item in column)
+    kind = {"U": str, "f": float | np.floating}.get(array.dtype.kind)
+    mixed = kind and array.ndim == 1 and not all(isinstance(item, kind) for item in column)  # type: ignore[arg-type]
     return objects(list(column)) if mixed else array
 
 
 def join(parts: Sequence[Predictions]) -> Predictions:
     """The predictions of several batches as one."""
-    values = {}
-    for key in parts[0]:
-        if all(key in part._values for part in parts):
-            arrays = [part[key] for part in parts]
-            alike = len({(array.shape[1:], array.dtype.kind in "UT") for array in arrays}) == 1
-            values[key] = np.concatenate(arrays) if alike else objects([row for array in arrays for row in array])
+    values = {key: concatenated([part[key] for part in parts]) for key in parts[0]}
     return Predictions(values, parts[0].class_names, parts[0]._kept)
 
 

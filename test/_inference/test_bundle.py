@@ -15,6 +15,7 @@ from served import CLASSES, Shift, X, by_hand, classifier, doubled, pictures, un
 from tiny import mlp
 
 import fe
+from fe._inference.archive import FORMAT
 from fe.op import tensorop
 from fe.op.numpyop import Batch, LambdaOp
 from fe.op.numpyop.meta import Repeat, Sometimes
@@ -70,13 +71,14 @@ def test_a_bundle_predicts_a_new_folder_in_another_process_and_directory(framewo
     pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "there/out.csv"), expected, check_dtype=False, atol=1e-6)
 
 
-def test_a_stored_bundle_of_format_1(framework, tmp_path):
-    bundle = fe.load(STORED / f"{framework}_format_1.fe")
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_a_stored_bundle_of_each_format(framework, version, tmp_path):
+    bundle = fe.load(STORED / f"{framework}_format_{version}.fe")
     assert (bundle.framework, bundle.keys, bundle.class_names) == (framework, ["y_pred", "label"], CLASSES)
     assert bundle.inputs == {"x": {"shape": [], "dtype": "str"}}
     found = bundle.predict(pictures(tmp_path, 4, seed=1)).to_pandas()
     pd.testing.assert_frame_equal(
-        found, pd.read_csv(STORED / f"{framework}_format_1.csv"), check_dtype=False, atol=1e-5
+        found, pd.read_csv(STORED / f"{framework}_format_{version}.csv"), check_dtype=False, atol=1e-5
     )
 
 
@@ -111,7 +113,7 @@ def test_damage_anywhere_is_refused_by_name_or_harmless(path):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("bundle.json", lambda text: text.replace(b'"format_version": 1', b'"format_version": 2'), "format 2.*Upgrade"),
+        ("bundle.json", lambda text: text.replace(b'"format_version": 1', b'"format_version": 3'), "format 3.*Upgrade"),
         ("bundle.json", lambda text: text[:50], "is damaged"),
         ("bundle.json", lambda text: None, "is not a bundle"),
         ("bundle.json", lambda text: text.replace(b"scale:Normalize", b"scale:Minmax"), "fails its self-test"),
@@ -157,7 +159,7 @@ def local_op():
 
 def changed_op():
     op = Shift(1, "x", "x")
-    op.by = 2
+    op.by = pd.Series([1, 2, 3])
     return op
 
 
@@ -171,7 +173,7 @@ def changed_op():
             "Mine is defined in the running script",
         ),
         (lambda: Shift(pd.Series([1, 2, 3]), "x", "x"), "a Series cannot be stored"),
-        (changed_op, "would predict differently"),
+        (changed_op, "Shift: its attribute 'by' has changed.*Series"),
     ],
 )
 def test_what_cannot_be_stored_is_refused_by_name_and_the_old_file_stays(path, make, message):
@@ -195,7 +197,7 @@ def test_only_the_ops_that_predict_are_stored(path):
 
 
 def test_random_ops_draw_as_they_did(path):
-    estimator = untrained(ops=[Sometimes(Shift(1, "x", "x"))])
+    estimator = untrained(ops=[Sometimes(Shift(1, "x", "x", mode="infer"))])
     fe.enable_deterministic(1)
     expected = estimator.predict(X)["y_pred"]
     assert 0 < np.isclose(expected, by_hand(X), atol=1e-5).all(1).sum() < 10

@@ -187,7 +187,7 @@ def test_ragged_results_and_a_collate_fn():
         return {"x": np.stack([sample["raw"] for sample in samples])}
 
     results = passing([Batch(pad_value=0)]).predict([[1], [2, 3], [4, 5, 6]], batch_size=2)
-    assert [row.tolist() for row in results["out"]] == [[1, 0], [2, 3], [4, 5, 6]]
+    assert [row.tolist() for row in results["out"]] == [[1], [2, 3], [4, 5, 6]]
     close(untrained(ops=[Batch(collate_fn=collate)]).predict({"raw": X})["y_pred"], by_hand(X))
 
 
