@@ -10,7 +10,7 @@ from fe._core.modes import Phase
 from fe._core.nest import get_batch_size, leaves, map_leaves
 from fe._loader import run_on_batch
 from fe._plan.network import NetworkPlan
-from fe.backend._dispatch import framework_name, to_number
+from fe.backend._dispatch import backend_module, framework_name, mask_of, to_number
 from fe.backend._framework import Framework, Invoke, Program, Tuning, Values
 from fe.backend._handle import ModelHandle
 from fe.op._node import Node, reads
@@ -82,7 +82,7 @@ class CompiledPlan:
         self.counts_samples = group.size > 1 or any(node.op._updater.merges for node in updates)
         self.guards = [] if rehearsal else [node for node in updates if node.op.on_nonfinite == "raise"]
         self._run_ops = group.spread(self._run_replica)
-        self.program = framework.compile(self._run, eager, tuning.compile)
+        self.program = self._compile(self._run)
         self._longer: tuple[Any, Program] | None = None
 
     def serves(self, phase: Phase) -> bool:
@@ -104,12 +104,19 @@ class CompiledPlan:
 
         mark = ([id(handle.model) for handle in handles], list(afterwards))
         if self._longer is None or self._longer[0] != mark:
-            self._longer = mark, self.framework.compile(run, self._eager, self.tuning.compile)
+            self._longer = mark, self._compile(run)
         return self._longer[1]
 
     def stateful_draws(self) -> set[str]:
         """The ops of the step that draw from a generator whose state cannot be read."""
         return self.program.stateful_draws() | (self._longer[1].stateful_draws() if self._longer else set())
+
+    def _compile(self, step: Callable[[Values, Invoke], Values]) -> Program:
+        """A framework that traces whole steps must also follow the Python values that the ops read."""
+        if self._eager or not self.framework.compiles_steps:
+            return self.framework.compile(step, self._eager, self.tuning.compile)
+        ops = [node.op for node in self.plan.block.nodes()]
+        return backend_module(self.framework.name, "watched").WatchedProgram(step, ops, self.tuning.compile)
 
     def _run(self, inputs: Values, invoke: Invoke) -> Values:
         outputs = self._run_ops(inputs, invoke)
@@ -242,6 +249,11 @@ class Step:
         def to_array(value: Any) -> Any:  # A copy, since a pop may write in place.
             return np.array(to_number(value)) if hasattr(value, "shape") else value
 
+        masked = {key: data[key] for key in self._pop_keys if mask_of(data.get(key)) is not None}
         phase, arrays = self._phase, {key: map_leaves(to_array, data.pop(key)) for key in self._pop_keys if key in data}
         state = {**phase._asdict(), "warmup": self.compiled.rehearsal is not None}
-        return {**data, **run_on_batch(self._plan.pops, arrays, state, phase)}
+        results = run_on_batch(self._plan.pops, arrays, state, phase)
+        for key in masked.keys() & results.keys():  # An array cannot hold a Keras mask.
+            tensor = convert(results[key], self._framework, self._framework.to_host)
+            results.update(self._framework.carry_masks(masked[key], {key: tensor}))
+        return {**data, **results}

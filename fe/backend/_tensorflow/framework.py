@@ -21,6 +21,8 @@ from fe.backend._tensorflow.program import GraphProgram
 
 class _Slot:
     def __init__(self, value: Any) -> None:
+        if tf.is_symbolic_tensor(value):  # Zeros for a weight that was unfrozen between two steps.
+            value = tf.get_static_value(value)
         with tf.init_scope():
             # An int32 variable would live on the host, and a GPU step would wait for it.
             self._variable = tf.Variable(value, trainable=False, dtype=tf.int64 if isinstance(value, int) else None)

@@ -74,9 +74,8 @@ class KerasHandle(ModelHandle):
     def set_lr(self, lr: float, weight_decay: float | None = None) -> None:
         optimizer = self.optimizer
         optimizer.learning_rate = lr
-        if weight_decay is not None and weight_decay != optimizer.weight_decay:
+        if weight_decay is not None:
             optimizer.weight_decay = weight_decay
-            self.record.revision += 1
 
     def rates(self) -> Any:
         return self.get_lr(), self.optimizer.weight_decay
@@ -245,8 +244,7 @@ class KerasHandle(ModelHandle):
         return {**super().shortcuts(), "fused_optimizer": fusable and self.record.tuning.fused_optimizers}
 
     def fingerprint(self) -> tuple[Any, ...]:
-        optimizer = getattr(self.model, "current_optimizer", None)
-        return optimizer, getattr(optimizer, "weight_decay", None), self.trainable_flags()
+        return getattr(self.model, "current_optimizer", None), self.trainable_flags()
 
     @contextmanager
     def _bare(self) -> Iterator[None]:

@@ -46,9 +46,7 @@ class GraphProgram(Program):
     def many(self, batches: Sequence[Values], feed: Callable[[Values], Values]) -> Iterator[Values]:
         for kind, alike in itertools.groupby(batches, _array_kinds):
             run = list(alike)
-            if kind and len(run) > 1 and kind not in self._loops:
-                self._loops[kind] = self._trace_loop(feed(run[0]))
-            loop = self._loops.get(kind) if len(run) > 1 else None
+            loop = self._loop_for(kind, run, feed) if kind and len(run) > 1 else None
             if loop is None:
                 yield from super().many(run, feed)
                 continue
@@ -56,6 +54,11 @@ class GraphProgram(Program):
             arrays = tf.nest.map_structure(lambda tensor: tensor.numpy(), outputs)
             for at in range(len(run)):
                 yield {key: _row(value, at) for key, value in arrays.items()}
+
+    def _loop_for(self, kind: Any, run: Sequence[Values], feed: Callable[[Values], Values]) -> Any:
+        if kind not in self._loops:
+            self._loops[kind] = self._trace_loop(feed(run[0]))
+        return self._loops[kind]
 
     def _trace_loop(self, inputs: Values) -> Any:
         """A graph that takes a step for each row of stacked inputs. None if the outputs cannot be stacked."""
