@@ -1,6 +1,7 @@
 """Run a Network's plan on batch after batch."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,15 @@ from fe._core.modes import Phase
 from fe._core.nest import get_batch_size, leaves, map_leaves
 from fe._loader import run_on_batch
 from fe._plan.network import NetworkPlan
+from fe.backend._alarm import Alarm
 from fe.backend._dispatch import backend_module, framework_name, mask_of, to_number
 from fe.backend._framework import Framework, Invoke, Program, Tuning, Values
 from fe.backend._handle import ModelHandle
-from fe.op._node import Node, reads
+from fe.op._node import reads
 from fe.op.tensorop._scope import Call, Rehearsal, run_scope
 from fe.op.tensorop.model import UpdateOp
 
-_RATE, _FAULTS = "|rate ", "|faults"
+_RATE, _FAULTS, _ALARM = "|rate ", "|faults", "|alarm"
 """Keys of fe's own, which travel in and out of a compiled step beside the user's."""
 
 
@@ -82,6 +84,7 @@ class CompiledPlan:
         self.counts_samples = group.size > 1 or any(node.op._updater.merges for node in updates)
         self.guards = [] if rehearsal else [node for node in updates if node.op.on_nonfinite == "raise"]
         self._run_ops = group.spread(self._run_replica)
+        self.alarm = Alarm(framework)
         self.program = self._compile(self._run)
         self._longer: tuple[Any, Program] | None = None
 
@@ -122,6 +125,8 @@ class CompiledPlan:
         outputs = self._run_ops(inputs, invoke)
         if self.guards:
             outputs[_FAULTS] = [node.op._updater.faults.get() for node in self.guards]
+        if (code := self.alarm.take()) is not None:
+            outputs[_ALARM] = code
         return outputs
 
     def _run_replica(self, inputs: Values, invoke: Invoke) -> Values:
@@ -129,7 +134,8 @@ class CompiledPlan:
         warmup, samples = rehearsal is not None, data.pop(SAMPLES, 1.0)
         call = Call(self.framework, self.phase, warmup, plan.records, samples, invoke, self.consulted, rehearsal)
         call.group, call.watch = self._group, self.watch
-        outputs = run_scope(plan.block, data, call)
+        with nullcontext() if warmup else self.alarm:
+            outputs = run_scope(plan.block, data, call)
         if self.watch:
             self.watch("")
         return outputs
@@ -141,19 +147,24 @@ class FaultLog:
     _LIMIT = 100
 
     def __init__(self) -> None:
-        self._unread: list[tuple[Phase, int | None, list[Node], list[Any]]] = []
+        self._unread: list[tuple[Phase, int | None, CompiledPlan, list[Any], Any]] = []
 
-    def add(self, phase: Phase, step: int | None, guards: list[Node], counts: list[Any], wait: bool) -> None:
-        self._unread.append((phase, step, guards, counts))
+    def add(
+        self, phase: Phase, step: int | None, compiled: CompiledPlan, counts: list[Any], code: Any, wait: bool
+    ) -> None:
+        """Take note of a step's count for each guard, and of its alarm's code, if it has one."""
+        self._unread.append((phase, step, compiled, counts, code))
         if not wait or len(self._unread) >= self._LIMIT:
             self.settle()
 
     def settle(self) -> None:
-        """Raise for the first step whose loss or gradient was not finite, if any."""
+        """Raise for the first step that had a wrong value, or a loss or gradient that was not finite, if any."""
         unread, self._unread = self._unread, []
-        for phase, step, guards, counts in unread:
-            where = f"at step {step}" if step else "for this batch"
+        for phase, step, compiled, counts, code in unread:
+            where, guards = f"at step {step}" if step else "for this batch", compiled.guards
             errors = [(node, node.op._fault(where)) for node, count in zip(guards, counts, strict=True) if int(count)]
+            if code is not None and int(code):  # The cause, if the loss is NaN too.
+                raise compiled.alarm.error(int(code), where)
             for node, error in errors:
                 node.blame(error, phase)
                 raise error
@@ -234,9 +245,11 @@ class Step:
         return outputs
 
     def _guard(self, outputs: Values, number: int | None) -> None:
-        if guards := self.compiled.guards:
-            wait = number is not None and self._overlap and self._framework.asynchronous
-            self._faults.add(self._phase, number, guards, outputs.pop(_FAULTS), wait)
+        if self.compiled.guards or _ALARM in outputs:
+            in_run = number is not None or self._phase.mode in ("eval", "test")
+            wait = in_run and self._overlap and self._framework.asynchronous
+            counts, code = outputs.pop(_FAULTS, []), outputs.pop(_ALARM, None)
+            self._faults.add(self._phase, number, self.compiled, counts, code, wait)
 
     def _finish(self, batch: Mapping[str, Any], outputs: Values) -> Values:
         data = {key: value for key, value in batch.items() if key not in self._stale}

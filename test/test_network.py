@@ -243,10 +243,3 @@ estimator(regression(mlp("tf" if {framework!r} == "torch" else "torch", optimize
     assert (first[0], second[0]) == ("model", "model2")
     assert first[1] == second[1]
     assert loaded == [str(framework == "torch"), str(framework == "tf")]
-
-
-def test_a_keras_average_that_would_never_be_used_is_warned_of():
-    import keras
-
-    with pytest.warns(UserWarning, match="Use fe's EMA trace"):
-        mlp("tf", optimizer=lambda: keras.optimizers.SGD(use_ema=True))

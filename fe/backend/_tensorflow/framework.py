@@ -14,7 +14,7 @@ from fe._core.cores import cpu_count
 from fe._core.seeds import host_rng_kept
 from fe.backend._framework import Framework, Invoke, Program, Tensor, Values
 from fe.backend._handle import ModelHandle
-from fe.backend._tensorflow import control
+from fe.backend._tensorflow import control, draws, masks, penalties
 from fe.backend._tensorflow.handle import KerasHandle, compute_in
 from fe.backend._tensorflow.program import GraphProgram
 
@@ -62,11 +62,12 @@ class TensorFlow(Framework):
 
     def rng_state(self) -> dict[str, np.ndarray]:
         with host_rng_kept():  # The generator is made on first use, from `random`.
-            return {"keras": np.array(global_seed_generator().state.numpy())}
+            return {"keras": np.array(global_seed_generator().state.numpy()), **draws.draw_state()}
 
     def set_rng_state(self, state: Mapping[str, np.ndarray]) -> None:
         with host_rng_kept():
             global_seed_generator().state.assign(state["keras"])
+        draws.set_draw_state(state)
 
     def is_model(self, value: Any) -> bool:
         return isinstance(value, keras.Model)
@@ -123,7 +124,7 @@ class TensorFlow(Framework):
 
     def recording(self, enabled: bool, overwritten: Sequence[ModelHandle] = ()) -> AbstractContextManager[Any]:
         # A tape keeps the values that it read, so later updates cannot disturb it.
-        return tf.GradientTape(persistent=True) if enabled else nullcontext()
+        return _recording() if enabled else nullcontext()
 
     @contextmanager
     def paused(self, tape: Any) -> Iterator[None]:
@@ -131,7 +132,12 @@ class TensorFlow(Framework):
             yield
 
     def detach(self, value: Any) -> Any:
-        return tf.stop_gradient(value) if isinstance(value, tf.Tensor) and value.dtype.is_floating else value
+        if isinstance(value, tf.Tensor) and value.dtype.is_floating:
+            return masks.with_mask_of(value, tf.stop_gradient(value))
+        return value
+
+    def carry_masks(self, given: Any, outputs: Values) -> Values:
+        return masks.carry(given, outputs)
 
     def watch(self, tensor: Tensor, tape: Any) -> Tensor:
         _need(tape).watch(tensor.value if isinstance(tensor, keras.Variable) else tensor)
@@ -198,6 +204,12 @@ class TensorFlow(Framework):
 
     def clamped(self, tensors: Sequence[Tensor], bound: float) -> list[Tensor]:
         return [tf.clip_by_value(tensor, -bound, bound) for tensor in tensors]
+
+
+@contextmanager
+def _recording() -> Iterator[Any]:
+    with tf.GradientTape(persistent=True) as tape, penalties.collecting(tape):
+        yield tape
 
 
 def _elements(tensor: Tensor) -> Tensor:

@@ -11,14 +11,19 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from fe._core.errors import GraphError, warn
+from fe._core.errors import GraphError
 from fe._core.files import atomic_path
 from fe._core.nest import map_leaves
 from fe.backend._framework import Tensor
 from fe.backend._handle import ModelHandle
+from fe.backend._tensorflow import masks
 from fe.backend._tensorflow import optimizer as optimizers
+from fe.backend._tensorflow.draws import listening
+from fe.backend._tensorflow.penalties import listen_to, penalties_of
+from fe.backend._tensorflow.precision import Widener
 
 _OPTIMIZER_FORMAT = 1
+_STEPS_OF_FIT = ("train_step", "compute_loss", "test_step")
 
 
 @contextmanager
@@ -51,10 +56,22 @@ class KerasHandle(ModelHandle):
         if not isinstance(optimizer, keras.optimizers.Optimizer):
             raise TypeError(f"optimizer_fn returned {optimizer!r}, which is not a Keras optimizer. {example}")
         if optimizer.use_ema and not optimizer.ema_overwrite_frequency:
-            warn("Only Keras's own `fit` puts the average of use_ema=True into the model. Use fe's EMA trace instead.")
+            raise ValueError(
+                "Only Keras's own `fit` puts the average of use_ema=True into the model, so here it would do nothing. "
+                "Leave it out, and give the Estimator the trace fe.trace.adapt.EMA(model)."
+            )
         return optimizer
 
     def prepare_optimizer(self) -> None:
+        for name in _STEPS_OF_FIT:
+            method = getattr(self.model, name)
+            if getattr(method, "__func__", method) is not getattr(keras.Model, name):
+                raise GraphError(
+                    f"Model {self.name!r} has its own {name}, which only Keras's `fit` and `evaluate` call. fe would "
+                    "train it with the Network's ops instead. Write what it does as TensorOps, or with `add_loss` in "
+                    f"`call`; then remove it, or set `{name} = keras.Model.{name}` in a subclass."
+                )
+        listen_to(self.model)
         self._build(self.optimizer)
 
     def build_optimizers(self) -> None:
@@ -66,7 +83,11 @@ class KerasHandle(ModelHandle):
         # A Keras optimizer is built only once, so it must know the frozen weights too, in case they are unfrozen.
         if self.built and not optimizer.built:
             with tf.init_scope():
-                optimizer.build(list(self.weights().values()))
+                optimizer.build(weights := list(self.weights().values()))
+            statistics = {id(weight) for weight in self.statistics()} if optimizer.use_ema else ()
+            for at, weight in enumerate(weights):
+                if id(weight) in statistics:  # Keras's `fit` averages only what is trained, so each is its own average.
+                    optimizer._model_variables_moving_average[at] = weight
 
     def get_lr(self) -> float:
         return float(self.optimizer.learning_rate.numpy())
@@ -105,7 +126,11 @@ class KerasHandle(ModelHandle):
         if kwargs and not set(kwargs) <= {parameter.name for parameter in self._parameters()}:
             args, kwargs = [dict(kwargs)], {}  # The names are those of the model's inputs.
         tapped: dict[int, Any] = {}
+        given, widener = masks.masks_in((args, kwargs)), Widener()
         with ExitStack() as stack:
+            stack.callback(masks.attach, (args, kwargs), given)  # Attention layers take the masks off their inputs.
+            if self.record.precision:
+                stack.enter_context(listening(widener))
             for layer in {id(layer): layer for layer in taps}.values():
                 stack.enter_context(_tapping(layer, tapped))
             stack.enter_context(compute_in(self.record.precision))  # Some layers are constructed in the first call.
@@ -114,7 +139,8 @@ class KerasHandle(ModelHandle):
         for layer in taps:
             if id(layer) not in tapped:
                 raise GraphError(f"Model {self.name!r} did not call its layer {layer.name!r}, so that has no output.")
-        return map_leaves(_widen, output) if self.record.precision else output, [tapped[id(layer)] for layer in taps]
+        output = map_leaves(widener.widen, output) if self.record.precision else output
+        return output, [tapped[id(layer)] for layer in taps]
 
     def check_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         with tf.GradientTape() as tape:
@@ -144,7 +170,7 @@ class KerasHandle(ModelHandle):
         return None
 
     def penalties(self) -> list[Tensor]:
-        return list(self.model.losses)
+        return penalties_of(self.model)
 
     def layers(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
@@ -271,7 +297,7 @@ class KerasHandle(ModelHandle):
         if optimizer:
             from safetensors.numpy import save_file
 
-            self.prepare_optimizer()
+            self._build(self.optimizer)
             values = {str(i): np.asarray(v.numpy(), order="C") for i, v in enumerate(self.optimizer.variables)}
             metadata = {"format_version": str(_OPTIMIZER_FORMAT)}
             writers[Path(f"{stem}_opt.safetensors")] = lambda path: save_file(values, path, metadata)
@@ -297,7 +323,7 @@ class KerasHandle(ModelHandle):
             if version != _OPTIMIZER_FORMAT:
                 raise ValueError(f"{path} has format version {version}; this fe reads {_OPTIMIZER_FORMAT}. Upgrade fe.")
             values = [file.get_tensor(str(position)) for position in range(len(file.keys()))]
-        self.prepare_optimizer()
+        self._build(self.optimizer)
         if [value.shape for value in values] != [tuple(variable.shape) for variable in self.optimizer.variables]:
             raise ValueError(f"{path} is not the state of a {type(self.optimizer).__name__} for this model.")
         self.assign(self.optimizer.variables, values)
@@ -333,13 +359,3 @@ class _Tap:
         if listener := self.listeners.get(threading.get_ident()):
             listener(output)
         return output
-
-
-def _widen(value: Any) -> Any:
-    """A half-precision tensor as float32, with the logits that Keras cached on it."""
-    if not (isinstance(value, tf.Tensor) and value.dtype in (tf.float16, tf.bfloat16)):
-        return value
-    wide = tf.cast(value, tf.float32)
-    if (logits := getattr(value, "_keras_logits", None)) is not None:
-        wide._keras_logits = tf.cast(logits, tf.float32)
-    return wide

@@ -9,6 +9,7 @@ import tensorflow as tf
 from fe._collective import SAMPLES, Group, share_of
 from fe.backend._framework import Invoke, Values
 from fe.backend._handle import ModelHandle
+from fe.backend._tensorflow.masks import packed, unpacked
 
 
 def is_strategy(value: Any) -> bool:
@@ -44,10 +45,10 @@ class Replicas(Group):
             parts = self._strategy.experimental_distribute_values_from_function(
                 lambda context: _cut(inputs, shares[context.replica_id_in_sync_group], count)
             )
-            on_replica = tf.autograph.experimental.do_not_convert(lambda part: step(part, invoke))
+            on_replica = tf.autograph.experimental.do_not_convert(lambda part: packed(step(unpacked(part), invoke)))
             results = self._strategy.experimental_local_results(self._strategy.run(on_replica, args=(parts,)))
             counted = [len(share) for share in shares if share]
-            return tf.nest.map_structure(lambda *values: _join(values, counted), *results[: len(counted)])
+            return unpacked(tf.nest.map_structure(lambda *values: _join(values, counted), *results[: len(counted)]))
 
         return run
 
@@ -89,7 +90,7 @@ def _cut(inputs: Values, rows: range, count: int) -> Values:
     def cut(tensor: Any) -> Any:
         return tensor[rows.start : rows.stop] if rows and tensor.shape.rank and tensor.shape[0] == count else tensor
 
-    return {**tf.nest.map_structure(cut, inputs), SAMPLES: tf.constant(len(rows), tf.float32)}
+    return tf.nest.map_structure(cut, packed({**inputs, SAMPLES: tf.constant(len(rows), tf.float32)}))
 
 
 def _join(values: Sequence[Any], counts: Sequence[int]) -> Any:

@@ -19,6 +19,8 @@ _LARGE = 1 << 14
 
 def step(optimizer: Any, variables: Sequence[Tensor], gradients: Sequence[Tensor], condition: Any, fuse: bool) -> None:
     """Step if `condition` holds. With `fuse`, a plain Adam runs one kernel for each large weight."""
+    if factor := optimizer.loss_scale_factor:  # The optimizer divides by it, as Keras's `fit` multiplies the loss.
+        gradients = [tf.math.scalar_mul(tf.cast(factor, gradient.dtype), gradient) for gradient in gradients]
     if tf.distribute.in_cross_replica_context():
         on_each = tf.distribute.get_strategy().extended.call_for_each_replica
         control.when(condition, lambda: on_each(lambda: _on_replica(optimizer, variables, gradients)))

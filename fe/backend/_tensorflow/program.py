@@ -9,14 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from fe.backend._framework import Invoke, Program, Values, invoke_directly
+from fe.backend._tensorflow import draws, masks
 
 _EXACT_TRACES = 4
 """Ops often read shapes, so these stay static for this many kinds of batch. Then varying dimensions are left open."""
-
-_STATEFUL_DRAWS = {
-    *("Multinomial", "RandomGamma", "RandomPoissonV2", "RandomShuffle", "RandomStandardNormal"),
-    *("RandomUniform", "RandomUniformInt", "TruncatedNormal", "SampleDistortedBoundingBoxV2"),
-}
 
 
 @functools.cache
@@ -38,7 +34,9 @@ class GraphProgram(Program):
         self._draws: set[str] = set()
 
     def __call__(self, inputs: Values) -> Values:
-        return _call(self._graph_for(inputs), inputs)
+        if any(map(masks.has_mask, inputs.values())):
+            inputs = masks.packed(inputs)
+        return masks.unpacked(_call(self._graph_for(inputs), inputs))
 
     def prepare(self, inputs: Values) -> None:
         self._graph_for(inputs)
@@ -53,7 +51,7 @@ class GraphProgram(Program):
             outputs = _call(loop, feed({key: np.stack([batch[key] for batch in run]) for key in run[0]}))
             arrays = tf.nest.map_structure(lambda tensor: tensor.numpy(), outputs)
             for at in range(len(run)):
-                yield {key: _row(value, at) for key, value in arrays.items()}
+                yield masks.unpacked({key: _row(value, at) for key, value in arrays.items()})
 
     def _loop_for(self, kind: Any, run: Sequence[Values], feed: Callable[[Values], Values]) -> Any:
         if kind not in self._loops:
@@ -104,10 +102,11 @@ class GraphProgram(Program):
         return self._trace(exact)
 
     def _trace(self, specs: Any) -> Any:
-        invoke = self._invoke
+        invoke, position = self._invoke, draws.current_position()
 
         def step(*tensors: Any) -> Values:
-            return self._step(tf.nest.pack_sequence_as(specs, tensors), invoke)
+            with draws.counted_draws(position):
+                return masks.packed(self._step(masks.unpacked(tf.nest.pack_sequence_as(specs, tensors)), invoke))
 
         try:
             function = tf.function(step, autograph=False, jit_compile=self._jit or None)
@@ -124,7 +123,7 @@ class GraphProgram(Program):
                 raise
         else:
             self._traced.append((specs, graph))
-            self._draws |= _STATEFUL_DRAWS & _op_types(graph.graph)
+            self._draws |= draws.stateful_draws(graph.graph)
             return graph
         self._invoke = _invoke_with_autograph()
         return self._trace(specs)
@@ -133,12 +132,6 @@ class GraphProgram(Program):
 def _call(graph: Any, inputs: Values) -> Values:
     """Call a graph that `inputs` are known to fit. For a small step, checking that again costs more than the graph."""
     return graph._call_flat(tf.nest.flatten(inputs), graph.captured_inputs)
-
-
-def _op_types(graph: Any) -> set[str]:
-    """The types of a graph's ops, with those inside its loops and branches."""
-    inner = {node.op for function in graph._functions.values() for node in function.cached_definition.node_def}
-    return inner | {op.type for op in graph.get_operations()}
 
 
 def _array_kinds(batch: Values) -> tuple[Any, ...] | None:

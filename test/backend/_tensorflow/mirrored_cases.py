@@ -8,6 +8,7 @@ import tiny
 from resumable import StopAt
 
 import fe
+from fe.backend._dispatch import mask_of
 from fe.op.tensorop import LambdaOp
 from fe.op.tensorop.loss import MeanSquaredError
 from fe.op.tensorop.meta import Repeat, Sometimes, While
@@ -98,3 +99,17 @@ def test_wrong_strategies_are_explained():
         fit(MIRRORED, lambda: tiny.mlp("torch"))
     with pytest.raises(TypeError, match=r"strategy takes fe\.distribute\.Ray"):
         fit("mirrored")
+
+
+def test_masks_and_counted_draws_on_replicas():
+    def masked():
+        return keras.Sequential([keras.Input((3,)), keras.layers.Reshape((3, 1)), keras.layers.Masking(0.0)])
+
+    x, masks, draws = np.tril(np.ones((5, 3), "f4")), [], []
+    ops = [ModelOp(fe.build(masked, None), "x", "p"), LambdaOp(lambda x: tf.random.normal(tf.shape(x)), "x", "r")]
+    look = tiny.Hook(["p", "r"], on_batch_end=lambda _, d: (masks.extend(mask_of(d["p"])), draws.extend(d["r"])))
+    fe.enable_deterministic(0)
+    pipeline = fe.Pipeline(test_data={"x": x}, batch_size=4, num_process=0)
+    fe.Estimator(pipeline, fe.Network(ops), 1, traces=look, strategy=MIRRORED).test(verbose=0)
+    np.testing.assert_array_equal(masks, x > 0)
+    assert len(np.unique(draws)) == 15

@@ -388,7 +388,7 @@ def test_a_stream_is_warned_of_and_resumes_if_it_repeats_itself(tmp_path):
 def test_stateful_tensorflow_draws_are_warned_of(tmp_path):
     import tensorflow as tf
 
-    noise = LambdaOp(lambda x: x + tf.random.normal(tf.shape(x)), "x", "x")
+    noise = LambdaOp(lambda x: tf.vectorized_map(lambda row: row + tf.random.normal([3]), x), "x", "x")
     estimator = tiny.estimator([noise, *tiny.regression(tiny.mlp("tf"))], traces=RestoreWizard(tmp_path))
     with pytest.warns(UserWarning, match=r"draws from tf\.random \(RandomStandardNormal\)"):
         estimator.fit(verbose=0)
