@@ -33,9 +33,9 @@ def build(
 
     Args:
         model_fn: A function or class that, called with no arguments, returns a model or a list of them.
-        optimizer_fn: "adadelta", "adagrad", "adam", "adamax", "rmsprop" or "sgd"; a function that returns an optimizer,
-            given the parameters on torch and nothing on TensorFlow; a scheduler of those; or None for a model that is
-            not trained. For several models, a list with one for each.
+        optimizer_fn: "adadelta", "adagrad", "adam", "adamax", "adamw", "rmsprop" or "sgd"; a function that returns an
+            optimizer, given the parameters on torch and nothing on TensorFlow; a scheduler of those; or None for a
+            model that is not trained. For several models, a list with one for each.
         weights_path: A `.pt` or `.weights.h5` file to start from. For several models, a list.
         model_name: The name in logs and file names: by default `model`, `model1` and so on. For several, a list.
         mixed_precision: "bfloat16", "float16" (with loss scaling), or True for float16 on a GPU and else bfloat16.
@@ -54,6 +54,7 @@ def build(
         handle.to_device()
         record = handle.record
         record.model_fn, record.optimizer_fn, record.position = model_fn, optimizer, position
+        record.training = record.optimizer_mode = None
         record.precision = _precision(mixed_precision, handle.framework)
         record.scaler = LossScaler(handle.framework) if record.precision == "float16" else None
         handle.attach(

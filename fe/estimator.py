@@ -183,12 +183,15 @@ class Estimator(InferenceMethods):
             roster = self._begin(run, group, stack)
             clock = Profile(system) if run.profile else Waits(system)
             event = (SharedEvents if group.size > 1 else Events)(system, roster, clock)
+            self.network._begin_mode("eval")
+            stack.callback(self.network._begin_mode, "eval")
             event(roster.all, "on_begin")()
             for epoch in run.epochs:
                 for mode in run.modes:
                     if not (system.stop_training or system._is_done(epoch, mode)):
                         self._run_epoch(epoch, mode, run, event, clock)
             system.mode, system.ds_id = run.modes[0], ""
+            self.network._begin_mode("eval")
             event(roster.all, "on_end")()
             clock.finish()
         return system.summary
@@ -206,6 +209,7 @@ class Estimator(InferenceMethods):
             if not system.stop_training and system._is_left(phase):
                 self._run_batches(phase, batch_traces(traces, phase), run, event, clock)
         self.network._faults.settle()
+        self.network._begin_mode("eval")
         if not system.stop_training:
             system.ds_id = ""
             event(traces, "on_epoch_end")()

@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from fe._build import build
 from fe._collective import ALONE, Group
+from fe._core.attributes import attributes_kept
 from fe._core.errors import GraphError, check_choice, check_count
 from fe._core.keys import to_list
 from fe._core.modes import MODES, Phase, selects
@@ -25,6 +26,7 @@ from fe.op.tensorop import TensorOp
 from fe.op.tensorop._scope import Rehearsal
 from fe.op.tensorop.loss import LossOp
 from fe.op.tensorop.meta.control import build_one
+from fe.op.tensorop.model.model import mode_of
 from fe.pipeline import Pipeline
 from fe.schedule.schedule import Scheduler, all_values, current_values
 from fe.slicer import Slicer
@@ -119,6 +121,7 @@ class Network:
         group = ALONE if self._group.size > 1 else self._group  # Only one worker may be calling.
         with self._using_models(), self._as_member(group):
             self._select_optimizers(epoch)
+            self._begin_mode(mode)
             outputs = self._step(self._plan(phase), phase, data, eager)(data)
         return {key: framework.detach(convert(value, framework, framework.to_host)) for key, value in outputs.items()}
 
@@ -184,11 +187,21 @@ class Network:
         for model in self._models():
             handle_of(model).select_optimizer(epoch)
 
+    def _begin_mode(self, mode: str) -> list[tuple[ModelHandle, str]]:
+        """Put every model, with its optimizer, into the mode that it has in `mode`. Returns each with that mode."""
+        ops = walk(self.ops)
+        modes = [(handle_of(model), mode_of(model, ops, mode)) for model in self._models()]
+        for handle, own in modes:
+            handle.begin(own)
+        return modes
+
     @contextmanager
     def _using_models(self, put_back: bool = False) -> Iterator[None]:
         """The block may select optimizers. They are put back if asked, or if it lies within a run of the model."""
         before = [(handle_of(model), getattr(model, "current_optimizer", None)) for model in self._models()]
         for handle, _ in before:
+            if not handle.record.users:
+                handle.note_modes()
             handle.record.users += 1
         try:
             yield
@@ -235,6 +248,7 @@ class Network:
         """Like `_step`, for a whole phase: made at the first batch, and again if a trace freezes a layer meanwhile."""
         records = [handle.record for handle in self._handles(plan)]
         step, made_at_revision = None, 0
+        modes = self._begin_mode(phase.mode)
 
         def step_for(batch: Mapping[str, Any]) -> Step:
             nonlocal step, made_at_revision
@@ -243,6 +257,9 @@ class Network:
                 step, made_at_revision = self._step(plan, phase, batch, eager), revision
             for record in records:  # A trace may have run the model in a Network of its own.
                 record.tuning = self._tuning
+            for handle, mode in modes:
+                if handle.record.training is not (mode == "train"):
+                    handle.begin(mode)
             return step
 
         return step_for
@@ -281,6 +298,7 @@ class Network:
         """Run `batch` eagerly with `state["warmup"]` set, and then put everything back. See `Rehearsal`."""
         framework, tuning = self._framework(batch), dataclasses.replace(self._tuning, compile=False)
         with self._leaving_no_mark(framework) as protect:
+            self._begin_mode(phase.mode)
             self._prepare_ops(plan, phase, tuning)
             compiled = CompiledPlan(plan, phase, framework, True, tuning, rehearsal=Rehearsal(protect, observe))
             compiled.watch = watch
@@ -288,24 +306,26 @@ class Network:
 
     @contextmanager
     def _leaving_no_mark(self, framework: Framework) -> Iterator[Callable[[ModelHandle], None]]:
-        """Restore models, ops and generators. Yields the function that adds a model once it has made its weights."""
-        restores: dict[int, Callable[[], None]] = {}
+        """Restore models, ops, slicers and generators. Yields what adds a model once it has made its weights."""
+        protected: dict[int, list[Any]] = {}
 
         def protect(handle: ModelHandle) -> None:
-            if id(handle.model) not in restores and handle.built:
-                restores[id(handle.model)] = handle.snapshot()
+            if id(handle.model) not in protected and handle.built:
+                variables = protected[id(handle.model)] = list(handle.variables().values())
+                undo.callback(handle.snapshot())
+                undo.enter_context(attributes_kept([handle.model, *handle.layers().values()], variables))
 
-        for model in self._models():
-            protect(handle_of(model))
-        ops, generators = self.state_dict(), framework.rng_state()
-        try:
-            with host_rng_kept():
-                yield protect
-        finally:
-            for restore in restores.values():
-                restore()
-            self.load_state_dict(ops)
-            framework.set_rng_state(generators)
+        with ExitStack() as undo:
+            undo.enter_context(host_rng_kept())
+            undo.callback(framework.set_rng_state, framework.rng_state())
+            handles = [handle_of(model) for model in self._models()]
+            for handle in handles:
+                protect(handle)
+            unbuilt = [layer for h in handles if id(h.model) not in protected for layer in h.layers().values()]
+            done = [part for h in handles if id(h.model) in protected for part in (h.model, *protected[id(h.model)])]
+            undo.enter_context(attributes_kept([*self._all_ops(), *all_values(self.slicers), *unbuilt], done))
+            undo.callback(self.load_state_dict, self.state_dict())
+            yield protect
 
 
 BaseNetwork = Network

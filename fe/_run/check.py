@@ -4,11 +4,13 @@ from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
 from fe._collective import take_share
+from fe._core.attributes import attributes_kept
 from fe._core.errors import DataError, GraphError, did_you_mean, warn
 from fe._core.keys import WILDCARD
 from fe._core.modes import Phase
 from fe._core.part import made_at
 from fe._loader.source import named_sources
+from fe._loader.tail import seek_short_batch
 from fe._plan.network import NetworkPlan
 from fe._run.order import batch_traces, keys_read
 from fe._run.roster import Roster
@@ -76,10 +78,35 @@ def check_run(system: System, roster: Roster, epochs: Iterable[int], eager: bool
                 if loading.batch_size is None and not loading.source.in_batches:
                     error.add_note("The Pipeline has no batch_size here, so each sample was taken for a whole batch.")
                 raise
+            _try_short_batch(system, phase, plan)
             if not eager:
                 with network._leaving_no_mark(network._framework()):
                     network._step(plan, phase, batch, eager).prepare(batch)
     return known
+
+
+def _try_short_batch(system: System, phase: Phase, plan: NetworkPlan) -> None:
+    """Rehearse this worker's share of the last batch of `phase`, if that is known to be shorter than the others."""
+    group, pipeline = system._group, system.pipeline
+    with pipeline._loader(phase, plan.batch_keys(), *system._lengths[phase.mode], warmup=True) as loader:
+        if not (size := seek_short_batch(loader)):
+            return
+        with attributes_kept(walk(pipeline.ops)):
+            batch = next(iter(loader), None)
+    if batch is None:
+        return
+    try:
+        system.network._rehearse(plan, phase, take_share(batch, group.rank, group.size) if group.size > 1 else batch)
+    except Exception as error:
+        shared = f", which {group.size} workers share" * (group.size > 1)
+        advice = (
+            f"The last batch in {phase} has only {size} sample{'s' * (size != 1)}{shared}. If its size is the cause, "
+            f"choose another batch_size, or leave it out with Batch(drop_last=True, mode={phase.mode!r})."
+        )
+        if isinstance(error, GraphError | DataError):
+            error.add_note(advice)
+            raise
+        raise GraphError(f"{type(error).__name__}: {error}\n{advice}") from error
 
 
 def warn_of_idle_parts(system: System, roster: Roster) -> None:
@@ -114,7 +141,8 @@ def first_batch(system: System, phase: Phase, plan: NetworkPlan, from_bookmark: 
     is_stream = pipeline._sources(phase.mode, phase.epoch)[phase.ds_id].stream
     resumes = from_bookmark and mark and mark.phase == phase and mark.cursor and not is_stream
     lengths = system._lengths[phase.mode] if resumes else (None, None)
-    with pipeline._loader(phase, plan.batch_keys(), *lengths, warmup=True) as loader:
+    loader = pipeline._loader(phase, plan.batch_keys(), *lengths, warmup=True)
+    with attributes_kept(walk(pipeline.ops)), loader:
         if mark and resumes:
             loader.load_state_dict(mark.cursor)
         for batch in loader:

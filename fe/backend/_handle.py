@@ -1,18 +1,19 @@
 """The protocol for working with a model, and the state that fe keeps beside each one."""
 
 import inspect
-import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from fe._core.errors import did_you_mean
 from fe.backend._framework import Framework, Slot, Tensor, Tuning
+from fe.backend._record import record_of
 from fe.schedule.schedule import all_values, current_value
 
-OPTIMIZERS = ("adadelta", "adagrad", "adam", "adamax", "rmsprop", "sgd")
+OPTIMIZERS = ("adadelta", "adagrad", "adam", "adamax", "adamw", "rmsprop", "sgd")
 
 
 @dataclass
@@ -42,9 +43,12 @@ class ModelRecord:
     """That of the Network which runs the model."""
     channels_last: bool | None = None
     """On torch, whether the model takes channels-last images. None until it has been tried."""
-
-
-_records: "weakref.WeakKeyDictionary[Any, ModelRecord]" = weakref.WeakKeyDictionary()
+    training: bool | None = None
+    """Whether `begin` last put the model into train mode. None if a call has changed the mode since."""
+    optimizer_mode: tuple[int, bool] | None = None
+    """The place in `optimizers` of the last whose own `train` or `eval` was called, and whether it was `train`."""
+    kept_in_eval: dict[str, list[str]] = field(default_factory=dict)
+    """On torch, the frozen modules that the user has put into eval mode, each with those of its modules that are so."""
 
 
 class ModelHandle(ABC):
@@ -56,9 +60,7 @@ class ModelHandle(ABC):
     def __init__(self, model: Any, framework: Framework) -> None:
         self.model = model
         self.framework = framework
-        if model not in _records:
-            _records[model] = ModelRecord(updates=framework.slot(0))
-        self.record = _records[model]
+        self.record = record_of(model, framework.name, lambda: ModelRecord(updates=framework.slot(0)))
 
     def __reduce__(self) -> Any:
         return type(self), (self.model, self.framework)
@@ -122,6 +124,55 @@ class ModelHandle(ABC):
     @abstractmethod
     def apply(self, variables: Sequence[Tensor], gradients: Sequence[Tensor], condition: Any = True) -> None:
         """Take one optimizer step, if `condition` holds."""
+
+    # Modes
+
+    def begin(self, mode: str) -> None:
+        """Put the model into `mode`, and its optimizer if that has `train` and `eval`, as schedule-free ones do."""
+        training = mode == "train"
+        self._set_training(training)
+        self.record.training = training
+        current = getattr(self.model, "current_optimizer", None)
+        places = [place for place, optimizer in enumerate(self.optimizers()) if optimizer is current]
+        self._switch_optimizer((places[0], training) if places and _has_modes(current) else None)
+
+    def note_modes(self) -> None:
+        """At the start of a run, take note of the frozen layers that are in eval mode, which then stay so."""
+        return None
+
+    def keep_in_eval(self, layers: Mapping[str, list[str]]) -> None:
+        """Take over what `note_modes` recorded of another copy of the model."""
+        return None
+
+    def _set_training(self, training: bool) -> None:
+        """Set the mode of the layers, where the framework keeps one."""
+        return None
+
+    def _switch_optimizer(self, wanted: tuple[int, bool] | None) -> None:
+        """Go to an `optimizer_mode`. An optimizer leaves train mode before another takes over."""
+        record, before = self.record, self.record.optimizer_mode
+        if wanted == before:
+            return
+        if before and before[1]:
+            self.optimizers()[before[0]].eval()
+            record.optimizer_mode = before[0], False
+        if wanted and wanted != record.optimizer_mode:
+            optimizer = self.optimizers()[wanted[0]]
+            optimizer.train() if wanted[1] else optimizer.eval()
+            record.optimizer_mode = wanted
+
+    @contextmanager
+    def eval_weights(self) -> Iterator[None]:
+        """During the block, the model has the weights that its optimizer evaluates. Training then goes on exactly."""
+        if not (self.record.optimizer_mode and self.record.optimizer_mode[1]):
+            yield
+            return
+        restore = self.snapshot()
+        try:
+            self._switch_optimizer(None)
+            yield
+        finally:
+            restore()
 
     # The forward pass
 
@@ -240,10 +291,16 @@ class ModelHandle(ABC):
         """Overwrite `variables` with tensors or NumPy arrays."""
 
     def snapshot(self) -> Callable[[], None]:
-        """A function that puts the model back as it is now."""
-        variables = list(self.variables().values())
-        values = self.read(variables)
-        return lambda: self.assign(variables, values)
+        """A function that puts the model's variables and modes back as they are now."""
+        record, variables = self.record, list(self.variables().values())
+        values, training, optimizer_mode = self.read(variables), record.training, record.optimizer_mode
+
+        def restore() -> None:
+            self._switch_optimizer(optimizer_mode)  # First, since it may change the weights.
+            self.assign(variables, values)
+            record.training = training
+
+        return restore
 
     def state_dict(self) -> dict[str, Any]:
         """All that training changes in the model, its optimizers and its loss scaler. It may share their memory."""
@@ -253,10 +310,14 @@ class ModelHandle(ABC):
             "optimizers": [self._optimizer_state(optimizer) for optimizer in self.optimizers()],
             "updates": int(record.updates.get()),
             "scaler": record.scaler and record.scaler.state_dict(),
+            "optimizer_mode": record.optimizer_mode and list(record.optimizer_mode),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go back to what `state_dict` returned."""
+        mode = state.get("optimizer_mode")  # Format 1 has none.
+        self._switch_optimizer(mode and (mode[0], mode[1]))
+        self.record.training = None
         self._load_model_state(state["model"])
         for optimizer, saved in zip(self.optimizers(), state["optimizers"], strict=True):
             self._load_optimizer_state(optimizer, saved)
@@ -292,3 +353,7 @@ class ModelHandle(ABC):
 
     @abstractmethod
     def load(self, path: Path, optimizer: bool) -> None: ...
+
+
+def _has_modes(optimizer: Any) -> bool:
+    return callable(getattr(optimizer, "train", None)) and callable(getattr(optimizer, "eval", None))

@@ -131,7 +131,8 @@ def save_model(
     """
     handle = handle_of(model)
     stem = Path(save_dir).expanduser() / (model_name or handle.name)
-    return str(handle.save(stem, save_optimizer, save_architecture)[0])
+    with handle.eval_weights():
+        return str(handle.save(stem, save_optimizer, save_architecture)[0])
 
 
 def load_model(model: Any, weights_path: PathLike, load_optimizer: bool = False) -> None:
@@ -143,6 +144,8 @@ def load_model(model: Any, weights_path: PathLike, load_optimizer: bool = False)
         raise FileNotFoundError(errno.ENOENT, f"There is no weights file for model {handle.name!r}.{hint}", str(path))
     restore = handle.snapshot() if handle.built else None
     try:
+        if handle.record.optimizer_mode:  # A file holds the weights of eval mode.
+            handle.begin("eval")
         handle.load(path, load_optimizer)
     except Exception as error:
         if restore:

@@ -8,7 +8,8 @@ from typing import Any
 from fe._build import _construct, build
 from fe._checkpoint.codec import pack, unpack
 from fe.backend._dispatch import handle_of
-from fe.backend._handle import ModelHandle, _records
+from fe.backend._handle import ModelHandle
+from fe.backend._record import records
 
 Address = tuple[int, int, str, int]
 """Which call of `fe.build`, which of its models, which kind of part, and which part of that kind."""
@@ -20,7 +21,7 @@ def live_builds() -> list[dict[int, Any]]:
     """For each call of `fe.build`, in order, those of its models that still exist, by position."""
     builds: list[dict[int, Any]] = []
     last = None
-    for model, record in list(_records.items()):
+    for model, record in list(records.items()):
         if record.model_fn is not None:
             if last is None or record.model_fn is not last.model_fn or record.position <= last.position:
                 builds.append({})
@@ -64,16 +65,19 @@ class Member:
     def of(cls, model: Any) -> "Member":
         handle = handle_of(model)
         state = [handle.state_dict(), handle.trainable_flags(), list(map(_settings, _layers(handle)))]
+        handle.note_modes()
+        state.append(handle.record.kept_in_eval)
         record, spec = handle.record, getattr(model, "fe_input_spec", None)
         packed = pack(state) if handle.built else None
         return cls(record.position, record.optimizer_fn, handle.name, model.mixed_precision, spec, packed)
 
     def load_into(self, model: Any) -> None:
         handle = handle_of(model)
-        state, flags, settings = unpack(self.state)
+        state, flags, settings, in_eval = unpack(self.state)
         try:
             handle.load_state_dict(state)
             handle.set_trainable_flags(flags)
+            handle.keep_in_eval(in_eval)
             for layer, values in zip(_layers(handle), settings, strict=True):
                 vars(layer).update(values)
         except Exception as error:

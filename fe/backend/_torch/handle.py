@@ -12,6 +12,7 @@ import torch
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 
+from fe._core.attributes import attributes_kept
 from fe._core.errors import GraphError
 from fe._core.files import atomic_path
 from fe._core.nest import map_leaves
@@ -20,6 +21,7 @@ from fe.backend._framework import Tensor
 from fe.backend._handle import ModelHandle
 from fe.backend._torch import layout
 from fe.backend._torch import optimizer as optimizers
+from fe.backend._torch.modes import Modes
 
 _HALF = (torch.float16, torch.bfloat16)
 _SCHEDULED = ("lr", "weight_decay", "momentum", "betas")
@@ -135,7 +137,7 @@ class TorchHandle(ModelHandle):
                 lambda value: value.detach().clone() if torch.is_tensor(value) else value, (args, kwargs)
             )
             call = self._call_channels_last if channels_last else self._call
-            with host_rng_kept():
+            with host_rng_kept(), attributes_kept([self.model], self.variables().values()):
                 return call(self.model, given[0], given[1], training, ())[0]
 
         try:
@@ -181,10 +183,24 @@ class TorchHandle(ModelHandle):
         return _widen(output) if precision else output, [tapped[layer] for layer in taps]
 
     def _set_training(self, training: bool) -> None:
-        if self.record.held or any(module.training is not training for module in self._modules):
-            self.model.train(training)
-            for reference in self.record.held:
-                reference().eval()
+        record = self.record
+        if self._modes.hold(training):
+            return
+        if not record.users:
+            self.note_modes()
+        self._modes.set(training)
+        record.training = None
+
+    def note_modes(self) -> None:
+        self._modes.note()
+
+    def keep_in_eval(self, layers: Mapping[str, list[str]]) -> None:
+        self.record.kept_in_eval, self.record.training = dict(layers), None
+        self._modes.set(True)
+
+    @functools.cached_property
+    def _modes(self) -> Modes:
+        return Modes(self.model, self.record)
 
     def _cast(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -275,12 +291,13 @@ class TorchHandle(ModelHandle):
     def snapshot(self) -> Callable[[], None]:
         restore_values = super().snapshot()
         # A module may replace a buffer rather than write into it.
-        modules = [(module, module.training, dict(module._buffers)) for module in self._modules]
+        modules = [(module, dict(module._buffers)) for module in self._modules]
+        restore_modes = self._modes.snapshot()
 
         def restore() -> None:
-            for module, training, buffers in modules:
-                module.training = training
+            for module, buffers in modules:
                 module._buffers.update(buffers)
+            restore_modes()
             restore_values()
 
         return restore
@@ -290,14 +307,19 @@ class TorchHandle(ModelHandle):
         return {"stored": stored, "buffers": {k: v for k, v in self.model.named_buffers() if k not in stored}}
 
     def _load_model_state(self, state: Any) -> None:
-        for prefix, module in self.model.named_modules():
+        modules, known = dict(self.model.named_modules()), self.model.state_dict()
+        for name in (*(name for name in state["stored"] if name not in known), *state["buffers"]):
+            prefix, _, leaf = name.rpartition(".")
+            if prefix in modules and not hasattr(modules[prefix], leaf):  # The forward pass registers it.
+                modules[prefix].register_buffer(leaf, None, persistent=name in state["stored"])
+        for prefix, module in modules.items():
             for leaf, buffer in list(module._buffers.items()):
                 name = f"{prefix}.{leaf}" if prefix else leaf
                 saved = state["stored"].get(name, state["buffers"].get(name))
                 if saved is None:
                     continue
                 if buffer is None or saved.shape != buffer.shape:  # Some start empty or grow, as a cache or a queue.
-                    setattr(module, leaf, saved if buffer is None else saved.to(buffer.device))
+                    setattr(module, leaf, saved.to(self.framework.device if buffer is None else buffer.device))
                 elif name in state["buffers"]:
                     buffer.data.copy_(saved)
         self.model.load_state_dict(state["stored"])

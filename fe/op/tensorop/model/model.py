@@ -25,6 +25,12 @@ def built_handle(model: Any, op: TensorOp) -> ModelHandle:
     return handle
 
 
+def mode_of(model: Any, ops: Sequence[TensorOp], mode: str) -> str:
+    """The mode of `model` among `ops`. It is "eval" throughout if only ModelOps with `trainable=False` use it."""
+    users = [op for op in ops if not op._inner() and model in op.get_fe_models()]
+    return "eval" if all(isinstance(op, ModelOp) and not op.trainable for op in users) else mode
+
+
 class ModelOp(TensorOp):
     """Calls a model.
 
