@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from fe._build import build
@@ -305,15 +305,21 @@ class Network:
             return Step(compiled, phase, self._narrows(), self._faults)(batch)
 
     @contextmanager
-    def _leaving_no_mark(self, framework: Framework) -> Iterator[Callable[[ModelHandle], None]]:
-        """Restore models, ops, slicers and generators. Yields what adds a model once it has made its weights."""
+    def _leaving_no_mark(
+        self, framework: Framework, attributes: bool = True
+    ) -> Iterator[Callable[[ModelHandle], None]]:
+        """Restore models, ops, slicers and generators. Yields what adds a model once it has made its weights.
+
+        Tracing a graph needs `attributes=False`: it sees no sample, and the graph relies on what it sets.
+        """
+        kept = attributes_kept if attributes else lambda *_: nullcontext()
         protected: dict[int, list[Any]] = {}
 
         def protect(handle: ModelHandle) -> None:
             if id(handle.model) not in protected and handle.built:
                 variables = protected[id(handle.model)] = list(handle.variables().values())
                 undo.callback(handle.snapshot())
-                undo.enter_context(attributes_kept([handle.model, *handle.layers().values()], variables))
+                undo.enter_context(kept([handle.model, *handle.layers().values()], variables))
 
         with ExitStack() as undo:
             undo.enter_context(host_rng_kept())
@@ -323,7 +329,7 @@ class Network:
                 protect(handle)
             unbuilt = [layer for h in handles if id(h.model) not in protected for layer in h.layers().values()]
             done = [part for h in handles if id(h.model) in protected for part in (h.model, *protected[id(h.model)])]
-            undo.enter_context(attributes_kept([*self._all_ops(), *all_values(self.slicers), *unbuilt], done))
+            undo.enter_context(kept([*self._all_ops(), *all_values(self.slicers), *unbuilt], done))
             undo.callback(self.load_state_dict, self.state_dict())
             yield protect
 

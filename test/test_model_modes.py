@@ -55,9 +55,8 @@ def test_fe_leaves_no_frozen_part_stuck_in_eval_mode_but_hears_a_later_eval(befo
     run = estimator(regression(model), ROWS, with_eval=True)
     run.predict({"x": ROWS[0]["x"]}) if before == "predict" else getattr(run, before)()
     assert in_eval_while_training(model) == {()}
-    assert b"fe.backend" not in pickle.dumps(model)
-    twin = copy.deepcopy(model).train()
-    assert (in_eval(twin), model[0].training) == ((), False)
+    assert not any(name in pickle.dumps(model) for name in (b"modes", b"record"))
+    assert (in_eval(copy.deepcopy(model).train()), model[0].training) == ((), False)
     model[0].eval()
     assert in_eval_while_training(model) == {BACKBONE}
 

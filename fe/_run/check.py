@@ -80,7 +80,7 @@ def check_run(system: System, roster: Roster, epochs: Iterable[int], eager: bool
                 raise
             _try_short_batch(system, phase, plan)
             if not eager:
-                with network._leaving_no_mark(network._framework()):
+                with network._leaving_no_mark(network._framework(), attributes=False):
                     network._step(plan, phase, batch, eager).prepare(batch)
     return known
 
