@@ -55,7 +55,7 @@ def test_fe_leaves_no_frozen_part_stuck_in_eval_mode_but_hears_a_later_eval(befo
     run = estimator(regression(model), ROWS, with_eval=True)
     run.predict({"x": ROWS[0]["x"]}) if before == "predict" else getattr(run, before)()
     assert in_eval_while_training(model) == {()}
-    assert not any(name in pickle.dumps(model) for name in (b"modes", b"record"))
+    assert not any(name in pickle.dumps(model) for name in (b"_Mark", b"ModelRecord"))
     assert (in_eval(copy.deepcopy(model).train()), model[0].training) == ((), False)
     model[0].eval()
     assert in_eval_while_training(model) == {BACKBONE}
