@@ -123,6 +123,7 @@ class Network:
             self._select_optimizers(epoch)
             self._begin_mode(mode)
             outputs = self._step(self._plan(phase), phase, data, eager)(data)
+            self._faults.settle()
         return {key: framework.detach(convert(value, framework, framework.to_host)) for key, value in outputs.items()}
 
     def state_dict(self) -> dict[str, Any]:

@@ -5,19 +5,22 @@ from typing import Any
 
 from fe._collective import take_share
 from fe._core.attributes import attributes_kept
+from fe._core.data import Data
 from fe._core.errors import DataError, GraphError, did_you_mean, warn
 from fe._core.keys import WILDCARD
 from fe._core.modes import Phase
-from fe._core.part import made_at
+from fe._core.part import is_ours, made_at
 from fe._loader.source import named_sources
 from fe._loader.tail import seek_short_batch
 from fe._plan.network import NetworkPlan
 from fe._run.order import batch_traces, keys_read
 from fe._run.roster import Roster
+from fe._step import HostView
 from fe.backend._dispatch import handle_of
 from fe.op.op import walk
 from fe.summary import System
 from fe.trace import Trace
+from fe.trace.metric import Metric
 
 
 def check_phase_keys(system: System, roster: Roster, phase: Phase) -> tuple[NetworkPlan, set[str]]:
@@ -72,17 +75,31 @@ def check_run(system: System, roster: Roster, epochs: Iterable[int], eager: bool
             if batch is None:
                 continue
             try:
-                network._rehearse(plan, phase, batch)
+                outputs = network._rehearse(plan, phase, batch)
             except Exception as error:
                 loading: Any = system.pipeline._plan(phase)
                 if loading.batch_size is None and not loading.source.in_batches:
                     error.add_note("The Pipeline has no batch_size here, so each sample was taken for a whole batch.")
                 raise
+            _try_metrics(roster, phase, HostView(outputs, network._framework()))
             _try_short_batch(system, phase, plan)
             if not eager:
                 with network._leaving_no_mark(network._framework(), attributes=False):
                     network._step(plan, phase, batch, eager).prepare(batch)
     return known
+
+
+def _try_metrics(roster: Roster, phase: Phase, outputs: HostView) -> None:
+    """Have fe's own metrics measure a step's outputs, which keeps no state, so that they refuse bad ones now."""
+    traces = batch_traces(roster.of_epoch(phase.epoch, phase.mode), phase)
+    from_step = set(outputs) - {key for trace in traces for key in trace.outputs}
+    for trace in traces:
+        if isinstance(trace, Metric) and is_ours(type(trace)) and from_step.issuperset(trace.inputs):
+            try:
+                trace.measure(Data(outputs))
+            except Exception as error:
+                error.add_note(f"Raised in {phase}. {made_at(trace)}")
+                raise
 
 
 def _try_short_batch(system: System, phase: Phase, plan: NetworkPlan) -> None:
