@@ -12,7 +12,7 @@ from fe._core.nest import get_batch_size, leaves, map_leaves
 from fe._loader import run_on_batch
 from fe._plan.network import NetworkPlan
 from fe.backend._alarm import Alarm
-from fe.backend._dispatch import backend_module, framework_name, mask_of, to_number
+from fe.backend._dispatch import backend_module, framework_name, to_number
 from fe.backend._framework import Framework, Invoke, Program, Tuning, Values
 from fe.backend._handle import ModelHandle
 from fe.op._node import reads
@@ -262,7 +262,7 @@ class Step:
         def to_array(value: Any) -> Any:  # A copy, since a pop may write in place.
             return np.array(to_number(value)) if hasattr(value, "shape") else value
 
-        masked = {key: data[key] for key in self._pop_keys if mask_of(data.get(key)) is not None}
+        masked = {key: data[key] for key in self._pop_keys if getattr(data.get(key), "_keras_mask", None) is not None}
         phase, arrays = self._phase, {key: map_leaves(to_array, data.pop(key)) for key in self._pop_keys if key in data}
         state = {**phase._asdict(), "warmup": self.compiled.rehearsal is not None}
         results = run_on_batch(self._plan.pops, arrays, state, phase)

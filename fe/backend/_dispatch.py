@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fe._core.errors import GraphError
 from fe._core.imports import require
 from fe._core.nest import leaves
 
@@ -75,6 +76,12 @@ def to_number(data: Any) -> np.ndarray:
 
 def mask_of(value: Any) -> Any:
     """The mask that Keras has attached to a model's output, True where a position counts. None if there is none."""
+    if getattr(value, "_lost_mask", None) is not None:
+        raise GraphError(
+            "An op has cut or flattened a model's output that has a Keras mask, so its padding would be scored. In "
+            "that op, do the same to the input's `_keras_mask` and set the result as the output's `_keras_mask`, or "
+            "set that to None if every position counts."
+        )
     return getattr(value, "_keras_mask", None)
 
 
