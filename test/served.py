@@ -65,6 +65,29 @@ class Decide(TensorOp):
         return self.gain * fe.backend.cast(data + self.offsets >= self.threshold, "float32")
 
 
+class Weigh(TensorOp):
+    """Holds a torch layer or a Keras variable."""
+
+    def build(self, framework, device=None):
+        if framework == "torch":
+            import torch
+
+            self.layer = torch.nn.Linear(3, 3, bias=False)
+        else:
+            import keras
+
+            self.factors = keras.Variable(np.ones(3, "f4"))
+
+    def set(self, factors):
+        if hasattr(self, "layer"):
+            self.layer.weight.data = fe.backend.to_tensor(np.diag(factors), "torch")
+        else:
+            self.factors.assign(factors)
+
+    def forward(self, data, state):
+        return self.layer(data) if hasattr(self, "layer") else data * self.factors
+
+
 class Scale(NumpyOp):
     """Holds a scaler to fit, a table that grows, a pattern that it makes when needed, and the last sample."""
 

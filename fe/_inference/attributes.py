@@ -140,7 +140,7 @@ def put(owner: Any, path: Path, value: Any) -> None:
         owner = vars(owner)[key] if step == "attribute" else owner[key]
     step, key = path[-1]
     holder = vars(owner) if step == "attribute" else owner
-    old = holder.get(key) if isinstance(holder, Mapping) else holder[key]
+    old: Any = holder.get(key) if isinstance(holder, Mapping) else holder[key]
     if value is ABSENT:
         holder.pop(key, None)
     elif is_tensor(value) and hasattr(old, "assign"):

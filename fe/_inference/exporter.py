@@ -96,7 +96,7 @@ def _examples(predictor: Predictor, pipeline: Any, example: Any, keys: Sequence[
     else:
         opened = predictor.open(example, keys, (), EXAMPLES)
         part: Any = next(opened.parts, [])
-        readings = {**readings_of([part], predictor.recipe.may_read), **readings}
+        readings = {**readings_of([part], predictor.recipe.takes(keys)), **readings}
         samples = samples_at(
             part, np.unique(np.linspace(0, len(part) - 1, EXAMPLES).astype(int)).tolist() if part else []
         )

@@ -31,6 +31,7 @@ from fe.dataset import FEDataset
 from fe.dataset._composed import filters_in
 from fe.dataset._reading import Readings
 from fe.dataset._samples import to_sample
+from fe.op._node import reads
 from fe.op.numpyop._draws import seeding
 from fe.op.tensorop.meta.control import build_one
 
@@ -71,7 +72,10 @@ class Predictor:
         """The predictor of a Pipeline and a Network."""
         recipe = Recipe.of(pipeline, network, epoch, ds_id)
         schema = functools.cache(lambda: schema_of(examples_of(pipeline, recipe.phase)))
-        readings = training_readings(pipeline, recipe.phase, recipe.may_read)
+        taken = set(reads(recipe.all_nodes()))
+        readings = training_readings(
+            pipeline, recipe.phase, taken.__contains__ if recipe.batch.op.collate_fn is None else recipe.takes()
+        )
         names = class_names_of(pipeline, recipe.phase)
         return cls(recipe, network, schema, names, pipeline.num_process, readings=readings)
 
@@ -104,7 +108,9 @@ class Predictor:
         roots, of_models = self.recipe.roots(keys), self.recipe.roots()
         if len(roots) != 1 or roots[0] in keys:  # The fault is in `keys`, which `fit` explains.
             roots = of_models
-        expected = Expected(roots, list(image_readers(self.recipe)), self.schema, self.readings, self.recipe.may_read)
+        takes = self.recipe.takes(keys)
+        readings = {key: reading for key, reading in self.readings.items() if takes(key)}
+        expected = Expected(roots, list(image_readers(self.recipe)), self.schema, readings, takes)
         return open_data(data, expected, keep, batch_size)
 
     def fit(self, sample: Sample, keys: Sequence[str], from_files: str | None = None) -> Recipe:

@@ -76,9 +76,10 @@ class Recipe:
         """The ops of every stage, in order."""
         return (*self.before, *self.after, *self.nodes, *self.pops)
 
-    def may_read(self, key: str) -> bool:
-        """Whether an op, or a collate_fn, may take `key` from the data."""
-        return self.batch.op.collate_fn is not None or key in reads(self.all_nodes())
+    def takes(self, keys: Sequence[str] = ()) -> Callable[[str], bool]:
+        """Whether a key of the data bears on `keys`, or by default on any prediction. A collate_fn may take all."""
+        roots = set(self.roots(keys or self.keys or _results((*self.nodes, *self.pops))))
+        return lambda key: self.batch.op.collate_fn is not None or key in roots
 
     def op_plan(self, batch_size: int) -> OpPlan:
         """The Pipeline's part."""

@@ -125,9 +125,14 @@ def write_csv(parts: Iterable[Predictions], path: PathLike) -> Path:
                 writer.writerow(map(inert, header))
             if list(columns) != header:
                 raise DataError("The shapes of the predictions vary between batches, so they do not fit in a table.")
-            cells = (["" if cell is None else inert(str(cell)) for cell in column] for column in columns.values())
+            cells = ([inert(_text(cell, name in part._kept)) for cell in column] for name, column in columns.items())
             writer.writerows(zip(*cells, strict=True))
     return path
+
+
+def _text(cell: Any, is_kept: bool = False) -> str:
+    """A cell as text. What was blank in the data is blank again."""
+    return "" if cell is None or (is_kept and isinstance(cell, float | np.floating) and np.isnan(cell)) else str(cell)
 
 
 def write(parts: Iterable[Predictions], path: Path) -> None:
@@ -157,4 +162,4 @@ def _plain_arrays(key: str, value: np.ndarray) -> Iterator[tuple[str, np.ndarray
         for number, row in enumerate(value):
             yield from _plain_arrays(f"{key}/{number}", np.asarray(row))
     else:
-        yield key, np.array(value.tolist(), str)
+        yield key, np.array([_text(cell) for cell in value.flat], str).reshape(value.shape)

@@ -30,15 +30,15 @@ class Expected:
         roots: The keys that they need from it.
         images: The keys whose files a ReadImage opens.
         schema: Gives the shapes and dtypes of the training data's keys, as far as those are known.
-        readings: How the training data's columns were read, for the keys that the ops may take.
-        may_read: Whether an op may read a key.
+        readings: How the training data's columns were read, for the keys that bear on the predictions.
+        takes: Whether a key bears on the predictions.
     """
 
     roots: Sequence[str]
     images: Sequence[str]
     schema: Callable[[], Schema]
     readings: Readings
-    may_read: Callable[[str], bool]
+    takes: Callable[[str], bool]
 
     def only_key(self, what: str) -> str:
         """The key of data that comes without one."""
@@ -54,7 +54,7 @@ def open_csv(path: str, expected: Expected, keep: Sequence[str]) -> tuple[Any, W
 
     def inferred(names: Sequence[str]) -> list[str]:
         in_order = _key_by_position(names, expected) is not None
-        return [name for name in names if expected.may_read(name) or (in_order and name not in keep)]
+        return [name for name in names if expected.takes(name) or (in_order and name not in keep)]
 
     single = {key: spec for key, spec in expected.schema().items() if not spec["shape"] and key in expected.roots}
     readings = {key: Reading("str") for key, spec in single.items() if spec["dtype"] == "str"}

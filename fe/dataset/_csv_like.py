@@ -47,7 +47,7 @@ class CSVLike(CSVDataset):
                 values = np.array(list(map(kind, texts)), kind)
                 if list(map(str, values.tolist())) == texts and np.isfinite(values).all():
                     return values
-        return np.array(texts)
+        return np.array(texts, str if max(map(len, texts)) <= 256 else object)  # `str` gives each the greatest width.
 
 
 def _values(reading: Reading) -> Values:

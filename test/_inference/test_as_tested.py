@@ -109,7 +109,8 @@ def test_a_random_op_runs_only_if_its_mode_names_infer(make, reloaded):
 
 
 def test_random_tensor_ops_are_refused_too():
-    for op in (MixUpBatch(["x", "y"], ["x", "y"], mode=None), meta.Sometimes(tensorop.LambdaOp(abs, "x", "x"))):
+    one, other = (tensorop.LambdaOp(fn, "x", "x") for fn in (abs, served.doubled))
+    for op in (MixUpBatch(["x", "y"], ["x", "y"], mode=None), meta.Sometimes(one), meta.OneOf(one, other)):
         with pytest.raises(fe.GraphError, match='mode="train"'):
             passing(more=[op]).predict({"x": X, "y": X})
 
@@ -157,6 +158,40 @@ def test_an_output_that_is_squeezed_keeps_its_rows(framework, size):
     assert list(results) == ["y", "a", "b"]
     close(results["a"], by_hand(X)[:, 0])
     close(results["b"], by_hand(X))
+
+
+def test_a_bundle_keeps_an_output_that_is_squeezed(framework, reloaded):
+    def model_fn():
+        if framework == "tf":
+            import keras
+
+            return keras.Sequential([keras.Input((3,)), keras.layers.Dense(1), keras.layers.Reshape(())])
+        import torch
+
+        class Squeezing(torch.nn.Linear):
+            def forward(self, x):
+                return super().forward(x).squeeze()
+
+        return Squeezing(3, 1)
+
+    estimator = untrained(framework, network=lambda _: [ModelOp(fe.build(model_fn, None), "x", "risk")])
+    close(reloaded(estimator).predict(X, batch_size=3)["risk"], estimator.predict(X, batch_size=10)["risk"])
+
+
+def test_layers_and_variables_inside_an_op_are_stored(framework, reloaded):
+    op = served.Weigh("y_pred", "weighed")
+    estimator = untrained(framework, network=lambda model: [ModelOp(model, "x", "y_pred"), op])
+    estimator.predict(X)
+    op.set(np.float32([1, 2, 3]))
+    close(reloaded(estimator).predict(X)["weighed"], by_hand(X) * np.array([1, 2, 3]))
+
+
+def test_a_transform_of_albumentations_is_random_if_any_part_of_it_is():
+    library = pytest.importorskip("albumentations")
+    fixed = [library.Resize(300, 300), library.CenterCrop(280, 280)]
+    for more, expected in [([], False), ([library.HorizontalFlip(p=0.001)], True), ([library.RandomCrop(9, 9)], True)]:
+        op = multivariate.Albumentation(library.Compose([*fixed, *more]), image_in="x")
+        assert is_random(Node(op, "")) == expected
 
 
 def test_an_output_without_a_first_axis_of_samples_does_not_vanish():

@@ -337,3 +337,12 @@ def test_built_in_ops_are_stored_by_their_public_names(path, tmp_path):
         text = b"".join(bundle.read(name) for name in bundle.namelist() if name.endswith(".json")).decode()
     assert '"fe.op.numpyop.univariate:ReadImage"' in text
     assert '"fe.op.tensorop.model:ModelOp"' in text
+
+
+@pytest.mark.parametrize("name", ["borders", "windows", "padded", "reflection"])
+def test_a_bundle_of_format_1_keeps_the_defaults_of_its_release(name):
+    """Each was written, with the predictions beside it, by the release of format 1."""
+    with np.load(STORED / "defaults_format_1.npz") as stored:
+        data, expected = stored[f"{name}_in"], stored[f"{name}_out"]
+    data = [np.trim_zeros(row) for row in data] if name == "padded" else data
+    close(fe.load(STORED / f"{name}_format_1.fe").predict(data)["out"], expected)

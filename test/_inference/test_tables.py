@@ -13,6 +13,7 @@ from fe.dataset import CombinedDataset, CSVDataset, NumpyDataset
 from fe.dataset._reading import check_column_order
 from fe.op import tensorop
 from fe.op.numpyop import LambdaOp
+from fe.op.numpyop.univariate import Onehot
 
 TABLE = pd.DataFrame(X, columns=["age", "weight", "income"])
 SHUFFLED = TABLE[["income", "age", "weight"]]
@@ -111,3 +112,21 @@ def test_long_ids_beside_a_blank_stay_whole_and_kept_inputs_are_not_filled(write
     estimator = untrained(data=CSVDataset(path, fill_na=3), network=lambda _: [tensorop.LambdaOp(abs, "x", "out")])
     results = estimator.predict(path, keep="x")
     assert (results["x"].tolist(), results["out"].tolist()) == (["1.50", ""], [1.5, 3])
+
+
+def test_a_label_that_no_prediction_needs_may_hold_anything(write):
+    data = CSVDataset(write("a,b,c,y\n1,2,3,cat\n4,5,6,dog\n", "train.csv"))
+    data.number_classes("y")
+    estimator = untrained(ops=[LambdaOp(served.row_of, list("abc"), "x"), Onehot("y", "y", 2)], data=data)
+    for new in (write("y,c,b,a\n?,3,2,1\n"), pd.DataFrame({"y": ["cat"], "a": 1, "b": 2, "c": 3})):
+        close(estimator.predict(new)["y_pred"], by_hand(np.array([[1, 2, 3]])))
+
+
+def test_dates_and_truth_values_are_read_as_in_training(write):
+    options = {"parse_dates": ["day"], "true_values": ["yes"], "false_values": ["no"], "dtype": {"size": "float32"}}
+    data = CSVDataset(
+        write("day,smokes,size\n25/03/2020,yes,1\n26/03/2020,no,2\n", "train.csv"), dayfirst=True, **options
+    )
+    parts = LambdaOp(lambda day, smokes, size: served.row_of(pd.Timestamp(day).month, smokes, size), list(data[0]), "x")
+    found = untrained(ops=[parts], data=data).predict(write("day,smokes,size\n01/02/2020,no,3\n"))
+    close(found["y_pred"], by_hand(np.array([[2, 0, 3]])))
