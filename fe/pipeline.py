@@ -25,6 +25,7 @@ from fe.backend._dispatch import get_framework
 from fe.dataset._adapt import check_compatible
 from fe.dataset._composed import BatchDataset
 from fe.dataset._samples import to_sample
+from fe.op._ranges import Ranges
 from fe.op.numpyop._block import Block
 from fe.op.numpyop._generators import Salts
 from fe.op.numpyop._run import Run
@@ -271,6 +272,10 @@ class Pipeline:
                 if op.ds_id & {phase.ds_id, f"!{phase.ds_id}"}:
                     raise GraphError(f"Ops choose the parts of {phase.ds_id!r} by their names, {names}.\n{made_at(op)}")
         return PipelinePlan(source, parts[0][1] if parts else OpPlan.resolve(self.ops, phase, size), parts)
+
+    def _ranges(self, phase: Phase) -> Ranges:
+        """The keys of the batches of `phase` that an op scaled to [0, 1]."""
+        return self._plan(phase).ranges
 
     def _keys(self, phase: Phase, given: Iterable[str] | None = None) -> set[str]:
         """The keys that every batch of `phase` has. Raises a GraphError if an op reads one that is not there.

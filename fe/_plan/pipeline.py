@@ -9,6 +9,7 @@ from fe._core.modes import Phase
 from fe._core.part import made_at
 from fe._plan.keyflow import check_keys
 from fe.op._node import Node, flatten, resolve
+from fe.op._ranges import Ranges, follow_ranges
 from fe.op.numpyop.numpyop import Batch, RemoveIf
 from fe.op.op import walk
 
@@ -32,7 +33,7 @@ class OpPlan:
     @classmethod
     def resolve(cls, ops: Sequence[Any], phase: Phase, batch_size: int | None) -> "OpPlan":
         """The plan of the `ops` that are active in `phase`."""
-        nodes = resolve(ops, phase, "pipeline op ")
+        nodes, _ = follow_ranges(resolve(ops, phase, "pipeline op "), {})
         found = [index for index, node in enumerate(nodes) if isinstance(node.op, Batch)]
         if not found:
             return cls(nodes, None, (), batch_size)
@@ -83,6 +84,13 @@ class PipelinePlan:
     def batch_size(self) -> int | None:
         """The samples in a full batch, unless the data set decides."""
         return self.ops.batch_size
+
+    @property
+    def ranges(self) -> Ranges:
+        """The keys of a batch that an op scaled to [0, 1]."""
+        ends = [follow_ranges(ops.nodes, {})[1] for _, ops in self.parts or [("", self.ops)]]
+        doubt = "the other parts of the InterleaveDataset"
+        return {key: max(other.get(key, doubt) for other in ends) for end in ends for key in end}
 
     @property
     def nodes(self) -> tuple[Node, ...]:

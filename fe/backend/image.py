@@ -30,16 +30,19 @@ def normalize(
     std: Statistic = (0.229, 0.224, 0.225),
     max_pixel_value: float = 255.0,
     epsilon: float = 1e-7,
+    *,
+    channel_axis: int | None = None,
 ) -> Tensor:
     """`(tensor - mean * max_pixel_value) / (std * max_pixel_value)`, in at least float32.
 
     Args:
-        tensor: An image or a batch. The channels are last, or, if that axis has another size, on axis 1 of a batch
-            or axis 0 of an image.
+        tensor: An image or a batch. The channels are last, or on axis 1 of a batch or axis 0 of an image, whichever
+            has their number.
         mean: One number, or one for each channel.
         std: One number, or one for each channel.
         max_pixel_value: What `mean` and `std` are fractions of. Use 1 for images that are already in [0, 1].
         epsilon: The smallest divisor.
+        channel_axis: Where they are if both axes have that size: 1 or -1. None is 1 for a torch batch, else -1.
     """
     offsets, scales = parse_statistics(mean, std, max_pixel_value)
     math = math_of(tensor)
@@ -49,6 +52,10 @@ def normalize(
         return (x - offset[0]) / scale[0]
     rank = len(x.shape)
     options = (-1, 1 if rank > 3 else 0) if rank > 2 else (-1,)[:rank]
+    if check_choice("channel_axis", channel_axis, (None, 1, -1)) == 1 or (
+        channel_axis is None and rank > 3 and math.channel_axis == 1
+    ):
+        options = options[::-1]
     axis = next((axis for size in (offsets.size, None) for axis in options if x.shape[axis] == size), None)
     if axis is None:
         raise ValueError(

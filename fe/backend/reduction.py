@@ -25,6 +25,11 @@ __all__ = [
 Axes = int | Sequence[int] | None
 
 
+def _scalar(result: Tensor) -> Tensor:
+    """A NumPy array without axes as a scalar, which is what NumPy's own reductions give."""
+    return result[()] if isinstance(result, np.ndarray) and not result.ndim else result
+
+
 def _reduce(math: Math, kind: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     return math.reduce(kind, x, None if axis is None else parse_axes(axis, len(x.shape)), keepdims)
 
@@ -34,19 +39,19 @@ def reduce_sum(tensor: Tensor, axis: Axes = None, keepdims: bool = False) -> Ten
     math = math_of(tensor)
     x = math.convert(tensor)
     whole = math.dtype(x).startswith(("int", "uint", "bool"))
-    return _reduce(math, "sum", math.convert(x, "int64") if whole else x, axis, keepdims)
+    return _scalar(_reduce(math, "sum", math.convert(x, "int64") if whole else x, axis, keepdims))
 
 
 def reduce_mean(tensor: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The mean. Integers and booleans give float32."""
     math = math_of(tensor)
-    return _reduce(math, "mean", math.floating(tensor), axis, keepdims)
+    return _scalar(_reduce(math, "mean", math.floating(tensor), axis, keepdims))
 
 
 def _extreme(kind: str, tensor: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     math = math_of(tensor)
     x = math.convert(tensor)
-    return math.constant(_reduce(math, kind, _ordered(math, x), axis, keepdims), x)
+    return _scalar(math.constant(_reduce(math, kind, _ordered(math, x), axis, keepdims), x))
 
 
 def _ordered(math: Math, x: Tensor) -> Tensor:
@@ -71,14 +76,14 @@ def reduce_std(tensor: Tensor, axis: Axes = None, keepdims: bool = False) -> Ten
     variance = _reduce(math, "mean", (x - _reduce(math, "mean", x, axis, True)) ** 2, axis, keepdims)
     flat = variance == 0
     root = math.sqrt(math.where(flat, math.ones_like(variance), variance))
-    return math.constant(math.where(flat, math.zeros_like(root), root), given)
+    return _scalar(math.constant(math.where(flat, math.zeros_like(root), root), given))
 
 
 def argmax(tensor: Tensor, axis: int = 0) -> Tensor:
     """The index of the largest element along `axis`, as int64."""
     math = math_of(tensor)
     x = _ordered(math, math.convert(tensor))
-    return math.argmax(x, *parse_axes(axis, len(x.shape)))
+    return _scalar(math.argmax(x, *parse_axes(axis, len(x.shape))))
 
 
 def percentile(
@@ -101,7 +106,7 @@ def percentile(
     places = math.floor(math.convert(shares, "float64", x) * math.convert(count - 1, "float64", x))
     found = math.take(math.permute(rows, (1, 0)), math.convert(places, "int64"))
     remaining = [sizes[index] if index in kept else 1 for index in (every if keepdims else kept)]
-    return math.reshape(found, [*shares.shape, *remaining])
+    return _scalar(math.reshape(found, [*shares.shape, *remaining]))
 
 
 def zscore(data: Tensor, epsilon: float = 1e-7) -> Tensor:

@@ -4,11 +4,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from fe._core.errors import DataError, GraphError, did_you_mean
 from fe._core.keys import to_list
 from fe._core.modes import Phase
 from fe._core.part import made_at
-from fe.slicer.slicer import Joiner, Slicer, check_counts
+from fe.backend._dispatch import mask_of, to_number
+from fe.slicer.slicer import Joiner, Slicer, check_counts, same_kind
 
 Batch = dict[str, Any]
 
@@ -32,15 +35,16 @@ def forward_slicers(slicers: Sequence[Slicer], data: Mapping[str, Any]) -> list[
 
 
 def reverse_slicers(
-    slicers: Sequence[Slicer], data: Iterable[Mapping[str, Any]], original_data: Mapping[str, Any]
+    slicers: Sequence[Slicer], data: Iterable[Mapping[str, Any]], original_data: Mapping[str, Any] | None = None
 ) -> Batch:
     """Join a list of batches into one: `original_data`, with each key that a slicer unslices added or replaced.
 
     Args:
         slicers: The slicers to apply, whatever their mode. They pass over keys that the pieces do not have.
         data: The pieces, in the order that `forward_slicers` gave them, with whatever was computed from each.
-        original_data: The batch before it was cut.
+        original_data: The batch before it was cut. Without it, the result has only the joined keys.
     """
+    original_data = original_data or {}
     return {**original_data, **_join(to_list(slicers), data, original_data)}
 
 
@@ -125,6 +129,8 @@ def _join(slicers: Sequence[Slicer], pieces: Iterable[Mapping[str, Any]], origin
             with _naming(key, slicer):
                 if key in piece and not index:
                     joiners[key] = slicer._joiner(key, original)
+                    if mask_of(piece[key]) is not None:
+                        joiners[key] = _Masked(joiners[key], slicer._joiner(key, original))
                 if (key in piece) != (key in joiners):
                     raise DataError(f"Only some of the pieces hold {key!r}, so it cannot be joined.")
                 if key in piece:
@@ -134,6 +140,29 @@ def _join(slicers: Sequence[Slicer], pieces: Iterable[Mapping[str, Any]], origin
         with _naming(key, owners[key]):
             joined[key] = joiner.result()
     return joined
+
+
+class _Masked:
+    """Joins pieces that have a Keras mask. A position counts if it did in any piece."""
+
+    def __init__(self, values: Joiner, masks: Joiner) -> None:
+        self._values = values
+        self._masks = masks
+
+    def add(self, piece: Any) -> None:
+        mask, shape = to_number(mask_of(piece)), tuple(piece.shape)
+        self._spread = len(shape) - mask.ndim
+        self._values.add(piece)
+        spread = np.broadcast_to(mask.reshape(mask.shape + (1,) * self._spread), shape)
+        self._masks.add(same_kind(spread.astype(np.float32), piece, "float32"))
+
+    def result(self) -> Any:
+        joined, mask = self._values.result(), to_number(self._masks.result()) > 0
+        for _ in range(self._spread):
+            if mask.ndim and (mask == mask[..., :1]).all():
+                mask = mask[..., 0]
+        joined._keras_mask = same_kind(mask, joined, "bool")
+        return joined
 
 
 @contextmanager

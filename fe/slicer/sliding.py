@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -16,6 +17,9 @@ from fe.slicer.slicer import Joiner, Slicer, as_array, as_numbers, same_kind
 _WHOLE = -1
 _PADDING: dict[str, Literal["edge", "reflect"]] = {"nearest": "edge", "mirror": "reflect"}
 
+_cuts: "weakref.WeakKeyDictionary[SlidingSlicer, tuple[set[tuple[int, ...]], bool]]" = weakref.WeakKeyDictionary()
+"""The shapes that each slicer last cut, for a join without the original data, and whether it has joined since."""
+
 
 class SlidingSlicer(Slicer):
     """Moves a window over a value, and lays the results out where their windows were.
@@ -27,8 +31,9 @@ class SlidingSlicer(Slicer):
         window_size: A size for every axis, the batch axis too, where -1 takes the whole axis: `(-1, -1, 64, 64)` on
             torch images, and `(-1, 64, 64, -1)` on TensorFlow's.
         strides: How far the window moves along every axis. By default, and for -1 or 0, by its own size.
-        pad_mode: What to do with a last window that reaches past the edge: "drop" it, pass it on "partial", or fill
-            it with a "constant", with the "nearest" value, or with a "mirror" image that does not repeat the edge.
+        pad_mode: What to do with a last window that reaches past the edge: "shift" it back inside, "drop" it, pass it
+            on "partial", or fill it with a "constant", with the "nearest" value, or with a "mirror" image that does not
+            repeat the edge. With "shift", a value that is smaller than the window is filled with the constant.
         pad_val: The constant. It also fills the parts of a result that no window covered.
         slice: The keys to cut.
         unslice: The keys to join. By default those in `slice`; None joins nothing.
@@ -44,7 +49,7 @@ class SlidingSlicer(Slicer):
         self,
         window_size: Sequence[int],
         strides: Sequence[int] = (),
-        pad_mode: str = "drop",
+        pad_mode: str = "shift",
         pad_val: float = 0.0,
         slice: Keys = None,
         unslice: Keys = (),
@@ -59,7 +64,7 @@ class SlidingSlicer(Slicer):
         rank = len(self._window)
         steps = _sizes("strides", to_list(strides) or self._window, rank, minimum=0)
         self._strides = tuple(step if step > 0 else size for step, size in zip(steps, self._window, strict=True))
-        self._pad_mode = check_choice("pad_mode", pad_mode, ("drop", "partial", "constant", *_PADDING))
+        self._pad_mode = check_choice("pad_mode", pad_mode, ("shift", "drop", "partial", "constant", *_PADDING))
         self._pad_val = float(pad_val)
         self._average = check_choice("unslice_mode", unslice_mode, ("avg", "sum")) == "avg"
         self._shape = None if unslice_shape is None else _sizes("unslice_shape", unslice_shape, rank)
@@ -73,7 +78,7 @@ class SlidingSlicer(Slicer):
             )
 
     def _starts(self, shape: Sequence[int]) -> list[range]:
-        """Where the windows start, along each axis."""
+        """Where the windows start, along each axis, before any is shifted."""
         if len(shape) != len(self._window):
             raise DataError(
                 f"window_size {self._window} has {len(self._window)} axes, but the value has shape {tuple(shape)}. "
@@ -95,9 +100,28 @@ class SlidingSlicer(Slicer):
                 )
         return starts
 
+    def _shifted(self, shape: Sequence[int]) -> Sequence[Sequence[int]]:
+        """Where the windows start, along each axis."""
+        if self._pad_mode != "shift":
+            return self._starts(shape)
+        axes = zip(self._starts(shape), shape, self._window, strict=True)
+        return [[min(at, max(size - window, 0)) if at else 0 for at in found] for found, size, window in axes]
+
+    def slice_batches(self, batches: Sequence[Tensor]) -> list[tuple[Tensor, ...]]:
+        pieces = super().slice_batches(batches)
+        shapes, joined = _cuts.get(self, (set(), True))
+        _cuts[self] = {*(() if joined else shapes), self._extent(batches[0])}, False
+        return pieces
+
+    def _extent(self, value: Tensor) -> tuple[int, ...]:
+        """The size of `value` along the axes that the window moves on."""
+        shape = tuple(as_array(value).shape)
+        self._starts(shape)
+        return tuple(_WHOLE if window == _WHOLE else size for size, window in zip(shape, self._window, strict=True))
+
     def _slice_batch(self, batch: Tensor) -> list[Tensor]:
         batch = as_array(batch)
-        starts = self._starts(batch.shape)
+        starts = self._shifted(batch.shape)
         missing = [
             (0, max(found[-1] + window - size, 0) if found else 0)
             for found, window, size in zip(starts, self._window, batch.shape, strict=True)
@@ -111,20 +135,26 @@ class SlidingSlicer(Slicer):
         return [batch[(*cut, ...)] for cut in itertools.product(*cuts)]
 
     def _padded(self, values: np.ndarray, missing: list[tuple[int, int]]) -> np.ndarray:
-        if self._pad_mode == "constant":
+        if self._pad_mode not in _PADDING:
             return np.pad(values, missing, constant_values=as_filler(self._pad_val, values.dtype, "pad_val"))
         return np.pad(values, missing, _PADDING[self._pad_mode])
 
     def _joiner(self, key: str, original: Mapping[str, Any]) -> Joiner:
         shape = self._shape or (_WHOLE,) * len(self._window)
-        if self.slice_inputs:
-            source = tuple(as_array(original[self.slice_inputs[0]]).shape)
-            self._starts(source)
-            shape = tuple(
-                known if size == _WHOLE != window else size
-                for size, known, window in zip(shape, source, self._window, strict=True)
+        shapes, _ = _cuts.get(self, (set(), True))
+        _cuts[self] = shapes, True
+        if not any(size == _WHOLE != window for size, window in zip(shape, self._window, strict=True)):
+            return _Canvas(self, shape)
+        if self.slice_inputs[0] in original:
+            shapes = {self._extent(original[self.slice_inputs[0]])}
+        if len(shapes) != 1:
+            raise DataError(
+                "SlidingSlicer cannot tell how large its result is, unless it has just cut values of one size. Give "
+                "reverse_slicers the original data, or the slicer an unslice_shape."
             )
-        return _Canvas(self, shape)
+        return _Canvas(
+            self, tuple(known if size == _WHOLE else size for size, known in zip(shape, *shapes, strict=True))
+        )
 
 
 class _Canvas:
@@ -133,8 +163,8 @@ class _Canvas:
     def __init__(self, slicer: SlidingSlicer, shape: tuple[int, ...]) -> None:
         self._slicer = slicer
         self._shape = shape
-        self._starts = slicer._starts(shape)
-        self._corners = itertools.product(*self._starts)
+        self._starts = slicer._shifted(shape)
+        self._corners = zip(itertools.product(*self._starts), itertools.product(*slicer._starts(shape)), strict=True)
         self._added = 0
 
     def add(self, piece: Tensor) -> None:
@@ -142,8 +172,9 @@ class _Canvas:
         if not self._added:
             self._begin(as_array(piece), values)
         self._added += 1
-        if (corner := next(self._corners, None)) is None:
+        if (corners := next(self._corners, None)) is None:
             return  # `result` reports the count.
+        corner, unshifted = corners
         target = self._total[tuple(slice(at, at + size) for at, size in zip(corner, self._window, strict=True))]
         expected = target.shape if self._slicer._pad_mode == "partial" else self._window
         if values.shape != expected:
@@ -152,6 +183,9 @@ class _Canvas:
                 "keep the window's size along the axes that it moves on. Pad the model's convolutions, or resize its "
                 "output; join anything else with MeanUnslicer or AxisSlicer."
             )
+        if not self._slicer._average:  # What a window covers only because it was shifted is not added up twice.
+            fresh = tuple(slice(due - at, None) for at, due in zip(corner, unshifted, strict=True))
+            target, values = target[fresh], values[fresh]
         target += values[tuple(map(slice, target.shape))].astype(target.dtype, copy=False)
 
     def _unsqueezed(self, values: np.ndarray) -> np.ndarray:
@@ -193,7 +227,8 @@ class _Canvas:
     def _coverage(self) -> np.ndarray:
         """How many windows covered each element, in a shape that broadcasts against the result."""
         counts = np.ones((), np.int32)
-        for size, window, starts in zip(self._total.shape, self._window, self._starts, strict=True):
+        added = self._starts if self._slicer._average else self._slicer._starts(self._shape)
+        for size, window, starts in zip(self._total.shape, self._window, added, strict=True):
             along = np.zeros(size, np.int32)
             for at in starts:
                 along[at : at + window] += 1

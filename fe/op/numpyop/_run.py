@@ -15,6 +15,7 @@ from fe._core.seeds import SampleRandom, derive
 from fe.backend._dispatch import get_framework, to_number
 from fe.op._control import ControlOp, Predicate
 from fe.op._node import Node, flatten, reads, sure_writes, writes
+from fe.op._ranges import Normalizing, follow_ranges
 from fe.op.numpyop._block import Block, merge, own, stack
 from fe.op.numpyop._draws import LazyRandom, seeding
 from fe.op.numpyop._generators import OwnGenerator
@@ -273,6 +274,8 @@ class _Stacked:
 
     def __call__(self, block: Block, run: Run, passes: Passes) -> Block:
         op = self._node.op
+        if isinstance(op, Normalizing) and run.state.get("warmup"):
+            self._check_ranges(block, run)
         if self._whole or len(block.positions) == 1 or not run.stacks:
             return self._each(block, run, passes)
         if run.watch:
@@ -291,6 +294,14 @@ class _Stacked:
             return self._each(block, run, passes)
         block.columns.update(outputs)
         return block
+
+    def _check_ranges(self, block: Block, run: Run) -> None:
+        for key in self._node.op.inputs:
+            try:
+                self._node.op.check_range(np.concatenate([np.ravel(value) for value in block.columns[key]]))
+            except GraphError as error:
+                self._node.blame(error, run.phase)
+                raise
 
 
 class _Control:
@@ -386,7 +397,7 @@ def forward_numpyop(
             nodes.append(Node(op, f"op {number}", body))
     run = _direct_run(state, batched is not None)
     given = {key: to_number(data[key]) if batched else data[key] for key in reads(nodes) if key in data}
-    block = Program(nodes, run.whole)(Block.of_one({**data, **given}), run)
+    block = Program(follow_ranges(nodes, {})[0], run.whole)(Block.of_one({**data, **given}), run)
     if not len(block):
         return FilteredData(run.dropped[0].replacement)
     result = block.samples()[0]

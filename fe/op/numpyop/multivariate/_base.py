@@ -1,20 +1,25 @@
 """The base of ops that move an image together with its masks, boxes and keypoints."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from fe._core.errors import DataError
-from fe._core.keys import Keys
+from fe._core.keys import Keys, parse_keys
 from fe._core.seeds import SampleRandom
 from fe.op.numpyop.multivariate._annotations import BoxFormat, KeypointFormat, parse_format
 from fe.op.numpyop.multivariate._geometry import Geometry, Size
 from fe.op.numpyop.numpyop import BatchedOp
 
 Given = Mapping[str, np.ndarray]
-"""An op's stacked inputs by role: "image", "mask", "masks", "bbox", "keypoints"."""
+"""An op's stacked inputs by role: "image", "mask", "masks", "bbox", "keypoints".
+
+Where `masks_in` lists keys, their roles are "masks[0]", "masks[1]" and so on, and each is like "mask".
+"""
+
+_PARAMETERS_OF = {"bbox": ["bbox_params"], "keypoints": ["keypoint_params"]}
 
 
 class GeometricOp(BatchedOp):
@@ -25,12 +30,13 @@ class GeometricOp(BatchedOp):
         ds_id: The data sets to run on. None means all.
         image_in: The key of an image of shape (H, W) or (H, W, C).
         mask_in: The key of a mask of the same height and width. It keeps its labels and its dtype.
-        masks_in: The key of several masks: a list, or an array of shape (K, H, W) or (K, H, W, C).
+        masks_in: The key of several masks: a list, or an array of shape (K, H, W) or (K, H, W, C). Or a list of keys,
+            each of one mask.
         bbox_in: The key of rows of four coordinates, each followed by any labels.
         keypoints_in: The key of rows of coordinates, each followed by any labels.
         image_out: Where to write the image. This and the other outputs default to their input keys.
         mask_out: Where to write the mask.
-        masks_out: Where to write the masks, as one array.
+        masks_out: Where to write the masks: as one array, or, for a list of keys, to a list of as many.
         bbox_out: Where to write the boxes that remain in view, as an array with one row each.
         keypoints_out: Where to write the keypoints, as an array with one row each.
         bbox_params: "coco", "pascal_voc", "yolo" or "albumentations"; or a dict or an albumentations `BboxParams`
@@ -47,12 +53,12 @@ class GeometricOp(BatchedOp):
         ds_id: Keys = None,
         image_in: str | None = None,
         mask_in: str | None = None,
-        masks_in: str | None = None,
+        masks_in: Keys = None,
         bbox_in: str | None = None,
         keypoints_in: str | None = None,
         image_out: str | None = None,
         mask_out: str | None = None,
-        masks_out: str | None = None,
+        masks_out: Keys = None,
         bbox_out: str | None = None,
         keypoints_out: str | None = None,
         bbox_params: Any = None,
@@ -61,7 +67,7 @@ class GeometricOp(BatchedOp):
         roles = {
             "image": (image_in, image_out),
             "mask": (mask_in, mask_out),
-            "masks": (masks_in, masks_out),
+            **_mask_roles(masks_in, masks_out),
             "bbox": (bbox_in, bbox_out),
             "keypoints": (keypoints_in, keypoints_out),
         }
@@ -86,8 +92,35 @@ class GeometricOp(BatchedOp):
             self._boxes = parse_format(BoxFormat, "bbox_params", bbox_params)
         if keypoints_in:
             self._keypoints = parse_format(KeypointFormat, "keypoint_params", keypoint_params or "xy")
-        if masks_in or bbox_in or keypoints_in:
+        if "masks" in self._keys or bbox_in or keypoints_in:
             self._per_sample = True
+
+    def arguments_for(self, places: Collection[int]) -> dict[str, Any]:
+        """The arguments to change for an op that moves only the inputs at `places`. None leaves one out."""
+        changes: dict[str, Any] = {}
+        listed = [place for place, role in enumerate(self._keys) if role.startswith("masks[")]
+        for place, role in enumerate(self._keys):
+            if place not in places and place not in listed:
+                changes |= dict.fromkeys([f"{role}_in", f"{role}_out", *_PARAMETERS_OF.get(role, ())])
+        for name, keys in (("masks_in", self.inputs), ("masks_out", self.outputs)) if listed else ():
+            changes[name] = [keys[place] for place in listed if place in places] or None
+        return changes
+
+    def _border_mode(self, given: int | str | None, *fills: Any) -> int | str:
+        """The op's `border_mode`. By default it mirrors, unless that would show objects without their annotations."""
+        if given is not None:
+            return given
+        if not ({"bbox", "keypoints"} & self._keys.keys() or any(np.any(fill) for fill in fills)):
+            return "reflect"
+        # It counts as an argument, since a copy of the op for data without boxes must give the same images.
+        args, kwargs = self._arguments
+        names = list(inspect.signature(type(self).__init__).parameters)[1:]
+        if "border_mode" in names[len(args) :]:
+            self._arguments = args, {**kwargs, "border_mode": "constant"}
+        elif "border_mode" in names:
+            place = names.index("border_mode")
+            self._arguments = (*args[:place], "constant", *args[place + 1 :]), kwargs
+        return "constant"
 
     def _geometry(self, size: Size, rng: SampleRandom, given: Given) -> Geometry:
         """What to do to a batch of images of this size. An op with `_per_sample` gets batches of one."""
@@ -96,7 +129,9 @@ class GeometricOp(BatchedOp):
     def _apply(self, columns: Sequence[np.ndarray], rng: SampleRandom) -> list[np.ndarray]:
         given, size = self._read(columns)
         geometry = self._geometry(size, rng, given)
-        moved = {role: _move(geometry, given[role], role == "mask") for role in ("image", "mask") if role in given}
+        moved = {
+            role: _move(geometry, given[role], role != "image") for role in given if role == "image" or is_mask(role)
+        }
         if self._per_sample and len(moved) < len(self.outputs):
             moved |= self._follow(geometry, given, size, next(iter(moved.values()), None))
         return list(moved.values())
@@ -128,8 +163,8 @@ class GeometricOp(BatchedOp):
             for role, column in zip(self._keys, columns, strict=True)
         }
         size = None
-        for role in ("image", "mask", "masks"):
-            if role not in given or (role == "masks" and given[role].shape[1:] == (0,)):
+        for role in given:
+            if role in _PARAMETERS_OF or (role == "masks" and given[role].shape[1:] == (0,)):
                 continue
             found = self._size_of(role, given[role])
             if size is not None and found != size:
@@ -158,12 +193,28 @@ class GeometricOp(BatchedOp):
             )
         else:
             return Size(shape[0], shape[1])
-        raise DataError(f"{type(self).__name__}'s {role}_in, {self._keys[role]!r}, {problem}")
+        raise DataError(f"{type(self).__name__}'s {role.partition('[')[0]}_in, {self._keys[role]!r}, {problem}")
 
 
-def _move(geometry: Geometry, batch: np.ndarray, is_mask: bool) -> np.ndarray:
+def is_mask(role: str) -> bool:
+    """Whether an input of this role is one mask."""
+    return role == "mask" or role.startswith("masks[")
+
+
+def _mask_roles(masks_in: Keys, masks_out: Keys) -> dict[str, tuple[Any, Any]]:
+    """The input and the output of each role that `masks_in` has."""
+    if isinstance(masks_in, str) or not masks_in:
+        return {"masks": (masks_in or None, masks_out)}
+    inputs = parse_keys(masks_in, "masks_in")
+    outputs = parse_keys(masks_out, "masks_out") or inputs
+    if len(outputs) != len(inputs):
+        raise ValueError(f"masks_out needs one key for each of masks_in, {inputs}, but got {outputs}.")
+    return {f"masks[{number}]": pair for number, pair in enumerate(zip(inputs, outputs, strict=True))}
+
+
+def _move(geometry: Geometry, batch: np.ndarray, as_mask: bool) -> np.ndarray:
     """Move a batch that may lack a channel axis."""
-    return geometry.move(batch, is_mask) if batch.ndim == 4 else geometry.move(batch[..., None], is_mask)[..., 0]
+    return geometry.move(batch, as_mask) if batch.ndim == 4 else geometry.move(batch[..., None], as_mask)[..., 0]
 
 
 _SHARED = tuple(inspect.signature(GeometricOp.__init__).parameters)[1:]

@@ -52,7 +52,8 @@ class Rotate(GeometricOp):
     Args:
         limit: Degrees counter-clockwise are drawn from (-limit, limit), or from a (low, high) pair.
         interpolation: An OpenCV flag or its name.
-        border_mode: An OpenCV flag, or "constant", "edge", "reflect", "symmetric" or "wrap".
+        border_mode: An OpenCV flag, or "constant", "edge", "reflect", "symmetric" or "wrap". None is "reflect", or
+            "constant" if the op has boxes, keypoints or a fill value.
         value: What a constant border holds in the image: a number, or one per channel. None is 0.
         mask_value: What it holds in masks.
     """
@@ -61,19 +62,19 @@ class Rotate(GeometricOp):
         self,
         limit: Range = 90,
         interpolation: int | str = cv2.INTER_LINEAR,
-        border_mode: int | str = cv2.BORDER_REFLECT_101,
+        border_mode: int | str | None = None,
         value: Fill = None,
         mask_value: Fill = None,
         mode: Keys = None,
         ds_id: Keys = None,
         image_in: str | None = None,
         mask_in: str | None = None,
-        masks_in: str | None = None,
+        masks_in: Keys = None,
         bbox_in: str | None = None,
         keypoints_in: str | None = None,
         image_out: str | None = None,
         mask_out: str | None = None,
-        masks_out: str | None = None,
+        masks_out: Keys = None,
         bbox_out: str | None = None,
         keypoints_out: str | None = None,
         bbox_params: Any = None,
@@ -81,7 +82,9 @@ class Rotate(GeometricOp):
     ) -> None:
         super().__init__(**shared(locals()))
         self._degrees = parse_range("limit", limit, signed=True)
-        self._sampling = parse_sampling(interpolation, border_mode, value, mask_value)
+        self._sampling = parse_sampling(
+            interpolation, self._border_mode(border_mode, value, mask_value), value, mask_value
+        )
 
     def _geometry(self, size: Size, rng: SampleRandom, given: Given) -> Geometry:
         return Warp(_matrices(size, rng.uniform(*self._degrees)), size, self._sampling)
@@ -95,7 +98,8 @@ class ShiftScaleRotate(GeometricOp):
         scale_limit: The factor is 1 plus a draw from this range.
         rotate_limit: Degrees counter-clockwise.
         interpolation: An OpenCV flag or its name.
-        border_mode: An OpenCV flag, or "constant", "edge", "reflect", "symmetric" or "wrap".
+        border_mode: An OpenCV flag, or "constant", "edge", "reflect", "symmetric" or "wrap". None is "reflect", or
+            "constant" if the op has boxes, keypoints or a fill value.
         value: What a constant border holds in the image: a number, or one per channel.
         mask_value: What it holds in masks.
     """
@@ -106,19 +110,19 @@ class ShiftScaleRotate(GeometricOp):
         scale_limit: Range = 0.1,
         rotate_limit: Range = 45,
         interpolation: int | str = cv2.INTER_LINEAR,
-        border_mode: int | str = cv2.BORDER_REFLECT_101,
+        border_mode: int | str | None = None,
         value: Fill = 0,
         mask_value: Fill = 0,
         mode: Keys = None,
         ds_id: Keys = None,
         image_in: str | None = None,
         mask_in: str | None = None,
-        masks_in: str | None = None,
+        masks_in: Keys = None,
         bbox_in: str | None = None,
         keypoints_in: str | None = None,
         image_out: str | None = None,
         mask_out: str | None = None,
-        masks_out: str | None = None,
+        masks_out: Keys = None,
         bbox_out: str | None = None,
         keypoints_out: str | None = None,
         bbox_params: Any = None,
@@ -130,7 +134,9 @@ class ShiftScaleRotate(GeometricOp):
         self._low, self._high = np.transpose(
             [shifts, shifts, scales, parse_range("rotate_limit", rotate_limit, signed=True)]
         )
-        self._sampling = parse_sampling(interpolation, border_mode, value, mask_value)
+        self._sampling = parse_sampling(
+            interpolation, self._border_mode(border_mode, value, mask_value), value, mask_value
+        )
 
     def _geometry(self, size: Size, rng: SampleRandom, given: Given) -> Geometry:
         draws = rng.uniform(self._low, self._high, 4)
@@ -186,12 +192,12 @@ class Affine(GeometricOp):
         ds_id: Keys = None,
         image_in: str | None = None,
         mask_in: str | None = None,
-        masks_in: str | None = None,
+        masks_in: Keys = None,
         bbox_in: str | None = None,
         keypoints_in: str | None = None,
         image_out: str | None = None,
         mask_out: str | None = None,
-        masks_out: str | None = None,
+        masks_out: Keys = None,
         bbox_out: str | None = None,
         keypoints_out: str | None = None,
         bbox_params: Any = None,

@@ -35,12 +35,12 @@ class Albumentation(GeometricOp):
         ds_id: Keys = None,
         image_in: str | None = None,
         mask_in: str | None = None,
-        masks_in: str | None = None,
+        masks_in: Keys = None,
         bbox_in: str | None = None,
         keypoints_in: str | None = None,
         image_out: str | None = None,
         mask_out: str | None = None,
-        masks_out: str | None = None,
+        masks_out: Keys = None,
         bbox_out: str | None = None,
         keypoints_out: str | None = None,
         bbox_params: Any = None,
@@ -64,6 +64,7 @@ class Albumentation(GeometricOp):
             [copy.deepcopy(transform)],
             bbox_params=dataclasses.asdict(self._boxes) if bbox_in else None,
             keypoint_params=dataclasses.asdict(self._keypoints) if keypoints_in else None,
+            additional_targets={role: "mask" for role in self._keys if role.startswith("masks[")},
         )
         self._compose = Portable(compose)
         self._coordinates = {"bbox": 4, "keypoints": len(self._keypoints.format) if keypoints_in else 2}

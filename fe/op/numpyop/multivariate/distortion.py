@@ -29,7 +29,8 @@ class ElasticTransform(GeometricOp):
         alpha_affine: How many pixels the affine map may move three points, each a third of the shorter side from the
             centre along both axes. Lower it for small images.
         interpolation: An OpenCV flag or its name.
-        border_mode: An OpenCV flag, or "constant", "edge", "reflect", "symmetric" or "wrap".
+        border_mode: An OpenCV flag, or "constant", "edge", "reflect", "symmetric" or "wrap". None is "reflect", or
+            "constant" if the op has a fill value.
         value: What a constant border holds in the image: a number, or one per channel. None is 0.
         mask_value: What it holds in masks.
         approximate: Whether to smooth over 17 pixels only, which is faster for a large `sigma`.
@@ -44,7 +45,7 @@ class ElasticTransform(GeometricOp):
         sigma: float = 4.0,
         alpha_affine: float = 50.0,
         interpolation: int | str = cv2.INTER_LINEAR,
-        border_mode: int | str = cv2.BORDER_REFLECT_101,
+        border_mode: int | str | None = None,
         value: Fill = None,
         mask_value: Fill = None,
         approximate: bool = False,
@@ -53,10 +54,10 @@ class ElasticTransform(GeometricOp):
         ds_id: Keys = None,
         image_in: str | None = None,
         mask_in: str | None = None,
-        masks_in: str | None = None,
+        masks_in: Keys = None,
         image_out: str | None = None,
         mask_out: str | None = None,
-        masks_out: str | None = None,
+        masks_out: Keys = None,
     ) -> None:
         super().__init__(**shared(locals()))
         self._alpha = check_number("alpha", alpha, at_least=0)
@@ -64,7 +65,9 @@ class ElasticTransform(GeometricOp):
         self._sigma = check_number("sigma", sigma, above=0)
         self._kernel = (17, 17) if approximate else (0, 0)
         self._fields = 1 if same_dxdy else 2
-        self._sampling = parse_sampling(interpolation, border_mode, value, mask_value)
+        self._sampling = parse_sampling(
+            interpolation, self._border_mode(border_mode, value, mask_value), value, mask_value
+        )
 
     def _geometry(self, size: Size, rng: SampleRandom, given: Given) -> Geometry:
         generator = rng.generators()[0]
@@ -87,7 +90,8 @@ class GridDistortion(GeometricOp):
         num_steps: The number of bands along each axis.
         distort_limit: A band shows 1 + d times its own extent, with d from (-distort_limit, distort_limit) or a pair.
         interpolation: An OpenCV flag or its name.
-        border_mode: An OpenCV flag, or "constant", "edge", "reflect", "symmetric" or "wrap".
+        border_mode: An OpenCV flag, or "constant", "edge", "reflect", "symmetric" or "wrap". None is "reflect", or
+            "constant" if the op has a fill value.
         value: What a constant border holds in the image: a number, or one per channel. None is 0.
         mask_value: What it holds in masks.
     """
@@ -99,23 +103,25 @@ class GridDistortion(GeometricOp):
         num_steps: int = 5,
         distort_limit: Range = 0.3,
         interpolation: int | str = cv2.INTER_LINEAR,
-        border_mode: int | str = cv2.BORDER_REFLECT_101,
+        border_mode: int | str | None = None,
         value: Fill = None,
         mask_value: Fill = None,
         mode: Keys = None,
         ds_id: Keys = None,
         image_in: str | None = None,
         mask_in: str | None = None,
-        masks_in: str | None = None,
+        masks_in: Keys = None,
         image_out: str | None = None,
         mask_out: str | None = None,
-        masks_out: str | None = None,
+        masks_out: Keys = None,
     ) -> None:
         super().__init__(**shared(locals()))
         self._steps = check_count("num_steps", num_steps)
         self._change = parse_range("distort_limit", distort_limit, signed=True)
         check_number("The low end of distort_limit", self._change[0], at_least=-1)
-        self._sampling = parse_sampling(interpolation, border_mode, value, mask_value)
+        self._sampling = parse_sampling(
+            interpolation, self._border_mode(border_mode, value, mask_value), value, mask_value
+        )
 
     def _sources(self, length: int, changes: np.ndarray) -> np.ndarray:
         ends = np.cumsum([0, *(1 + changes)]) * length / self._steps
@@ -134,7 +140,8 @@ class OpticalDistortion(GeometricOp):
             size, shows the point at r (1 + k r^2 + k r^4). Positive gives a barrel and negative a pincushion.
         shift_limit: How far the lens's centre is from the image's, as a share of the image's size.
         interpolation: An OpenCV flag or its name.
-        border_mode: An OpenCV flag, or "constant", "edge", "reflect", "symmetric" or "wrap".
+        border_mode: An OpenCV flag, or "constant", "edge", "reflect", "symmetric" or "wrap". None is "reflect", or
+            "constant" if the op has a fill value.
         value: What a constant border holds in the image: a number, or one per channel. None is 0.
         mask_value: What it holds in masks.
     """
@@ -146,22 +153,24 @@ class OpticalDistortion(GeometricOp):
         distort_limit: Range = 0.05,
         shift_limit: Range = 0.05,
         interpolation: int | str = cv2.INTER_LINEAR,
-        border_mode: int | str = cv2.BORDER_REFLECT_101,
+        border_mode: int | str | None = None,
         value: Fill = None,
         mask_value: Fill = None,
         mode: Keys = None,
         ds_id: Keys = None,
         image_in: str | None = None,
         mask_in: str | None = None,
-        masks_in: str | None = None,
+        masks_in: Keys = None,
         image_out: str | None = None,
         mask_out: str | None = None,
-        masks_out: str | None = None,
+        masks_out: Keys = None,
     ) -> None:
         super().__init__(**shared(locals()))
         self._bend = parse_range("distort_limit", distort_limit, signed=True)
         self._shift = parse_range("shift_limit", shift_limit, signed=True)
-        self._sampling = parse_sampling(interpolation, border_mode, value, mask_value)
+        self._sampling = parse_sampling(
+            interpolation, self._border_mode(border_mode, value, mask_value), value, mask_value
+        )
 
     def _geometry(self, size: Size, rng: SampleRandom, given: Given) -> Geometry:
         k = rng.uniform(*self._bend).item()

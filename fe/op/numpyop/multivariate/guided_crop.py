@@ -14,7 +14,7 @@ from fe.op.numpyop.multivariate._arguments import (
     parse_interpolation,
     parse_pair,
 )
-from fe.op.numpyop.multivariate._base import GeometricOp, Given, shared
+from fe.op.numpyop.multivariate._base import GeometricOp, Given, is_mask, shared
 from fe.op.numpyop.multivariate._geometry import (
     Geometry,
     Rect,
@@ -45,12 +45,12 @@ class CropNonEmptyMaskIfExists(FixedSizeCrop):
         ds_id: Keys = None,
         image_in: str | None = None,
         mask_in: str | None = None,
-        masks_in: str | None = None,
+        masks_in: Keys = None,
         bbox_in: str | None = None,
         keypoints_in: str | None = None,
         image_out: str | None = None,
         mask_out: str | None = None,
-        masks_out: str | None = None,
+        masks_out: Keys = None,
         bbox_out: str | None = None,
         keypoints_out: str | None = None,
         bbox_params: Any = None,
@@ -73,7 +73,7 @@ class CropNonEmptyMaskIfExists(FixedSizeCrop):
         room = np.array(self._room(size))
         corners = []
         for row, draws in enumerate(rng.uniform(size=3)):
-            masks = [given["mask"][row]] if "mask" in given else []
+            masks = [given[role][row] for role in given if is_mask(role)]
             masks.extend(given["masks"][row] if "masks" in given else ())
             pixels = np.flatnonzero(np.any([self._filled(mask) for mask in masks], axis=0))
             first, last = np.zeros(2, int), room
@@ -102,12 +102,12 @@ class BBoxSafeRandomCrop(GeometricOp):
         ds_id: Keys = None,
         image_in: str | None = None,
         mask_in: str | None = None,
-        masks_in: str | None = None,
+        masks_in: Keys = None,
         bbox_in: str | None = None,
         keypoints_in: str | None = None,
         image_out: str | None = None,
         mask_out: str | None = None,
-        masks_out: str | None = None,
+        masks_out: Keys = None,
         bbox_out: str | None = None,
         keypoints_out: str | None = None,
         bbox_params: Any = None,
@@ -153,11 +153,11 @@ class RandomSizedBBoxSafeCrop(BBoxSafeRandomCrop):
         ds_id: Keys = None,
         image_in: str | None = None,
         mask_in: str | None = None,
-        masks_in: str | None = None,
+        masks_in: Keys = None,
         bbox_in: str | None = None,
         image_out: str | None = None,
         mask_out: str | None = None,
-        masks_out: str | None = None,
+        masks_out: Keys = None,
         bbox_out: str | None = None,
         bbox_params: Any = None,
     ) -> None:
@@ -187,12 +187,12 @@ class RandomCropNearBBox(GeometricOp):
         ds_id: Keys = None,
         image_in: str | None = None,
         mask_in: str | None = None,
-        masks_in: str | None = None,
+        masks_in: Keys = None,
         bbox_in: str | None = None,
         keypoints_in: str | None = None,
         image_out: str | None = None,
         mask_out: str | None = None,
-        masks_out: str | None = None,
+        masks_out: Keys = None,
         bbox_out: str | None = None,
         keypoints_out: str | None = None,
         bbox_params: Any = None,

@@ -4,8 +4,6 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
-import cv2
-
 from fe._core.errors import check_count, check_number
 from fe._core.keys import Keys
 from fe._core.seeds import SampleRandom
@@ -32,7 +30,8 @@ class PadIfNeeded(GeometricOp):
     Args:
         min_height: The least height of the result.
         min_width: The least width of the result.
-        border_mode: An OpenCV flag, or "constant", "edge", "reflect", "symmetric" or "wrap".
+        border_mode: An OpenCV flag, or "constant", "edge", "reflect", "symmetric" or "wrap". None is "reflect", or
+            "constant" if the op has boxes, keypoints or a fill value.
         value: What a constant border holds in the image: a number, or one per channel. None is 0.
         mask_value: What it holds in masks.
     """
@@ -41,19 +40,19 @@ class PadIfNeeded(GeometricOp):
         self,
         min_height: int = 1024,
         min_width: int = 1024,
-        border_mode: int | str = cv2.BORDER_REFLECT_101,
+        border_mode: int | str | None = None,
         value: Fill = None,
         mask_value: Fill = None,
         mode: Keys = None,
         ds_id: Keys = None,
         image_in: str | None = None,
         mask_in: str | None = None,
-        masks_in: str | None = None,
+        masks_in: Keys = None,
         bbox_in: str | None = None,
         keypoints_in: str | None = None,
         image_out: str | None = None,
         mask_out: str | None = None,
-        masks_out: str | None = None,
+        masks_out: Keys = None,
         bbox_out: str | None = None,
         keypoints_out: str | None = None,
         bbox_params: Any = None,
@@ -61,6 +60,7 @@ class PadIfNeeded(GeometricOp):
     ) -> None:
         super().__init__(**shared(locals()))
         self._least = Size(check_count("min_height", min_height, 0), check_count("min_width", min_width, 0))
+        border_mode = self._border_mode(border_mode, value, mask_value)
         self._border = parse_border(border_mode=border_mode, value=value, mask_value=mask_value)
 
     def _geometry(self, size: Size, rng: SampleRandom, given: Given) -> Geometry:
@@ -99,10 +99,10 @@ class CropAndPad(GeometricOp):
         ds_id: Keys = None,
         image_in: str | None = None,
         mask_in: str | None = None,
-        masks_in: str | None = None,
+        masks_in: Keys = None,
         image_out: str | None = None,
         mask_out: str | None = None,
-        masks_out: str | None = None,
+        masks_out: Keys = None,
     ) -> None:
         super().__init__(**shared(locals()))
         if (px is None) == (percent is None):

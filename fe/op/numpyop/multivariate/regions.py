@@ -54,10 +54,10 @@ class RandomGridShuffle(GeometricOp):
         ds_id: Keys = None,
         image_in: str | None = None,
         mask_in: str | None = None,
-        masks_in: str | None = None,
+        masks_in: Keys = None,
         image_out: str | None = None,
         mask_out: str | None = None,
-        masks_out: str | None = None,
+        masks_out: Keys = None,
     ) -> None:
         super().__init__(**shared(locals()))
         self._grid = Size(*(check_count("grid", count) for count in parse_pair("grid", grid)))
@@ -131,10 +131,10 @@ class MaskDropout(GeometricOp):
         ds_id: Keys = None,
         image_in: str | None = None,
         mask_in: str | None = None,
-        masks_in: str | None = None,
+        masks_in: Keys = None,
         image_out: str | None = None,
         mask_out: str | None = None,
-        masks_out: str | None = None,
+        masks_out: Keys = None,
     ) -> None:
         super().__init__(**shared(locals()))
         if not mask_in:

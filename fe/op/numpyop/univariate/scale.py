@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from fe._core.errors import DataError, check_number
 from fe._core.keys import Keys
 from fe._core.seeds import SampleRandom
+from fe.op._ranges import Normalizing, Rescaling
 from fe.op.numpyop.univariate._base import (
     ColumnOp,
     check_limits,
@@ -42,7 +43,7 @@ def _unsigned_max(op: Op, dtype: np.dtype) -> float:
     return float(np.iinfo(dtype).max) if dtype.kind == "u" else 1.0
 
 
-class Minmax(ColumnOp):
+class Minmax(ColumnOp, Rescaling):
     """Map each sample's lowest value to `new_min` and its highest to `new_max`, as float32.
 
     Args:
@@ -63,6 +64,9 @@ class Minmax(ColumnOp):
         self._epsilon = check_number("epsilon", epsilon, above=0)
         self._new_range = check_limits("(new_min, new_max)", (new_min, new_max))
 
+    def gives_unit_range(self) -> bool:
+        return max(map(abs, self._new_range)) <= 1
+
     def _transform(self, batch: np.ndarray, rng: SampleRandom) -> np.ndarray:
         rows = _rows(self, batch)
         exact = np.promote_types(rows.dtype, np.float32)
@@ -81,13 +85,14 @@ class Minmax(ColumnOp):
         return scaled.astype(np.float32, copy=False).reshape(batch.shape)
 
 
-class Normalize(ColumnOp):
+class Normalize(ColumnOp, Normalizing):
     """Compute `(x - mean * max_pixel_value) / (std * max_pixel_value)`, as float32.
 
     Args:
         mean: One number, or one for each channel on the last axis. The default is that of ImageNet.
         std: Likewise.
-        max_pixel_value: The value of white in the input. Use 1 if `mean` and `std` are in the input's own units.
+        max_pixel_value: The value of white in the input. None is 1 after an op that gives [0, 1], such as ToFloat or
+            Minmax, and otherwise 255. Use 1 if `mean` and `std` are in the input's own units.
     """
 
     def __init__(
@@ -98,18 +103,20 @@ class Normalize(ColumnOp):
         ds_id: Keys = None,
         mean: float | Sequence[float] = (0.485, 0.456, 0.406),
         std: float | Sequence[float] = (0.229, 0.224, 0.225),
-        max_pixel_value: float = 255.0,
+        max_pixel_value: float | None = None,
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
-        scale = check_number("max_pixel_value", max_pixel_value, above=0)
-        means = [check_number("mean", value) * scale for value in np.ravel(mean)]
-        gains = [1 / (check_number("std", value, above=0) * scale) for value in np.ravel(std)]
-        if len(means) != len(gains) and 1 not in (len(means), len(gains)):
-            raise ValueError(f"mean has {len(means)} values and std has {len(gains)}. Give both one for each channel.")
-        self._terms = np.array(np.broadcast_arrays(means, gains))
+        self.max_pixel_value = (
+            None if max_pixel_value is None else check_number("max_pixel_value", max_pixel_value, above=0)
+        )
+        means = [check_number("mean", value) for value in np.ravel(mean)]
+        stds = [check_number("std", value, above=0) for value in np.ravel(std)]
+        if len(means) != len(stds) and 1 not in (len(means), len(stds)):
+            raise ValueError(f"mean has {len(means)} values and std has {len(stds)}. Give both one for each channel.")
+        self._statistics = np.array(np.broadcast_arrays(means, stds), np.float64)
 
     def _transform(self, batch: np.ndarray, rng: SampleRandom) -> np.ndarray:
-        rows, channels = _rows(self, batch), self._terms.shape[1]
+        rows, channels = _rows(self, batch), self._statistics.shape[1]
         if channels > 1 and batch.shape[1:][-1:] != (channels,):
             raise DataError(
                 f"Normalize has a mean and std for {channels} channels, but got a sample of shape {batch.shape[1:]}. "
@@ -118,7 +125,9 @@ class Normalize(ColumnOp):
         exact = np.promote_types(rows.dtype, np.float32)
         # NumPy is slow to broadcast over a short last axis, so the terms are repeated to the length of a row.
         length = rows.shape[1] if rows.shape[1] <= _BLOCK or batch.ndim < 4 else math.prod(batch.shape[2:])
-        mean, gain = self._terms.astype(exact)[:, None].repeat(length // channels, axis=1).reshape(2, -1)
+        terms = self._statistics * (self.max_pixel_value or 255.0)
+        terms[1] = 1 / terms[1]
+        mean, gain = terms.astype(exact)[:, None].repeat(length // channels, axis=1).reshape(2, -1)
         rows = rows.reshape(-1, length)
         result = np.empty(rows.shape, exact)
         for part in _blocks(rows):
@@ -129,7 +138,7 @@ class Normalize(ColumnOp):
         return result.astype(np.float32, copy=False).reshape(batch.shape)
 
 
-class ToFloat(ColumnOp):
+class ToFloat(ColumnOp, Rescaling):
     """Divide by `max_value`, as float32.
 
     Args:
@@ -142,13 +151,16 @@ class ToFloat(ColumnOp):
         super().__init__(inputs, outputs, mode, ds_id)
         self._max_value = None if max_value is None else check_number("max_value", max_value, above=0)
 
+    def gives_unit_range(self) -> bool | None:
+        return None if self._max_value == 1 else True
+
     def _transform(self, batch: np.ndarray, rng: SampleRandom) -> np.ndarray:
         scaled = _rows(self, batch).astype(np.float32)
         scaled /= self._max_value or _unsigned_max(self, batch.dtype)
         return scaled.reshape(batch.shape)
 
 
-class FromFloat(ColumnOp):
+class FromFloat(ColumnOp, Rescaling):
     """Multiply by `max_value` and convert to `dtype`. Integers are rounded, and clipped to what the type holds.
 
     Args:
@@ -170,6 +182,9 @@ class FromFloat(ColumnOp):
             _unsigned_max(self, self._dtype) if max_value is None else check_number("max_value", max_value, above=0)
         )
 
+    def gives_unit_range(self) -> bool | None:
+        return None if self._max_value == 1 else False
+
     def _transform(self, batch: np.ndarray, rng: SampleRandom) -> np.ndarray:
         scaled = np.multiply(_rows(self, batch), self._max_value, dtype=np.float64)
         if self._dtype.kind in "ui":
@@ -180,12 +195,15 @@ class FromFloat(ColumnOp):
         return scaled.astype(self._dtype).reshape(batch.shape)
 
 
-class Binarize(ColumnOp):
+class Binarize(ColumnOp, Rescaling):
     """Give float32 1 where a value is at least `threshold`, and 0 elsewhere."""
 
     def __init__(self, threshold: float, inputs: Keys, outputs: Keys, mode: Keys = None, ds_id: Keys = None) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
         self._threshold = check_number("threshold", threshold)
+
+    def gives_unit_range(self) -> bool:
+        return True
 
     def _transform(self, batch: np.ndarray, rng: SampleRandom) -> np.ndarray:
         return (_rows(self, batch) >= self._threshold).astype(np.float32).reshape(batch.shape)
