@@ -24,6 +24,7 @@ from fe._plan.pipeline import OpPlan, PipelinePlan
 from fe.backend._dispatch import get_framework
 from fe.dataset._adapt import check_compatible
 from fe.dataset._composed import BatchDataset
+from fe.dataset._reading import check_column_order
 from fe.dataset._samples import to_sample
 from fe.op._ranges import Ranges
 from fe.op.numpyop._block import Block
@@ -374,6 +375,7 @@ class Pipeline:
                 for source in (namesakes or (only if len(only) == 1 else []))[:1]:
                     check_compatible(source.dataset, other.dataset, f"{mode}_data")
         sources = all_sources(self._data)
+        check_column_order(source.dataset for source in sources)
         if self.batch_size is not None and sources and all(source.in_batches for source in sources):
             message = f"A {type(sources[0].dataset).__name__} forms its own batches, so batch_size has no effect."
             if not any(isinstance(source.dataset, BatchDataset) for source in sources):

@@ -164,7 +164,7 @@ class GeometricOp(BatchedOp):
         }
         size = None
         for role in given:
-            if role in _PARAMETERS_OF or (role == "masks" and given[role].shape[1:] == (0,)):
+            if not role.startswith(("image", "mask")) or (role == "masks" and given[role].shape[1:] == (0,)):
                 continue
             found = self._size_of(role, given[role])
             if size is not None and found != size:
