@@ -1,13 +1,18 @@
 """The plan of a Network in one phase."""
 
 from collections.abc import Iterable, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fe._core.modes import Phase
 from fe._plan.keyflow import KeyFlow
-from fe.op._node import Node, reads, writes
+from fe.op._node import Node, flatten, reads, writes
+from fe.op.op import walk
 from fe.op.tensorop._block import Block, compile_block, takes_gradients
+from fe.op.tensorop._counts import SAMPLES, SUM
+from fe.op.tensorop._tallies import TALLIES
+from fe.op.tensorop.loss import LossOp
+from fe.op.tensorop.model import UpdateOp
 
 
 @dataclass(frozen=True)
@@ -34,21 +39,37 @@ class NetworkPlan:
 
     @classmethod
     def of(
-        cls, mode: str, nodes: tuple[Node, ...], pops: tuple[Node, ...], slicers: Sequence[Any], wanted: Set[str] | None
+        cls,
+        mode: str,
+        nodes: tuple[Node, ...],
+        pops: tuple[Node, ...],
+        slicers: Sequence[Any],
+        wanted: Set[str] | None,
+        listed: Sequence[Any] = (),
     ) -> "NetworkPlan":
-        """The plan that keeps `wanted`, or every key for None."""
+        """The plan that keeps `wanted`, or every key for None. `listed` are the ops of all phases."""
         unsliced = [key for slicer in slicers for key in slicer.unslice_inputs]
         if wanted is None:
             wanted = {*(unsliced if slicers else writes(nodes)), *writes(pops)}
-        block = compile_block(nodes, {*wanted, *reads(pops), *unsliced})
+        tallied = _tallied(nodes, listed, wanted - {*writes(pops), TALLIES}) if TALLIES in wanted else {}
+        kept = {key for key, name in tallied.items() if name for key in (key, name)} - {SUM, SAMPLES}
+        block = compile_block(nodes, {*wanted, *reads(pops), *unsliced}, kept=kept)
+        block = replace(block, tallied=tuple(tallied.items()))
         return cls(
             mode, nodes, pops, tuple(slicers), frozenset(wanted), block, mode == "train" or takes_gradients(nodes)
         )
 
+    @property
+    def counts_samples(self) -> bool:
+        """Whether the step of a lone worker must be told the size of its batch."""
+        controls = (inner for step in self.block.instructions for inner in flatten(step.node.body))
+        merges = any(isinstance(node.op, UpdateOp) and node.op.merge_grad > 1 for node in self.block.updates)
+        return merges or any(isinstance(node.op, LossOp) for node in controls)
+
     def batch_keys(self) -> set[str]:
         """The keys that the Pipeline should supply, if it has them."""
         sliced = (key for slicer in self.slicers for key in (*slicer.slice_inputs, *slicer.unslice_inputs))
-        return {*self.block.needs, *sliced} | ({*self.wanted, *reads(self.pops)} - self.block.surely_gives)
+        return {*self.block.needs, *sliced} | ({*self.wanted, *reads(self.pops)} - self.block.surely_gives - {TALLIES})
 
     def check(
         self, available: Iterable[str], phase: Phase, listed: Sequence[Any], needed: Set[str] = frozenset()
@@ -63,3 +84,10 @@ class NetworkPlan:
             check_slicers(self.slicers, before, set(writes(self.nodes)), {*needed, *reads(self.pops)}, phase)
         flow.follow(self.pops)
         return flow
+
+
+def _tallied(nodes: Sequence[Node], listed: Sequence[Any], wanted: Set[str]) -> dict[str, str | None]:
+    """The wanted keys that `nodes` write, each with its UpdateOp's `count`. An active UpdateOp has the last word."""
+    ops = [*walk(listed), *(node.op for node in flatten(nodes))]
+    names = {op.loss_name: op.count for op in ops if isinstance(op, UpdateOp) and op.count}
+    return {key: names.get(key) for key in writes(nodes) if key in wanted}

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from fe._core.data import Data
-from fe._core.errors import DataError
+from fe._core.errors import DataError, warn
 from fe._core.keys import ds_key, to_list
+from fe._run.parts import PartMeans
 from fe.backend._dispatch import to_number
+from fe.op.tensorop._tallies import TALLIES, read_tally
 from fe.trace.trace import Stage, Trace
 
 _BACKLOG = 32
@@ -16,20 +18,26 @@ _BACKLOG = 32
 
 
 class Means(Trace):
-    """Weighs each sample once. A loss becomes one number; any other key keeps its shape, less a leading batch axis.
+    """Weighs each sample once, or each token or pixel where a loss has counted those.
+
+    A loss becomes one number; any other key keeps its shape, less a leading batch axis.
 
     Args:
         losses: The loss keys.
         logged: Other keys to log.
         unlogged: Keys that traces read at the end of an epoch.
         skippable: The losses whose UpdateOp leaves out a batch that is not finite, as their training mean then does.
+
+    Attributes:
+        keys: What it needs of each step.
     """
 
     def __init__(self, losses: Set[str], logged: Set[str], unlogged: Set[str], skippable: Set[str]) -> None:
         super().__init__()
         self._skippable = skippable
         self._losses, self._logged = losses, losses | logged
-        self.keys = sorted(self._logged | unlogged)
+        self._averaged = sorted(self._logged | unlogged)
+        self.keys = [*self._averaged, TALLIES]
         self.on_epoch_begin(Data())
 
     def _stage(self) -> Stage:
@@ -40,46 +48,69 @@ class Means(Trace):
 
     def split_keys(self, present: Set[str], ds_ids: Iterable[str]) -> list[str]:
         """The `key|ds_id` results of an epoch in which the keys `present` come with each batch."""
-        return [ds_key(key, ds_id) for key in self.keys if key in present for ds_id in to_list(ds_ids)]
+        return [ds_key(key, ds_id) for key in self._averaged if key in present for ds_id in to_list(ds_ids)]
 
     def on_epoch_begin(self, data: Data) -> None:
         self._totals: dict[str, dict[str, list[Any]]] = {}
         self._per_sample: dict[str, bool] = {}
-        self._backlog: list[tuple[str, str, Any, int]] = []
+        self._by_samples: set[str] = set()
+        """The keys whose totals so far were stored without counts, so that this epoch must go on without."""
+        self._parts: dict[str, dict[str, PartMeans]] = {}
+        self._backlog: list[tuple[str, str, Any, int, Mapping[str, Any] | None]] = []
 
     def on_batch_end(self, data: Data) -> None:
         system = self.system
-        logs = system.mode == "train" and system._is_log_step()
-        for key in self.keys:
-            if key in system._outputs:
-                value = system._outputs[key]
-                self._backlog.append((key, system.ds_id, value, system._samples))
-                if logs and key in self._logged:
-                    array = to_number(value)
-                    data.write_with_log(key, array.mean() if key in self._losses and array.ndim else data[key])
-        if len(self._backlog) >= _BACKLOG * len(self.keys):
+        outputs, samples = system._outputs, system._samples
+        logs, shared = system.mode == "train" and system._is_log_step(), system._group.replicas > 1
+        tallies = outputs.pop(TALLIES, {})
+        for key in self._averaged:
+            if key not in outputs:
+                continue
+            value, tally, rank = outputs[key], tallies.get(key), len(getattr(outputs[key], "shape", ()))
+            if rank > 1 and key not in self._losses:
+                tally = None
+            if tally and shared:
+                tally = read_tally(tally, samples)
+                if not rank and "value 0" not in tally:  # It was averaged over the replicas by their samples.
+                    value = np.float32(_of_batch(tally))
+                    data.write_without_log(key, value)
+            self._backlog.append((key, system.ds_id, value, samples, tally))
+            if logs and key in self._logged:
+                if rank and key in self._losses:
+                    counted = tally and "count" in tally
+                    mean = np.float32(_of_batch(read_tally(tally))) if counted else to_number(value).mean()  # type: ignore[arg-type]
+                    data.write_with_log(key, mean)
+                else:
+                    data.write_with_log(key, data[key])
+        if len(self._backlog) >= _BACKLOG * len(self._averaged):
             self._add_backlog()
 
     def _add_backlog(self) -> None:
-        for key, ds_id, value, samples in self._backlog:
-            array = to_number(value)
+        for key, ds_id, value, samples, given in self._backlog:
+            tally = read_tally(given) if given and key not in self._by_samples else {}
+            array = np.asarray(tally["total"]) if "total" in tally else to_number(value)
             if array.dtype.kind not in "biuf":
                 continue
             if key in self._skippable and self.system.mode == "train" and not np.isfinite(array).all():
                 continue
-            if key in self._losses:
+            count: float = samples
+            if "total" in tally:
+                total, count = tally["total"], tally["count"]
+            elif key in self._losses:
                 total = array.mean(dtype=np.float64) * samples if array.ndim else float(array) * samples
             elif self._per_sample.setdefault(key, array.shape[:1] == (samples,)):
                 total = array.sum(axis=0, dtype=np.float64)
             else:
                 total = array.astype(np.float64) * samples
+            if "value 0" in tally and not array.ndim:
+                self._parts.setdefault(key, {}).setdefault(ds_id, PartMeans()).add(float(array), samples, tally)
             entry = self._totals.setdefault(key, {}).setdefault(ds_id, [np.zeros_like(total), 0])
             if np.shape(total) != np.shape(entry[0]):
                 raise DataError(
                     f"{key!r} cannot be averaged over the epoch: its shape changes from {np.shape(entry[0])} to "
                     f"{np.shape(total)}. Reduce it in the Network, or stop monitoring it."
                 )
-            entry[:] = entry[0] + total, entry[1] + samples
+            entry[:] = entry[0] + total, entry[1] + count
         self._backlog.clear()
 
     def on_epoch_end(self, data: Data) -> None:
@@ -88,10 +119,24 @@ class Means(Trace):
             # In training, the history holds single batches, and the epoch's last may be one of them.
             logs = key in self._logged and self.system.mode != "train"
             write = data.write_with_log if logs else data.write_without_log
-            write(key, _mean(sum(total for total, _ in by_ds.values()), sum(count for _, count in by_ds.values())))
-            for ds_id, (total, count) in by_ds.items():
-                if ds_id:
-                    write(ds_key(key, ds_id), _mean(total, count))
+            write(key, self._mean(key, list(by_ds)))
+            for ds_id in filter(None, by_ds):
+                write(ds_key(key, ds_id), self._mean(key, [ds_id]))
+
+    def _mean(self, key: str, ds_ids: list[str]) -> Any:
+        total, count = (sum(self._totals[key][ds_id][at] for ds_id in ds_ids) for at in (0, 1))
+        mean = total / count if count else total * np.nan
+        if parts := [found for ds_id in ds_ids if (found := self._parts.get(key, {}).get(ds_id))]:
+            correction = PartMeans.correction(parts, count)
+            if correction is not None:
+                mean = mean + correction
+            elif self.system.mode != "train":
+                warn(
+                    f"{key!r} is made of means over different things, such as tokens and samples, and this epoch does "
+                    "not show it to be a weighted sum of them. Its batches are averaged by their samples. To weigh "
+                    "them otherwise, give its UpdateOp count= a key; to keep it so, count='samples'."
+                )
+        return mean if np.ndim(mean) else float(mean)
 
     def state_dict(self) -> dict[str, Any]:
         self._add_backlog()
@@ -99,13 +144,23 @@ class Means(Trace):
             key: {ds_id: [np.array(total), count] for ds_id, (total, count) in by_ds.items()}
             for key, by_ds in self._totals.items()
         }
-        return {"totals": totals, "per_sample": dict(self._per_sample)}
+        parts = {key: {ds: part.state_dict() for ds, part in by_ds.items()} for key, by_ds in self._parts.items()}
+        return {
+            "totals": totals,
+            "per_sample": dict(self._per_sample),
+            "parts": parts,
+            "by_samples": sorted(self._by_samples),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._totals = {key: {ds: list(entry) for ds, entry in by_ds.items()} for key, by_ds in state["totals"].items()}
         self._per_sample, self._backlog = dict(state["per_sample"]), []
+        self._parts = {
+            key: {ds: PartMeans(saved) for ds, saved in by_ds.items()} for key, by_ds in state.get("parts", {}).items()
+        }
+        self._by_samples = set(state.get("by_samples", state["totals"]))
 
 
-def _mean(total: Any, count: int) -> Any:
-    mean = total / count
-    return mean if np.ndim(mean) else float(mean)
+def _of_batch(tally: Mapping[str, float]) -> float:
+    """The value of a key for a whole batch. As in a step, a mean of nothing is 0."""
+    return tally["sum"] / tally["pieces"] if "sum" in tally else tally["total"] / (tally["count"] or 1)

@@ -188,6 +188,10 @@ class Framework(ABC):
     def detach(self, value: Any) -> Any:
         """A tensor cut off from its gradient. Anything else is returned as it is."""
 
+    def carry_masks(self, given: Any, outputs: Values) -> Values:
+        """The outputs of an op, with the Keras mask of its inputs `given` on those that keep their positions."""
+        return outputs
+
     @abstractmethod
     def watch(self, tensor: Tensor, tape: Any) -> Tensor:
         """`tensor`, such that gradients can be taken with respect to it."""
@@ -232,6 +236,12 @@ class Framework(ABC):
     @abstractmethod
     def where(self, condition: Any, yes: Any, no: Any) -> Any:
         """One of two values, chosen without waiting for the device."""
+
+    def settled(self, condition: Any) -> Any:
+        """`condition` as a Python bool, if that needs no wait for the device."""
+        if isinstance(condition, bool) or self.asynchronous or self.is_traced(condition):
+            return condition
+        return bool(condition)
 
     @abstractmethod
     def mean(self, tensor: Tensor) -> Tensor:

@@ -3,35 +3,24 @@
 Nothing here waits for the device. Conditions stay tensors, and choose between values rather than between branches.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from fe._collective import Group
+from fe.backend._accumulator import Accumulator, Contribution, read_slot
 from fe.backend._dispatch import to_number
-from fe.backend._framework import Framework, Slot, Tensor
+from fe.backend._framework import Framework, Tensor
 from fe.backend._handle import ModelHandle
 from fe.backend._math import get_math
-
-
-def read_slot(slot: Slot) -> Any:
-    """A copy of a slot's value: a Python number, or a NumPy array."""
-    value = to_number(slot.get())
-    return value.item() if value.ndim == 0 else np.array(value)
-
-
-def share_of_batch(framework: Framework, group: Group, samples: Any) -> tuple[Tensor, Tensor]:
-    """The fraction of the whole batch that this replica's `samples` are, and the whole batch's size."""
-    own = framework.ones((), "float32") * samples
-    (total,) = group.sum([own])
-    return own / total, total
+from fe.backend._stepping import Evaluation, make_stepping
 
 
 def over_all_replicas(
     framework: Framework, group: Group, loss: Tensor, variables: Sequence[Tensor], gradients: Sequence[Any]
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """The sums of the replicas' losses and gradients, the latter already weighted by each share of the batch."""
+    """The sums of the replicas' losses and gradients, already weighted by each share of the batch."""
     found = [gradient is not None for gradient in gradients]
     dense = [
         framework.zeros_like(v) if g is None else framework.dense(g) for v, g in zip(variables, gradients, strict=True)
@@ -72,64 +61,6 @@ class LossScaler:
         self._streak.set(state["streak"])
 
 
-class Accumulator:
-    """Sums the gradients of several batches, each weighted by its number of samples."""
-
-    def __init__(self, framework: Framework) -> None:
-        self._framework = framework
-        self.batches = framework.slot(0)
-        self._samples = framework.slot(0.0)
-        self._sums: dict[int, Slot] = {}
-        self._positions: dict[int, int] = {}
-
-    def prepare(self, handle: ModelHandle) -> None:
-        """Make a sum for each trainable weight that has none, as after a layer was unfrozen."""
-        self._positions = {id(weight): position for position, weight in enumerate(handle.weights().values())}
-        for weight in handle.trainable():
-            self._sum_of(weight)
-
-    def _sum_of(self, weight: Tensor) -> Slot:
-        position = self._positions[id(weight)]
-        if position not in self._sums:
-            self._sums[position] = self._framework.slot(self._framework.zeros_like(weight))
-        return self._sums[position]
-
-    def add(self, variables: Sequence[Tensor], gradients: Sequence[Tensor], samples: Any, usable: Any) -> None:
-        framework = self._framework
-        weighted = framework.scaled([framework.dense(gradient) for gradient in gradients], samples)
-        for variable, gradient in zip(variables, weighted, strict=True):
-            total = self._sum_of(variable)
-            total.set(framework.where(usable, total.get() + gradient, total.get()))
-        self._samples.set(self._samples.get() + framework.where(usable, samples, 0.0))
-        self.batches.set(self.batches.get() + 1)
-
-    def take(self, variables: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
-        """Start again, and return the mean gradients with the condition that any batch was usable."""
-        framework, samples = self._framework, self._samples.get()
-        sums = [self._sum_of(variable).get() for variable in variables]
-        means = framework.scaled(sums, 1 / framework.where(samples > 0, samples, 1.0))
-        for total in self._sums.values():
-            total.set(framework.zeros_like(total.get()))
-        self._samples.set(0.0)
-        self.batches.set(0)
-        return means, samples > 0
-
-    def state_dict(self) -> dict[str, Any]:
-        batches = read_slot(self.batches)
-        sums = {str(at): np.array(to_number(total.get())) for at, total in self._sums.items()} if batches else {}
-        return {"batches": batches, "samples": read_slot(self._samples), "sums": sums}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        framework = self._framework
-        self.batches.set(state["batches"])
-        self._samples.set(state["samples"])
-        for total in self._sums.values():
-            total.set(framework.zeros_like(total.get()))
-        for position, values in state["sums"].items():
-            tensor = framework.to_tensor(values)
-            self._sums.setdefault(int(position), framework.slot(tensor)).set(tensor)
-
-
 class Updater:
     """Turns the gradients that one UpdateOp takes into optimizer steps."""
 
@@ -138,8 +69,16 @@ class Updater:
         self._merge, self._clip_norm, self._clip_value = merge, clip_norm, clip_value
         self._accumulator = Accumulator(framework) if merge > 1 else None
         self.merges = merge > 1
+        self.stepping = make_stepping(framework.name)
         self.faults = framework.slot(0)
-        """How many batches were left out because their loss or gradient was not finite."""
+        """How many batches were left out because their loss or gradient was not finite, or they were uneven."""
+        self.uneven = framework.slot(0)
+        """How many batches could not be merged, as the parts of their loss were counted in other proportions."""
+
+    @property
+    def pending(self) -> int:
+        """How many batches are summed but not applied."""
+        return read_slot(self._accumulator.batches) if self._accumulator else 0
 
     def prepare(self, handle: ModelHandle) -> None:
         """Create state outside the step, where a compiled one can then find it."""
@@ -150,38 +89,93 @@ class Updater:
     def submit(
         self,
         handle: ModelHandle,
-        loss: Tensor,
-        variables: Sequence[Tensor],
-        gradients: Sequence[Tensor],
-        samples: Any,
-        scaler: LossScaler | None,
+        batch: Contribution,
+        again: Callable[[], Contribution] | None = None,
+        fresh: bool = True,
     ) -> Any:
-        """Use one batch's gradients, which `scaler` has multiplied, if given. Returns whether it was sound."""
-        framework = self._framework
-        if scaler is None:
-            sound = usable = framework.all_finite([loss, *gradients])
-        else:
-            gradients = framework.scaled(gradients, 1 / scaler.factor.get())
-            loss_ok, gradients_ok = framework.all_finite([loss]), framework.all_finite(gradients)
-            usable = loss_ok & gradients_ok
-            # An overflow is the scaler's business until it has nothing left to give up.
-            sound = loss_ok & (gradients_ok | (scaler.factor.get() > 1))
-            scaler.adjust(sound ^ usable)
-        self.faults.set(self.faults.get() + framework.where(sound, 0, 1))
+        """Use one batch's gradients. Returns whether it was sound.
 
-        accumulator = self._accumulator
-        if accumulator is None:
-            self._step(handle, variables, gradients, usable)
-        else:
-            accumulator.add(variables, gradients, samples, usable)
-            everything = handle.trainable()
-            framework.when(
-                accumulator.batches.get() >= self._merge,
-                lambda: self._step(handle, everything, *accumulator.take(everything)),
-            )
+        For an optimizer that needs a closure, `again` takes them anew; `fresh` says that no weight has changed since.
+        """
+        framework, accumulator = self._framework, self._accumulator
+        sound, usable = self._judge(handle, batch)
+        if accumulator is not None:
+            if batch.blend is not None:
+                uneven = framework.settled(usable & accumulator.is_uneven(batch))
+                self.uneven.set(self.uneven.get() + framework.where(uneven, 1, 0))
+                sound, usable = sound ^ uneven, usable ^ uneven
+            accumulator.add(batch, usable)
+            reached = [*batch.variables, *batch.penalties[0]]
+            framework.when(accumulator.batches.get() >= self._merge, lambda: self.apply_sums(handle, reached))
+        elif again is None:
+            handle.apply(batch.variables, self._clipped(batch.gradients), usable)
+            self._count_update(handle, usable)
+        elif usable:
+            sound = self._step_with_closure(handle, batch, again, fresh)
+            self._count_update(handle, sound)
+        self.faults.set(self.faults.get() + framework.where(sound, 0, 1))
         return sound
 
-    def _step(self, handle: ModelHandle, variables: Sequence[Tensor], gradients: Sequence[Tensor], usable: Any) -> None:
+    def rehearse(self, handle: ModelHandle, batch: Contribution, again: Callable[[], Contribution] | None) -> None:
+        """Try the optimizer's step, and put the optimizer back. The caller puts back the weights."""
+
+        def step() -> None:
+            if again:
+                self._step_with_closure(handle, batch, again, fresh=True)
+            else:
+                gradients = list(map(self._framework.dense, batch.gradients)) if self.merges else batch.gradients
+                handle.apply(batch.variables, self._clipped(gradients))
+
+        if self._framework.all_finite([batch.loss, *batch.gradients]):
+            self.stepping.rehearse(handle, step)
+
+    def apply_sums(self, handle: ModelHandle, latest: Sequence[Tensor] = ()) -> None:
+        """Step with what is summed. A graph takes it for granted that the weights of its `latest` batch have a sum."""
+        if self._accumulator is None:
+            return
+        framework, sure = self._framework, set(map(id, latest))
+        variables, gradients, reached, usable = self._accumulator.take(handle.trainable())
+        if variables:
+            reached = [id(variable) in sure or flag for variable, flag in zip(variables, reached, strict=True)]
+            convert = get_math(framework.name).convert
+            pairs = zip(variables, self._clipped(gradients), strict=True)
+            gradients = [g if g.dtype == v.dtype else convert(g, framework.describe(v)[1]) for v, g in pairs]
+            self.stepping.apply(handle, variables, gradients, usable, reached)
+            self._count_update(handle, usable)
+
+    def _judge(self, handle: ModelHandle, batch: Contribution) -> tuple[Any, Any]:
+        """Unscale the batch. Returns the conditions that it is no fault, and that its gradients are to be used."""
+        framework = self._framework
+        # With nothing counted, a loss may well be 0 / 0.
+        empty = False if batch.count is None else framework.settled(batch.count == 0)
+        checked = [batch.loss, batch.count] if self.merges and framework.is_tensor(batch.count) else [batch.loss]
+        if batch.scale is None:
+            sound = usable = framework.all_finite([*checked, *batch.gradients, *batch.penalties[1]])
+        else:
+            batch.gradients = framework.scaled(batch.gradients, 1 / batch.scale)
+            if batch.penalties[1]:
+                batch.penalties = batch.penalties[0], framework.scaled(batch.penalties[1], 1 / batch.scale)
+            loss_ok = framework.all_finite(checked)
+            gradients_ok = framework.all_finite([*batch.gradients, *batch.penalties[1]])
+            usable = loss_ok & gradients_ok
+            # An overflow is the scaler's business until it has nothing left to give up.
+            sound = loss_ok & (gradients_ok | (batch.scale > 1))
+            handle.record.scaler.adjust((sound ^ usable) & (empty ^ True))
+        return (sound, usable) if empty is False else (sound | empty, usable & (empty ^ True))
+
+    def _step_with_closure(
+        self, handle: ModelHandle, batch: Contribution, again: Callable[[], Contribution], fresh: bool
+    ) -> bool:
+        def evaluation(of: Contribution) -> Evaluation:
+            return of.loss, of.variables, self._clipped(of.gradients)
+
+        def evaluate() -> Evaluation | None:
+            anew = again()
+            return evaluation(anew) if self._framework.all_finite([anew.loss, *anew.gradients]) else None
+
+        return self.stepping.step_with_closure(handle, evaluation(batch), fresh, evaluate)
+
+    def _clipped(self, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
         framework = self._framework
         if self._clip_value is not None:
             gradients = framework.clamped([framework.dense(gradient) for gradient in gradients], self._clip_value)
@@ -190,9 +184,11 @@ class Updater:
             gradients = framework.scaled(
                 gradients, framework.where(norm > self._clip_norm, self._clip_norm / norm, 1.0)
             )
-        handle.apply(variables, gradients, usable)
+        return gradients
+
+    def _count_update(self, handle: ModelHandle, taken: Any) -> None:
         updates = handle.record.updates
-        updates.set(updates.get() + framework.where(usable, 1, 0))
+        updates.set(updates.get() + self._framework.where(taken, 1, 0))
 
     def state_dict(self) -> dict[str, Any]:
         return {"faults": read_slot(self.faults), "merged": self._accumulator and self._accumulator.state_dict()}

@@ -9,9 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.checkpoint import CheckpointFunction
 
+from fe._core.errors import GraphError
 from fe.backend._framework import Framework, Tensor
 from fe.backend._handle import ModelHandle
+from fe.backend._torch.backward import python_functions, whole_backward
 from fe.backend._torch.handle import TorchHandle
 
 _run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
@@ -140,6 +143,22 @@ class Torch(Framework):
     def gradients(
         self, target: Tensor, sources: Sequence[Tensor], tape: Any, retain: bool, higher_order: bool = False
     ) -> list[Tensor | None]:
+        weights = all(isinstance(source, torch.nn.Parameter) for source in sources)
+        if not (weights and (functions := python_functions(target))):
+            return self.pure_gradients(target, sources, retain, higher_order)
+        if not higher_order:
+            return whole_backward(target, sources, retain)
+        if CheckpointFunction in functions:
+            raise GraphError(
+                "These gradients must be differentiable, which torch cannot do through a reentrant checkpoint. "
+                "Pass use_reentrant=False to torch.utils.checkpoint, or let UpdateOp take the gradients itself."
+            )
+        return self.pure_gradients(target, sources, retain, higher_order)
+
+    def pure_gradients(
+        self, target: Tensor, sources: Sequence[Tensor], retain: bool, higher_order: bool = False
+    ) -> list[Tensor | None]:
+        """What `torch.autograd.grad` gives, which visits only the nodes between `target` and `sources`."""
         tracked = [source for source in sources if source.requires_grad]
         if not (tracked and target.requires_grad):
             return [None] * len(sources)

@@ -32,6 +32,17 @@ def make(optimizer_fn: Any, parameters: Sequence[Tensor]) -> Any:
     return optimizer
 
 
+def weights_of(optimizer: Any) -> list[Tensor]:
+    """The weights of all its groups."""
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def step_hooks(optimizer: Any) -> list[Any]:
+    """The dicts of the hooks that are called around its step. A wrapper of another optimizer may have none."""
+    own = (vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post"))
+    return [*(hooks for hooks in own if hooks is not None), *_GLOBAL_HOOKS]
+
+
 def fuse(optimizer: Any) -> None:
     """Have Adam or AdamW use its fused kernel, unless the user chose an implementation or a weight rules it out.
 
@@ -40,9 +51,8 @@ def fuse(optimizer: Any) -> None:
     groups = optimizer.param_groups
     if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or any(optimizer.state.values()):
         return
-    weights = [weight for group in groups for weight in group["params"]]
     chosen = any(g["fused"] is not None or g["foreach"] is not None or g["differentiable"] for g in groups)
-    if not chosen and all(map(_can_fuse, weights)):
+    if not chosen and all(map(_can_fuse, weights_of(optimizer))):
         for group in groups:
             group["fused"] = True
 
@@ -113,6 +123,9 @@ def _step(optimizer: Any, variables: Sequence[Tensor], gradients: Sequence[Tenso
     if condition is False:
         return
     fused = all(group.get("fused") for group in optimizer.param_groups)
+    for weight in weights_of(optimizer):  # What some earlier `backward()` left must not pass for a gradient.
+        if weight.grad is not None:
+            weight.grad = None
     for variable, gradient in zip(variables, gradients, strict=True):
         # Fused kernels walk raw memory, and a broadcast gradient cannot be written to.
         if not gradient.is_sparse and gradient.stride() != variable.stride():

@@ -1,7 +1,8 @@
 """A list of TensorOps, with all that can be decided before a step decided: what to keep, retain and defer."""
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
+from typing import Any
 
 from fe.op._node import Node, flatten, reads, sure_writes, writes
 from fe.op.op import ControlFlow
@@ -19,6 +20,7 @@ class Instruction:
         applies: Whether waiting updates are applied after this op. They wait while UpdateOps follow one another.
         drops: The keys that nothing reads after this op.
         user_code: Whether it runs code that fe did not write.
+        uses_models: Whether the op holds a model.
     """
 
     node: Node
@@ -27,6 +29,7 @@ class Instruction:
     applies: bool
     drops: tuple[str, ...]
     user_code: bool
+    uses_models: bool
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class Block:
         removes: The keys that it deletes for good.
         updates: The ops in it, at any depth, that change weights.
         overwrites: Those of them after which a gradient may still be taken.
+        models: The models that its ops use.
+        tallied: For a whole step, the keys to give tallies of, each with the `count` that an UpdateOp names for it.
     """
 
     instructions: tuple[Instruction, ...]
@@ -50,18 +55,33 @@ class Block:
     removes: frozenset[str]
     updates: tuple[Node, ...]
     overwrites: tuple[Node, ...]
+    models: tuple[Any, ...]
+    tallied: tuple[tuple[str, str | None], ...] = ()
 
     def nodes(self) -> Iterator[Node]:
         """Every node, at any depth."""
         return flatten([instruction.node for instruction in self.instructions])
 
+    def counted(self, before: Iterable[str]) -> set[str]:
+        """The keys that it gives and that may have a count, if the keys `before` have one when it starts."""
+        from fe.op.tensorop.loss.loss import LossOp
 
-def compile_block(nodes: Sequence[Node], wanted: Set[str], ends_scope: bool = True) -> Block:
-    """The block that runs `nodes` and keeps `wanted`. `ends_scope` says that no gradient is taken after it."""
+        keys, ops = set(before), [node.op for node in self.nodes() if not node.body]
+        for op in ops * 2:  # A loop's next pass reads what this one wrote.
+            if isinstance(op, LossOp) or keys.intersection(op.inputs):
+                keys.update(op.outputs)
+        return keys.intersection(self.gives)
+
+
+def compile_block(nodes: Sequence[Node], wanted: Set[str], ends_scope: bool = True, kept: Iterable[str] = ()) -> Block:
+    """The block that runs `nodes` and gives `wanted`. `ends_scope` says that no gradient is taken after it.
+
+    The keys `kept` stay in its data to the end, wherever they come from.
+    """
     nodes = list(_unfused(nodes))
     removes = {key for node in flatten(nodes) for key in node.op._removes()} - sure_writes(nodes)
     gives = [key for key in writes(nodes) if key in wanted and key not in removes]
-    live = set(gives)
+    live = {*gives, *kept}
     instructions: list[Instruction] = []
     for index in reversed(range(len(nodes))):
         node, later = nodes[index], nodes[index + 1 :]
@@ -73,6 +93,7 @@ def compile_block(nodes: Sequence[Node], wanted: Set[str], ends_scope: bool = Tr
             applies=not (later and not later[0].body and changes_weights(later[0])),
             drops=tuple(key for key in touched if key not in live),
             user_code=isinstance(node.op, LambdaOp) or not type(node.op).forward.__module__.startswith("fe."),
+            uses_models=bool(node.op.get_fe_models()),
         )
         instructions.insert(0, instruction)
         live = (live - sure_writes([node])) | set(reads([node]))
@@ -84,6 +105,7 @@ def compile_block(nodes: Sequence[Node], wanted: Set[str], ends_scope: bool = Tr
         frozenset(removes),
         _updates(nodes),
         _overwrites(instructions),
+        tuple({id(model): model for node in nodes for model in node.op.get_fe_models()}.values()),
     )
 
 

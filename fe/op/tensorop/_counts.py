@@ -1,10 +1,38 @@
-"""What a loss was averaged over, so that batches of different sizes can be merged."""
+"""What a loss was averaged over, so that batches of different sizes can be merged.
 
-from collections.abc import Mapping
-from typing import Any
+A key's count is a tensor of its shape, `SUM` or a `Mixed`. A key that has none is a mean over the batch's samples.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from fe._core.errors import GraphError
+from fe.backend._framework import Framework, Tensor, Values
+from fe.backend._math import FLOATS, get_math
 
 SUM = "sum"
 """In place of a count: the loss is a sum, so that of several batches is the sum of theirs."""
+
+SAMPLES = "samples"
+"""As the `count` of an UpdateOp: the loss is a mean over the batch's samples, whatever it is made of."""
+
+
+class Part(NamedTuple):
+    """One of the values that a loss was made from.
+
+    Attributes:
+        value: The scalar, if it is one and is at hand.
+        count: A scalar, `SUM`, or None for the batch's samples.
+    """
+
+    value: Tensor | None
+    count: Any
+
+
+class Mixed(NamedTuple):
+    """In place of a count: the loss was made from values that have different counts. Uncounted ones come first."""
+
+    parts: tuple[Part, ...]
 
 
 def note_count(state: Mapping[str, Any], key: str, count: Any) -> None:
@@ -13,4 +41,155 @@ def note_count(state: Mapping[str, Any], key: str, count: Any) -> None:
     `count` is a float32 tensor of the loss's shape: a scalar, or for a loss per sample, each sample's own count.
     """
     if scope := state.get("_scope"):
-        scope.call.counts[key] = count
+        scope.noted[key] = count
+
+
+def parts_of(count: Any) -> tuple[Part, ...]:
+    """The parts of a scalar loss that has `count`."""
+    return count.parts if isinstance(count, Mixed) else (Part(None, count),)
+
+
+def has_sum(count: Any) -> bool:
+    """Whether a loss that has `count` is a sum, or was made from one."""
+    return any(part.count is SUM for part in parts_of(count))
+
+
+def _rank(count: Any) -> int:
+    return len(getattr(count, "shape", ()))
+
+
+def _is_float(framework: Framework, value: Any) -> bool:
+    return framework.is_tensor(value) and framework.describe(value)[1] in FLOATS
+
+
+def pass_counts_on(
+    framework: Framework, counts: dict[str, Any], noted: Mapping[str, Any], op: Any, data: Values, outputs: Values
+) -> None:
+    """Give each of `outputs` the count that `op` noted, or that follows from its inputs in `data`, or none."""
+    inputs = [] if counts.keys().isdisjoint(op.inputs) else [Part(data[key], counts.get(key)) for key in op.inputs]
+    for key, value in outputs.items():
+        count = noted.get(key)
+        if count is not None and _rank(count) != _rank(value):  # A subclass has reduced a built-in loss further.
+            count = None
+        elif count is None and inputs and _is_float(framework, value):
+            count = _derived(framework, value, inputs)
+        if count is SUM and inputs and op.get_fe_models():  # A penalty on weights does not grow with the batch.
+            count = Mixed((Part(None, None), Part(None, SUM)))
+        if count is None:
+            counts.pop(key, None)
+        else:
+            counts[key] = count
+
+
+def _derived(framework: Framework, value: Tensor, inputs: Sequence[Part]) -> Any:
+    if _rank(value):  # An element counts if it does in any input.
+        if not all(_rank(part.count) and tuple(part.count.shape) == tuple(value.shape) for part in inputs):
+            return None
+        count = inputs[0].count
+        for part in inputs[1:]:
+            count = get_math(framework.name).maximum(count, part.count)
+        return count
+    plain, counted = [], []
+    for given, count in inputs:
+        if count is None or _rank(count):
+            plain.append(Part(given if _is_float(framework, given) and not _rank(given) else None, None))
+            continue
+        for part in count.parts if isinstance(count, Mixed) else [Part(given, count)]:
+            (plain if part.count is None else counted).append(part)
+    if not counted:
+        return None
+    if not plain and all(part.count is counted[0].count for part in counted):
+        return counted[0].count
+    return Mixed(tuple({(id(part.value), id(part.count)): part for part in (*plain, *counted)}.values()))
+
+
+def named_count(framework: Framework, name: str, key: str, data: Values, counts: Mapping[str, Any]) -> Any:
+    """The count that `UpdateOp(count=name)` gives the loss `key`. If `name` is a loss too, it is that one's count."""
+    if name in (SUM, SAMPLES):
+        return SUM if name == SUM else None
+    math, loss, count = get_math(framework.name), data[key], counts.get(name, data[name])
+    if count is SUM or isinstance(count, Mixed):
+        return count
+    count = math.stop_gradient(math.convert(count, "float32", loss))
+    if not (_rank(loss) and _rank(count)):
+        return math.reduce("sum", count)
+    sizes = zip(loss.shape, count.shape, strict=False)
+    if _rank(count) < _rank(loss) or any(None not in pair and pair[0] != pair[1] for pair in sizes):
+        raise GraphError(
+            f"The count {name!r} has shape {tuple(count.shape)}, which does not fit the shape {tuple(loss.shape)} of "
+            f"the loss {key!r}. Give one number for the batch, or one for each element of the loss."
+        )
+    return math.reduce("sum", count, tuple(range(_rank(loss), _rank(count))))
+
+
+def counted_mean(framework: Framework, loss: Tensor, count: Any) -> tuple[Tensor, Any]:
+    """A loss as one number, in which each element weighs as much as it counts, and that number's count."""
+    if not _rank(loss):
+        return framework.mean(loss), count
+    math = get_math(framework.name)
+    if count is SUM:
+        return math.reduce("sum", math.precise(loss)), SUM
+    if not _rank(count):
+        return framework.mean(loss), count
+    loss, whole = math.precise(loss), math.reduce("sum", count)
+    total = math.reduce("sum", math.where(count != 0, loss, math.zeros_like(loss)) * math.constant(count, loss))
+    return total / math.constant(framework.where(whole != 0, whole, 1.0), total), whole
+
+
+class Carrier:
+    """Takes counts into and out of a branch or loop of a graph, whose tensors can leave it only as its results.
+
+    Args:
+        framework: The framework, which is tracing.
+        counts: The counts of the step.
+        keys: The results that may have a count.
+        samples: The size of the batch.
+    """
+
+    def __init__(self, framework: Framework, counts: dict[str, Any], keys: Iterable[str], samples: Any) -> None:
+        self._framework, self._counts, self._keys, self._samples = framework, counts, list(keys), samples
+        self._outside = dict(counts)
+        self._kinds: dict[str, set[str]] = {}
+
+    def around(self, body: Callable[[Values], Values]) -> Callable[[Values], Values]:
+        """`body`, made to take and give packed values."""
+        return lambda values: self.pack(body(self.unpack(values)))
+
+    def pack(self, values: Values) -> Values:
+        """`values` with two tensors for each count: that of the first part, and a blend of those of all parts."""
+        math, packed = get_math(self._framework.name), dict(values)
+        for key in self._keys:
+            if not _is_float(self._framework, values.get(key)):
+                continue
+            count, ones = self._counts.get(key), math.stop_gradient(math.ones_like(values[key]))
+            ones = math.convert(ones, "float32")
+            kinds = self._kinds.setdefault(key, set())
+            kinds.update("sum" if c is SUM else "plain" if c is None else "counted" for _, c in parts_of(count))
+            kinds.update(["mixed"] if isinstance(count, Mixed) else [])
+            uncounted = ones if _rank(ones) else ones * self._samples
+            each = [uncounted if c is None or c is SUM else c for _, c in parts_of(count)]
+            packed[f"|counts {key}"] = [each[0], blend(each)]
+        return packed
+
+    def unpack(self, packed: Values) -> Values:
+        """The values alone. The step's counts become those from outside, and those that came with the values."""
+        values = dict(packed)
+        self._counts.clear()
+        self._counts.update(self._outside)
+        for key, kinds in self._kinds.items():
+            if f"|counts {key}" not in values:
+                continue
+            first, blended = values.pop(f"|counts {key}")
+            self._counts.pop(key, None)
+            if "sum" in kinds:
+                self._counts[key] = SUM if len(kinds) == 1 else Mixed((Part(None, None), Part(None, SUM)))
+            elif "mixed" in kinds:
+                self._counts[key] = Mixed((Part(None, first), Part(None, blended)))
+            elif "counted" in kinds:
+                self._counts[key] = first
+        return values
+
+
+def blend(counts: Sequence[Any]) -> Any:
+    """A sum of `counts` that keeps its ratio to their plain sum only while they keep their ratios to each other."""
+    return sum(count * (1 + place) ** 0.5 for place, count in enumerate(counts))

@@ -1,6 +1,7 @@
 """Running blocks of TensorOps: one gradient scope at a time."""
 
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +12,11 @@ from fe.backend._dispatch import handle_of
 from fe.backend._framework import Framework, Invoke, Values, invoke_directly
 from fe.backend._handle import ModelHandle
 from fe.op._node import Node
-from fe.op.op import name_outputs, read_inputs
+from fe.op.op import Op, name_outputs, read_inputs
 from fe.op.tensorop._block import Block
+from fe.op.tensorop._counts import SAMPLES, SUM, Carrier, named_count, pass_counts_on
+from fe.op.tensorop._replay import Ran, replay
+from fe.op.tensorop._tallies import TALLIES, Tally, tally
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ class Call:
         watch: Is told each op's label as it starts, for a profile.
         passed_over: The ids of models inside a body that did not run. Their gradient is zero rather than missing.
         counts: What each loss was averaged over, by key. See `note_count`.
+        counters: The classes of the ops that have noted a count.
+        trials: In a rehearsal, the optimizer steps to try once all ops have run, by the id of their op.
     """
 
     framework: Framework
@@ -55,6 +61,8 @@ class Call:
     watch: Callable[[str], None] | None = None
     passed_over: set[int] = field(default_factory=set)
     counts: dict[str, Any] = field(default_factory=dict)
+    counters: set[str] = field(default_factory=set)
+    trials: dict[int, Callable[[], None]] = field(default_factory=dict)
 
 
 class State(MutableMapping[str, Any]):
@@ -97,11 +105,17 @@ class Scope:
         waiting: The updates to apply once the present run of UpdateOps has taken its gradients.
         deferred: The updates to apply when the scope ends, by model name.
         statistics: Batch-norm statistics from before the forward pass, by the id of their model.
+        models: The models that its ops use.
+        noted: The counts that the op that is running has noted.
+        applied: How many updates have been applied.
+        trail: The ops that have run, if an optimizer will want them run again.
     """
 
-    def __init__(self, call: Call, tape: Any) -> None:
-        self.call, self.tape = call, tape
-        self.retain = True
+    def __init__(self, call: Call, tape: Any, models: Sequence[Any] = ()) -> None:
+        self.call, self.tape, self.models = call, tape, models
+        self.retain, self.applied = True, 0
+        self.noted: dict[str, Any] = {}
+        self.trail: list[Ran] | None = None
         self.waiting: list[Callable[[], None]] = []
         self.deferred: dict[str, list[Callable[[], None]]] = {}
         self.statistics: dict[int, list[Any]] = {}
@@ -112,7 +126,7 @@ class Scope:
     def run(self, block: Block, data: Values) -> None:
         """Run `block` in this scope, changing `data`."""
         state, invoke, rehearsal = self.state, self.call.invoke, self.call.rehearsal
-        watch = self.call.watch
+        watch, framework, counts, noted = self.call.watch, self.call.framework, self.call.counts, self.noted
         for instruction in block.instructions:
             op = instruction.node.op
             if watch:
@@ -125,6 +139,15 @@ class Scope:
                     given = read_inputs(op, data)
                     result = invoke(op.forward, given, state) if instruction.user_code else op.forward(given, state)
                     outputs = name_outputs(op, given, result)
+                    if not instruction.uses_models:  # A model decides on its masks itself.
+                        outputs = framework.carry_masks(given, outputs)
+                    if outputs and (counts or noted):
+                        pass_counts_on(framework, counts, noted, op, data, outputs)
+                    if noted:
+                        self.call.counters.add(type(op).__name__)
+                        noted.clear()
+                    if self.trail is not None:
+                        self.trail.append(Ran(op, {key: data[key] for key in op.inputs}, outputs))
                     if rehearsal and rehearsal.observe:
                         rehearsal.observe(instruction.node, {key: data[key] for key in op.inputs}, outputs)
                     data.update(outputs)
@@ -144,7 +167,7 @@ class Scope:
             return self.run_branch(block, data)
         with self.call.framework.paused(self.tape):
             inputs = {key: map_leaves(self.call.framework.detach, data[key]) for key in block.needs if key in data}
-            return run_scope(block, inputs, self.call)
+            return _run_detached(block, inputs, self.call)
 
     def run_branch(self, block: Block, data: Mapping[str, Any]) -> Values:
         """What a body that shares this scope gives. No update is left waiting, since none can leave a branch."""
@@ -160,7 +183,35 @@ class Scope:
         """Take note of a body that did not run. A rehearsal runs it all the same, to check it, and drops the result."""
         self.call.passed_over.update(id(model) for node in block.nodes() for model in node.op.get_fe_models())
         if self.call.warmup:
+            counts = dict(self.call.counts)
             (self.run_pass if loops else self.run_branch)(block, data)
+            self.call.counts.clear()
+            self.call.counts.update(counts)
+
+    def carrier(self, blocks: Iterable[Block]) -> Carrier | None:
+        """What takes counts through a loop or a choice of `blocks`. None unless a graph is being traced."""
+        call, framework = self.call, self.call.framework
+        if not (framework.compiles_steps and framework.is_traced(framework.ones((), "float32"))):
+            return None
+        keys = {key for block in blocks for key in block.counted(call.counts)}
+        return Carrier(framework, call.counts, sorted(keys), call.samples)
+
+    @contextmanager
+    def replaying(self, values: Sequence[Any]) -> Iterator[list[Any]]:
+        """Yields `values` as the ops that made them give them now. Until it ends, `state` serves as it did then."""
+
+        def run(op: Op, data: Values) -> Values:
+            given = read_inputs(op, data)
+            return name_outputs(op, given, op.forward(given, self.state))  # type: ignore[attr-defined]
+
+        ended = "_scope" not in self.state
+        self.state["_scope"] = self
+        try:
+            yield replay(self.trail or (), values, run)
+        finally:
+            self.noted.clear()
+            if ended:
+                del self.state["_scope"]
 
     def apply_deferred(self) -> None:
         for updates in self.deferred.values():
@@ -171,15 +222,40 @@ class Scope:
         with self.call.framework.paused(self.tape):
             for update in updates:
                 update()
+                self.applied += 1
         updates.clear()
 
 
 def run_scope(block: Block, data: Values, call: Call) -> Values:
+    """Run `block` on `data` as a whole step, and return what it gives, detached, with the tallies that it owes."""
+    outputs = _run_detached(block, data, call)
+    if block.tallied and (tallies := _tallies(block, data, call)):
+        outputs[TALLIES] = tallies
+    while call.trials:  # Last, since a step changes weights that the graph still refers to.
+        with call.framework.paused(None):
+            call.trials.pop(next(iter(call.trials)))()
+    call.counts.clear()
+    return outputs
+
+
+def _tallies(block: Block, data: Values, call: Call) -> dict[str, Tally]:
+    framework, found = call.framework, {}
+    per = call.samples if call.group.replicas > 1 else None
+    for key, name in block.tallied:
+        count = call.counts.get(key)
+        if name is not None and (name in data or name in (SUM, SAMPLES)) and framework.is_tensor(data.get(key)):
+            count = named_count(framework, name, key, data, call.counts)
+        if count is not None and key in data and (entries := tally(framework, data[key], count, per)):
+            found[key] = entries
+    return found
+
+
+def _run_detached(block: Block, data: Values, call: Call) -> Values:
     """Run `block` on `data` as a gradient scope of its own, and return what it gives, detached."""
     framework = call.framework
     overwritten = [] if call.warmup else [handle_of(m) for node in block.overwrites for m in node.op.get_fe_models()]
     with framework.recording(call.records, overwritten) as tape:
-        scope = Scope(call, tape)
+        scope = Scope(call, tape, block.models)
         for node in block.updates:
             node.op._begin_scope(scope)
         scope.run(block, data)

@@ -48,7 +48,13 @@ class _Choice(TensorControlOp):
             values = {**data, **(scope.run_branch(body, data) if body else {})}
             return {key: values[key] for key in keys}
 
-        result = framework.switch(index, [functools.partial(run, body) for body in bodies])
+        carrier = scope.carrier(blocks)
+
+        def carried(body: Block | None) -> Values:
+            return carrier.around(lambda _: run(body))({}) if carrier else run(body)
+
+        result = framework.switch(index, [functools.partial(carried, body) for body in bodies])
+        result = carrier.unpack(result) if carrier else result
         for block in blocks:
             if id(block) not in entered:
                 scope.pass_over(block, data, loops=False)

@@ -103,11 +103,14 @@ def _loop(predicate: Predicate, limit: int | None, body: Block, data: Values, sc
         return {key: result.get(key, value) for key, value in carried.items()}
 
     start = {key: data[key] for key in body.gives if key in data}
+    carrier = scope.carrier([body])
+    start, each_pass = (carrier.pack(start), carrier.around(run)) if carrier else (start, run)
     if body.updates:  # The outer scope must not try to differentiate a loop that changes weights.
         with framework.paused(scope.tape):
-            data.update(framework.while_loop(condition, run, map_leaves(framework.detach, start), limit))
+            result = framework.while_loop(condition, each_pass, map_leaves(framework.detach, start), limit)
     else:
-        data.update(framework.while_loop(condition, run, start, limit))
+        result = framework.while_loop(condition, each_pass, start, limit)
+    data.update(carrier.unpack(result) if carrier else result)
     return entered
 
 

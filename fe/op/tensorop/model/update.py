@@ -1,16 +1,21 @@
 """The backward pass and the optimizer step."""
 
-from collections.abc import Mapping, Sequence
+import functools
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fe._collective import ALONE
+from fe._collective import ALONE, Group
 from fe._core.errors import GraphError, NonFiniteError, check_choice, check_count
 from fe._core.keys import Keys
+from fe.backend._accumulator import Contribution, read_slot
 from fe.backend._dispatch import handle_of
-from fe.backend._framework import Tensor
-from fe.backend._update import Updater, over_all_replicas, read_slot, share_of_batch
+from fe.backend._framework import Invoke, Tensor, Values, invoke_directly
+from fe.backend._update import Updater, over_all_replicas
 from fe.backend.training import pair_gradients
+from fe.op.tensorop._counts import SAMPLES, SUM, Mixed, counted_mean, has_sum, named_count, parts_of
 from fe.op.tensorop._scope import Scope
+from fe.op.tensorop.model._weighing import Weighing
 from fe.op.tensorop.model.model import built_handle
 from fe.op.tensorop.tensorop import TensorOp
 
@@ -33,6 +38,9 @@ class UpdateOp(TensorOp):
         clip_value: Hold each element of the gradients within plus and minus this, before `clip_norm`.
         on_nonfinite: A NaN or infinite loss or gradient never reaches the weights. "raise" then stops the run with
             a NonFiniteError; "skip" leaves the batch out, and counts it in `skipped`.
+        count: What the loss is a mean over, by which batches are weighed in `merge_grad`, across workers and in the
+            epoch's mean. It is the key of a number of tokens or pixels, or of a mask; the key of another loss, whose
+            count this one shares; "samples"; or "sum" for a loss that sums. Built-in losses know their own.
     """
 
     needs_gradients = True
@@ -51,13 +59,17 @@ class UpdateOp(TensorOp):
         clip_norm: float | None = None,
         clip_value: float | None = None,
         on_nonfinite: str = "raise",
+        count: str | None = None,
     ) -> None:
         if not isinstance(loss_name, str):
             raise TypeError(f"loss_name is one key, but got {loss_name!r}. Add several losses up in an op before this.")
         for name, bound in (("clip_norm", clip_norm), ("clip_value", clip_value)):
             if bound is not None and not bound > 0:
                 raise ValueError(f"{name} must be positive, or None for no clipping, but got {bound}.")
-        super().__init__(loss_name if gradients is None else [gradients, loss_name], None, mode, ds_id)
+        if not isinstance(count, str | None):
+            raise TypeError(f"count is a key, such as 'tokens', or else 'samples' or 'sum', but got {count!r}.")
+        keys = [key for key in (gradients, loss_name, None if count in (SAMPLES, SUM) else count) if key is not None]
+        super().__init__(keys if len(keys) > 1 else loss_name, None, mode, ds_id)
         self._handle = built_handle(model, self)
         if not self._handle.optimizers():
             raise ValueError(
@@ -65,12 +77,37 @@ class UpdateOp(TensorOp):
             )
         self.model, self.loss_name, self.gradients, self.defer = model, loss_name, gradients, defer
         self.on_nonfinite = check_choice("on_nonfinite", on_nonfinite, ("raise", "skip"))
-        self._updater = Updater(self._handle.framework, check_count("merge_grad", merge_grad), clip_norm, clip_value)
+        self.merge_grad, self.count = check_count("merge_grad", merge_grad), count
+        self._updater = Updater(self._handle.framework, self.merge_grad, clip_norm, clip_value)
+        self._needs_closure = False
 
     @property
     def skipped(self) -> int:
         """How many batches were left out because their loss or gradient was not finite."""
+        if read_slot(self._updater.uneven):  # A compiled step that may skip batches has no other way to say so.
+            raise self._fault("")
         return read_slot(self._updater.faults)
+
+    @property
+    def pending(self) -> int:
+        """How many batches `merge_grad` has summed, but not yet applied."""
+        return self._updater.pending
+
+    def flush(self, group: Group = ALONE) -> None:
+        """Apply the `pending` batches, if any, as one update of the model's current optimizer. Call it between steps.
+
+        Args:
+            group: The workers or replicas of the run that is in progress. Every worker must make the call.
+        """
+
+        def apply(inputs: Values, invoke: Invoke) -> Values:
+            group.once(lambda: self._updater.apply_sums(self._handle))
+            return {}
+
+        if self.pending:
+            self._prepare()
+            with self._handle.framework.paused(None):
+                group.spread(apply)({}, invoke_directly)
 
     def get_fe_models(self) -> set[Any]:
         return {self.model}
@@ -87,57 +124,50 @@ class UpdateOp(TensorOp):
     def _prepare(self) -> None:
         self._handle = handle_of(self.model)
         self._updater.prepare(self._handle)
+        self._needs_closure = self._updater.stepping.needs_closure(self._handle)
+        if self._needs_closure and self.merge_grad > 1:
+            raise self._no_closure("on batches that merge_grad has let go. Use a larger batch, and merge_grad=1")
+        if self._needs_closure and self._handle.record.scaler:
+            raise self._no_closure("under the loss scale of float16. Use mixed_precision='bfloat16'")
 
     def _begin_scope(self, scope: Scope) -> None:
         if not scope.call.warmup and (statistics := self._handle.statistics()):
             scope.statistics[id(self.model)] = self._handle.read(statistics)
+        if self._needs_closure and scope.trail is None:
+            scope.trail = []
 
     def forward(self, data: Any, state: Mapping[str, Any]) -> None:
-        handle, framework = self._handle, self._handle.framework
         scope: Scope | None = state.get("_scope")
-        given, loss = data if self.gradients else (None, data)
+        if scope is None:
+            self._prepare()
+        handle, framework = self._handle, self._handle.framework
+        values = dict(zip(self.inputs, data, strict=True)) if self.in_list else {self.loss_name: data}
+        loss, given = values[self.loss_name], values.get(self.gradients)  # type: ignore[arg-type]
         if not framework.is_tensor(loss):
             raise self._no_gradient(f"it is a {type(loss).__name__}, not a tensor")
-        loss = framework.mean(loss)
-        variables = handle.trainable()
-        if not variables:  # All of it is frozen.
+        count = self._count_of(values, scope)
+        if not (variables := handle.trainable()):  # All of it is frozen.
             return
-        scaler = None if self.gradients else handle.record.scaler
-        samples, group = (scope.call.samples, scope.call.group) if scope else (1.0, ALONE)
-        share = None
-        if group.replicas > 1:
-            share, samples = share_of_batch(framework, group, samples)
-        if given is None:
-            # A regularizer has a gradient whatever the loss is, which would hide a wrong loss from the warm-up.
-            target = sum([] if state.get("warmup") else handle.penalties(), loss)
-            target = target * scaler.factor.get() if scaler else target
-            if share is not None:  # Before the backward pass, which synchronized batch norm takes across replicas.
-                (target,) = framework.scaled([target], share)
-            given = framework.gradients(target, variables, state.get("tape"), retain=scope.retain if scope else True)
-        elif share is not None:
-            weighted = iter(framework.scaled(pair_gradients(variables, given, handle.name)[1], share))
-            given = [None if gradient is None else next(weighted) for gradient in given]
-        if scope and id(self.model) in scope.call.passed_over:
-            given = [framework.zeros_like(v) if g is None else g for v, g in zip(variables, given, strict=True)]
-        if share is not None:
-            with framework.paused(state.get("tape")):
-                loss, given = over_all_replicas(framework, group, loss, variables, given)
-        variables, gradients = pair_gradients(variables, given, handle.name)
-        if not gradients:
-            raise self._no_gradient("no gradient leads from it to the model's weights")
+        batch = self._differentiate(variables, loss, given, count, state, retain=scope.retain if scope else True)
+        if self.merge_grad > 1 and self.count is None and scope:
+            outline = sorted(scope.call.counters), [part.count is None for part in parts_of(count)]
+            batch.unit = zlib.crc32(repr(outline).encode()) >> 9
+        again = self._closure(scope, loss, given, count) if self._needs_closure else None
         if state.get("warmup"):
+            if scope and scope.call.rehearsal:
+                scope.call.rehearsal.protect(handle)
+                scope.call.trials.setdefault(id(self), lambda: self._updater.rehearse(handle, batch, again))
             return
+        group, applied = (scope.call.group, scope.applied) if scope else (ALONE, 0)
 
         def submit() -> None:
-            sound = self._updater.submit(handle, loss, variables, gradients, samples, scaler)
+            sound = self._updater.submit(handle, batch, again, fresh=scope is not None and scope.applied == applied)
+            if sound is False and self._updater.uneven.get():
+                raise self._fault("")
             if scope and sound is not True and id(self.model) in scope.statistics:
                 self._keep_statistics(sound, scope.statistics[id(self.model)])
 
-        def update() -> None:
-            group.once(submit)
-
-        if scope is None:
-            self._prepare()
+        update = functools.partial(group.once, submit)
         if self.defer and "deferred" in state:
             state["deferred"].setdefault(handle.name, []).append(update)
         elif scope:
@@ -145,6 +175,93 @@ class UpdateOp(TensorOp):
         else:
             with framework.paused(state.get("tape")):
                 update()
+
+    def _count_of(self, values: Values, scope: Scope | None) -> Any:
+        counts, framework = scope.call.counts if scope else {}, self._handle.framework
+        count = counts.get(self.loss_name)
+        if self.count is not None:
+            count = named_count(framework, self.count, self.loss_name, values, counts)
+            if scope and scope.call.warmup and framework.is_tensor(count) and not bool(framework.mean(count) >= 0):
+                raise GraphError(f"A count is not negative or NaN, but {self.count!r} is. Check UpdateOp's count.")
+        if (
+            isinstance(count, Mixed)
+            and has_sum(count)
+            and (self.merge_grad > 1 or (scope and scope.call.group.replicas > 1))
+        ):
+            raise GraphError(
+                f"The loss {self.loss_name!r} is made of a sum and of something else, so it is unclear how that of "
+                "several batches or workers adds up. Make all its parts means, or give UpdateOp count='sum' to add "
+                "it up, or count='samples' to average it."
+            )
+        return count
+
+    def _differentiate(
+        self, variables: Sequence[Tensor], loss: Tensor, given: Any, count: Any, state: Mapping[str, Any], retain: bool
+    ) -> Contribution:
+        """The whole batch's loss and gradients, from this replica's."""
+        handle, framework, tape, scope = self._handle, self._handle.framework, state.get("tape"), state.get("_scope")
+        samples, group, models = (scope.call.samples, scope.call.group, scope.models) if scope else (1.0, ALONE, ())
+        loss, count = counted_mean(framework, loss, count)
+        weighing = Weighing(framework, group, samples, count)
+        # It is weighted before the backward pass, which synchronized batch norm takes across replicas.
+        loss, scale, own = weighing.weighted(loss, tape), None, None
+        if given is None:
+            scale = handle.record.scaler.factor.get() if handle.record.scaler else None
+            # A regularizer has a gradient whatever the loss is, which would hide a wrong loss from the warm-up.
+            penalties = [] if state.get("warmup") else handle.penalties()
+            if penalties and weighing.sample_share is not None:
+                penalties = framework.scaled(penalties, weighing.sample_share)
+
+            def gradients(target: Tensor) -> list[Tensor | None]:
+                target = target if scale is None else target * scale
+                return self._updater.stepping.gradients(handle, target, variables, tape, retain, models)
+
+            if penalties and self.merge_grad > 1 and count is not None:  # They are means over samples, unlike the loss.
+                own, penalties = gradients(sum(penalties[1:], penalties[0])), []
+            given = gradients(sum(penalties, loss))
+        elif weighing.share is not None:
+            weighted = iter(framework.scaled(pair_gradients(variables, given, handle.name)[1], weighing.share))
+            given = [None if gradient is None else next(weighted) for gradient in given]
+        if scope and id(self.model) in scope.call.passed_over:
+            given = [framework.zeros_like(v) if g is None else g for v, g in zip(variables, given, strict=True)]
+        if weighing.share is not None:
+            with framework.paused(tape):
+                if self.count is not None:  # The user's loss may be 0 / 0 where nothing counts.
+                    loss, *given = self._finite_unless(weighing.share > 0, [loss, *given])
+                own = own and over_all_replicas(framework, group, loss, variables, own)[1]
+                loss, given = over_all_replicas(framework, group, loss, variables, given)
+        reached, found = pair_gradients(variables, given, handle.name)
+        if not found:
+            raise self._no_gradient("no gradient leads from it to the model's weights")
+        apart = pair_gradients(variables, own, handle.name) if own else ((), ())
+        return Contribution(
+            loss, reached, found, weighing.samples, weighing.count, weighing.summed, weighing.blend, apart, scale
+        )
+
+    def _finite_unless(self, condition: Any, tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """`tensors`, with zeros in place of NaN unless `condition` holds."""
+        framework = self._handle.framework
+        dense = [None if tensor is None else framework.dense(tensor) for tensor in tensors]
+        return [None if t is None else framework.where(condition | (t == t), t, 0.0) for t in dense]
+
+    def _closure(self, scope: Scope | None, loss: Tensor, given: Any, count: Any) -> Callable[[], Contribution]:
+        """The function that takes this batch's loss and gradients anew, at the weights of the moment."""
+        if scope is None or scope.trail is None:
+            raise self._no_closure("outside the ops of a Network. List the UpdateOp there, after its loss")
+        parts = count.parts if isinstance(count, Mixed) else ()
+
+        def again() -> Contribution:
+            with scope.replaying([loss, given, *(part.value for part in parts)]) as (new_loss, new_given, *values):
+                new = Mixed(tuple(p._replace(value=v) for p, v in zip(parts, values, strict=True))) if parts else count
+                return self._differentiate(self._handle.trainable(), new_loss, new_given, new, scope.state, True)
+
+        return again
+
+    def _no_closure(self, reason: str) -> GraphError:
+        return GraphError(
+            f"{type(self._handle.optimizer).__name__}, the optimizer of model {self._handle.name!r}, needs a closure "
+            f"that computes the loss again. UpdateOp cannot do that {reason}."
+        )
 
     def _keep_statistics(self, sound: Any, before: Sequence[Tensor]) -> None:
         """Undo what a batch that was not sound did to the batch-norm statistics."""
@@ -163,9 +280,16 @@ class UpdateOp(TensorOp):
             "loop must hold the ModelOp and the loss too."
         )
 
-    def _fault(self, where: str) -> NonFiniteError:
+    def _fault(self, where: str) -> GraphError | NonFiniteError:
         """The error for a batch that was not sound. The count starts again, so that a later run can go on."""
         self._updater.faults.set(0)
+        if read_slot(self._updater.uneven):
+            self._updater.uneven.set(0)
+            return GraphError(
+                f"The loss {self.loss_name!r} is made of means over different things, such as tokens and samples, "
+                "whose proportions change from batch to batch, so merge_grad cannot make one large batch of them. Say "
+                "what to weigh a batch by: give UpdateOp count='samples', or count= the key of one of those losses."
+            )
         return NonFiniteError(
             f"The loss {self.loss_name!r} or its gradient is NaN or infinite {where}, so model {self._handle.name!r} "
             "was not updated. Look for NaN in the data, lower the learning rate, or give UpdateOp a clip_norm. "

@@ -1,0 +1,198 @@
+"""The gradients of several batches, summed until they make one large batch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fe.backend._dispatch import to_number
+from fe.backend._framework import Framework, Slot, Tensor
+from fe.backend._handle import ModelHandle
+from fe.backend._math import get_math
+
+_HALF = ("float16", "bfloat16")
+
+
+def read_slot(slot: Slot) -> Any:
+    """A copy of a slot's value: a Python number, or a NumPy array."""
+    value = to_number(slot.get())
+    return value.item() if value.ndim == 0 else np.array(value)
+
+
+@dataclass
+class Contribution:
+    """What one whole batch, over all replicas, brings to an update.
+
+    Attributes:
+        loss: The loss, as one number.
+        variables: The weights that it reaches.
+        gradients: Their gradients.
+        samples: The size of the batch.
+        count: What the loss is a mean over, if that is not the samples.
+        summed: Whether the loss is a sum.
+        blend: For a loss of differently counted parts, a number whose ratio to `count` tells their proportions.
+        penalties: The weights and gradients of the model's own losses, if those are not in `gradients`.
+        scale: The factor by which a LossScaler has multiplied all gradients.
+        unit: Stands for what is counted. Counts compare only while it stays the same. It fits into a float32.
+    """
+
+    loss: Tensor
+    variables: Sequence[Tensor]
+    gradients: Sequence[Tensor]
+    samples: Any = 1.0
+    count: Any = None
+    summed: bool = False
+    blend: Any = None
+    penalties: tuple[Sequence[Tensor], Sequence[Tensor]] = ((), ())
+    scale: Any = None
+    unit: int = 0
+
+
+class _Sums:
+    """A weighted sum for each weight, by position, in float32 or wider.
+
+    A sum holds only while its stamp is the number of the present merge. So nothing is cleared, and a compiled step
+    cannot leave stale the sum of a weight that it does not know.
+    """
+
+    def __init__(self, framework: Framework, merge: Slot) -> None:
+        self._framework, self._merge = framework, merge
+        self.slots: dict[int, tuple[Slot, Slot]] = {}
+
+    def make(self, position: int, like: Tensor) -> tuple[Slot, Slot]:
+        if position not in self.slots:
+            framework = self._framework
+            self.slots[position] = framework.slot(self._wide(framework.zeros_like(like))), framework.slot(-1)
+        return self.slots[position]
+
+    def _wide(self, tensor: Tensor) -> Tensor:
+        is_half = self._framework.describe(tensor)[1] in _HALF
+        return get_math(self._framework.name).precise(tensor) if is_half else tensor
+
+    def holds(self, position: int) -> Any:
+        return position in self.slots and self.slots[position][1].get() == self._merge.get()
+
+    def get(self, position: int) -> Any:
+        if position not in self.slots:
+            return 0.0
+        return self._framework.where(self.holds(position), self.slots[position][0].get(), 0.0)
+
+    def add(self, weights: Mapping[int, Tensor], gradients: Sequence[Tensor], factor: Any, usable: Any) -> None:
+        framework = self._framework
+        if usable is False or not gradients:
+            return
+        weighted = framework.scaled([self._wide(framework.dense(gradient)) for gradient in gradients], factor)
+        for (position, weight), gradient in zip(weights.items(), weighted, strict=True):
+            (total, stamp), before = self.make(position, weight), self.get(position)
+            total.set(framework.where(usable, before + gradient, before))
+            # On torch a stamp stays a Python number, so that it can be read without waiting for the device.
+            stamp.set(framework.where(usable if framework.compiles_steps else True, self._merge.get(), stamp.get()))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {str(at): np.array(to_number(total.get())) for at, (total, _) in self.slots.items() if self.holds(at)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for position, values in state.items():
+            tensor = self._wide(self._framework.to_tensor(np.asarray(values)))
+            total, stamp = self.make(int(position), tensor)
+            total.set(tensor)
+            stamp.set(self._merge.get())
+
+
+class Accumulator:
+    """Sums the gradients of losses by their counts, and those of a model's own penalties by samples."""
+
+    def __init__(self, framework: Framework) -> None:
+        self._framework = framework
+        self.batches, self._merge = framework.slot(0), framework.slot(0)
+        self._totals = {name: framework.slot(0.0) for name in ("samples", "count", "blend", "unit", "rate")}
+        """Once a merge has met a second unit, the rest of it goes by samples, each of which counts `rate`."""
+        self._losses, self._penalties = _Sums(framework, self._merge), _Sums(framework, self._merge)
+        self._positions: dict[int, int] = {}
+
+    def prepare(self, handle: ModelHandle) -> None:
+        """Find the weights. A compiled step must also know the sums to which other compiled steps add."""
+        self._positions = {id(weight): position for position, weight in enumerate(handle.weights().values())}
+        if self._framework.compiles_steps:
+            for position, weight in self._placed(handle.trainable()).items():
+                self._losses.make(position, weight)
+
+    def _placed(self, weights: Sequence[Tensor]) -> dict[int, Tensor]:
+        return {self._positions[id(weight)]: weight for weight in weights}
+
+    def is_uneven(self, batch: Contribution) -> Any:
+        """The condition that the parts of the loss were counted in other proportions than in the batches before."""
+        now, before = batch.blend * self._totals["count"].get(), batch.count * self._totals["blend"].get()
+        return (self._rate(batch) == 0) & (before > 0) & (abs(now - before) > 1e-5 * now)
+
+    def _rate(self, batch: Contribution) -> Any:
+        """What each sample of `batch` counts, or 0 if the batch's own count holds."""
+        samples, count, unit, rate = (self._totals[name].get() for name in ("samples", "count", "unit", "rate"))
+        where = self._framework.where
+        return where(rate > 0, rate, where(unit != float(batch.unit), count / where(samples > 0, samples, 1.0), 0.0))
+
+    def add(self, batch: Contribution, usable: Any) -> None:
+        """Count the batch, and add it if it is `usable`."""
+        where, rate = self._framework.where, self._rate(batch)
+        old = {name: slot.get() for name, slot in self._totals.items()}
+        own = 1.0 if batch.summed else batch.samples if batch.count is None else batch.count
+        factor = where(rate > 0, rate * batch.samples, own)
+        new = {"samples": old["samples"] + batch.samples, "count": old["count"] + factor}
+        new.update(unit=float(batch.unit), rate=rate)
+        if batch.summed:
+            new["count"] = where(rate > 0, new["count"], 1.0)
+        if batch.blend is not None:
+            new["blend"] = old["blend"] + batch.blend
+        self._losses.add(self._placed(batch.variables), batch.gradients, factor, usable)
+        self._penalties.add(self._placed(batch.penalties[0]), batch.penalties[1], batch.samples, usable)
+        for name, value in new.items():
+            self._totals[name].set(where(usable, value, old[name]))
+        self.batches.set(self.batches.get() + 1)
+
+    def take(self, weights: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor], list[Any], Any]:
+        """Start again, and return the large batch's gradients.
+
+        Returns:
+            Those of `weights` that may have been reached, their gradients, for each the condition that it was, and
+            the condition that any batch was usable.
+        """
+        framework, placed = self._framework, self._placed(weights)
+        reached = {at: framework.settled(self._losses.holds(at) | self._penalties.holds(at)) for at in placed}
+        reached = {at: flag for at, flag in reached.items() if flag is not False}
+        samples, count = self._totals["samples"].get(), self._totals["count"].get()
+        means: dict[int, Tensor] = {}
+        for sums, whole in ((self._losses, count), (self._penalties, samples)):
+            found = {at: total for at in reached if framework.is_tensor(total := sums.get(at))}
+            scaled = framework.scaled(list(found.values()), 1 / framework.where(whole > 0, whole, 1.0)) if found else ()
+            for at, mean in zip(found, scaled, strict=True):
+                means[at] = means[at] + mean if at in means else mean
+        self._start_again()
+        usable = framework.settled(count > 0)
+        return [placed[at] for at in reached], [means[at] for at in reached], list(reached.values()), usable
+
+    def _start_again(self) -> None:
+        for total in self._totals.values():
+            total.set(0.0)
+        self.batches.set(0)
+        self._merge.set(self._merge.get() + 1)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "batches": read_slot(self.batches),
+            **{name: read_slot(total) for name, total in self._totals.items()},
+            "sums": self._losses.state_dict(),
+            "penalties": self._penalties.state_dict(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if "count" not in state:  # Stored with a sum for every weight, reached or not, each weighted by samples.
+            sums = {position: values for position, values in state["sums"].items() if np.any(values)}
+            added = {"count": state["samples"], "blend": 0.0, "unit": -1.0, "rate": 0.0}
+            state = {**state, **added, "sums": sums, "penalties": {}}
+        self._start_again()
+        self.batches.set(state["batches"])
+        for name, total in self._totals.items():
+            total.set(float(state[name]))
+        self._losses.load_state_dict(state["sums"])
+        self._penalties.load_state_dict(state["penalties"])

@@ -1,0 +1,56 @@
+"""Keras's side of an update: stepping some of the weights inside a graph, and trying a step."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from fe.backend._framework import Tensor
+from fe.backend._handle import ModelHandle
+from fe.backend._stepping import Stepping
+
+
+class KerasStepping(Stepping):
+    def apply(
+        self,
+        handle: ModelHandle,
+        weights: Sequence[Tensor],
+        gradients: Sequence[Tensor],
+        condition: Any,
+        reached: Sequence[Any],
+    ) -> None:
+        if not any(map(tf.is_symbolic_tensor, reached)):
+            return super().apply(handle, weights, gradients, condition, reached)
+        # A graph cannot choose which weights to give the optimizer, so it steps all, and takes back what was not due.
+        doubtful = [
+            (flag, variable, variable.value.read_value())
+            for weight, flag in zip(weights, reached, strict=True)
+            if flag is not True
+            for variable in (weight, *_state_of(handle.optimizer, weight))
+        ]
+        handle.apply(weights, gradients, condition)
+        for flag, variable, before in doubtful:
+            variable.assign(tf.where(flag, variable.value.read_value(), before))
+
+    def rehearse(self, handle: ModelHandle, step: Callable[[], Any]) -> None:
+        handle.prepare_optimizer()
+        variables = handle.optimizer.variables
+        if any(hasattr(variable.value, "values") for variable in variables):
+            return  # Mirrored variables step only inside their strategy, where tracing the step tries them.
+        before = handle.read(variables)
+        try:
+            step()
+        finally:
+            handle.assign(variables, before)
+
+
+def _state_of(optimizer: Any, weight: Tensor) -> list[Any]:
+    """The optimizer's variables for `weight`. Keras keeps them in lists that have an entry for each weight."""
+    index, count = optimizer._get_variable_index(weight), len(optimizer._trainable_variables)
+    others = ("_variables", "_trainable_variables")
+    lists = [value for name, value in vars(optimizer).items() if isinstance(value, list) and name not in others]
+    return [each[index] for each in lists if len(each) == count and isinstance(each[index], keras.Variable)]
+
+
+STEPPING = KerasStepping
