@@ -63,7 +63,12 @@ class _Sums:
     def make(self, position: int, like: Tensor) -> tuple[Slot, Slot]:
         if position not in self.slots:
             framework = self._framework
-            self.slots[position] = framework.slot(self._wide(framework.zeros_like(like))), framework.slot(-1)
+            if framework.compiles_steps:  # A step may be being traced, and its tensors cannot start a slot.
+                shape, dtype = framework.describe(like)
+                zeros = np.zeros(shape, "float32" if dtype in _HALF else dtype)  # type: ignore[arg-type]
+            else:
+                zeros = self._wide(framework.zeros_like(like))
+            self.slots[position] = framework.slot(zeros), framework.slot(-1)
         return self.slots[position]
 
     def _wide(self, tensor: Tensor) -> Tensor:

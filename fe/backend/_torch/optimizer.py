@@ -13,6 +13,7 @@ _BY_NAME = {
     "adadelta": torch.optim.Adadelta,
     "adagrad": torch.optim.Adagrad,
     "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
     "adamax": torch.optim.Adamax,
     "rmsprop": torch.optim.RMSprop,
     "sgd": lambda parameters: torch.optim.SGD(parameters, lr=0.01),

@@ -69,8 +69,8 @@ def pass_counts_on(
     inputs = [] if counts.keys().isdisjoint(op.inputs) else [Part(data[key], counts.get(key)) for key in op.inputs]
     for key, value in outputs.items():
         count = noted.get(key)
-        if count is not None and _rank(count) != _rank(value):  # A subclass has reduced a built-in loss further.
-            count = None
+        if count is not None and count is not SUM and _rank(count) != _rank(value):
+            count = None  # A subclass has reduced a built-in loss further.
         elif count is None and inputs and _is_float(framework, value):
             count = _derived(framework, value, inputs)
         if count is SUM and inputs and op.get_fe_models():  # A penalty on weights does not grow with the batch.
@@ -82,6 +82,8 @@ def pass_counts_on(
 
 
 def _derived(framework: Framework, value: Tensor, inputs: Sequence[Part]) -> Any:
+    if all(part.count is SUM for part in inputs):
+        return SUM if not _rank(value) or _rank(inputs[0].value) else None
     if _rank(value):  # An element counts if it does in any input.
         if not all(_rank(part.count) and tuple(part.count.shape) == tuple(value.shape) for part in inputs):
             return None
@@ -105,6 +107,8 @@ def _derived(framework: Framework, value: Tensor, inputs: Sequence[Part]) -> Any
 
 def named_count(framework: Framework, name: str, key: str, data: Values, counts: Mapping[str, Any]) -> Any:
     """The count that `UpdateOp(count=name)` gives the loss `key`. If `name` is a loss too, it is that one's count."""
+    if name == SUM and _rank(data[key]):
+        raise GraphError(f"count='sum' is for a loss of one number, but {key!r} has several. Sum them in its op.")
     if name in (SUM, SAMPLES):
         return SUM if name == SUM else None
     math, loss, count = get_math(framework.name), data[key], counts.get(name, data[name])
@@ -124,13 +128,9 @@ def named_count(framework: Framework, name: str, key: str, data: Values, counts:
 
 def counted_mean(framework: Framework, loss: Tensor, count: Any) -> tuple[Tensor, Any]:
     """A loss as one number, in which each element weighs as much as it counts, and that number's count."""
-    if not _rank(loss):
-        return framework.mean(loss), count
-    math = get_math(framework.name)
-    if count is SUM:
-        return math.reduce("sum", math.precise(loss)), SUM
     if not _rank(count):
         return framework.mean(loss), count
+    math = get_math(framework.name)
     loss, whole = math.precise(loss), math.reduce("sum", count)
     total = math.reduce("sum", math.where(count != 0, loss, math.zeros_like(loss)) * math.constant(count, loss))
     return total / math.constant(framework.where(whole != 0, whole, 1.0), total), whole

@@ -208,12 +208,17 @@ def test_check_tries_each_scheduled_optimizer(framework):
 
     class Broken(keras.optimizers.SGD):
         def update_step(self, *_):
-            raise RuntimeError("SparseAdam of Keras")
+            raise RuntimeError("It cannot step")
 
-    late = {"torch": torch.optim.SparseAdam, "tf": Broken}[framework]
+    class BrokenOnTorch(torch.optim.SGD):
+        def step(self, closure=None):
+            super().step(closure)
+            raise RuntimeError("It cannot step")
+
+    late = {"torch": BrokenOnTorch, "tf": Broken}[framework]
     model = mlp(framework, optimizer=EpochScheduler({1: "adam", 3: late}))
     before = weights(model)
-    with pytest.raises(RuntimeError, match="SparseAdam"):
+    with pytest.raises(RuntimeError, match="cannot step"):
         estimator(regression(model), epochs=3).check()
     np.testing.assert_array_equal(weights(model), before)
 
