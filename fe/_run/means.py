@@ -72,8 +72,7 @@ class Means(Trace):
             if tally and shared:
                 tally = read_tally(tally, samples)
                 if not rank and "value 0" not in tally:  # It was averaged over the replicas by their samples.
-                    value = np.float32(_of_batch(tally))
-                    data.write_without_log(key, value)
+                    value = outputs[key] = np.asarray(_of_batch(tally), to_number(value).dtype)
             self._backlog.append((key, system.ds_id, value, samples, tally))
             if logs and key in self._logged:
                 if rank and key in self._losses:
