@@ -22,7 +22,7 @@ class Layout(NamedTuple):
     axis: int = 0
     """The class axis, counted from the front. The binary form has none."""
     stated: bool = True
-    """Whether the user chose the form, rather than the shapes."""
+    """False if the form is categorical only because of the shapes, which multi-hot targets have too."""
 
 
 def class_axes(math: Math, predicted: Shape, true: Shape, class_axis: int | None = None) -> list[int]:

@@ -85,11 +85,21 @@ class CrossEntropy(LabelLoss):
         return self._layout
 
     def _check(self, math: Math, y_pred: Tensor, y_true: Tensor) -> None:
-        form, axis, _ = self._layout_of(math, y_pred, y_true)
+        form, axis, stated = self._layout_of(math, y_pred, y_true)
         if self.from_logits:
             check_logits(math, y_pred, None if form == "binary" else axis, f"The prediction {self.inputs[0]!r}")
-        else:
-            self._check_not_logits(y_pred)
+            return
+        self._check_not_logits(y_pred)
+        if form != "binary" and math.reduce("all", y_pred == 0):
+            raise ValueError(
+                f"The prediction {self.inputs[0]!r} is 0 for every class, so it holds no probabilities. If the model "
+                "returns logits, pass from_logits=True."
+            )
+        if not stated and math.activation_behind(y_pred) == "sigmoid":
+            raise ValueError(
+                f"The prediction {self.inputs[0]!r} comes from a sigmoid, which scores each class on its own, but the "
+                "shapes call for the categorical loss. Pass form='binary', or end the model with a softmax."
+            )
 
     def _loss(self, math: Math, y_pred: Tensor, y_true: Tensor, weights: Tensor | None) -> Counted:
         layout = self._layout_of(math, y_pred, y_true)

@@ -181,6 +181,15 @@ def test_a_sigmoids_output_is_not_taken_for_logits(framework, kind):
         estimator(ops, [{"x": LOGITS[0], "y": ONE_HOT[0, :, 0]}]).check()
 
 
+def test_warm_up_sees_what_the_first_labels_do_not_show(framework):
+    loss = counted(CrossEntropy, {"warmup": True})
+    sigmoid = torch.sigmoid if framework == "torch" else tf.keras.activations.sigmoid
+    with pytest.raises(ValueError, match="form='binary'"):
+        value_and_gradient(framework, lambda x, y: loss(sigmoid(x), y)[0], LOGITS[0], ONE_HOT[0])
+    with pytest.raises(ValueError, match="from_logits=True"):
+        run(framework, loss, 0 * LOGITS, LABELS)
+
+
 @pytest.mark.parametrize("library", DIFFERENTIABLE)
 def test_a_confident_mistake_keeps_its_gradient(library):
     def plain(name, *axis):
