@@ -243,6 +243,5 @@ def ragged(value: Any, mask: Any = None) -> list[Any]:
     array = to_number(value)
     if mask is None:
         return list(array)
-    kept = to_number(mask).astype(bool)
-    kept = kept.any(tuple(range(2, kept.ndim))) if kept.ndim > 1 else kept[:, None].repeat(array.shape[1], 1)
-    return [sample[places] for sample, places in zip(array, kept, strict=True)]
+    kept = np.atleast_3d(to_number(mask).reshape(len(array), -1, *mask.shape[2:]))
+    return [sample[np.broadcast_to(places.any(1), len(sample))] for sample, places in zip(array, kept, strict=True)]

@@ -6,12 +6,14 @@ import tensorflow as tf
 import torch
 from libraries import DIFFERENTIABLE, LIBRARIES, close, native_layout, normal, run, value_and_gradient
 from scipy.special import expit, softmax
-from tiny import ENGINES, estimator, mlp, weights
+from tiny import ENGINES, dataset, estimator, mlp, weights
 from torch.nn import functional as F
 
 import fe
 from fe import backend as B
+from fe.op.tensorop import LambdaOp
 from fe.op.tensorop.loss import CrossEntropy, DiceLoss, FocalLoss, Hinge, L1_Loss, MeanSquaredError, SuperLoss
+from fe.op.tensorop.meta import Sometimes
 from fe.op.tensorop.model import ModelOp, UpdateOp
 
 LOGITS, LABELS = normal(4, 5, 3), np.random.default_rng(0).integers(3, size=(4, 5))
@@ -218,3 +220,13 @@ def test_a_later_batch_is_refused_and_changes_no_weight(framework, eager, good, 
     with pytest.raises(fe.DataError, match=fix):
         fit(good, good, bad, good)
     close(weights(model), expected)
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["in a branch", "XLA"])
+def test_a_graph_refuses_a_later_label_in_a_test_too(compiled):
+    rows = [{"x": LOGITS[0, :2], "y": np.array(y)} for y in ([0, 1], [0, -1], [2, 1])]
+    loss = LambdaOp(lambda p, y: B.sparse_categorical_crossentropy(p, y, True), ("p", "y"), "ce")
+    ops = [ModelOp(mlp("tf"), "x", "p"), LambdaOp(tf.reduce_sum, "p", "ce"), loss if compiled else Sometimes(loss, 1.0)]
+    pipeline = fe.Pipeline(test_data=dataset(rows), batch_size=2, num_process=0)
+    with pytest.raises(fe.DataError, match="ignore_index"):
+        fe.Estimator(pipeline, fe.Network(ops, compile=compiled), 1, monitor_names="ce").test(verbose=0)
