@@ -57,7 +57,8 @@ def get_estimator(
     fe.enable_deterministic(seed)
     train_data = CSVDataset(csv, dtype={"text": str}, fill_na="") if csv else load_fortunes()
     classes = train_data.number_classes("label")
-    eval_data = train_data.split(0.25, stratify="label", group="text", seed=seed)
+    train_data["quoted"] = [f"'{text}'" for text in train_data["text"]]  # Equal texts stay together, empty ones too.
+    eval_data = train_data.split(0.25, stratify="label", group="quoted", seed=seed)
     baseline = make_pipeline(TfidfVectorizer(), LinearSVC()).fit(train_data["text"], train_data["label"])
     print(f"Baseline, TF-IDF and a linear SVM: accuracy {baseline.score(eval_data['text'], eval_data['label']):.4f}")
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fe._collective import ALONE, Group
+from fe._core.attributes import attributes_kept
 from fe._core.errors import DataError, GraphError, check_choice, check_count, did_you_mean, warn
 from fe._core.keys import Keys, parse_keys, to_list
 from fe._core.modes import MODES, Phase
@@ -296,7 +297,7 @@ class Pipeline:
         if keys is not None and not any(ops.options.collate_fn for ops in plans):
             return keys
         steps = len(plan.source.dataset.pattern) if plan.parts else 1  # type: ignore[attr-defined]
-        with self._loader(phase, max_steps=steps, warmup=True) as loader:
+        with attributes_kept(walk(self.ops)), self._loader(phase, max_steps=steps, warmup=True) as loader:
             return set.intersection(*map(set, loader))
 
     def _check_keys(self, phase: Phase) -> set[str]:

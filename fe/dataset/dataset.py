@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from fe._core.errors import DataError, check_count, did_you_mean, warn
+from fe._core.errors import DataError, check_count, did_you_mean
 from fe._core.seeds import host_rng_kept
 from fe.dataset._classes import is_blank, number_classes
 from fe.dataset._columns import ABSENT, ArrayColumn, Column, ObjectColumn, factorize, to_column
@@ -145,10 +145,10 @@ class FEDataset:
             raise DataError(f"Every sample has its own value of {key!r}, so it has no classes. Stratify by bins of it.")
         if argument == "group" and (blank := np.isin(codes, np.flatnonzero(list(map(is_blank, distinct))))).any():
             first = int(blank.argmax())
-            warn(
+            raise DataError(
                 f"{key!r} has no value in {blank.sum()} of {len(codes)} samples, such as "
-                f"{self._describe(first) or f'sample {first}'}. They are kept together, but the split may part them "
-                "from the groups that they belong to. Fill in the values, or leave those samples out."
+                f"{self._describe(first) or f'sample {first}'}. A split could part them from the groups that they "
+                "belong to. Fill in the values, with one such as 'unknown' to keep them together, or leave them out."
             )
         return codes
 

@@ -98,7 +98,7 @@ def test_however_a_generator_is_held_its_draws_are_new_in_each_epoch_and_alike_i
             lambda: compose(image=np.full((4, 4, 3), 0.5, np.float32))["image"].mean(dtype=float),
         ]
         ops = [LambdaOp(fn, outputs=f"f{n}") for n, fn in enumerate(functions)]
-        ops += [Noise(kind(6 + n), f"k{n}") for n, kind in enumerate(KINDS[:-1])]
+        ops += [Noise(kind(6 + n), f"k{n}") for n, kind in enumerate(KINDS)]
         keys = [op.outputs[0] for op in ops]
         return with_ops([*ops, Batch(), Noise(random.Random(20), "late")], num_process=num_process), [*keys, "late"]
 

@@ -59,7 +59,7 @@ def test_a_loss_that_gets_names_says_how_to_number_them(framework, loss):
 
 
 @pytest.mark.parametrize("patient", ["P1", "17"])
-def test_a_split_by_group_points_out_samples_that_have_none(tmp_path, patient):
+def test_a_split_by_group_refuses_samples_that_have_none(tmp_path, patient):
     (tmp_path / "labels.csv").write_text(f"file,patient\na,{patient}\nb,\nc,{patient}0\nd,\n")
-    with pytest.warns(UserWarning, match="'patient' has no value in 2 of 4 samples, such as .*line 3"):
+    with pytest.raises(fe.DataError, match="'patient' has no value in 2 of 4 samples, such as .*line 3"):
         CSVDataset(tmp_path / "labels.csv").split(0.25, group="patient", seed=0)
