@@ -22,7 +22,11 @@ from fe.backend._tensorflow.snapshot import MISSING, MOST_ITEMS, Snapshot
 
 _FRAMEWORKS = {"fe", "keras", "tensorflow"}
 _LEAVES = (int, float, complex, str, bytes, np.generic, types.NoneType, tf.Tensor, tf.Variable, tf.DType)
-_NO_SETTINGS = {"built", "name", "inputs", "outputs", "in_list", "out_list", "mode", "ds_id", "ops", "fe_input_spec"}
+_NO_SETTINGS = {
+    *("inputs", "outputs", "in_list", "out_list", "mode", "ds_id", "ops"),
+    *("built", "name", "call_signature_parameters", "supports_jit"),
+    *("optimizer", "train_function", "test_function", "predict_function"),
+}
 """Attributes of ops and layers that are the plan's business, or that change no result."""
 _PRIVATE_SETTINGS = {"_trainable", "_learning_rate", "_regularizer", "_constraint", "_dtype_policy"}
 """What Keras keeps behind properties."""
@@ -152,7 +156,7 @@ class _Search:
         if not theirs:
             self._follow_properties(kind)
         is_plain = not theirs and package_of(kind) in ("types", "argparse")
-        wanted = {name for name in self.attributes if name not in theirs or not _is_keras(kind)}
+        wanted = {name for name in self.attributes if not (name[:1] == "_" and name in theirs and _is_keras(kind))}
         if users or is_plain:
             wanted |= own.keys() - theirs if own and _BY_ANY_NAME & (self.variables | self.attributes) else set()
         for name in sorted(own or ()):
