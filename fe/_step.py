@@ -17,6 +17,7 @@ from fe.backend._framework import Framework, Invoke, Program, Tuning, Values
 from fe.backend._handle import ModelHandle
 from fe.op._node import reads
 from fe.op.tensorop._scope import Call, Rehearsal, run_scope
+from fe.op.tensorop._tallies import PieceTallies
 from fe.op.tensorop.model import UpdateOp
 
 _RATE, _FAULTS, _ALARM = "|rate ", "|faults", "|alarm"
@@ -81,7 +82,7 @@ class CompiledPlan:
         self.consulted: set[str] = set()
         self.watch: Callable[[str], None] | None = None
         updates = [node for node in plan.block.updates if isinstance(node.op, UpdateOp)]
-        self.counts_samples = group.size > 1 or any(node.op._updater.merges for node in updates)
+        self.counts_samples = group.size > 1 or plan.counts_samples
         self.guards = [] if rehearsal else [node for node in updates if node.op.on_nonfinite == "raise"]
         self._run_ops = group.spread(self._run_replica)
         self.alarm = Alarm(framework)
@@ -188,7 +189,9 @@ class Step:
         if self._plan.slicers:
             from fe.slicer._run import run_sliced
 
-            outputs = run_sliced(self._plan.slicers, dict(batch), lambda piece: self._run(piece, number))
+            pieces = PieceTallies()
+            outputs = run_sliced(self._plan.slicers, dict(batch), lambda piece: pieces.add(self._run(piece, number)))
+            outputs.update(pieces.outputs())
         else:
             outputs = self._run(batch, number)
         return self._finish(batch, outputs)
