@@ -75,6 +75,8 @@ def fingerprint(value: Any, models: Sequence[Any]) -> str:
     def digest(item: Any) -> str:
         if type(item) in _SCALARS or isinstance(item, enum.Enum | PurePath | np.dtype | type | types.CodeType):
             return repr(item)
+        if isinstance(item, Iterator):
+            return "iterator"
         if id(item) not in seen:
             seen[id(item)] = item, "itself"
             parts = [type(item).__qualname__, *map(digest, _contents(item))]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 import fe
+from fe._core.attributes import attributes_kept
 from fe._core.errors import DataError, GraphError
 from fe._core.files import PathLike, atomic_path
 from fe._core.keys import Keys, parse_keys
-from fe._core.part import is_ours, made_at
+from fe._core.part import Part, is_ours, made_at
 from fe._inference import selftest
 from fe._inference.archive import Contents, write_archive
 from fe._inference.attributes import attributes_of, fingerprint, may_hold_samples
@@ -43,22 +44,24 @@ def export(predictor: Predictor, pipeline: Any, path: PathLike, keys: Keys, clas
     given = list(samples[0])
     if not predictor.recipe.batch.op.collate_fn and set(roots := predictor.recipe.roots(wanted)) <= set(given):
         given = roots
-    recipe = predictor.recipe.fitted(given, wanted, lambda partial: predictor.batch(partial, samples[:1]))
+    with _kept(predictor.recipe):
+        recipe = predictor.recipe.fitted(given, wanted, lambda partial: predictor.batch(partial, samples[:1]))
     refuse_chance(recipe.all_nodes())
     samples = [{key: sample[key] for key in recipe.inputs} for sample in samples]
     predictor = replace(predictor, recipe=recipe, eager=True)
     _encode_ops(recipe, Encoder(recipe.phase, recipe.models()))  # Refuse an op before the slow part.
 
-    with network._leaving_no_mark(framework):
+    with network._leaving_no_mark(framework), _kept(recipe):
         # The sizes that differ between these batches are those that a torch model leaves free.
         groups = [samples[:1] * 3, *([sample] * 2 for sample in samples), samples[:1]]
         backend = backend_module(framework.name, "bundle")
         before = _held(recipe)
-        with ExitStack() as stack:
-            calls = [stack.enter_context(backend.watching(model)) for model in recipe.models()]
-            expected = [_run(predictor, group) for group in groups]
-        stable = selftest.repeatable(expected[0], _run(predictor, groups[0]))
-        scratch = {place for place, held in _held(recipe).items() if before.get(place) != held}
+        with _kept(recipe):
+            with ExitStack() as stack:
+                calls = [stack.enter_context(backend.watching(model)) for model in recipe.models()]
+                expected = [_run(predictor, group) for group in groups]
+            stable = selftest.repeatable(expected[0], _run(predictor, groups[0]))
+            scratch = {place for place, held in _held(recipe).items() if before.get(place) != held}
         if scratch and len(stable) < len(expected[0]):
             _refuse_drift(recipe, scratch)
         if class_names is not None:
@@ -105,13 +108,22 @@ def _examples(predictor: Predictor, pipeline: Any, example: Any, keys: Sequence[
     return samples, readings
 
 
+def _parts(recipe: Recipe) -> list[Part]:
+    """The users' ops and slicers."""
+    parts = [*(node.op for node in flatten(recipe.all_nodes())), *recipe.slicers]
+    return [part for part in parts if not is_ours(type(part))]
+
+
+def _kept(recipe: Recipe) -> AbstractContextManager[None]:
+    """After the block, no example is left in an op."""
+    return attributes_kept(_parts(recipe), recipe.models())
+
+
 def _held(recipe: Recipe) -> dict[tuple[int, str], Any]:
     """The arrays, texts and containers in users' ops. What changes in them as they run may be a sample."""
-    parts = [*(node.op for node in flatten(recipe.all_nodes())), *recipe.slicers]
     return {
         (id(part), name): fingerprint(value, recipe.models())
-        for part in parts
-        if not is_ours(type(part))
+        for part in _parts(recipe)
         for name, value in attributes_of(part).items()
         if may_hold_samples(value)
     }

@@ -12,8 +12,6 @@ from fe.op.numpyop.multivariate._base import GeometricOp
 from fe.op.numpyop.univariate._base import ColumnOp, SampleOp
 from fe.op.tensorop._keywise import KeywiseOp
 
-_PARAMETERS_OF = {"bbox": ["bbox_params"], "keypoints": ["keypoint_params"]}
-
 _KEYS = ("inputs", "outputs", "in_list", "out_list", "slice_inputs", "unslice_inputs")
 
 # The same narrowed part is handed out again, so that a step compiled for it is too.
@@ -67,11 +65,8 @@ def _following(part: Any, whole: Any) -> Any:
 
 
 def _cut(op: Any, places: Sequence[int]) -> Any:
-    changes: dict[str, Any] = {}
     if isinstance(op, GeometricOp):
-        for place, role in enumerate(op._keys):
-            if place not in places:
-                changes |= dict.fromkeys([f"{role}_in", f"{role}_out", *_PARAMETERS_OF.get(role, ())])
+        changes = op.arguments_for(places)
     else:
         changes = {side: [getattr(op, side)[place] for place in places] for side in ("inputs", "outputs")}
     args, kwargs = arguments_with(op, **changes)

@@ -69,12 +69,23 @@ def test_what_an_op_has_fitted_is_stored_but_not_the_samples_that_it_saw(reloade
     scale.extra["shift"] = 2.0
     estimator = untrained(ops=[scale])
     estimator.predict(X)
-    bundle = reloaded(estimator)
+    last, bundle = scale.last, reloaded(estimator)
+    assert scale.last is last
     close(bundle.predict(X)["y_pred"], by_hand((X - X.mean(0)) / X.std(0) + 2))
     with zipfile.ZipFile(bundle.path) as archive:
         assert not any(row.tobytes() in archive.read("arrays.safetensors") for row in X)
     with pytest.raises(fe.GraphError, match="Drift.*'total' changes as it predicts"):
         reloaded(passing([served.Drift("x", "x")]))
+
+
+def test_an_op_that_runs_without_its_annotations_keeps_its_border(reloaded):
+    pad = multivariate.PadIfNeeded(20, 16, image_in="x", masks_in=["a", "b"], bbox_in="box", bbox_params="coco")
+    estimator = passing(
+        [pad, univariate.Minmax("x", "x"), univariate.Normalize("x", "x", mean=0.5, std=1)], {"x": IMAGES}
+    )
+    expected = 2 * (np.pad(IMAGES, [(0, 0), (2, 2), (0, 0), (0, 0)]) / IMAGES.max((1, 2, 3), keepdims=True) - 0.5)
+    for predictor in (estimator, reloaded(estimator)):
+        close(predictor.predict(IMAGES)["out"], expected)
 
 
 def test_an_op_that_runs_without_its_mask_follows_later_changes(tmp_path):
