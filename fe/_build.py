@@ -54,6 +54,7 @@ def build(
         handle.to_device()
         record = handle.record
         record.model_fn, record.optimizer_fn, record.position = model_fn, optimizer, position
+        record.endings = {}
         record.training = record.optimizer_mode = None
         record.precision = _precision(mixed_precision, handle.framework)
         record.scaler = LossScaler(handle.framework) if record.precision == "float16" else None

@@ -43,6 +43,8 @@ class ModelRecord:
     """That of the Network which runs the model."""
     channels_last: bool | None = None
     """On torch, whether the model takes channels-last images. None until it has been tried."""
+    endings: dict[bool, Any] = field(default_factory=dict)
+    """On torch under mixed precision, the activations that the model ends in, by whether it is training."""
     training: bool | None = None
     """Whether `begin` last put the model into train mode. None if a call has changed the mode since."""
     optimizer_mode: tuple[int, bool] | None = None
@@ -108,10 +110,16 @@ class ModelHandle(ABC):
         return None
 
     @abstractmethod
-    def get_lr(self) -> float: ...
+    def get_lr(self) -> float:
+        """The rate of the current optimizer: of several parameter groups, that of the one that started highest."""
 
     @abstractmethod
-    def set_lr(self, lr: float, weight_decay: float | None = None) -> None: ...
+    def set_lr(self, lr: float, weight_decay: float | None = None) -> None:
+        """Set what `get_lr` returns. Parameter groups keep their ratios."""
+
+    def join_schedule(self) -> None:
+        """Give the parameter groups that were added under a schedule the rates that it would have brought them to."""
+        return None
 
     @abstractmethod
     def rates(self) -> Any:
@@ -228,8 +236,12 @@ class ModelHandle(ABC):
     def _children(self) -> list[Any]:
         """The top-level layers, in order."""
 
-    def find_layer(self, layer: Any) -> Any:
-        """The layer given by its name, by its index among the top-level layers, or itself."""
+    def nested_layers(self) -> list[Any]:
+        """The layers as FastEstimator numbers them: each before those inside it, and on torch the model first."""
+        return list({id(layer): layer for layer in self.layers().values()}.values())
+
+    def find_layer(self, layer: Any, nested: bool = False) -> Any:
+        """The layer given by its name, by its index among the top-level layers or all `nested` ones, or itself."""
         layers = self.layers()
         if isinstance(layer, str):
             if layer in layers:
@@ -238,7 +250,7 @@ class ModelHandle(ABC):
                 f"Model {self.name!r} has no layer {layer!r}.{did_you_mean(layer, layers)} It has: {', '.join(layers)}."
             )
         if isinstance(layer, int):
-            children = self._children()
+            children = self.nested_layers() if nested else self._children()
             if -len(children) <= layer < len(children):
                 return children[layer]
             raise ValueError(f"Model {self.name!r} has {len(children)} layers, so there is none at index {layer}.")

@@ -102,14 +102,20 @@ def pair_gradients(
 
 
 def get_lr(model: Any) -> float:
-    """The learning rate of the model's current optimizer. On torch, that of its first parameter group."""
+    """The learning rate of the model's current optimizer. Of torch parameter groups, the one that started highest."""
     return handle_of(model).get_lr()
 
 
 def set_lr(model: Any, lr: float, weight_decay: float | None = None) -> None:
-    """Set the learning rate, and if given the weight decay, of all of the model's current optimizer."""
+    """Set the learning rate, and if given the weight decay, of the model's current optimizer.
+
+    On torch, each goes to the parameter group in which it started highest, and the others keep their ratios to that.
+    So a group without weight decay gets none, unless no group had any.
+    """
     if not 0 <= float(lr) < float("inf"):
         raise ValueError(f"A learning rate must be finite and not negative, but got {lr}.")
+    if weight_decay is not None and not 0 <= float(weight_decay) < float("inf"):
+        raise ValueError(f"A weight decay must be finite and not negative, but got {weight_decay}.")
     handle_of(model).set_lr(float(lr), None if weight_decay is None else float(weight_decay))
 
 

@@ -38,3 +38,23 @@ def cosine_decay(
     while position > length:
         position, length = position - length, length * cycle_multiplier
     return min_lr + (init_lr - min_lr) * (1 + math.cos(math.pi * position / length)) / 2
+
+
+def linear_decay(time: int, total: int, init_lr: float, min_lr: float = 0.0, warmup: int = 0) -> float:
+    """A line up to `init_lr`, and then a line down to `min_lr`, where it stays.
+
+    The rate is `init_lr` at the time `warmup`, and `min_lr` from `total` on. As in `cosine_decay`, the first step of
+    the decay is already below `init_lr`.
+
+    Args:
+        time: The step, update or epoch, from 1.
+        total: The time at which the decay ends. It includes the warm-up.
+        init_lr: The rate at the top.
+        min_lr: The rate at the end.
+        warmup: The length of the rise, in the unit of `time`.
+    """
+    if isinstance(warmup, bool) or not 0 <= warmup < total or warmup % 1:
+        raise ValueError(f"warmup is a whole number of steps, from 0 to below total={total}, but got {warmup!r}.")
+    if time <= warmup and warmup:
+        return init_lr * time / warmup
+    return min_lr + (init_lr - min_lr) * max(total - time, 0) / (total - warmup)

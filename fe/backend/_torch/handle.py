@@ -3,8 +3,8 @@
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,11 @@ from fe._core.nest import map_leaves
 from fe._core.seeds import host_rng_kept
 from fe.backend._framework import Tensor
 from fe.backend._handle import ModelHandle
-from fe.backend._torch import layout
+from fe.backend._torch import groups, layout, precision
 from fe.backend._torch import optimizer as optimizers
 from fe.backend._torch.modes import Modes
 
-_HALF = (torch.float16, torch.bfloat16)
-_SCHEDULED = ("lr", "weight_decay", "momentum", "betas")
+_SCHEDULED = ("lr", "weight_decay", "momentum", "betas", *groups.START.values())
 
 
 class TorchHandle(ModelHandle):
@@ -74,16 +73,15 @@ class TorchHandle(ModelHandle):
         self._stepper = optimizers.Stepper(self.optimizer, direct=self.record.tuning.fused_optimizers)
 
     def get_lr(self) -> float:
-        return float(self.optimizer.param_groups[0]["lr"])
+        return float(groups.leader(self.optimizer.param_groups)["lr"])
 
     def set_lr(self, lr: float, weight_decay: float | None = None) -> None:
-        for group in self.optimizer.param_groups:
-            if isinstance(group["lr"], torch.Tensor):
-                group["lr"].fill_(lr)
-            else:
-                group["lr"] = lr
-            if weight_decay is not None:
-                group["weight_decay"] = weight_decay
+        groups.scale_to(self.optimizer.param_groups, "lr", lr)
+        if weight_decay is not None:
+            groups.scale_to(self.optimizer.param_groups, "weight_decay", weight_decay)
+
+    def join_schedule(self) -> None:
+        groups.join_schedule(self.optimizer.param_groups)
 
     def rates(self) -> Any:
         return [
@@ -93,8 +91,8 @@ class TorchHandle(ModelHandle):
 
     def set_rates(self, rates: Any) -> None:
         for group, values in zip(self.optimizer.param_groups, rates, strict=True):
-            tensors = {name: group[name].fill_(values[name]) for name in ("lr",) if torch.is_tensor(group.get(name))}
-            group.update({**values, **tensors})
+            for name, value in values.items():
+                groups.put(group, name, value)
 
     def apply(self, variables: Sequence[Tensor], gradients: Sequence[Tensor], condition: Any = True) -> None:
         if self._stepper is None or self._stepper.optimizer is not self.optimizer:
@@ -119,6 +117,8 @@ class TorchHandle(ModelHandle):
         record = self.record
         if record.channels_last is None and record.tuning.channels_last and self.built:
             record.channels_last = self._probe_layout(args, kwargs)
+        if record.precision and training not in record.endings and self.built:
+            record.endings[training] = self._probe_ending(args, kwargs, training)
         compiled = record.tuning.compile and not taps and self.built
         run = self._call_channels_last if record.channels_last and record.tuning.channels_last else self._call
         return run(_compiled(self.model) if compiled else self.model, args, kwargs, training, taps)
@@ -129,21 +129,34 @@ class TorchHandle(ModelHandle):
         gains = self._dtype is torch.float32 and bool(self.record.precision or not self.framework.num_gpus)
         if not (convolves and gains and any(map(layout.is_image, (*args, *kwargs.values())))):
             return False
-        restore, generators = self.snapshot(), self.framework.rng_state()
 
         def run(channels_last: bool, training: bool) -> Any:
-            self.framework.set_rng_state(generators)
-            given = map_leaves(
-                lambda value: value.detach().clone() if torch.is_tensor(value) else value, (args, kwargs)
-            )
             call = self._call_channels_last if channels_last else self._call
-            with host_rng_kept(), attributes_kept([self.model], self.variables().values()):
-                return call(self.model, given[0], given[1], training, ())[0]
+            with self._trial(args, kwargs) as given:
+                return call(self.model, *given, training, ())[0]
 
+        restore = self.snapshot()
         try:
             return layout.takes_channels_last(run, self.trainable(), training=bool(self.optimizers()))
         finally:
             restore()
+
+    def _probe_ending(self, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool) -> precision.Ending:
+        restore = self.snapshot()
+        try:
+            with self._trial(args, kwargs) as given:
+                return precision.find_ending(lambda: self._call(self.model, *given, training, ())[0])
+        finally:
+            restore()
+
+    @contextmanager
+    def _trial(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
+        """Yields copies of the arguments for a call that leaves no mark on generators or plain attributes."""
+        generators = self.framework.rng_state()
+        try:
+            with host_rng_kept(), attributes_kept([self.model], self.variables().values()):
+                yield map_leaves(lambda v: v.detach().clone() if torch.is_tensor(v) else v, (args, kwargs))
+        finally:
             self.framework.set_rng_state(generators)
 
     def _call_channels_last(
@@ -158,8 +171,8 @@ class TorchHandle(ModelHandle):
         self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool, taps: Sequence[Any]
     ) -> tuple[Any, list[Any]]:
         self._set_training(training)
-        precision = self.record.precision
-        if not (taps or precision):
+        half, ending = self.record.precision, self.record.endings.get(training)
+        if not (taps or half):
             return model(*args, **kwargs), []
         tapped: dict[Any, Any] = {}
 
@@ -172,15 +185,18 @@ class TorchHandle(ModelHandle):
         with ExitStack() as stack:
             for layer in set(taps):
                 stack.enter_context(layer.register_forward_hook(tap))
-            if precision:  # Cached casts of the weights would outlive an update within the step.
+            if half:  # Cached casts of the weights would outlive an update within the step.
                 stack.enter_context(
-                    torch.autocast(self.framework.device.type, getattr(torch, precision), cache_enabled=False)
+                    torch.autocast(self.framework.device.type, getattr(torch, half), cache_enabled=False)
                 )
+            widening = stack.enter_context(precision.Widening(ending)) if half and ending and ending.final else None
             output = model(*args, **kwargs)
+        if widening and ending and widening.count != ending.count:
+            ending.count = None
         for layer in taps:
             if layer not in tapped:
                 raise GraphError(f"Model {self.name!r} did not call its layer {layer}, so that has no output to give.")
-        return _widen(output) if precision else output, [tapped[layer] for layer in taps]
+        return _widen(output) if half else output, [tapped[layer] for layer in taps]
 
     def _set_training(self, training: bool) -> None:
         record = self.record
@@ -247,6 +263,9 @@ class TorchHandle(ModelHandle):
     def _children(self) -> list[Any]:
         return list(self.model.children())
 
+    def nested_layers(self) -> list[Any]:
+        return list(self.model.modules())
+
     def freeze(self, layers: Sequence[Any]) -> Callable[[], None]:
         weights = [weight for layer in layers for weight in layer.parameters() if weight.requires_grad]
         norms = [weakref.ref(module) for layer in layers for module in layer.modules() if isinstance(module, _NormBase)]
@@ -304,9 +323,13 @@ class TorchHandle(ModelHandle):
 
     def _model_state(self) -> Any:
         stored = dict(self.model.state_dict())
-        return {"stored": stored, "buffers": {k: v for k, v in self.model.named_buffers() if k not in stored}}
+        buffers = {name: buffer for name, buffer in self.model.named_buffers() if name not in stored}
+        endings = [[mode, sorted(ending.final), ending.count] for mode, ending in self.record.endings.items()]
+        return {"stored": stored, "buffers": buffers, "endings": endings}
 
     def _load_model_state(self, state: Any) -> None:
+        endings = state.get("endings", ())  # Format 1 has none.
+        self.record.endings = {mode: precision.Ending(frozenset(final), count) for mode, final, count in endings}
         modules, known = dict(self.model.named_modules()), self.model.state_dict()
         for name in (*(name for name in state["stored"] if name not in known), *state["buffers"]):
             prefix, _, leaf = name.rpartition(".")
@@ -325,10 +348,10 @@ class TorchHandle(ModelHandle):
         self.model.load_state_dict(state["stored"])
 
     def _optimizer_state(self, optimizer: Any) -> Any:
-        return optimizer.state_dict()
+        return groups.state_with_starts(optimizer)
 
     def _load_optimizer_state(self, optimizer: Any, state: Any) -> None:
-        optimizer.load_state_dict(state)
+        groups.load_state(optimizer, state)
         optimizers.match_layout(optimizer)
 
     def shortcuts(self) -> dict[str, bool]:
@@ -351,7 +374,7 @@ class TorchHandle(ModelHandle):
         weights.update({name: value.cpu() for name, value in weights.items() if isinstance(value, torch.Tensor)})
         files = {Path(f"{stem}.pt"): weights}
         if optimizer:
-            files[Path(f"{stem}_opt.pt")] = self.optimizer.state_dict()
+            files[Path(f"{stem}_opt.pt")] = self._optimizer_state(self.optimizer)
         for path, state in files.items():
             # Given a path, torch would write the temporary name into the archive.
             with atomic_path(path) as temporary, open(temporary, "wb") as file:
@@ -385,4 +408,4 @@ def _compiled_call() -> Callable[..., Any]:
 
 def _widen(output: Any) -> Any:
     """A model's output with its half-precision tensors as float32."""
-    return layout.map_output(lambda tensor: tensor.float() if tensor.dtype in _HALF else tensor, output)
+    return layout.map_output(lambda tensor: tensor.float() if tensor.dtype in precision.HALF else tensor, output)

@@ -16,6 +16,9 @@ from fe.backend._update import read_slot
 from fe.trace.adapt._run import traces_beside
 from fe.trace.trace import Stage, Trace
 
+_SLOWEST = 0.001
+"""One minus the decay that EMA's default rises to."""
+
 
 class Freeze(Trace):
     """Keeps layers from training: neither their weights nor their batch-norm statistics move.
@@ -83,14 +86,15 @@ class Freeze(Trace):
 class _Average:
     """The moving average of a model's weights and statistics. Moving it does not wait for the device."""
 
-    def __init__(self, model: Any, decay: float) -> None:
+    def __init__(self, model: Any, decay: float | None) -> None:
         self._handle: ModelHandle = handle_of(model)
         handle, framework = self._handle, self._handle.framework
         self._variables = list({id(v): v for v in (*handle.weights().values(), *handle.statistics())}.values())
         self._precise = get_math(framework.name).precise  # Steps this small would vanish in half precision.
         self._slots = [framework.slot(self._precise(value)) for value in self.read_model()]
         self._seen = framework.slot(read_slot(handle.record.updates))
-        self._rate = 1.0 - decay
+        self._decay = decay
+        self.moves = framework.slot(0.0)
         self._programs: dict[Any, Program] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -113,10 +117,19 @@ class _Average:
         stepped = updates != self._seen.get()
         self._seen.set(updates)
         if stepped is not False:
-            old = self.values()
+            old, rate = self.values(), self._next_rate(stepped)
             gaps = [self._precise(value) - mean for value, mean in zip(self.read_model(), old, strict=True)]
-            for slot, mean, change in zip(self._slots, old, framework.scaled(gaps, self._rate), strict=True):
+            for slot, mean, change in zip(self._slots, old, framework.scaled(gaps, rate), strict=True):
                 slot.set(framework.where(stepped, mean + change, mean))
+
+    def _next_rate(self, stepped: Any) -> Any:
+        """One minus the decay of this move, which is counted if `stepped`."""
+        if self._decay is not None:
+            return 1.0 - self._decay
+        where, moves = self._handle.framework.where, self.moves.get()
+        self.moves.set(moves + where(stepped, 1.0, 0.0))
+        rate = 9 / (10 + moves)
+        return where(rate > _SLOWEST, rate, _SLOWEST)
 
     def missed_steps(self) -> bool:
         """Whether an optimizer has stepped since the last `move`."""
@@ -160,18 +173,19 @@ class EMA(Trace):
 
     Args:
         model: A model from `fe.build`.
-        decay: At least 0 and below 1. The average remembers about `1 / (1 - decay)` steps.
+        decay: At least 0 and below 1. The average remembers about `1 / (1 - decay)` steps. With None it is
+            `min(0.999, (1 + n) / (10 + n))` after `n` moves, so that the average follows a run of any length.
     """
 
     every_worker = True
     _fit_only = True
 
-    def __init__(self, model: Any, decay: float = 0.999) -> None:
+    def __init__(self, model: Any, decay: float | None = None) -> None:
         super().__init__(mode="train")
-        if not 0 <= decay < 1:
+        if decay is not None and not 0 <= decay < 1:
             raise ValueError(f"decay must be at least 0 and below 1, such as 0.999, but got {decay}.")
         self._name = handle_of(model).name
-        self.model, self.decay = model, float(decay)
+        self.model, self.decay = model, None if decay is None else float(decay)
         self._average: _Average | None = None
         self._raw: list[Tensor] | None = None
         """The weights that training goes on from, for as long as the model holds the average."""
@@ -203,11 +217,12 @@ class EMA(Trace):
         self._start()
 
     def on_batch_end(self, data: Data) -> None:
+        replaying = self._moved and bool(self.system._ahead)
         if not self._average:
             self._start()
-        elif not self._moved:
+        elif not self._moved or (not replaying and self._average.missed_steps()):  # An update may follow a call.
             self._average.move(getattr(self.system, "_group", None))
-        self._moved = self._moved and bool(self.system._ahead)
+        self._moved = replaying
 
     def _inside_step(self) -> Callable[[], None] | None:
         self._start()
@@ -240,7 +255,8 @@ class EMA(Trace):
             return None if tensors is None else [np.array(to_number(tensor)) for tensor in tensors]
 
         average = self._average.values() if self._average else None
-        return {"average": copies(average), "raw": copies(self._raw), "training": self._training}
+        moves = read_slot(self._average.moves) if self._average else 0.0
+        return {"average": copies(average), "raw": copies(self._raw), "training": self._training, "moves": moves}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go back to what `state_dict` returned. Restore the model first."""
@@ -250,6 +266,8 @@ class EMA(Trace):
             return
         self._average = _Average(self.model, self.decay)
         self._average.load(state["average"])
+        # Format 1 did not count the moves. There is one for each update, as a rule.
+        self._average.moves.set(float(state.get("moves", read_slot(handle_of(self.model).record.updates))))
         if state["raw"] is not None:
             self._raw = self._average.to_tensors(state["raw"])
             if self._training:  # The run was stopped within a train epoch, and goes on there.

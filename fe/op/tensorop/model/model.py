@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fe._core.dialect import called_as_fastestimator
 from fe._core.errors import GraphError, did_you_mean
 from fe._core.keys import Keys, to_list
 from fe._core.nest import map_leaves
@@ -44,7 +45,8 @@ class ModelOp(TensorOp):
         ds_id: The data sets to run on.
         trainable: If False, dropout and batch norm act in train mode as they do in eval.
         gradients: If False, no gradient flows through this call, which saves time and memory.
-        intermediate_layers: Layers whose outputs are wanted too, each as a name, an index or the layer itself.
+        intermediate_layers: Layers whose outputs are wanted too, each as a name, an index among the top-level layers
+            or the layer itself. In a file that takes ModelOp from `fastestimator`, an index counts nested layers too.
     """
 
     def __init__(
@@ -70,7 +72,7 @@ class ModelOp(TensorOp):
         self.model, self.trainable, self.gradients = model, trainable, gradients
         is_one = not isinstance(intermediate_layers, list | tuple | None)  # A torch Sequential is iterable.
         layers = [intermediate_layers] if is_one else to_list(intermediate_layers)
-        self.intermediate_layers = [self._handle.find_layer(layer) for layer in layers]
+        self.intermediate_layers = [self._handle.find_layer(layer, called_as_fastestimator()) for layer in layers]
         if layers and len(self.outputs) <= len(layers):
             raise GraphError(
                 f"ModelOp has outputs {self.outputs} and {len(layers)} intermediate_layers. "
