@@ -11,6 +11,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from fe._core.dialect import note_fastestimator_module
 from fe._core.errors import did_you_mean
 
 __all__: list[str] = []
@@ -63,6 +64,8 @@ class _Alias(ModuleType):
         for home in self._homes:
             value = getattr(home, name, None) if name.startswith("__") or name in _names(home) else None
             if value is not None and not isinstance(value, ModuleType):
+                if name == "ModelOp":
+                    note_fastestimator_module(sys._getframe(1).f_globals)
                 return value
         if not name.startswith("__") and _homes_of(f"{self.__name__}.{name}"):
             return importlib.import_module(f"{self.__name__}.{name}")

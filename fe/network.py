@@ -20,6 +20,7 @@ from fe.backend._dispatch import MODULES, default_framework, framework_name, get
 from fe.backend._framework import Framework, Tuning, Values
 from fe.backend._handle import ModelHandle
 from fe.op._node import Node, flatten, resolve
+from fe.op._ranges import Ranges, follow_ranges
 from fe.op.numpyop import NumpyOp
 from fe.op.op import walk
 from fe.op.tensorop import TensorOp
@@ -67,6 +68,7 @@ class Network:
         self._tuning = Tuning(compile, fused_optimizers, channels_last, overlap)
         for name, value in vars(self._tuning).items():
             check_choice(name, value, (True, False))
+        self.input_ranges: Callable[[Phase], Ranges] | None = None  # The keys that the Pipeline scaled to [0, 1].
         self._group = ALONE
         self._built: list[TensorOp] = []
         self._compiled: dict[tuple[NetworkPlan, bool], list[tuple[Any, CompiledPlan]]] = {}
@@ -213,7 +215,8 @@ class Network:
                     handle.attach(current_optimizer=optimizer)
 
     def _nodes(self, phase: Phase) -> tuple[Node, ...]:
-        return resolve(self.ops, phase, "network op ")
+        ranges = self.input_ranges(phase) if self.input_ranges else {}
+        return follow_ranges(resolve(self.ops, phase, "network op "), ranges)[0]
 
     def _parts(self, phase: Phase) -> tuple[tuple[Node, ...], tuple[Node, ...], tuple[Any, ...]]:
         """The ops, pops and slicers that are active in `phase`."""
@@ -221,7 +224,7 @@ class Network:
         return self._nodes(phase), resolve(self.pops, phase, "pop "), slicers
 
     def _plan(self, phase: Phase, wanted: Set[str] | None = None) -> NetworkPlan:
-        return NetworkPlan.of(phase.mode, *self._parts(phase), wanted)
+        return NetworkPlan.of(phase.mode, *self._parts(phase), wanted, self.ops)
 
     def _step(self, plan: NetworkPlan, phase: Phase, batch: Mapping[str, Any], eager: bool) -> Step:
         """The step for batches like `batch`. It is compiled again only if something that it relies on has changed."""

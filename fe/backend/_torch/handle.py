@@ -395,7 +395,9 @@ def _compiled(model: Any) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         # A donated buffer would forbid a second gradient through the same graph, as in a GAN.
         # Each model, mode and shape has an entry in the one cache, and by default torch gives up at the ninth.
-        with torch._functorch.config.patch(donated_buffer=False), torch._dynamo.config.patch(recompile_limit=128):
+        # By default it would also miss a hook that is added later.
+        dynamo = torch._dynamo.config.patch(recompile_limit=128, skip_nnmodule_hook_guards=False)
+        with torch._functorch.config.patch(donated_buffer=False), dynamo:
             return compiled(model, *args, **kwargs)
 
     return call
