@@ -186,9 +186,7 @@ class GroupFeed(Feed):
         return {stream: origin + taken for stream, origin, taken in places}
 
     def _read(self, dataset: Any, stream: Stream, start: int, count: int, part: int) -> Piece:
-        items = stream.peek(start, count, derive(self._seed, self._streams.index(stream)))
-        if len(items) < count:
-            raise DataError(f"The generator ended after {start + len(items)} samples. Let it loop, with `while True:`.")
+        items = stream.take(start, count, derive(self._seed, self._streams.index(stream)))
         indices = np.arange(start, start + count)
         columns = to_columns(_wanted(items, self._stages[part]), indices, None)
         return Piece(self._numbers[id(dataset)], indices, columns)

@@ -73,9 +73,9 @@ class Grouped(Composed):
         return self._own_layout().size
 
     def __getitem__(self, index: Any) -> list[dict[str, Any]]:
-        """The samples of one batch."""
+        """The samples of one batch. Those of a GeneratorDataset are only looked at: a Pipeline uses them up."""
         group = self._own_layout().group(self._position(index))
-        lists = [[to_sample(dataset[row]) for row in rows.tolist()] for dataset, rows in group.picks]
+        lists = [[_look_at(dataset, row) for row in rows.tolist()] for dataset, rows in group.picks]
         if group.paired:
             return [{key: half[key] for half in halves for key in half} for halves in zip(*lists, strict=True)]
         return [sample for samples in lists for sample in samples]
@@ -116,6 +116,12 @@ class Grouped(Composed):
     def _single_pass(self, key: int | None, batch_sizes: Sequence[int | None], whole: Sequence[bool]) -> Layout:
         """Like `_layout`, with each sample exactly once. `whole` says which parts leave out a short last batch."""
         raise NotImplementedError
+
+
+def _look_at(dataset: Any, row: int) -> dict[str, Any]:
+    if not (stream := stream_of(dataset)):
+        return to_sample(dataset[row])
+    return own(stream.take(stream.consumed + row, 1)[0])
 
 
 def _twin(dataset: Any) -> Any:

@@ -67,6 +67,12 @@ class Stream:
                     self._read += 1
         return list(itertools.islice(self._ahead, start - self.consumed, start - self.consumed + count))
 
+    def take(self, start: int, count: int, seed: int | None = None) -> list[dict[str, Any]]:
+        """Like `peek`, for a generator that must not end."""
+        if len(items := self.peek(start, count, seed)) < count:
+            raise DataError(f"The generator ended after {self._read} samples. Let it loop, with `while True:`.")
+        return items
+
     def seek(self, number: int) -> None:
         """Make `number` the next item to be used."""
         if number < self.consumed and self._read:
@@ -159,6 +165,4 @@ class GeneratorDataset(FEDataset):
         return list(self._upcoming())
 
     def _upcoming(self) -> dict[str, Any]:
-        for sample in self._stream.peek(self._stream.consumed, 1):
-            return sample
-        raise DataError(f"The generator ended after {self._stream.consumed} samples. Let it loop, with `while True:`.")
+        return self._stream.take(self._stream.consumed, 1)[0]

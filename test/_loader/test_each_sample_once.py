@@ -106,6 +106,12 @@ def test_a_batch_dataset_reads_generators_in_order_and_resumes(num_process):
         assert_same(list(loader), whole[5:])
 
 
+def test_looking_at_a_batch_uses_up_no_sample_of_a_generator():
+    data = BatchDataset(counting(4), 2)
+    assert [[sample["y"] for sample in data[n]] for n in (1, 0)] == [[2, 3], [0, 1]]
+    assert labels(epoch_of(fe.Pipeline(data))) == [[0, 1], [2, 3]]
+
+
 def test_a_generator_that_ends_inside_a_batch_dataset_is_an_error():
     with pytest.raises(fe.DataError, match="ended after 3 samples"):
         epoch_of(fe.Pipeline(BatchDataset(GeneratorDataset([{"y": 0}] * 3, 8), 2)))

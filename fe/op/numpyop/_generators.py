@@ -42,7 +42,7 @@ class OwnGenerator:
         """Seed it for the sample named by `key`."""
         generator, key = self.generator, key ^ self.salt
         if type(generator) is np.random.PCG64:  # NumPy's default, for which this is ten times as quick.
-            state = {"state": key * 0xDA942042E4DD58B5_9E3779B97F4A7C15 % 2**128, "inc": key << 1 | 1}
+            state: Any = {"state": key * 0xDA942042E4DD58B5_9E3779B97F4A7C15 % 2**128, "inc": key << 1 | 1}
             generator.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
         elif isinstance(generator, np.random.BitGenerator):
             generator.state = type(generator)(key).state
