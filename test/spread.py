@@ -10,11 +10,11 @@ import pytest
 import tiny
 
 import fe
-from fe.backend import clip_by_value, reduce_max, set_lr
+from fe.backend import cast, clip_by_value, reduce_max, reduce_sum, set_lr
 from fe.dataset import BatchDataset, GeneratorDataset, NumpyDataset
 from fe.op import numpyop
 from fe.op.tensorop import LambdaOp
-from fe.op.tensorop.loss import MeanSquaredError
+from fe.op.tensorop.loss import CrossEntropy, MeanSquaredError
 from fe.op.tensorop.meta import Sometimes, While
 from fe.op.tensorop.model import ModelOp, UpdateOp
 from fe.schedule import EpochScheduler
@@ -158,6 +158,38 @@ def two_models_accumulation_and_a_random_branch(setting):
         UpdateOp(second, "mse"),
     ]
     return fitted(setting.estimator(ops))
+
+
+@scenario
+def losses_that_count_and_sum(setting):
+    models = [setting.model(seed, f"net{seed}") for seed in range(4)]
+    return fitted(setting.estimator(counting(*models), loading={"shuffle": False}))
+
+
+def counting(built_in, named, summed, mixed):
+    """Ops that train each model by a loss of its kind. Labels are left out unevenly, and on some workers wholly."""
+
+    def labels(y):
+        kept = cast(y[:, 0] > 0, "int64")
+        return cast(y[:, 1] > 0, "int64") * kept - 100 * (1 - kept), cast(kept, "float32")
+
+    def masked(p, y, kept):
+        return reduce_sum(reduce_sum((p - y) ** 2, 1) * kept) / reduce_sum(kept)
+
+    return [
+        LambdaOp(labels, "y", ("class", "kept")),
+        *(ModelOp(model, "x", key) for model, key in ((built_in, "y_pred"), (named, "b"), (summed, "c"), (mixed, "d"))),
+        CrossEntropy(("y_pred", "class"), "ce", from_logits=True),
+        LambdaOp(masked, ("b", "y", "kept"), "masked"),
+        LambdaOp(lambda p, y: reduce_sum((p - y) ** 2) / 50, ("c", "y"), "summed"),
+        CrossEntropy(("d", "class"), "d_ce", from_logits=True),
+        MeanSquaredError(("d", "y"), "mse"),
+        LambdaOp(lambda ce, mse: ce + mse / 2, ("d_ce", "mse"), "both"),
+        UpdateOp(built_in, "ce", merge_grad=2),
+        UpdateOp(named, "masked", count="kept"),
+        UpdateOp(summed, "summed", count="sum", merge_grad=2),
+        UpdateOp(mixed, "both"),
+    ]
 
 
 @scenario

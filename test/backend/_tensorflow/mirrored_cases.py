@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 import tiny
 from resumable import StopAt
+from spread import counting
 
 import fe
 from fe.backend._dispatch import mask_of
@@ -46,6 +47,24 @@ def test_two_replicas_match_one(options):
     counts = []
     np.testing.assert_allclose(fit(MIRRORED, extra=[devices], **options), fit(None, extra=[devices]), atol=1e-6)
     assert counts == [2, 1]
+
+
+def test_losses_that_count_and_sum_match_one_replica():
+    def ops(model):
+        return counting(model, *(tiny.mlp("tf", seed=seed) for seed in range(1, 4)))
+
+    np.testing.assert_allclose(fit(MIRRORED, make_ops=ops), fit(None, make_ops=ops), atol=1e-5)
+
+
+def test_flush_matches_one_replica():
+    def flushed(strategy):
+        model = tiny.mlp("tf", optimizer="adam")
+        ops = tiny.regression(model, merge_grad=9)
+        flush = tiny.Hook(mode="train", on_epoch_end=lambda system, data: ops[-1].flush(system._group))
+        return fit(strategy, lambda: model, lambda _: ops, extra=[flush])
+
+    np.testing.assert_allclose(flushed(MIRRORED), flushed(None), atol=1e-5)
+    assert not np.allclose(flushed(None)[:31], tiny.weights(tiny.mlp("tf")))
 
 
 def test_each_replica_gets_its_own_rows():
