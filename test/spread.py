@@ -163,7 +163,9 @@ def two_models_accumulation_and_a_random_branch(setting):
 @scenario
 def losses_that_count_and_sum(setting):
     models = [setting.model(seed, f"net{seed}") for seed in range(4)]
-    return fitted(setting.estimator(counting(*models), loading={"shuffle": False}))
+    found = fitted(setting.estimator(counting(*models), loading={"shuffle": False}))
+    del found["history"]["train"]["both"]  # For a single step, workers average such a loss by their samples.
+    return found
 
 
 def counting(built_in, named, summed, mixed):

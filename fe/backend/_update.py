@@ -100,6 +100,8 @@ class Updater:
         framework, accumulator = self._framework, self._accumulator
         sound, usable = self._judge(handle, batch)
         if accumulator is not None:
+            if batch.count is not None and not (framework.compiles_steps or framework.asynchronous):
+                batch.count = float(batch.count)  # Python's numbers are quicker, and precise enough for float64.
             if batch.blend is not None:
                 uneven = framework.settled(usable & accumulator.is_uneven(batch))
                 self.uneven.set(self.uneven.get() + framework.where(uneven, 1, 0))

@@ -7,7 +7,7 @@ from tiny import ENGINES, LR, batches, mlp, regression, weights
 
 import fe
 from fe.backend import cast, reduce_mean, reduce_sum
-from fe.backend._dispatch import handle_of
+from fe.backend._dispatch import get_framework, handle_of
 from fe.op.tensorop import Average, LambdaOp
 from fe.op.tensorop.loss import CrossEntropy, FocalLoss, L2Regularization, MeanSquaredError
 from fe.op.tensorop.meta import OneOf, Repeat
@@ -112,6 +112,15 @@ def test_a_batch_with_nothing_to_count_is_no_update(framework, eager, name):
         return trained(framework, eager, LOSSES[name], rows, mlp(framework, optimizer="adam"), **update)
 
     np.testing.assert_array_equal(after(ROWS[:2]), after(ROWS[:1]))
+
+
+@pytest.mark.parametrize("name", ["built in", "two alike", "named", "sum"])
+def test_the_gpu_path_merges_alike(monkeypatch, name):
+    """The path that never reads a value during the step, run here on whichever device there is."""
+    losses = {**LOSSES, **SUMS}[name]
+    large = trained("torch", True, losses, [DATA, DATA])
+    monkeypatch.setattr(get_framework("torch"), "asynchronous", True)
+    np.testing.assert_allclose(trained("torch", True, losses, ROWS * 2, merge_grad=4), large, rtol=0, atol=2e-6)
 
 
 def test_a_mean_of_nothing_is_nan():
