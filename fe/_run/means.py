@@ -92,6 +92,7 @@ class Means(Trace):
                 continue
             if key in self._skippable and self.system.mode == "train" and not np.isfinite(array).all():
                 continue
+            total: Any
             count: float = samples
             if "total" in tally:
                 total, count = tally["total"], tally["count"]

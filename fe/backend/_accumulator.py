@@ -64,8 +64,8 @@ class _Sums:
         if position not in self.slots:
             framework = self._framework
             if framework.compiles_steps:  # A step may be being traced, and its tensors cannot start a slot.
-                shape, dtype = framework.describe(like)
-                zeros = np.zeros(shape, "float32" if dtype in _HALF else dtype)  # type: ignore[arg-type]
+                dtype = framework.describe(like)[1]
+                zeros = np.zeros(tuple(like.shape), "float32" if dtype in _HALF else dtype)
             else:
                 zeros = self._wide(framework.zeros_like(like))
             self.slots[position] = framework.slot(zeros), framework.slot(-1)

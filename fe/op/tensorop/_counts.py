@@ -91,7 +91,8 @@ def _derived(framework: Framework, value: Tensor, inputs: Sequence[Part]) -> Any
         for part in inputs[1:]:
             count = get_math(framework.name).maximum(count, part.count)
         return count
-    plain, counted = [], []
+    plain: list[Part] = []
+    counted: list[Part] = []
     for given, count in inputs:
         if count is None or _rank(count):
             plain.append(Part(given if _is_float(framework, given) and not _rank(given) else None, None))

@@ -100,7 +100,7 @@ def test_counts_leave_a_call_of_several_steps(framework):
 
 def test_counts_add_up_over_slices(framework):
     data = {"x": DATA["x"].reshape(4, 3, 3), "label": DATA["label"].reshape(4, 3)}
-    slicers = [AxisSlicer(("x", "label"), axis=1), MeanUnslicer("loss")]
+    slicers = [AxisSlicer(axis=1, slice=("x", "label")), MeanUnslicer("loss")]
     expected = whole("torch", LOSSES["built in"])
     assert scored(framework, LOSSES["built in"], 2, data, slicers) == pytest.approx(expected, rel=1e-5)
 
