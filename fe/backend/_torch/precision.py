@@ -9,20 +9,31 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fe._core.nest import leaves
 
 HALF = (torch.float16, torch.bfloat16)
-_ACTIVATIONS = {"sigmoid", "expit", "logsigmoid", "log_sigmoid", "softmax", "softmin", "log_softmax"}
+_aten = torch.ops.aten  # An exported model calls these.
+_IN_PLACE = {torch.sigmoid_, torch.Tensor.sigmoid_, _aten.sigmoid_.default}
+_ACTIVATIONS = _IN_PLACE | {
+    *(torch.sigmoid, torch.Tensor.sigmoid, torch.special.expit, functional.logsigmoid, functional.softmin),
+    *(
+        getattr(home, name)
+        for home in (torch, torch.Tensor, torch.special, functional)
+        for name in ("softmax", "log_softmax")
+    ),
+    *(_aten.softmax.int, _aten.log_softmax.int, _aten.special_softmax.default, _aten.special_log_softmax.default),
+    *(_aten.sigmoid.default, _aten.special_expit.default, _aten.log_sigmoid.default),
+}
 _MIXING = {"matmul", "bmm", "mm", "baddbmm", "einsum", "linear"}
 """An activation that comes before one of these, or before a layer with a weight matrix, is inside the model."""
 
 
 def _is_activation(func: Any, args: Any, kwargs: Any) -> bool:
-    name = getattr(func, "__name__", "").partition(".")[0].removeprefix("special_").strip("_")
-    return name in _ACTIVATIONS and "out" not in kwargs and (args[0] if args else kwargs["input"]).dtype in HALF
+    return func in _ACTIVATIONS and "out" not in kwargs and (args[0] if args else kwargs["input"]).dtype in HALF
 
 
 @dataclass
@@ -85,6 +96,6 @@ class Widening(TorchFunctionMode):
         if not args:
             return func(**{**kwargs, "input": kwargs["input"].float()})
         result = func(args[0].float(), *args[1:], **kwargs)
-        if func.__name__.partition(".")[0].endswith("_"):  # In place, so the caller may ignore what it returns.
+        if func in _IN_PLACE:  # The caller may ignore what it returns.
             args[0].copy_(result)
         return result
