@@ -161,3 +161,34 @@ def test_a_dropped_model_is_freed(framework):
     reference = trial()
     gc.collect()
     assert reference() is None
+
+
+def test_a_model_with_a_frozen_part_is_exported_with_its_optimizers_eval_weights(tmp_path):
+    model = fe.build(lambda: tuned(asleep=False), lambda p: Averaging(p[4:], lr=0.1))
+    run = estimator(regression(model), ROWS)
+    run.fit(verbose=0)
+    x = ROWS[0]["x"]
+    run.network.transform(ROWS[0], "train")
+    run.export(tmp_path / "net.fe")
+    assert not model.optimizer.swapped
+    run.network.transform(ROWS[0], "eval")
+    found = fe.load(tmp_path / "net.fe").predict({"x": x})["y_pred"]
+    np.testing.assert_allclose(found, model(torch.tensor(x)).detach(), atol=1e-5)
+
+
+def test_a_buffer_that_the_forward_pass_registers_is_not_made_by_warm_up_and_resumes(tmp_path):
+    class Centred(nn.Linear):
+        def forward(self, x):
+            if not hasattr(self, "centre"):
+                self.register_buffer("centre", x.mean(0))
+            return super().forward(x - self.centre)
+
+    def run(epochs):
+        model = fe.build(lambda: Centred(3, 3), "sgd", model_name="net")
+        each = estimator(regression(model), ROWS, epochs, traces=RestoreWizard(tmp_path))
+        each.check()
+        assert not hasattr(model, "centre")
+        each.fit(verbose=0)
+        return model.centre
+
+    torch.testing.assert_close(run(1), run(2))
