@@ -94,7 +94,7 @@ class _Walk:
     def _is_new_layer(self, value: Any, depth: int = 3) -> bool:
         if type(value) in _ATOMS or id(value) in self._seen:
             return False
-        if _is_layer(value) or _is_variable(value) or "torch.Parameter" in _ancestry(type(value)):
+        if _is_layer(value) or _is_variable(value) or "torch.Parameter" in _classes(value):
             return True
         if isinstance(value, dict | list | tuple):
             inner = value.values() if isinstance(value, dict) else value
@@ -103,7 +103,7 @@ class _Walk:
         return depth > 0 and any(self._is_new_layer(item, depth - 1) for item in itertools.islice(inner, _MOST_ITEMS))
 
     def _visit(self, value: Any, owner: Any) -> None:
-        ancestry = _ancestry(type(value))
+        ancestry = _classes(value)
         if isinstance(value, dict | list | set | bytearray | collections.deque):
             self._keep_items(value, owner)
         elif isinstance(value, tuple):
@@ -217,12 +217,18 @@ def _ancestry(kind: type) -> frozenset[str]:
     return frozenset(f"{_home(base)}.{base.__name__}" for base in kind.__mro__)
 
 
+def _classes(value: Any) -> frozenset[str]:
+    """The names of the classes of `value`, each after its library, as in "torch.Tensor"."""
+    kind: type = type(value)
+    return _ancestry(kind)
+
+
 def _is_layer(value: Any) -> bool:
-    return not _ancestry(type(value)).isdisjoint(("torch.Module", "keras.Layer", "keras.Metric", "tensorflow.Module"))
+    return not _classes(value).isdisjoint(("torch.Module", "keras.Layer", "keras.Metric", "tensorflow.Module"))
 
 
 def _is_variable(value: Any) -> bool:
-    return not _ancestry(type(value)).isdisjoint(("keras.Variable", "tensorflow.Variable"))
+    return not _classes(value).isdisjoint(("keras.Variable", "tensorflow.Variable"))
 
 
 def _is_dense(tensor: Any) -> bool:
@@ -239,7 +245,7 @@ def _is_iterator(value: Any) -> bool:
 def _is_helper(value: Any) -> bool:
     """Whether `value` is an object whose state lies in its attributes."""
     home = _home(type(value))
-    if isinstance(value, Part | types.SimpleNamespace) or "keras.SeedGenerator" in _ancestry(type(value)):
+    if isinstance(value, Part | types.SimpleNamespace) or "keras.SeedGenerator" in _classes(value):
         return True
     if isinstance(value, (type, types.ModuleType, *_OUTSIDE)) or home in ("fe", "numpy", *_LIBRARIES):
         return False
@@ -251,7 +257,7 @@ def _is_helper(value: Any) -> bool:
 
 def _awaits_build(layer: Any) -> bool:
     """Whether the framework will still have `layer` make its weights, and the attributes that go with them."""
-    ancestry = _ancestry(type(layer))
+    ancestry = _classes(layer)
     if "keras.Layer" in ancestry:
         return not layer.built and not getattr(type(layer).build, "_is_default", False)
     return "torch.LazyModuleMixin" in ancestry and layer.has_uninitialized_params()
@@ -280,7 +286,7 @@ def _slots(kind: type) -> tuple[str, ...]:
 
 def _attributes(value: Any) -> dict[str, Any]:
     kind: type = type(value)
-    found = {}
+    found: dict[str, Any] = {}
     for name in ("__dict__", *_slots(kind)):
         with suppress(AttributeError):  # It has no dict, or the slot is empty.
             item = object.__getattribute__(value, name)
@@ -303,11 +309,11 @@ def _generator_kept(value: Any) -> Callable[[], Any] | None:
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return functools.partial(value.setstate, value.getstate())
     if isinstance(value, np.random.Generator | np.random.BitGenerator):
-        bits = getattr(value, "bit_generator", value)
+        bits: Any = getattr(value, "bit_generator", value)
         return functools.partial(setattr, bits, "state", bits.state)
     if isinstance(value, np.random.RandomState):
         return functools.partial(value.set_state, value.get_state(legacy=False))
-    if "torch.Generator" in _ancestry(type(value)):
+    if "torch.Generator" in _classes(value):
         return functools.partial(value.set_state, value.get_state())
     return None
 
@@ -324,7 +330,7 @@ def _size(array: Any) -> int:
 def _copied(array: Any) -> Iterator[None]:
     with ExitStack() as undo:
         if _is_variable(array):
-            variable = array.value if "keras.Variable" in _ancestry(type(array)) else array
+            variable = array.value if "keras.Variable" in _classes(array) else array
             undo.callback(variable.assign, variable.read_value())
         elif isinstance(array, np.ndarray):
             undo.callback(_refill_array, array, array.copy())

@@ -17,7 +17,7 @@ START = {"lr": "fe_start_lr", "weight_decay": "fe_start_weight_decay"}
 
 def start_of(group: Group, name: str = "lr") -> float:
     """A group's first value of a setting. torch's schedulers keep that of the rate as `initial_lr`."""
-    return float(group.get(START[name], group.get(f"initial_{name}", group.get(name, 0.0))))
+    return float(next((group[key] for key in (START[name], f"initial_{name}", name) if key in group), 0.0))
 
 
 def leader(groups: Sequence[Group], name: str = "lr") -> Group:
