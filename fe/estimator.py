@@ -11,16 +11,16 @@ from fe._core.memory import keeping_freed_memory
 from fe._core.modes import Phase, selects
 from fe._core.nest import get_batch_size
 from fe._core.seeds import set_seed
+from fe._engine.calls import steps_of
+from fe._engine.dispatch import Events, SharedEvents
+from fe._engine.joining import check_strategy, member_of, replicas_of
+from fe._engine.logs.recorder import RunRecorder
+from fe._engine.order import batch_traces
+from fe._engine.profile import Profile, Waits
+from fe._engine.run import Run
+from fe._engine.traces import Roster, console
+from fe._engine.warmup import check_monitored, check_phase_keys, check_run, warn_of_idle_parts
 from fe._inference.methods import InferenceMethods
-from fe._run.check import check_monitored, check_phase_keys, check_run, warn_of_idle_parts
-from fe._run.events import Events, SharedEvents
-from fe._run.joining import check_strategy, member_of, replicas_of
-from fe._run.order import batch_traces
-from fe._run.profile import Profile, Waits
-from fe._run.recorder import RunRecorder
-from fe._run.roster import Roster, console
-from fe._run.run import Run
-from fe._run.steps import steps_of
 from fe.backend._dispatch import handle_of, loaded_frameworks
 from fe.network import Network
 from fe.pipeline import Pipeline

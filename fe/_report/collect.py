@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from fe._report.describe import arguments_of, describe, describe_each
 from fe._report.graph import is_own
+from fe._state.describe import arguments_of, describe, describe_each
 from fe.schedule.schedule import Scheduler, all_values
 from fe.summary import Summary, ValWithError
 

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from fe._core.files import locate
+from fe._core.secrets import mask_source
 from fe._loader.source import Source, named_sources
-from fe._report.describe import describe_error
 from fe._report.hashes import FileHashes, digest_each, digest_of, sha
+from fe._state.describe import describe_error
 from fe.backend._dispatch import loaded_frameworks
 from fe.dataset._columns import to_column
 from fe.dataset._composed import ExtendDataset, Grouped
@@ -25,7 +26,6 @@ from fe.dataset.dataset import FEDataset
 from fe.op.numpyop._draws import seeding
 from fe.op.op import walk
 from fe.op.tensorop.model import ModelOp
-from fe.summary._secrets import mask_source
 
 _BYTES_AT_ONCE = 2**24
 _NOTHING = bytes(32)

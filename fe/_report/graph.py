@@ -11,7 +11,7 @@ import numpy as np
 from fe._core.modes import Phase, selects
 from fe._core.seeds import host_rng_kept
 from fe._loader import Loader
-from fe._report.describe import arguments_of, describe_error
+from fe._state.describe import arguments_of, describe_error
 from fe.backend._dispatch import framework_name, get_framework, handle_of
 from fe.dataset._composed import Grouped
 from fe.dataset._samples import to_sample
@@ -74,7 +74,7 @@ def epochs_text(epochs: Sequence[int]) -> str:
 
 def is_own(trace: Any) -> bool:
     """Whether the Estimator added this trace itself."""
-    return type(trace).__module__.startswith("fe._run.")
+    return type(trace).__module__.startswith("fe._engine.")
 
 
 def _describe_phase(system: Any, phase: Phase, epochs: list[int]) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fe._report.describe import describe
 from fe._report.record import hash_file
+from fe._state.describe import describe
 
 
 class FileHashes:

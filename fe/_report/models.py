@@ -9,8 +9,8 @@ import numpy as np
 
 from fe._core.errors import GraphError
 from fe._core.nest import map_leaves
-from fe._report.describe import describe, describe_each, describe_error
 from fe._report.graph import spec_of, spec_text
+from fe._state.describe import describe, describe_each, describe_error
 from fe.backend._dispatch import handle_of, to_number
 from fe.backend._handle import ModelHandle
 

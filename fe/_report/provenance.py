@@ -15,8 +15,8 @@ from types import FrameType
 from typing import Any
 
 import fe
+from fe._core.secrets import mask_arguments, mask_source
 from fe._report.record import hash_file
-from fe.summary._secrets import mask_arguments, mask_source
 
 _LETTERS = 200_000
 

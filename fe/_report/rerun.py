@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from fe._core.secrets import MASK
 from fe._report.record import FILES, RECORD, Record, hash_file, read_record
-from fe.summary._secrets import MASK
 
 _VARIABLE = "FE_RERUN_FOLDER"
 _OUTPUTS = ("save_dir", "save_path", "log_dir")

@@ -9,8 +9,8 @@ from typing import Any
 
 import ray
 
-from fe._checkpoint.signals import HeldSignals, leave
 from fe._core.origin import user_origin
+from fe._state.signals import HeldSignals, leave
 from fe.distribute._relay import start_relay
 from fe.distribute._worker import GRACE_SECONDS, POLL_SECONDS, Assignment, Letter
 

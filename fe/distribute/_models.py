@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fe._build import _construct, build
-from fe._checkpoint.codec import pack, unpack
+from fe._state.codec import pack, unpack
 from fe.backend._dispatch import handle_of
 from fe.backend._handle import ModelHandle
 from fe.backend._record import records

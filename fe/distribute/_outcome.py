@@ -3,8 +3,8 @@
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from fe._checkpoint.codec import pack, unpack
-from fe._checkpoint.state import RunState
+from fe._state.codec import pack, unpack
+from fe._state.state import RunState
 from fe.backend._dispatch import handle_of
 from fe.schedule.schedule import all_values
 

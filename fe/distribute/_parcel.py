@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from fe._checkpoint.attributes import defines_state, save_attributes
 from fe._core.errors import warn
 from fe._core.part import Part
 from fe._core.seeds import get_seed, host_rng_state, set_host_rng_state, set_seed
+from fe._engine.run import Run
 from fe._loader.shipping import dump, dump_job
-from fe._run.run import Run
+from fe._state.attributes import defines_state, save_attributes
 from fe.backend._dispatch import handle_of
 from fe.distribute._models import Address, Member, Recipe, addresses, live_builds, parts_of
 from fe.distribute._outcome import load_outcome, save_outcome

@@ -11,15 +11,15 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fe._checkpoint.signals import HeldSignals, leave
 from fe._collective import WorkerLost
 from fe._core.cores import cpu_count
 from fe._core.data import Data
 from fe._core.errors import check_choice, check_count, check_number, warn
 from fe._core.files import PathLike
-from fe._run.check import check_run
-from fe._run.recorder import RunRecorder
-from fe._run.run import Run
+from fe._engine.logs.recorder import RunRecorder
+from fe._engine.run import Run
+from fe._engine.warmup import check_run
+from fe._state.signals import HeldSignals, leave
 from fe.backend._dispatch import handle_of
 from fe.distribute._local_ray import import_ray, is_ours, local_ray
 from fe.distribute._parcel import Sender

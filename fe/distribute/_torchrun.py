@@ -4,7 +4,7 @@ import os
 from typing import TYPE_CHECKING
 
 from fe._core.imports import require
-from fe._run.run import Run
+from fe._engine.run import Run
 from fe.distribute._outcome import load_outcome, save_outcome
 from fe.summary import Summary
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from fe._core.errors import DataError
 from fe._core.files import atomic_path
-from fe._report.describe import describe
+from fe._state.describe import describe
 from fe.summary.summary import ValWithError
 
 FORMAT = 1

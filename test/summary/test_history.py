@@ -14,15 +14,15 @@ import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fe._run import recorder
+from fe._core.secrets import mask_arguments, mask_text
+from fe._engine.logs import recorder
 from fe.cli import main
 from fe.summary._history import history_path, read_runs, record_history
-from fe.summary._secrets import mask_arguments, mask_text
 
 STORED = Path(__file__).with_name("history_format_1.db")
 RECORD = """
 import sys
-from fe._run.recorder import RunRecorder
+from fe._engine.logs.recorder import RunRecorder
 from fe.summary import System
 
 for index in range(int(sys.argv[1])):

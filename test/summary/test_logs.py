@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import fe
-from fe._run.lines import _field
+from fe._engine.logs.lines import _field
 from fe.cli import main
 from fe.summary import Summary, ValWithError, average_summaries
 from fe.summary.logs import parse_log_dir, parse_log_file, parse_log_files, plot_logs, visualize_logs

@@ -7,16 +7,16 @@ import time
 from pathlib import Path
 from typing import Any
 
-from fe._checkpoint import setup
-from fe._checkpoint.codec import pack, unpack
-from fe._checkpoint.signals import HeldSignals, leave
-from fe._checkpoint.state import RunState
-from fe._checkpoint.store import Store, listed
 from fe._core.data import Data
 from fe._core.errors import GraphError, check_count, warn
 from fe._core.files import PathLike
 from fe._core.modes import Phase
 from fe._core.part import made_at
+from fe._state import setup
+from fe._state.codec import pack, unpack
+from fe._state.signals import HeldSignals, leave
+from fe._state.state import RunState
+from fe._state.store import Store, listed
 from fe.backend._dispatch import handle_of
 from fe.summary.system import Bookmark
 from fe.trace.trace import Stage, Trace

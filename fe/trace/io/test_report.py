@@ -13,9 +13,9 @@ from fe._core.data import Data
 from fe._core.errors import check_count, warn
 from fe._core.files import PathLike, atomic_path
 from fe._core.keys import Keys, parse_keys, to_list, unique
-from fe._report.describe import describe_error
 from fe._report.document import printable, to_html, to_pdf
 from fe._report.models import hash_models
+from fe._state.describe import describe_error
 from fe.trace.io._testing.case import TestCase
 from fe.trace.io._testing.evidence import DS_ID, Evidence, Settings
 from fe.trace.io._testing.pages import document_of, finding

@@ -14,19 +14,19 @@ from fe._core.data import Data
 from fe._core.errors import check_count, did_you_mean, warn
 from fe._core.files import PathLike
 from fe._core.keys import Keys, parse_keys
+from fe._core.secrets import mask_text
 from fe._core.seeds import get_seed
 from fe._report import collect, provenance, rerun
 from fe._report.data import scan_data
-from fe._report.describe import describe, describe_each, describe_error, is_environment
 from fe._report.graph import describe_phases
 from fe._report.hashes import FileHashes
 from fe._report.leakage import find_leakage, finding_text
 from fe._report.models import describe_model, hash_models, hash_weights, named_models
 from fe._report.pages import write_report
 from fe._report.record import HTML, RECORD, Record, check_files, new_record, now, read_record, set_aside
+from fe._state.describe import describe, describe_each, describe_error, is_environment
 from fe.backend._dispatch import handle_of
 from fe.schedule.schedule import all_values
-from fe.summary._secrets import mask_text
 from fe.trace.io.savers import BestModelSaver, ModelSaver
 from fe.trace.trace import Stage, Trace
 

@@ -4,12 +4,12 @@ import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from fe._checkpoint.attributes import load_attributes, save_attributes
-from fe._checkpoint.codec import pack, unpack
 from fe._core.data import Data
 from fe._core.errors import warn
 from fe._core.keys import base_key, ds_key
 from fe._core.part import Part
+from fe._state.attributes import load_attributes, save_attributes
+from fe._state.codec import pack, unpack
 from fe.trace.metric.metric import Metric, current_ds_id, outputs_per_ds
 from fe.trace.trace import Trace
 

@@ -12,9 +12,9 @@ import numpy as np
 from fe._core.errors import DataError, check_count
 from fe._core.keys import Keys, parse_keys, unique
 from fe._core.part import Described
-from fe._report.describe import describe, describe_each
+from fe._core.secrets import mask_source
+from fe._state.describe import describe, describe_each
 from fe.backend._dispatch import to_number
-from fe.summary._secrets import mask_source
 
 
 class TestCase(Described):

@@ -11,7 +11,7 @@ from fe._core.errors import DataError, GraphError
 from fe._core.keys import unique
 from fe._core.modes import selects
 from fe._core.seeds import derive
-from fe._report.describe import describe
+from fe._state.describe import describe
 from fe.backend._dispatch import to_number
 from fe.summary.summary import ValWithError, plain
 from fe.trace.adapt._run import loss_keys

@@ -11,7 +11,7 @@ import numpy as np
 
 from fe._core.data import Data
 from fe._core.nest import map_leaves
-from fe._report.describe import describe_error
+from fe._state.describe import describe_error
 from fe.backend._dispatch import mask_of, to_number
 from fe.summary.summary import ValWithError
 from fe.trace.metric.classification import _ClassCounts

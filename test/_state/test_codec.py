@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from fe._checkpoint.attributes import load_attributes, save_attributes
-from fe._checkpoint.codec import is_plain, pack, unpack
-from fe._checkpoint.store import Store
+from fe._state.attributes import load_attributes, save_attributes
+from fe._state.codec import is_plain, pack, unpack
+from fe._state.store import Store
 from fe.summary import ValWithError
 from fe.trace import Trace
 from fe.trace.adapt import EarlyStopping

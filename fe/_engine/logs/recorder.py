@@ -15,8 +15,8 @@ from typing import Any
 
 from fe._core.data import Data
 from fe._core.errors import warn
+from fe._core.secrets import mask_arguments, mask_text
 from fe.summary._history import history_path, process_mark, write_run
-from fe.summary._secrets import mask_arguments, mask_text
 from fe.summary.summary import Summary, ValWithError
 from fe.trace.trace import Stage, Trace
 

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 
 from fe._core.part import Described
+from fe._core.secrets import MASK, is_secret, mask_source, mask_text
 from fe.backend._dispatch import framework_name, get_framework, handle_of, to_number
-from fe.summary._secrets import MASK, is_secret, mask_source, mask_text
 
 _ITEMS, _LETTERS, _DEPTH = 100, 2000, 6
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")

@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from fe._core.data import Data
-from fe._run.lines import natural
+from fe._engine.logs.lines import natural
 from fe.backend._dispatch import to_number
 from fe.summary.summary import ValWithError, plain
 from fe.trace.trace import Stage, Trace

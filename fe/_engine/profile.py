@@ -9,11 +9,11 @@ from typing import Any
 
 from fe._core.data import Data
 from fe._core.modes import Phase
+from fe._engine.calls import StepFor
+from fe._engine.order import Hooks
+from fe._engine.warmup import first_batch
 from fe._loader.timing import op_costs
 from fe._plan.network import NetworkPlan
-from fe._run.check import first_batch
-from fe._run.order import Hooks
-from fe._run.steps import StepFor
 from fe.summary import System
 
 _DATA, _NETWORK, _TRACES = "waiting for data", "Network", "traces"
@@ -121,7 +121,7 @@ class Profile(Waits):
             return run
 
         own = "fe's own logging"
-        names = (own if type(trace).__module__.startswith("fe._run") else type(trace).__name__ for trace, _ in hooks)
+        names = (own if type(trace).__module__.startswith("fe._engine") else type(trace).__name__ for trace, _ in hooks)
         return [(trace, timed(name, hook)) for name, (trace, hook) in zip(names, hooks, strict=True)]
 
     def timed_steps(self, step_for: StepFor, plan: NetworkPlan, phase: Phase, eager: bool) -> StepFor:

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fe._checkpoint.codec import pack, unpack
 from fe._collective import SAMPLES
 from fe._core.data import Data
 from fe._core.keys import WILDCARD
-from fe._run.gathering import join_shares, to_arrays
-from fe._run.order import Hooks, fire, hooks, keys_read
-from fe._run.profile import Waits
-from fe._run.roster import Roster
+from fe._engine.gathering import join_shares, to_arrays
+from fe._engine.order import Hooks, fire, hooks, keys_read
+from fe._engine.profile import Waits
+from fe._engine.traces import Roster
+from fe._state.codec import pack, unpack
 from fe._step import HostView
 from fe.backend._dispatch import handle_of
 from fe.summary import System

@@ -8,7 +8,7 @@ import numpy as np
 from fe._core.data import Data
 from fe._core.errors import DataError, warn
 from fe._core.keys import ds_key, to_list
-from fe._run.parts import PartMeans
+from fe._engine.logs.mixed import PartMeans
 from fe.backend._dispatch import to_number
 from fe.op.tensorop._tallies import TALLIES, read_tally
 from fe.trace.trace import Stage, Trace

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from fe._checkpoint.codec import Arrays, decode, encode
 from fe._core.errors import CheckpointError, warn
 from fe._core.files import sync
+from fe._state.codec import Arrays, decode, encode
 
 FORMAT = 1
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from fe._checkpoint.codec import pack, unpack
-from fe._checkpoint.state import RunState
 from fe._collective import ALONE, Group
 from fe._core.seeds import derive
+from fe._state.codec import pack, unpack
+from fe._state.state import RunState
 from fe.backend._dispatch import backend_module, framework_name, handle_of
 from fe.summary import System
 

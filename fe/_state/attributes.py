@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from fe._checkpoint.codec import is_plain
 from fe._core.nest import leaves
 from fe._core.part import Part, is_ours
+from fe._state.codec import is_plain
 from fe.backend._dispatch import framework_name, get_framework, to_number
 
 _FIXED = {"system", "per_ds", "_origin", "_arguments", "_per_ds_on", "_per_ds_copies"}

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fe._report.describe import describe
-from fe.summary._secrets import mask_source
+from fe._core.secrets import mask_source
+from fe._state.describe import describe
 
 
 class Plain:

@@ -10,11 +10,11 @@ from fe._core.errors import DataError, GraphError, did_you_mean, warn
 from fe._core.keys import WILDCARD
 from fe._core.modes import Phase
 from fe._core.part import is_ours, made_at
+from fe._engine.order import batch_traces, keys_read
+from fe._engine.traces import Roster
 from fe._loader.source import named_sources
 from fe._loader.tail import seek_short_batch
 from fe._plan.network import NetworkPlan
-from fe._run.order import batch_traces, keys_read
-from fe._run.roster import Roster
 from fe._step import HostView
 from fe.backend._dispatch import handle_of
 from fe.op.op import walk

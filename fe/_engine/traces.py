@@ -8,11 +8,11 @@ from typing import Any
 from fe._core.keys import base_key
 from fe._core.modes import Phase, selects
 from fe._core.part import check_part
-from fe._run.history import History, Incidents, skipping_updates
-from fe._run.lines import LogLines
-from fe._run.means import Means
-from fe._run.order import batch_traces, epoch_traces, in_order, keys_read
-from fe._run.progress import EpochLines, ProgressBar, in_notebook
+from fe._engine.logs.bar import EpochLines, ProgressBar, in_notebook
+from fe._engine.logs.history import History, Incidents, skipping_updates
+from fe._engine.logs.lines import LogLines
+from fe._engine.logs.means import Means
+from fe._engine.order import batch_traces, epoch_traces, in_order, keys_read
 from fe.schedule.schedule import all_values, current_value, current_values
 from fe.summary import System
 from fe.trace import Trace

@@ -4,12 +4,12 @@ import collections
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from fe._checkpoint.attributes import defines_state, load_attributes, save_attributes
-from fe._checkpoint.codec import NotPlain, encode, is_plain, pack, unpack
 from fe._core.errors import CheckpointError
 from fe._core.part import Part, made_at
 from fe._core.seeds import derive, host_rng_state, set_host_rng_state, set_host_seed
 from fe._loader.source import all_sources
+from fe._state.attributes import defines_state, load_attributes, save_attributes
+from fe._state.codec import NotPlain, encode, is_plain, pack, unpack
 from fe.backend._dispatch import handle_of
 from fe.op.op import walk
 from fe.summary import Summary, System
