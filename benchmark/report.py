@@ -43,7 +43,7 @@ class Timed(Traceability):
         super().on_begin(data)
         self.seconds += time.perf_counter() - start
 
-    def _close(self, error):
+    def on_close(self, error):
         start = time.perf_counter()
         super()._close(error)
         self.seconds += time.perf_counter() - start

@@ -63,6 +63,7 @@ def build(
             mixed_precision=mixed_precision,
             optimizer=_make_optimizers(handle, optimizer),
         )
+        record.named, record.built_mark = name is not None, handle.mark() if handle.built else None
         first = next(iter(handle.optimizers()), None)
         handle.select_optimizer(1)
         handle.attach(current_optimizer=model.current_optimizer or first)

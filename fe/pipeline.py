@@ -1,39 +1,31 @@
 """The Pipeline: data sets and NumpyOps in, batches out."""
 
 import functools
-import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from fe._collective import ALONE, Group
-from fe._core.attributes import attributes_kept
 from fe._core.errors import DataError, GraphError, check_choice, check_count, did_you_mean, warn
 from fe._core.keys import Keys, parse_keys, to_list
 from fe._core.modes import MODES, Phase
 from fe._core.nest import map_leaves
-from fe._core.part import check_part, made_at
-from fe._core.seeds import get_seed
-from fe._loader.crew import Crew
-from fe._loader.job import Stage
-from fe._loader.loader import Loader, Request
-from fe._loader.sharing import shared_loader
-from fe._loader.source import Source, all_sources, named_sources, split_side, to_sources
-from fe._loader.timing import benchmark
-from fe._plan.pipeline import OpPlan, PipelinePlan
+from fe._core.part import check_part
+from fe._data.job import Stage
+from fe._data.loader import Loader
+from fe._data.runtime import PipelineRuntime, plan_ops
+from fe._data.source import all_sources, named_sources, split_side, to_sources
+from fe._data.timing import benchmark
+from fe._plan.node import walk
 from fe.backend._dispatch import get_framework
 from fe.dataset._adapt import check_compatible
 from fe.dataset._composed import BatchDataset
 from fe.dataset._reading import check_column_order
 from fe.dataset._samples import to_sample
-from fe.op._ranges import Ranges
 from fe.op.numpyop._block import Block
-from fe.op.numpyop._generators import Salts
 from fe.op.numpyop._run import Run
 from fe.op.numpyop.numpyop import FilteredData, NumpyOp
-from fe.op.op import walk
-from fe.schedule.schedule import Scheduler, all_values, current_value
+from fe.schedule.schedule import Scheduler, all_values
 
 _DATA_MODES = ("train", "eval", "test")
 
@@ -59,6 +51,9 @@ class Pipeline:
         max_skipped: With "skip", the share of an epoch's samples past which it is an error. One is always allowed.
         worker_timeout: The seconds that a worker may spend in one call of an op. None waits for ever.
         whole_batches: Fetch arrays and run built-in ops for a whole batch at once. False gives the same, more slowly.
+
+    Attributes:
+        runtime: The engine's side of this Pipeline. It may change in any release.
     """
 
     def __init__(
@@ -89,20 +84,15 @@ class Pipeline:
             isinstance(worker_timeout, int | float | np.number) and worker_timeout > 0
         ):
             raise ValueError(f"worker_timeout is a number of seconds above 0, or None, but got {worker_timeout!r}.")
-        self._shuffle = check_choice("shuffle", shuffle, (True, False))
-        self._whole_batches = check_choice("whole_batches", whole_batches, (True, False))
-        self._max_skipped = max_skipped if check_choice("on_error", on_error, ("raise", "skip")) == "skip" else None
+        check_choice("shuffle", shuffle, (True, False))
+        check_choice("whole_batches", whole_batches, (True, False))
+        skippable = max_skipped if check_choice("on_error", on_error, ("raise", "skip")) == "skip" else None
         self._given = dict(zip(_DATA_MODES, (train_data, eval_data, test_data), strict=True))
         self._data = {mode: to_sources(data, f"{mode}_data") for mode, data in self._given.items()}
         if validation_split is not None:
             self._hold_out(validation_split)
         self._check_data()
-        self._own_seed = secrets.randbits(63)
-        self._restored_seed: int | None = None
-        self._salts: Salts = {}
-        self._skipped: list[dict[str, Any]] = []
-        self._drained = 0
-        self._crew = Crew(worker_timeout)
+        self.runtime = PipelineRuntime(self, self._data, shuffle, skippable, whole_batches, worker_timeout)
 
     def __call__(
         self,
@@ -125,7 +115,7 @@ class Pipeline:
         """
         phase = self._phase(mode, epoch, ds_id)
         keys = parse_keys(output_keys, "output_keys") or None
-        if keys and (missing := set(keys) - (found := self._keys(phase))):
+        if keys and (missing := set(keys) - (found := self.runtime.keys(phase))):
             raise GraphError(
                 f"output_keys asks for {min(missing)!r}, but a batch in {phase} has {', '.join(sorted(found))}."
                 + did_you_mean(min(missing), found)
@@ -159,7 +149,7 @@ class Pipeline:
         check_choice("target_type", target_type, ("np", "torch", "tf"))
         phase = Phase(check_choice("mode", mode, MODES), check_count("epoch", epoch), ds_id or "")
         sample = to_sample(data)
-        stage = Stage(OpPlan.resolve(self.ops, phase, 1), phase, None, warmup=False)
+        stage = Stage(plan_ops(self.ops, phase, 1), phase, None, warmup=False)
         stage.plan.check(sample, phase, self.ops)
         run = Run(stage.state, phase, None)
         block = stage.transform(Block.of_one(sample), run)
@@ -197,11 +187,11 @@ class Pipeline:
         """The modes that have data in `epoch`, or in any epoch."""
         if epoch is None:
             return {mode for mode in _DATA_MODES if all_sources(self._data[mode])}
-        return {mode for mode in _DATA_MODES if self._sources(mode, epoch)}
+        return {mode for mode in _DATA_MODES if self.runtime.sources(mode, epoch)}
 
     def get_ds_ids(self, epoch: int, mode: str) -> list[str]:
         """The names of the data sets of `mode` in `epoch`. An unnamed one is called ""."""
-        return list(self._sources(check_choice("mode", mode, MODES), epoch))
+        return list(self.runtime.sources(check_choice("mode", mode, MODES), epoch))
 
     def get_epochs_with_data(self, total_epochs: int, mode: str) -> set[int]:
         """The epochs, up to `total_epochs`, in which `mode` has data."""
@@ -218,11 +208,9 @@ class Pipeline:
     def state_dict(self) -> dict[str, Any]:
         """The seeds, the skipped samples, and the state of the ops and the data sets."""
         return {
-            "seed": self._seed,
+            **self.runtime.state_dict(),
             "split_seed": next((source.split_seed for source in all_sources(self._data)), 0),
-            "salts": dict(self._salts),
-            "skipped": [dict(record) for record in self._skipped],
-            "drained": self._drained,
+            "skipped": [dict(record) for record in self.runtime.skipped],
             "ops": [op.state_dict() for op in walk(self.ops)],
             "data": [source.state_dict() for source in all_sources(self._data)],
         }
@@ -236,23 +224,10 @@ class Pipeline:
         for name, found in parts.items():
             for part, saved in zip(found, state[name], strict=True):
                 part.load_state_dict(saved)
-        self._restored_seed = int(state["seed"])
+        self.runtime.load_state_dict(state)
         for source in parts["data"]:  # In format 1, the one seed decided the split too.
             source.saved_split_seed = int(state.get("split_seed", state["seed"]))
-        self._salts.update(state.get("salts", {}))
-        self._skipped[:] = [dict(record) for record in state["skipped"]]
-        self._drained = state["drained"]
-
-    @property
-    def _seed(self) -> int:
-        return next(seed for seed in (self._restored_seed, get_seed(), self._own_seed) if seed is not None)
-
-    def _sources(self, mode: str, epoch: int) -> dict[str, Source]:
-        data = current_value(self._data.get(mode), epoch)
-        found = {
-            name: current_value(item, epoch) for name, item in (data if isinstance(data, dict) else {"": data}).items()
-        }
-        return {name: source for name, source in found.items() if source is not None}
+        self.runtime.skipped[:] = [dict(record) for record in state["skipped"]]
 
     def _phase(self, mode: str, epoch: int, ds_id: str | None) -> Phase:
         """A phase that has data. A mode's only data set need not be named."""
@@ -262,101 +237,10 @@ class Pipeline:
             raise ValueError(f"The Pipeline has no data in {Phase(mode, epoch)}. {hint}.")
         return Phase(mode, epoch, names[0] if not ds_id and len(names) == 1 else check_choice("ds_id", ds_id, names))
 
-    def _plan(self, phase: Phase) -> PipelinePlan:
-        """What the Pipeline does in `phase`."""
-        size = current_value(self.batch_size, phase.epoch)
-        size = current_value(size.get(phase.mode), phase.epoch) if isinstance(size, Mapping) else size
-        source = self._sources(phase.mode, phase.epoch).get(phase.ds_id)
-        names = [name or phase.ds_id for name in source.part_names()] if source else []
-        parts = tuple((name, OpPlan.resolve(self.ops, phase._replace(ds_id=name), size)) for name in names)
-        if parts and phase.ds_id not in ("", *names):
-            for op in walk(self.ops):
-                if op.ds_id & {phase.ds_id, f"!{phase.ds_id}"}:
-                    raise GraphError(f"Ops choose the parts of {phase.ds_id!r} by their names, {names}.\n{made_at(op)}")
-        return PipelinePlan(source, parts[0][1] if parts else OpPlan.resolve(self.ops, phase, size), parts)
-
-    def _ranges(self, phase: Phase) -> Ranges:
-        """The keys of the batches of `phase` that an op scaled to [0, 1]."""
-        return self._plan(phase).ranges
-
-    def _keys(self, phase: Phase, given: Iterable[str] | None = None) -> set[str]:
-        """The keys that every batch of `phase` has. Raises a GraphError if an op reads one that is not there.
-
-        `given` stands in for the data set's keys, as in infer mode.
-        """
-        plan = self._plan(phase)
-        if given is not None:
-            return plan.ops.check(given, phase, self.ops)
-        try:
-            keys = self._check_keys(phase)
-        except Exception as error:
-            if isinstance(error, GraphError) or plan.source is None:
-                raise
-            keys = None  # Loading names the sample at fault, or skips it.
-        plans = [ops for _, ops in plan.parts] or [plan.ops]
-        if keys is not None and not any(ops.options.collate_fn for ops in plans):
-            return keys
-        steps = len(plan.source.dataset.pattern) if plan.parts else 1  # type: ignore[attr-defined]
-        with attributes_kept(walk(self.ops)), self._loader(phase, max_steps=steps, warmup=True) as loader:
-            return set.intersection(*map(set, loader))
-
-    def _check_keys(self, phase: Phase) -> set[str]:
-        """Check the keys without running any op."""
-        plan = self._plan(phase)
-        if not isinstance(plan.source, Source):
-            raise ValueError(f"The Pipeline has no data in {phase}.")
-        parts = zip(plan.parts or [(phase.ds_id, plan.ops)], plan.source.keys(self._seed), strict=True)
-        return set.intersection(*(ops.check(keys, phase._replace(ds_id=name), self.ops) for (name, ops), keys in parts))
-
-    def _loader(
-        self,
-        phase: Phase,
-        keys: Iterable[str] | None = None,
-        steps: int | None = None,
-        max_steps: int | None = None,
-        warmup: bool = False,
-        shuffle: bool | None = None,
-        in_process: bool = False,
-        group: Group = ALONE,
-    ) -> Loader:
-        """The batches of `phase`, or this worker's share of them in `group`. `Request` explains the arguments."""
-        plan = self._plan(phase)
-        if plan.source is None:
-            raise ValueError(f"The Pipeline has no data in {phase}.")
-        request = Request(
-            self._seed,
-            self._shuffle and phase.mode == "train" if shuffle is None else shuffle,
-            None if keys is None else frozenset(keys),
-            steps,
-            max_steps,
-            warmup,
-            self._max_skipped,
-            self._skipped,
-            functools.partial(self._check_keys, phase),
-            self._whole_batches,
-            self._salts,
-        )
-        self._crew.size = self.num_process
-        crew = None if in_process or self.num_process == 0 else self._crew
-        return (
-            shared_loader(plan, phase, request, crew, group) if group.size > 1 else Loader(plan, phase, request, crew)
-        )
-
     def _checked_loader(self, phase: Phase, **options: Any) -> Loader:
-        loader = self._loader(phase, **options)
-        loader._explain()
+        loader = self.runtime.loader(phase, **options)
+        loader.check_keys()
         return loader
-
-    def _drain_skipped(self) -> list[dict[str, Any]]:
-        """The samples skipped since the last call: mode, epoch, ds_id, index, file, op and error."""
-        records, self._drained = self._skipped[self._drained :], len(self._skipped)
-        return [dict(record) for record in records]
-
-    def _release(self) -> None:
-        """End the workers. They start again when they are needed."""
-        self._crew.release()
-        for source in all_sources(self._data):
-            source.saved_keys = None
 
     def _hold_out(self, share: float) -> None:
         if not isinstance(share, int | float | np.number) or not 0 < share < 1:

@@ -57,7 +57,7 @@ class Kill(Trace):
         self.mark, self.step = mark, step
 
     def on_batch_end(self, data):
-        group, step = self.system._group, self.system.global_step
+        group, step = self.system.engine.group, self.system.global_step
         assert not {"torch", "tensorflow"} <= set(sys.modules) or group.size == 1
         if not group.rank:
             with open(self.mark.with_name("steps"), "a") as file:
@@ -66,8 +66,8 @@ class Kill(Trace):
             self.mark.touch()
             os.kill(os.getpid(), signal.SIGKILL)
 
-    def _close(self, error):
-        if error and not self.system._group.rank:
+    def on_close(self, error):
+        if error and not self.system.engine.group.rank:
             time.sleep(3)  # Longer than Ray Train takes to notice the death.
             self.mark.with_name("closed").touch()
 
@@ -183,7 +183,7 @@ def interrupted(setting, kept):
         estimator = setting.estimator(tiny.regression(setting.model()), data, traces=traces, strategy=strategy)
         with pytest.raises(SystemExit, match="143") if strategy else warnings.catch_warnings(action="ignore"):
             estimator.fit(verbose=0)
-    return spread.seen(estimator, resumes=[resume["step"] for resume in estimator.system._resumes])
+    return spread.seen(estimator, resumes=[resume["step"] for resume in estimator.system.engine.resumes])
 
 
 def raising(setting, kept):

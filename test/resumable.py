@@ -7,6 +7,7 @@ import numpy as np
 import tiny
 
 import fe
+from fe._core.seeds import set_seed
 from fe.dataset import NumpyDataset
 from fe.op.numpyop import NumpyOp, RemoveIf
 from fe.op.tensorop import LambdaOp
@@ -54,9 +55,16 @@ class StopAt(Trace):
         return {}
 
 
+def seed_or_scramble(seed):
+    """With None, the script has no seed, and its generators stand anywhere."""
+    fe.enable_deterministic(secrets.randbits(30) if seed is None else seed)
+    if seed is None:
+        set_seed(None)
+
+
 def build(framework, traces=(), seed=7, epochs=3, num_process=0, batch_size=4, rows=22, width=5, **options):
     """With `seed=None`, all but the data's values is different each time."""
-    fe.enable_deterministic(secrets.randbits(30) if seed is None else seed)
+    seed_or_scramble(seed)
     rng = np.random.default_rng(0)
     train = NumpyDataset({key: rng.normal(size=(rows + 8, 3)).astype("f4") for key in "xy"})
     held_out = train.split(8)

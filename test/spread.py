@@ -70,7 +70,7 @@ def samples(count):
 def seen(estimator, **more):
     system = estimator.system
     history = {mode: dict(keys) for mode, keys in system.summary.history.items()}
-    weights = np.concatenate([tiny.weights(model) for model in estimator.network._models()])
+    weights = np.concatenate([tiny.weights(model) for model in estimator.network.runtime.models()])
     return {"weights": weights, "history": history, "at": (system.epoch_idx, system.global_step), **more}
 
 

@@ -1,17 +1,14 @@
-"""Scripted results, and an in-memory stand-in for a checkpoint, to test traces with."""
+"""Scripted results, and a checkpoint of every moment, to test traces with."""
 
-import json
+import shutil
+import tempfile
+from pathlib import Path
 
-import numpy as np
 from tiny import batches, estimator, regression
 
-from fe._core.modes import Phase
-from fe._core.nest import map_leaves
-from fe.backend._dispatch import handle_of
-from fe.backend._update import read_slot
-from fe.summary.system import Bookmark
-from fe.trace.trace import Stage, Trace
-from fe.util import to_number
+from fe._state.store import Reader
+from fe.trace.io import RestoreWizard
+from fe.trace.trace import Trace
 
 STEPS = 3
 
@@ -36,64 +33,30 @@ class Scripted(Trace):
         data.write_with_log(self.outputs[0], self.results[self.system.epoch_idx - 1])
 
 
-class Checkpoints(Trace):
-    """Keeps the run's state after every batch and epoch and at the end, and goes on from `resume` if given.
+class Checkpoints(RestoreWizard):
+    """Keeps the run's state after every batch and epoch, and goes on from `resume`, which is one of those, if given."""
 
-    The optimizer must have no state but its rate.
-    """
+    def __init__(self, resume=None):
+        self.folder = tempfile.TemporaryDirectory()
+        super().__init__(self.folder.name, every_minutes=1e-12, keep=1000, accept_changes=True)
+        if resume:
+            shutil.copytree(resume.path, self.directory / Path(resume.path).name)
 
-    def __init__(self, model, resume=None):
-        super().__init__()
-        self.model, self.resume, self.kept = model, resume, []
-        self._bookmark = None
-
-    def _stage(self):
-        return Stage.SAVE
-
-    def on_begin(self, data):
-        if not (state := self.resume):
-            return
-        system, handle = self.system, handle_of(self.model)
-        handle.assign(list(handle.variables().values()), state["variables"])
-        handle.set_lr(state["lr"])
-        handle.record.updates.set(state["updates"])
-        system.network.load_state_dict(state["network"])
-        self._bookmark = system._bookmark = state["bookmark"]
-        system.global_step, system.epoch_idx = state["step"], state["bookmark"].phase.epoch
-        for trace, saved in zip(system._traces, state["traces"], strict=True):
-            trace.load_state_dict(saved)
-
-    def on_batch_end(self, data):
-        self._keep(self.system._loader.state_dict())
-
-    def on_epoch_end(self, data):
-        self._keep(None)
-
-    def on_end(self, data):
-        self._keep(None, self._bookmark)
-
-    def _keep(self, cursor, bookmark=None):
-        system, handle = self.system, handle_of(self.model)
-        phase = Phase(system.mode, system.epoch_idx, system.ds_id)
-        self._bookmark = bookmark or Bookmark(phase, system.batch_idx, cursor)
-        traces = [trace.state_dict() for trace in system._traces]
-        json.dumps(map_leaves(lambda leaf: None if isinstance(leaf, np.ndarray) else leaf, traces), allow_nan=False)
-        self.kept.append(
-            {
-                "variables": [np.array(to_number(value)) for value in handle.read(list(handle.variables().values()))],
-                "lr": handle.get_lr(),
-                "updates": read_slot(handle.record.updates),
-                "network": system.network.state_dict(),
-                "bookmark": self._bookmark,
-                "step": system.global_step,
-                "traces": traces,
-            }
-        )
+    @property
+    def kept(self):
+        reader = Reader(self.directory)
+        found = [reader.read(number) for number in reader.numbers()]
+        for checkpoint in found:
+            checkpoint.folder = self.folder  # It lasts as long as they do.
+        return found
 
     def after(self, mode, epoch, batch=None):
         """The state after a batch, or after a mode's whole part of an epoch."""
-        for state in self.kept:
-            phase, batch_idx, cursor = state["bookmark"]
-            if phase[:2] == (mode, epoch) and (cursor is None if batch is None else batch_idx == batch):
-                return state
+        for checkpoint in self.kept:
+            place = checkpoint.snapshot.shared["progress"]
+            stage = {"train": ("training", "trained"), "eval": ("evaluating", "evaluated")}[mode][batch is None]
+            if (place["stage"], place["epoch"]) == (stage, epoch) and (
+                batch is None or batch == place["cursors"][mode][1]
+            ):
+                return checkpoint
         raise LookupError((mode, epoch, batch))

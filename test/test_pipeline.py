@@ -43,7 +43,7 @@ def test_steps_cycle_with_full_batches_and_max_steps_only_caps():
     assert sorted(found[:10]) == sorted(found[10:]) == list(range(10))
     assert found[:10] != found[10:]
     for options, sizes in [({"max_steps": 9}, [4, 4, 2]), ({"max_steps": 2}, [4, 4]), ({"steps": 3}, [4, 4, 4])]:
-        with pipeline._loader(TRAIN, **options) as loader:
+        with pipeline.runtime.loader(TRAIN, **options) as loader:
             assert loader.steps == len(sizes)
             assert list(map(len, labels(loader))) == sizes
 
@@ -77,7 +77,7 @@ def test_data_batch_size_and_ops_follow_mode_ds_id_and_epoch():
     assert pipeline.get_results(ds_id="a")["y"].tolist() == [0, 1]
     assert pipeline.get_results(epoch=2, ds_id="b")["y"].tolist() == [-100, -101, -102, -103]
     assert labels(pipeline.get_results("eval", 3, num_steps=5)) == [[7], [8]]
-    plans = [pipeline._plan(Phase("train", epoch, "a")) for epoch in (2, 3, 4)]
+    plans = [pipeline.runtime.plan(Phase("train", epoch, "a")) for epoch in (2, 3, 4)]
     assert plans[0] == plans[2] != plans[1] and len(set(plans)) == 2
     with pytest.raises(ValueError, match="'a', 'b'"):
         pipeline.get_results(epoch=2)
@@ -97,10 +97,10 @@ def test_a_misspelt_key_is_explained_however_the_batches_are_asked_for():
     pipeline = fe.Pipeline({"image": np.ones((4, 2))}, batch_size=2, ops=Minmax("imgae", "x"))
     for ask in (
         pipeline.get_results,
-        lambda: pipeline._keys(TRAIN),
-        lambda: list(pipeline._loader(TRAIN, keys={"x"})),
+        lambda: pipeline.runtime.keys(TRAIN),
+        lambda: list(pipeline.runtime.loader(TRAIN, keys={"x"})),
         lambda: pipeline.transform({"image": 1}, "infer"),
-        lambda: pipeline._keys(Phase("infer"), ["image"]),
+        lambda: pipeline.runtime.keys(Phase("infer"), ["image"]),
     ):
         with pytest.raises(fe.GraphError, match=r"(?s)pipeline op 1\) reads 'imgae'.*Did you mean 'image'"):
             ask()
@@ -109,8 +109,8 @@ def test_a_misspelt_key_is_explained_however_the_batches_are_asked_for():
 def test_keys_that_nobody_wants_are_not_batched():
     data = {**numbers(4), "ragged": [np.ones(size) for size in (1, 2, 3, 4)]}
     pipeline = fe.Pipeline(data, batch_size=4, ops=LambdaOp(len, "ragged", "size"), shuffle=False)
-    assert pipeline._keys(TRAIN) == {"x", "y", "ragged", "size"}
-    (batch,) = pipeline._loader(TRAIN, keys={"size", "y_pred"})
+    assert pipeline.runtime.keys(TRAIN) == {"x", "y", "ragged", "size"}
+    (batch,) = pipeline.runtime.loader(TRAIN, keys={"size", "y_pred"})
     assert batch.keys() == {"size"} and batch["size"].tolist() == [1, 2, 3, 4]
     with pytest.raises(fe.DataError, match=r"'ragged'.*\(1,\) in sample 0.*\(2,\) in sample 1"):
         pipeline.get_results()
@@ -162,7 +162,7 @@ def test_ops_get_the_phase_and_warm_up_reads_ahead_of_nothing():
 
     pipeline = fe.Pipeline(eval_data={"a": numbers(5)}, batch_size=1, ops=Note())
     for warmup in (True, False):
-        next(pipeline._loader(Phase("eval", 2, "a"), warmup=warmup))
+        next(pipeline.runtime.loader(Phase("eval", 2, "a"), warmup=warmup))
     assert seen == [["eval", 2, "a", True], ["eval", 2, "a", False]]
 
 
@@ -190,8 +190,8 @@ def test_samples_of_unequal_shape_name_the_key_and_both_shapes(workers):
 def test_a_collate_fn_decides_the_keys():
     total = Batch(3, collate_fn=lambda samples: {"total": sum(sample["y"] for sample in samples)})
     pipeline = fe.Pipeline(numbers(6), ops=[total, LambdaOp(lambda total: -total, "total", "y")], shuffle=False)
-    assert pipeline._keys(TRAIN) == {"total", "y"}
-    assert labels(pipeline._loader(TRAIN, keys={"y"})) == [-3, -12]
+    assert pipeline.runtime.keys(TRAIN) == {"total", "y"}
+    assert labels(pipeline.runtime.loader(TRAIN, keys={"y"})) == [-3, -12]
 
 
 def test_text_bytes_dicts_and_missing_values_survive_batching():

@@ -12,8 +12,6 @@ from fe.op.tensorop.model import ModelOp, UpdateOp
 from fe.schedule import EpochScheduler
 from fe.trace.adapt import Freeze, LRScheduler
 
-LEFT_OVER = False
-"""Whether a run may end in the middle of a merge."""
 EPOCHS, TOKENS, CLASSES = 3, 4, 5
 SCHEDULES = (None, lambda step: 0.05 / step**0.5, lambda step: 0.02 * ((step - 1) % 3))
 
@@ -38,7 +36,7 @@ class Draw:
             return choices[rng.integers(len(choices))]
 
         merge, size = pick(1, 2, 3, 4), pick(2, 3)
-        count = pick(3, 4, 5) if LEFT_OVER else merge * pick(1, 2)
+        count = pick(3, 4, 5)
         x = rng.normal(size=(count * size - pick(0, 1), TOKENS, 3)).astype("f4")
         y = np.where(rng.random(x.shape[:2]) < pick(0, 0.4, 0.85), -100, rng.integers(CLASSES, size=x.shape[:2]))
         rows = [{"x": x[at : at + size], "y": y[at : at + size]} for at in range(0, len(x), size)]

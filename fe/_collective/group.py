@@ -1,9 +1,13 @@
 """The protocol of a group, and how a batch is shared out in one."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
 
 from fe._core.nest import get_batch_size
+
+if TYPE_CHECKING:
+    from fe.backend._handle import ModelHandle
 
 SAMPLES = "|samples"
 """A key of fe's own in a worker's share of a batch: how many of its samples count."""
@@ -41,6 +45,10 @@ class Group:
     def spread(self, step: Callable[..., Any]) -> Callable[..., Any]:
         """`step`, made to run on each of this process's replicas."""
         return step
+
+    def holding(self, handles: Sequence["ModelHandle"]) -> AbstractContextManager[None]:
+        """During the block, these models are on all of this process's replicas."""
+        return nullcontext()
 
     def once(self, action: Callable[[], None]) -> None:
         """From inside a step, run `action` once for all of this process's replicas."""

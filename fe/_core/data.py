@@ -35,6 +35,10 @@ class Data(MutableMapping[str, Any]):
         """What was written with `write_with_log`."""
         return self._logs
 
+    def read_written(self) -> dict[str, Any]:
+        """What traces have written, with a log or without."""
+        return self._written
+
     def read_per_instance_logs(self) -> dict[str, Any]:
         """What was written with `write_per_instance_log`."""
         return self._per_instance

@@ -1,8 +1,11 @@
 """Find the line of the user's code that called into fe."""
 
+import functools
 import linecache
 import os
+import site
 import sys
+import sysconfig
 from types import FrameType
 from typing import NamedTuple
 
@@ -34,3 +37,10 @@ def user_origin() -> Origin:
     """The line outside fe that is running now."""
     frame, _ = user_frame()
     return Origin(frame.f_code.co_filename, frame.f_lineno)
+
+
+@functools.cache
+def installed_folders() -> tuple[str, ...]:
+    """Where Python's own modules and installed packages lie."""
+    standard = (sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    return (*standard, site.getusersitepackages(), *site.getsitepackages())

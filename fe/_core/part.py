@@ -15,12 +15,12 @@ from fe._core.origin import Origin, user_origin
 class Described:
     """Remembers the line and the arguments that made it, for error messages, reports and exports."""
 
-    _origin: Origin
-    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    __fe_origin__: Origin
+    __fe_arguments__: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         made = super().__new__(cls)
-        made._origin, made._arguments = user_origin(), (args, kwargs)
+        made.__fe_origin__, made.__fe_arguments__ = user_origin(), (args, kwargs)
         return made
 
 
@@ -45,8 +45,28 @@ class Part(Described):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go back to what `state_dict` returned."""
 
-    def _is_active(self, phase: Phase) -> bool:
-        return selects(self.mode, phase.mode) and selects(self.ds_id, phase.ds_id)
+
+def is_active(part: Part, phase: Phase) -> bool:
+    """Whether the mode and ds_id of `part` let it run in `phase`."""
+    return selects(part.mode, phase.mode) and selects(part.ds_id, phase.ds_id)
+
+
+def made_with(part: Described) -> dict[str, Any]:
+    """The arguments that `part` was made with by name, those left at their defaults too."""
+    args, kwargs = getattr(part, "__fe_arguments__", ((), {}))
+    try:
+        bound = inspect.signature(type(part).__init__).bind(part, *args, **kwargs)
+    except (TypeError, ValueError):
+        return {**{f"argument {number}": value for number, value in enumerate(args, 1)}, **kwargs}
+    bound.apply_defaults()
+    named: dict[str, Any] = {}
+    for name, value in list(bound.arguments.items())[1:]:
+        kind = bound.signature.parameters[name].kind
+        if kind is inspect.Parameter.VAR_KEYWORD:
+            named |= value
+        elif kind is not inspect.Parameter.VAR_POSITIONAL or value:
+            named[name] = value
+    return named
 
 
 def is_ours(item: Any) -> bool:
@@ -69,9 +89,9 @@ def _warn_of_misnamed_methods(kind: type) -> None:
             warn(f"fe never calls {kind.__name__}.{name}. Did you mean {near[0]!r}?")
 
 
-def made_at(part: Part) -> str:
+def made_at(part: Described) -> str:
     """A line for an error message that shows where `part` was constructed."""
-    return f"{type(part).__name__} was made at {part._origin}"
+    return f"{type(part).__name__} was made at {part.__fe_origin__}"
 
 
 def check_part(part: Any, kind: type[Part], argument: str) -> None:

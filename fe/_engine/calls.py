@@ -7,8 +7,10 @@ from typing import Any
 
 from fe._core.errors import warn
 from fe._core.part import made_at
-from fe._plan.network import NetworkPlan
-from fe._step import Step
+from fe._engine.order import hooks
+from fe._plan.run import PhasePlan
+from fe._plan.spec import Every
+from fe._step.step import Step
 from fe.backend._framework import Values
 from fe.summary import System
 from fe.trace import Trace
@@ -17,7 +19,7 @@ Batch = Mapping[str, Any]
 StepFor = Callable[[Batch], Step]
 
 
-class Steps:
+class Calls:
     """One step for each call.
 
     Attributes:
@@ -25,65 +27,62 @@ class Steps:
     """
 
     def __init__(self, system: System, step_for: StepFor, traces: Sequence[Trace]) -> None:
-        self._system, self._step_for, self._traces = system, step_for, traces
+        self._system, self._progress, self._step_for = system, system.engine.progress, step_for
         self.announced = traces
 
     def batches(self, loader: Iterable[Batch]) -> Iterable[Batch]:
         """The batches, each of which is to be passed to `take`."""
         return loader
 
-    def take(self, batch: Batch) -> Values:
-        """The batch with the outputs of its step."""
-        return self._step_for(batch)(batch, self._system.global_step)
+    def take(self, batch: Batch) -> tuple[Values, int]:
+        """The batch with the outputs of its step, and how many later steps have been taken already."""
+        return self._step_for(batch)(batch, self._progress.step), 0
 
 
-class StepsAhead(Steps):
+class LongCalls(Calls):
     """Up to `most` steps for each call. A call ends at the next step that is logged, or at which weights are read."""
 
     def __init__(self, system: System, step_for: StepFor, traces: Sequence[Trace], most: int) -> None:
-        super().__init__(system, step_for, traces)
-        self.announced = ()
-        self._most = most
+        super().__init__(system, step_for, ())
+        specs = [trace.__fe_spec__() for trace in traces]
+        self._most, self._in_step = most, [spec.in_step for spec in specs]
+        self._stops = [Every(steps=system.log_steps or 0), *(spec.every for spec in specs)]
         self._outputs: collections.deque[Values] = collections.deque()
 
     def batches(self, loader: Iterable[Batch]) -> Iterator[Batch]:
-        system, left = self._system, iter(loader)
+        progress, left = self._progress, iter(loader)
         while batches := list(itertools.islice(left, self._room())):
             step = self._step_for(batches[0])
-            if system.mode == "train":
-                numbers = range(system.global_step + 1, system.global_step + 1 + len(batches))
-                rates = [pair for trace in self._traces for pair in trace._rates(numbers)]
-                afterwards = [action for trace in self._traces if (action := trace._inside_step())]
+            if progress.mode == "train":
+                numbers = range(progress.step + 1, progress.step + 1 + len(batches))
+                rates = [pair for work in self._in_step if work.rates for pair in work.rates(numbers)]
+                afterwards = [action for work in self._in_step if work.after and (action := work.after())]
                 self._outputs.extend(step.many(batches, numbers.start, rates, afterwards))
             else:
                 self._outputs.extend(step.many(batches, None))
             yield from batches
 
-    def take(self, batch: Batch) -> Values:
-        self._system._ahead = len(self._outputs) - 1
-        return self._outputs.popleft()
+    def take(self, batch: Batch) -> tuple[Values, int]:
+        return self._outputs.popleft(), len(self._outputs)
 
     def _room(self) -> int:
-        system = self._system
-        if system.mode != "train":
+        if self._progress.mode != "train":
             return self._most
-        first = system.global_step + 1
-        gaps = [trace._steps_to_next(first) for trace in self._traces]
-        if system.log_steps:
-            gaps.append(0 if first == 1 else -first % system.log_steps)
-        return min([self._most, *(gap + 1 for gap in gaps if gap is not None)])
+        if self._system.log_steps and not self._progress.step:  # The first step is logged too.
+            return 1
+        return min([self._most, *filter(None, (stop.steps_left(self._progress.step) for stop in self._stops))])
 
 
-def steps_of(system: System, plan: NetworkPlan, step_for: StepFor, traces: Sequence[Trace], most: int) -> Steps:
-    """The steps of a phase, `most` to a call if nothing has to run between them."""
-    if most > 1 and not plan.slicers:
-        blocking = next((trace for trace in traces if not trace._looks_ahead()), None)
-        if blocking is None:
-            return StepsAhead(system, step_for, traces, most)
+def calls_of(system: System, plan: PhasePlan, step_for: StepFor, most: int) -> Calls:
+    """The calls of a phase, each of `most` steps if nothing has to run between them."""
+    if most > 1 and not plan.step.slicers:
+        blocking = [trace for trace, _ in hooks(plan.traces, "on_batch_begin") if not trace.__fe_spec__().in_step.rates]
+        if not blocking:
+            return LongCalls(system, step_for, plan.traces, most)
         warn(
-            f"{type(blocking).__name__}.on_batch_begin must run before each step, so {system.mode} mode takes one "
-            f"step for each call, not steps_per_execution={most}.\n{made_at(blocking)}"
+            f"{type(blocking[0]).__name__}.on_batch_begin must run before each step, so {system.mode} mode takes one "
+            f"step for each call, not steps_per_execution={most}.\n{made_at(blocking[0])}"
         )
     elif most > 1:
         warn(f"Slicers run between steps, so {system.mode} mode takes one step for each call, not {most}.")
-    return Steps(system, step_for, traces)
+    return Calls(system, step_for, plan.traces)

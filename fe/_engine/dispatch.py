@@ -8,26 +8,25 @@ from fe._core.data import Data
 from fe._core.keys import WILDCARD
 from fe._engine.gathering import join_shares, to_arrays
 from fe._engine.order import Hooks, fire, hooks, keys_read
-from fe._engine.profile import Waits
-from fe._engine.traces import Roster
+from fe._engine.profile import LoadTimer
 from fe._state.codec import pack, unpack
-from fe._step import HostView
+from fe._step.values import HostView
 from fe.backend._dispatch import handle_of
 from fe.summary import System
-from fe.trace.trace import Stage, Trace
+from fe.trace.trace import Trace
 
 Event = Callable[..., None]
 """Calls one hook of several traces. For a batch's hook, it takes the batch's values."""
 
 
-class Events:
+class Dispatcher:
     """Makes the events of a run on one worker."""
 
-    def __init__(self, system: System, roster: Roster, clock: Waits) -> None:
-        self._system, self._roster, self._clock = system, roster, clock
+    def __init__(self, system: System, clock: LoadTimer) -> None:
+        self._system, self._traces, self._clock = system, system.engine.plan.traces, clock
 
-    def __call__(self, traces: Sequence[Trace], name: str) -> Event:
-        system, framework, bound = self._system, self._system.network._framework(), self._hooks(traces, name)
+    def event(self, traces: Sequence[Trace], name: str) -> Event:
+        system, framework, bound = self._system, self._system.network.runtime.framework(), self._hooks(traces, name)
 
         def event(values: Any = None) -> None:
             if bound:
@@ -39,25 +38,23 @@ class Events:
         return self._clock.timed_hooks(hooks(traces, name))
 
 
-class SharedEvents(Events):
+class GroupDispatcher(Dispatcher):
     """Makes the events of a run on several workers, such that traces see what they would see on one.
 
-    Metrics tally each worker's share. The other traces run on rank 0, on their inputs gathered in order. Rank 0 then
+    Metrics tally each worker's shard. The other traces run on rank 0, on their inputs gathered in order. Rank 0 then
     sends out the rates, the stop flag and what the `every_worker` traces read, and the other ranks run those.
-    Checkpoints come last, on all ranks at once, as saving one is itself an exchange.
     """
 
-    def __call__(self, traces: Sequence[Trace], name: str) -> Event:
-        system, group = self._system, self._system._group
+    def event(self, traces: Sequence[Trace], name: str) -> Event:
+        system = self._system
         of_batch = name in ("on_batch_begin", "on_batch_end")
         bound = self._hooks(traces, name)
-        saving = [pair for pair in bound if pair[0]._stage() is Stage.SAVE]
-        local = [pair for pair in bound if pair[0] in system._merging and name != "on_epoch_end"]
-        central = [pair for pair in bound if pair not in saving and pair not in local]
+        local = [pair for pair in bound if pair[0] in self._traces.merged and name != "on_epoch_end"]
+        central = [pair for pair in bound if pair not in local]
         following = [pair for pair in central if pair[0].every_worker]
-        wanted = _keys_for(central, traces) | set(self._roster.means.keys if name == "on_batch_end" else ())
+        wanted = _keys_for(central, traces) | set(self._traces.means.keys if name == "on_batch_end" else ())
         passed_on = _keys_for(following, traces)
-        framework = system.network._framework()
+        framework = system.network.runtime.framework()
 
         def event(values: Any = None) -> None:
             data = Data(values and HostView(values, framework))
@@ -70,9 +67,6 @@ class SharedEvents(Events):
                 self._lead_and_follow(central, following, passed_on, data)
             if name == "on_epoch_end" and system.mode == "train":
                 self._share_statistics()
-            fire(saving, data, system)
-            if name == "on_begin":  # The checkpoint may be that of a run which a trace on rank 0 had stopped.
-                system.stop_training = group.broadcast(system.stop_training)
 
         return event
 
@@ -80,20 +74,22 @@ class SharedEvents(Events):
         """The data of the whole batch, from this worker's `values` and what its metrics wrote."""
         system = self._system
         share = {key: values[key] for key in keys if key in values}
-        parts = system._group.gather((values[SAMPLES], to_arrays(share), to_arrays(own.read_per_instance_logs())))
+        parts = system.engine.group.gather((values[SAMPLES], to_arrays(share), to_arrays(own.read_per_instance_logs())))
         counts, shares, logs = zip(*(part for part in parts if part[0]), strict=True)
-        system._samples, system._outputs = sum(counts), join_shares(shares, counts)
-        data = Data(HostView(system._outputs, system.network._framework()))
+        system.engine.latest.samples, system.engine.latest.values = sum(counts), join_shares(shares, counts)
+        data = Data(HostView(system.engine.latest.values, system.network.runtime.framework()))
         for key, value in join_shares(logs, counts).items():
             data.write_per_instance_log(key, value)
         return data
 
     def _lead_and_follow(self, central: Hooks, following: Hooks, keys: set[str], data: Data) -> None:
-        system, group = self._system, self._system._group
-        handles = [handle_of(model) for model in system.network._models() if getattr(model, "current_optimizer", None)]
+        system, group = self._system, self._system.engine.group
+        handles = [
+            handle_of(model) for model in system.network.runtime.models() if getattr(model, "current_optimizer", None)
+        ]
         if not group.rank:
             fire(central, data, system)
-            written = to_arrays({key: data[key] for key in keys if key in data._written})
+            written = to_arrays({key: data[key] for key in keys if key in data.read_written()})
             group.broadcast((system.stop_training, [handle.rates() for handle in handles], written))
             return
         stop, rates, written = group.broadcast(None)
@@ -106,16 +102,16 @@ class SharedEvents(Events):
                 handle.set_rates(values)
 
     def _merge_tallies(self, traces: Sequence[Trace]) -> None:
-        metrics: list[Any] = [trace for trace in traces if trace in self._system._merging]
-        parts = self._system._group.gather(pack([metric.state_dict() for metric in metrics]))
-        for part in parts[1:] if not self._system._group.rank else ():
+        metrics: list[Any] = [trace for trace in traces if trace in self._traces.merged]
+        parts = self._system.engine.group.gather(pack([metric.state_dict() for metric in metrics]))
+        for part in parts[1:] if not self._system.engine.group.rank else ():
             for metric, state in zip(metrics, unpack(part), strict=True):
                 metric.merge_state_dict(state)
 
     def _share_statistics(self) -> None:
         """Give every worker rank 0's batch-norm statistics and other buffers, which followed its share of the data."""
-        group = self._system._group
-        for handle in map(handle_of, self._system.network._models()):
+        group = self._system.engine.group
+        for handle in map(handle_of, self._system.network.runtime.models()):
             alike = {*map(id, handle.weights().values()), *map(id, handle.generators())} - {
                 *map(id, handle.statistics())
             }

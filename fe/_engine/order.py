@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from fe._core.data import Data
 from fe._core.keys import WILDCARD
-from fe._core.modes import Phase, selects
+from fe._core.modes import Phase
 from fe._core.part import made_at
 from fe.summary import System
 from fe.trace import Trace
@@ -13,8 +13,8 @@ Hooks = list[tuple[Trace, Callable[[Data], None]]]
 
 
 def in_order(traces: Iterable[Trace], ds_ids: Sequence[str]) -> list[Trace]:
-    """`traces` with writers before readers; otherwise by stage, then as listed. A cycle is cut at its first trace."""
-    left = sorted(traces, key=lambda trace: trace._stage())
+    """`traces` with writers before readers; else by priority, then as listed. A cycle is cut at its first trace."""
+    left = sorted(traces, key=lambda trace: trace.__fe_spec__().priority)
     outputs = {id(trace): set(trace.get_outputs(ds_ids)) for trace in left}
 
     def waits_for(reader: Trace) -> list[Trace]:
@@ -36,21 +36,6 @@ def in_order(traces: Iterable[Trace], ds_ids: Sequence[str]) -> list[Trace]:
 
 def _reads_from(reader: Trace, keys: set[str]) -> bool:
     return bool(keys.intersection(reader.inputs))
-
-
-def epoch_traces(traces: Sequence[Trace], mode: str, ds_ids: Sequence[str]) -> list[Trace]:
-    """Those of `traces` that take part in `mode` on any of `ds_ids`, in order."""
-    active = {
-        id(trace): trace
-        for trace in traces
-        if selects(trace.mode, mode) and any(selects(trace.ds_id, ds_id) for ds_id in ds_ids)
-    }
-    return in_order(active.values(), ds_ids)
-
-
-def batch_traces(traces: Sequence[Trace], phase: Phase) -> list[Trace]:
-    """Those of an epoch's traces that see the batches of `phase`."""
-    return [trace for trace in traces if selects(trace.ds_id, phase.ds_id)]
 
 
 def keys_read(traces: Iterable[Trace]) -> set[str]:

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from fe._core.attributes import attributes_kept
 from fe._core.data import Data
 from fe._core.modes import Phase
+from fe._data.timing import op_costs
 from fe._engine.calls import StepFor
 from fe._engine.order import Hooks
 from fe._engine.warmup import first_batch
-from fe._loader.timing import op_costs
-from fe._plan.network import NetworkPlan
+from fe._plan.run import PhasePlan
 from fe.summary import System
 
 _DATA, _NETWORK, _TRACES = "waiting for data", "Network", "traces"
@@ -27,7 +28,7 @@ _DATA_REMEDY = (
 )
 
 
-class Waits:
+class LoadTimer:
     """Times the waits for batches, and says once if they are most of the run."""
 
     def __init__(self, system: System) -> None:
@@ -59,7 +60,7 @@ class Waits:
         """`hooks`, each of which adds up its time if this is a profile."""
         return hooks
 
-    def timed_steps(self, step_for: StepFor, plan: NetworkPlan, phase: Phase, eager: bool) -> StepFor:
+    def timed_steps(self, step_for: StepFor, plan: PhasePlan, eager: bool) -> StepFor:
         """`step_for`, whose steps time their ops if this is a profile."""
         return step_for
 
@@ -75,13 +76,13 @@ class Waits:
             and self._system.batch_idx > _SAMPLED_BATCHES
         ):
             self._said = True
-            self._system._say(
+            self._system.engine.say(
                 f"FastEstimator-Speed: {waited / spent:.0%} of the time goes to waiting for data. {_DATA_REMEDY} "
                 "fit(profile=True) shows which op is slow."
             )
 
 
-class Profile(Waits):
+class Profile(LoadTimer):
     """Also times each op and trace. On a GPU it waits for the device after each, which slows the run."""
 
     def __init__(self, system: System) -> None:
@@ -91,7 +92,7 @@ class Profile(Waits):
         self._ops: dict[str, float] = collections.defaultdict(float)
         self._waits: dict[Phase, float] = collections.defaultdict(float)
         self._steps: dict[Phase, float] = collections.defaultdict(float)
-        self._plans: dict[Phase, NetworkPlan] = {}
+        self._plans: dict[Phase, PhasePlan] = {}
         self._traced = False
 
     @contextmanager
@@ -106,9 +107,8 @@ class Profile(Waits):
 
     def _like(self, phase: Phase) -> Phase:
         """The first phase that ran the same ops."""
-        pipeline, plans = self._system.pipeline, self._plans
-        same = (old for old in plans if plans[old] == plans[phase] and pipeline._plan(old) == pipeline._plan(phase))
-        return next(same)
+        plan = self._plans[phase]
+        return next(old for old, other in self._plans.items() if (other.step, other.data) == (plan.step, plan.data))
 
     def timed_hooks(self, hooks: Hooks) -> Hooks:
         def timed(name: str, hook: Callable[[Data], None]) -> Callable[[Data], None]:
@@ -120,13 +120,13 @@ class Profile(Waits):
 
             return run
 
-        own = "fe's own logging"
-        names = (own if type(trace).__module__.startswith("fe._engine") else type(trace).__name__ for trace, _ in hooks)
+        own, is_own = "fe's own logging", self._system.engine.plan.traces.is_own
+        names = (own if is_own(trace) else type(trace).__name__ for trace, _ in hooks)
         return [(trace, timed(name, hook)) for name, (trace, hook) in zip(names, hooks, strict=True)]
 
-    def timed_steps(self, step_for: StepFor, plan: NetworkPlan, phase: Phase, eager: bool) -> StepFor:
-        self._plans[phase] = plan
-        self._traced = self._system.network._framework().compiles_steps and not eager
+    def timed_steps(self, step_for: StepFor, plan: PhasePlan, eager: bool) -> StepFor:
+        self._plans[plan.phase] = plan
+        self._traced = self._system.network.runtime.framework().compiles_steps and not eager
         watch = None if self._traced else self._stopwatch(self._ops)
 
         def timed(batch: Any) -> Any:
@@ -138,7 +138,7 @@ class Profile(Waits):
 
     def _stopwatch(self, seconds: dict[str, float]) -> Callable[[str], None]:
         """A function that is told each op as it starts, and "" when the step ends."""
-        running, since, wait = "", 0.0, self._system.network._framework().wait
+        running, since, wait = "", 0.0, self._system.network.runtime.framework().wait
 
         def watch(label: str) -> None:
             nonlocal running, since
@@ -151,14 +151,13 @@ class Profile(Waits):
         return watch
 
     def finish(self) -> None:
-        for known in self._system.network._compiled.values():
-            for _, compiled in known:
-                compiled.watch = None
+        for compiled in self._system.network.runtime.cache:
+            compiled.watch = None
         ops = self._apportion(self._steps, self._network_costs) if self._traced else dict(self._ops)
         if (rest := sum(self._steps.values()) - sum(ops.values())) > 0.0005:
             ops["around the ops"] = rest
         parts = {_DATA: self._apportion(self._waits, self._pipeline_costs), _NETWORK: ops, _TRACES: dict(self._traces)}
-        if not self._system._group.rank and any(parts.values()):
+        if not self._system.engine.group.rank and any(parts.values()):
             print(_table(parts, self._traced), flush=True)
         self._system.summary.profile = parts
 
@@ -172,22 +171,23 @@ class Profile(Waits):
         return dict(seconds)
 
     def _pipeline_costs(self, phase: Phase) -> dict[str, float]:
-        pipeline, keys = self._system.pipeline, self._plans[phase].batch_keys()
-        if pipeline._sources(phase.mode, phase.epoch)[phase.ds_id].stream:
+        pipeline, keys = self._system.pipeline, self._plans[phase].step.batch_keys()
+        if pipeline.runtime.sources(phase.mode, phase.epoch)[phase.ds_id].stream:
             return {"reading the stream": 1.0}
-        with pipeline._loader(phase, keys, max_steps=_SAMPLED_BATCHES, warmup=True) as loader:
+        loader = pipeline.runtime.loader(phase, keys, max_steps=_SAMPLED_BATCHES, warmup=True)
+        with attributes_kept(pipeline.runtime.all_ops()), loader:
             return op_costs(loader)[0]
 
     def _network_costs(self, phase: Phase) -> dict[str, float]:
         system, plan = self._system, self._plans[phase]
-        if system.pipeline._sources(phase.mode, phase.epoch)[phase.ds_id].stream:
+        if system.pipeline.runtime.sources(phase.mode, phase.epoch)[phase.ds_id].stream:
             return {"the whole graph": 1.0}
         seconds: dict[str, float] = collections.defaultdict(float)
-        batch, watch = first_batch(system, phase, plan), self._stopwatch(seconds)
-        with system.network._using_models(put_back=True):
-            system.network._select_optimizers(phase.epoch)
+        batch, watch = first_batch(system, plan) or {}, self._stopwatch(seconds)
+        with system.network.runtime.using_models(put_back=True):
+            system.network.runtime.select_optimizers(phase.epoch)
             for _ in range(_SAMPLED_BATCHES):
-                system.network._rehearse(plan, phase, batch, watch=watch)
+                system.network.runtime.dry_run(plan.step, phase, batch, watch=watch)
         return seconds
 
 

@@ -1,112 +1,130 @@
 """The traces of one run: the user's, and fe's own around them."""
 
-import sys
-from collections.abc import Iterable, Sequence, Set
+import tempfile
+from collections.abc import Sequence, Set
 from contextlib import ExitStack
 from typing import Any
 
+from fe._core.errors import GraphError
 from fe._core.keys import base_key
-from fe._core.modes import Phase, selects
-from fe._core.part import check_part
-from fe._engine.logs.bar import EpochLines, ProgressBar, in_notebook
-from fe._engine.logs.history import History, Incidents, skipping_updates
-from fe._engine.logs.lines import LogLines
+from fe._core.modes import selects
+from fe._core.part import check_part, made_at
+from fe._engine.logs.history import History, SkipReporter, skipping_updates
 from fe._engine.logs.means import Means
-from fe._engine.order import batch_traces, epoch_traces, in_order, keys_read
-from fe.schedule.schedule import all_values, current_value, current_values
+from fe._engine.order import in_order
+from fe._plan.spec import CheckpointPolicy
+from fe.schedule.schedule import all_values, current_values
 from fe.summary import System
 from fe.trace import Trace
 
 
-def console(verbose: int, fitting: bool, system: System, eval_log_steps: Sequence[int]) -> list[Trace]:
-    """The trace that shows the run's progress, if any."""
-    if verbose == 0 or (verbose == 1 and system.log_steps is None):
-        return []
-    if verbose == 2:
-        return [EpochLines()]
-    if in_notebook() or getattr(sys.stdout, "isatty", bool)():
-        return [ProgressBar()]
-    return [LogLines(fitting, eval_log_steps)]
-
-
-class Roster:
-    """Knows which traces take part at each point of a run, and closes them when it ends.
+class TraceSet:
+    """Knows which traces take part at each point of a run, and where they run.
 
     Args:
-        items: Traces and schedulers of traces.
+        given: The Estimator's traces and schedulers of traces.
+        added: Traces that the engine or a strategy adds, such as the console.
         system: The run.
         modes: The modes of the run.
         monitored: The keys to log besides the losses.
+
+    Attributes:
+        all: Those that take part in any epoch, in order.
+        merged: Those of them that tally each worker's shard of a batch.
     """
 
-    def __init__(self, items: Sequence[Any], system: System, modes: Sequence[str], monitored: Set[str]) -> None:
-        for trace in all_values(items):
+    means: Means
+
+    def __init__(
+        self, given: Sequence[Any], added: Sequence[Trace], system: System, modes: Sequence[str], monitored: Set[str]
+    ) -> None:
+        for trace in all_values(given):
             check_part(trace, Trace, "Estimator(traces=...)")
-        self._items, self._system, self.modes = list(items), system, modes
-        self._given = [
+        self.given, self._added, self._system, self._monitored = list(given), list(added), system, monitored
+        self._taking_part = [
             trace
-            for trace in all_values(items)
-            if any(selects(trace.mode, mode) for mode in modes) and ("train" in modes or not trace._fit_only)
+            for trace in all_values([*given, *added])
+            if any(selects(trace.mode, mode) for mode in modes)
+            and ("train" in modes or not trace.__fe_spec__().fit_only)
         ]
-        self.all: list[Trace] = list(self._given)
-        self._merging: list[Trace] = []
-        self.bind()
-        watched = {base_key(key) for trace in self._given for key in trace._monitors()}
-        skippable = {op.loss_name for op in skipping_updates(system)}
-        self.means = Means(system.network.get_loss_keys(), monitored, watched, skippable)
-        self._own = [Incidents(), self.means, History(monitored)]
-        self.all = in_order([*self._own, *self._given], [""])
-        written = {key for trace in self._given for key in trace.outputs}
-        self._merging = [trace for trace in self.all if trace._merges and not written.intersection(trace.inputs)]
-        self.bind()
+        self._own: list[Trace] = []
+        self.all: list[Trace] = list(self._taking_part)
+        self.merged: list[Trace] = []
 
     def bind(self) -> None:
-        """Make this the roster of the system, and give every trace that system."""
-        self._system._traces, self._system._merging, self._system._roster = self.all, self._merging, self
-        for trace in self.all:
+        """Give every trace the system, whose plan must hold this set. Traces then settle their keys."""
+        system = self._system
+        self._bind(self._taking_part)
+        if not self._own:
+            watched = {base_key(key) for trace in self._taking_part for key in trace.__fe_spec__().monitors}
+            skippable = {op.loss_name for op in skipping_updates(system)}
+            self.means = Means(system.network.get_loss_keys(), self._monitored, watched, skippable)
+            self._own = [SkipReporter(), self.means, History(self._monitored)]
+            self.all = in_order([*self._own, *self._taking_part], [""])
+            written = {key for trace in self._taking_part for key in trace.outputs}
+            tallying = [trace for trace in self.all if trace.__fe_spec__().placement == "merged"]
+            self.merged = [trace for trace in tallying if not written.intersection(trace.inputs)]
+            self._bind(self.all)
+
+    def _bind(self, traces: Sequence[Trace]) -> None:
+        for trace in traces:
             trace.system = self._system
-        for trace in self.all:
-            trace._bind()
+        for trace in traces:
+            if bind := trace.__fe_spec__().bind:
+                bind()
 
     @property
-    def present(self) -> list[Trace]:
+    def here(self) -> list[Trace]:
         """The traces that run on this worker."""
-        everywhere = [trace for trace in self.all if trace.every_worker or trace in self._merging]
-        return everywhere if self._system._group.rank else self.all
+        if not self._system.engine.group.rank:
+            return self.all
+        return [trace for trace in self.all if trace.every_worker or trace in self.merged]
+
+    def is_own(self, trace: Trace) -> bool:
+        """Whether the engine or a strategy added this trace, rather than the user."""
+        return any(trace is own for own in (*self._own, *self._added))
 
     def scheduled(self, epoch: int) -> list[Trace]:
-        """The given traces that are present in `epoch`."""
-        taking_part = {id(trace) for trace in self._given}
-        return [trace for trace in current_values(self._items, epoch) if id(trace) in taking_part]
+        """The given and added traces that are present in `epoch`."""
+        taking_part = set(map(id, self._taking_part))
+        return [trace for trace in current_values([*self.given, *self._added], epoch) if id(trace) in taking_part]
 
-    def of_epoch(self, epoch: int, mode: str) -> list[Trace]:
-        """The traces of one mode of one epoch, in order."""
-        ds_ids = self._system.pipeline.get_ds_ids(epoch, mode)
-        return epoch_traces([*self._own, *self.scheduled(epoch)], mode, ds_ids)
+    def of_span(self, mode: str, epoch: int, ds_ids: Sequence[str]) -> list[Trace]:
+        """The traces that take part in one mode of one epoch on any of `ds_ids`, in order."""
+        active = {
+            id(trace): trace
+            for trace in (*self._own, *self.scheduled(epoch))
+            if selects(trace.mode, mode) and any(selects(trace.ds_id, ds_id) for ds_id in ds_ids)
+        }
+        return in_order(active.values(), ds_ids)
 
-    def distinct_phases(self, epochs: Iterable[int]) -> dict[Phase, list[int]]:
-        """The first phase with each combination of data, ops, optimizers and traces, and the epochs that have it."""
-        pipeline, network = self._system.pipeline, self._system.network
-        optimizers = [getattr(model, "optimizer", None) for model in network._models()]
-        found: dict[Any, tuple[Phase, list[int]]] = {}
-        for epoch in epochs:
-            others = [*self.scheduled(epoch), *(current_value(item, epoch) for item in optimizers)]
-            for mode in self.modes:
-                ds_ids = tuple(pipeline.get_ds_ids(epoch, mode))
-                for phase in (Phase(mode, epoch, ds_id) for ds_id in ds_ids):
-                    kind = (mode, phase.ds_id, ds_ids, pipeline._plan(phase), network._parts(phase), *map(id, others))
-                    found.setdefault(kind, (phase, []))[1].append(epoch)
-        return dict(found.values())
+    def checkpoint_policy(self) -> CheckpointPolicy | None:
+        """Where and when the run is to be saved, if a trace asks for that."""
+        items = [*self.given, *self._added]
+        asking = [trace for trace in all_values(items) if trace.__fe_spec__().checkpoints]
+        for trace in asking[1:]:
+            raise GraphError(f"A run can have only one RestoreWizard.\n{made_at(trace)}")
+        for trace in asking:
+            if not any(item is trace for item in items):
+                raise GraphError(
+                    f"RestoreWizard must see every epoch, so take it out of its scheduler.\n{made_at(trace)}"
+                )
+            return trace.__fe_spec__().checkpoints
+        return None
 
-    def wanted(self, traces: Sequence[Trace], phase: Phase) -> set[str]:
-        """The keys that the step of `phase` must keep for `traces`, where it has them."""
-        return keys_read(batch_traces(traces, phase)) | set(self.means.keys)
+    def check_folders(self) -> None:
+        """Refuse a folder that a trace could not write into, also one that writes only in a later `test`."""
+        for trace in all_values(self.given):
+            for folder in trace.__fe_spec__().folders:
+                nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+                try:
+                    tempfile.TemporaryFile(dir=nearest).close()
+                except OSError as error:
+                    reason = f"{type(trace).__name__} needs a folder that can be written to, but {folder} is not"
+                    raise type(error)(f"{reason}: {error.strerror}.\n{made_at(trace)}") from None
 
-    def __enter__(self) -> "Roster":
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        with ExitStack() as stack:  # Everything is closed, in order, even if something fails to close.
-            stack.callback(self._system.pipeline._release)
-            for trace in reversed(self.present):
-                stack.callback(trace._close, error)
+    def close(self, error: BaseException | None) -> None:
+        """Close this worker's traces in order, all of them even if one fails to close."""
+        with ExitStack() as stack:
+            for trace in reversed(self.here):
+                stack.callback(trace.on_close, error)

@@ -24,7 +24,7 @@ ABSENT = ...
 """Stands for an attribute or an item that is not there."""
 
 _SCALARS = (type(None), bool, int, float, str, bytes)
-_BOOKKEEPING = ("_origin", "_arguments")
+_BOOKKEEPING = ("__fe_origin__", "__fe_arguments__")
 _NO_STATE = (
     *(types.ModuleType, logging.Logger, ModelHandle),
     *(random.Random, np.random.Generator, np.random.RandomState),

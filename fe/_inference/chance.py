@@ -12,7 +12,7 @@ from fe._core.keys import parse_keys
 from fe._core.modes import MODES, parse_modes
 from fe._core.part import is_ours, made_at
 from fe._inference.narrowing import arguments_with, narrowed
-from fe.op._node import Node, flatten
+from fe._plan.node import Node, flatten
 from fe.op.numpyop._draws import seeding
 from fe.op.op import Op
 

@@ -21,8 +21,8 @@ from fe._core.part import Part, is_ours, made_at
 from fe._inference.attributes import ABSENT, attributes_of, changes, class_settings, is_plain, is_tensor, put
 from fe._inference.migration import arguments_of_format_1
 from fe._inference.narrowing import arguments_with
+from fe._plan.node import Node, resolve
 from fe.backend._dispatch import framework_name, get_framework, handle_of, to_number
-from fe.op._node import Node, resolve
 from fe.op.numpyop import NumpyOp
 from fe.op.numpyop._draws import seeding
 from fe.op.numpyop.univariate import Calibrate
@@ -173,7 +173,7 @@ class Encoder:
             self.files[name := f"files/{len(self.files)}"] = Path(part._source).read_bytes()
             changes["calibration_fn"] = Tagged({"$": "calibrator", "name": name})
         args, kwargs = arguments_with(part, **changes)
-        if isinstance(part, Op) and part._inner():
+        if isinstance(part, Op) and part.__fe_spec__().body:
             args, kwargs = self._active(args, part), {name: self._active(v, part) for name, v in kwargs.items()}
         encoded = Tagged({"$": "part", "class": path, "args": self.value(list(args))})
         encoded["kwargs"] = {name: self.value(value) for name, value in kwargs.items()}
@@ -253,7 +253,7 @@ class Decoder:
     def node(self, encoded: Mapping[str, Any]) -> Node:
         """An op at its place."""
         op, place = self.value(encoded["op"]), encoded["place"]
-        return Node(op, place, resolve(op._inner(), self._phase, f"{place}."))
+        return Node(op, place, resolve(op.__fe_spec__().body, self._phase, f"{place}."))
 
     def restore_attributes(self) -> None:
         """Give each op the attributes that it had. TensorOps must have been built, which may make some of them."""
@@ -324,7 +324,7 @@ class Decoder:
             if len(steps) == 1 and not is_tensor(item):  # Keys and modes count before the op is built.
                 put(part, steps, item)
         self.parts.append(part)
-        part._origin = Origin("the export of the bundle", 0)
+        part.__fe_origin__ = Origin("the export of the bundle", 0)
         return part
 
 

@@ -24,7 +24,9 @@ def examples_of(pipeline: Any, phase: Phase) -> list[Sample]:
     """A few samples, spread over the data that is most like what will be predicted. Empty if there is none."""
     for source in _sources(pipeline, phase):
         if source.stream:
-            items = source.stream.peek(source.stream.consumed, 1 if source.in_batches else EXAMPLES, pipeline._seed)
+            items = source.stream.peek(
+                source.stream.consumed, 1 if source.in_batches else EXAMPLES, pipeline.runtime.seed
+            )
             samples = [row for item in items for row in (rows_of(item) if source.in_batches else [item])]
         else:
             samples, dataset = [], source.dataset
@@ -84,7 +86,7 @@ def parse_class_names(names: Any) -> list[str]:
 
 def _sources(pipeline: Any, phase: Phase, modes: Sequence[str] = DATA_MODES) -> Iterator[Any]:
     """The data sets of the phase's ds_id, and then the others."""
-    found = [pair for mode in modes for pair in pipeline._sources(mode, phase.epoch).items()]
+    found = [pair for mode in modes for pair in pipeline.runtime.sources(mode, phase.epoch).items()]
     return (source for _, source in sorted(found, key=lambda pair: pair[0] != phase.ds_id))
 
 

@@ -24,10 +24,10 @@ from fe._inference.codec import Encoder
 from fe._inference.examples import EXAMPLES, Sample, examples_of, parse_class_names, schema_of
 from fe._inference.predictor import Predictor, samples_at
 from fe._inference.recipe import Recipe
+from fe._plan.node import flatten
 from fe._report.rerun import output_file
 from fe.backend._dispatch import backend_module, handle_of
 from fe.dataset._reading import Readings, readings_of
-from fe.op._node import flatten
 from fe.op.tensorop.model import ModelOp
 
 
@@ -51,7 +51,7 @@ def export(predictor: Predictor, pipeline: Any, path: PathLike, keys: Keys, clas
     predictor = replace(predictor, recipe=recipe, eager=True)
     _encode_ops(recipe, Encoder(recipe.phase, recipe.models()))  # Refuse an op before the slow part.
 
-    with network._leaving_no_mark(framework), _kept(recipe):
+    with network.runtime.leaving_no_mark(framework), _kept(recipe):
         # The sizes that differ between these batches are those that a torch model leaves free.
         groups = [samples[:1] * 3, *([sample] * 2 for sample in samples), samples[:1]]
         backend = backend_module(framework.name, "bundle")

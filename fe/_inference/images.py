@@ -9,7 +9,7 @@ import numpy as np
 from fe._core.errors import DataError
 from fe._inference.narrowing import narrowed
 from fe._inference.recipe import Recipe
-from fe.op._node import Node, writes
+from fe._plan.node import Node, writes
 from fe.op.numpyop import LambdaOp
 from fe.op.numpyop.univariate import ReadImage
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from fe._core.errors import DataError, warn
 from fe._core.integrity import is_valid_file
+from fe._data.source import Source
 from fe._inference.examples import rows_of
 from fe._inference.tables import Expected, Written, open_csv, open_dataset, open_parquet, open_table
-from fe._loader.source import Source
 from fe.backend._dispatch import framework_name, to_number
 from fe.dataset import GeneratorDataset, InMemoryDataset, NumpyDataset
 from fe.dataset._composed import Grouped

@@ -2,19 +2,26 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fe import _inference
 from fe._core.files import PathLike
 from fe._core.keys import Keys
 
+if TYPE_CHECKING:
+    from fe.network import Network
+    from fe.pipeline import Pipeline
+
 
 class InferenceMethods:
     """What an Estimator does in infer mode. Schedulers take the epoch at which `fit` ended, or else the last."""
 
-    pipeline: Any
-    network: Any
-    system: Any
+    pipeline: "Pipeline"
+    network: "Network"
+
+    def _trained_pass(self, action: str) -> int:
+        """See that the models have their trained weights for `action`, and return the pass at which training ended."""
+        raise NotImplementedError
 
     def predict(
         self,
@@ -42,7 +49,7 @@ class InferenceMethods:
         Returns:
             `Predictions`: an array for each key, in the order of the data. For a folder, `"file"` names each image.
         """
-        return self._predictor(ds_id).predict(data, keys, keep, batch_size, stream)
+        return self._predictor(ds_id, "predict").predict(data, keys, keep, batch_size, stream)
 
     def export(
         self,
@@ -69,8 +76,8 @@ class InferenceMethods:
         Returns:
             The path of the file.
         """
-        return _inference.export(self._predictor(ds_id), self.pipeline, path, keys, class_names, example)
+        return _inference.export(self._predictor(ds_id, "export"), self.pipeline, path, keys, class_names, example)
 
-    def _predictor(self, ds_id: str | None) -> "_inference.Predictor":
-        epoch = self.system.epoch_idx or max(self.system.total_epochs, 1)
+    def _predictor(self, ds_id: str | None, action: str) -> "_inference.Predictor":
+        epoch = self._trained_pass(action)
         return _inference.Predictor.of(self.pipeline, self.network, epoch, ds_id)

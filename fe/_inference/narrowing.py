@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from fe._core.part import is_ours
-from fe.op._node import Node
+from fe._plan.node import Node
 from fe.op.numpyop.multivariate._base import GeometricOp
 from fe.op.numpyop.univariate._base import ColumnOp, SampleOp
 from fe.op.tensorop._keywise import KeywiseOp
@@ -20,7 +20,7 @@ _made: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDiction
 
 def arguments_with(part: Any, **changes: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The arguments that made `part`, with some of them replaced. A change to None leaves a keyword out."""
-    args, kwargs = part._arguments
+    args, kwargs = part.__fe_arguments__
     names = list(inspect.signature(type(part).__init__).parameters)[1:]
     by_position = dict(zip(names, args, strict=False))
     args = (*(changes.get(name, value) for name, value in by_position.items()), *args[len(by_position) :])
@@ -74,5 +74,5 @@ def _cut(op: Any, places: Sequence[int]) -> Any:
         part = type(op)(*args, **kwargs)
     except (TypeError, ValueError):  # It is guided by what would be cut, as a crop around a mask is.
         return None
-    part._origin = op._origin
+    part.__fe_origin__ = op.__fe_origin__
     return part

@@ -13,6 +13,9 @@ from fe._core.errors import DataError, GraphError, check_count, did_you_mean
 from fe._core.keys import Keys, parse_keys, unique
 from fe._core.nest import get_batch_size
 from fe._core.seeds import derive
+from fe._data.crew import Crew
+from fe._data.loader import Loader, Request
+from fe._data.source import Source
 from fe._inference.chance import refuse_chance
 from fe._inference.examples import Sample, Schema, class_names_of, examples_of, schema_of, training_readings
 from fe._inference.images import image_readers, taking_files, taking_pixels
@@ -21,9 +24,7 @@ from fe._inference.recipe import Recipe
 from fe._inference.results import Predictions, join, stacked
 from fe._inference.rows import Rows
 from fe._inference.tables import Expected
-from fe._loader.crew import Crew
-from fe._loader.loader import Loader, Request
-from fe._loader.source import Source
+from fe._plan.node import reads
 from fe._plan.pipeline import PipelinePlan
 from fe.backend._dispatch import to_number
 from fe.backend._framework import Framework
@@ -31,7 +32,6 @@ from fe.dataset import FEDataset
 from fe.dataset._composed import filters_in
 from fe.dataset._reading import Readings
 from fe.dataset._samples import to_sample
-from fe.op._node import reads
 from fe.op.numpyop._draws import seeding
 from fe.op.tensorop.meta.control import build_one
 
@@ -127,16 +127,16 @@ class Predictor:
 
     def build(self) -> Framework:
         """Build the Network's ops, and return their framework."""
-        return self.network._framework()
+        return self.network.runtime.framework()
 
     def stepper(self, recipe: Recipe) -> Callable[[Mapping[str, Any]], dict[str, np.ndarray]]:
         """The function from a batch to the arrays of the recipe's keys."""
         network, plan = self.network, recipe.network_plan()
-        framework, own = self.build(), {id(op) for op in network._all_ops()}
+        framework, own = self.build(), {id(op) for op in network.runtime.all_ops()}
         for node in recipe.nodes:
             if id(node.op) not in own:  # It was narrowed.
                 build_one(node.op, framework.name, framework.device)
-        step_for = network._stepper(plan, recipe.phase, self.eager)
+        step_for = network.runtime.stepper(plan, recipe.phase, self.eager)
 
         def run(batch: Mapping[str, Any]) -> dict[str, np.ndarray]:
             outputs = step_for(batch)(batch)

@@ -10,10 +10,10 @@ from fe._core.modes import Phase
 from fe._core.part import made_at
 from fe._inference.narrowing import narrowed, narrowed_slicer
 from fe._plan.network import NetworkPlan
+from fe._plan.node import Node, flatten, reads, sure_writes, walk, writes
 from fe._plan.pipeline import OpPlan
-from fe.op._node import Node, flatten, reads, sure_writes, writes
+from fe._plan.spec import ControlFlow
 from fe.op.numpyop import Batch, Delete, RemoveIf
-from fe.op.op import ControlFlow, walk
 
 Nodes = tuple[Node, ...]
 
@@ -55,14 +55,14 @@ class Recipe:
     def of(cls, pipeline: Any, network: Any, epoch: int, ds_id: str | None) -> Self:
         """All that a Pipeline and a Network do in infer mode, apart from removing samples and changing weights."""
         phase = Phase("infer", epoch, _choose_ds_id(pipeline, network, epoch, ds_id))
-        ops = pipeline._plan(phase).ops
-        sizes = (pipeline._plan(phase._replace(mode=mode)).batch_size for mode in ("infer", *DATA_MODES))
+        ops = pipeline.runtime.plan(phase).ops
+        sizes = (pipeline.runtime.plan(phase._replace(mode=mode)).batch_size for mode in ("infer", *DATA_MODES))
         batch = Batch(pad_value=ops.options.pad_value, collate_fn=ops.options.collate_fn)
-        batch._origin = ops.options._origin
-        nodes, pops, slicers = network._parts(phase)
+        batch.__fe_origin__ = ops.options.__fe_origin__
+        nodes, pops, slicers = network.runtime.parts(phase)
         return cls(
             phase,
-            pipeline._seed,
+            pipeline.runtime.seed,
             next(filter(None, sizes), _BATCH_SIZE),
             tuple(_plain(ops.before)),
             Node(batch, ops.batch.place if ops.batch else "pipeline"),
@@ -83,7 +83,7 @@ class Recipe:
 
     def op_plan(self, batch_size: int) -> OpPlan:
         """The Pipeline's part."""
-        return OpPlan(self.before, self.batch, self.after, batch_size)
+        return OpPlan(self.before, self.batch, self.after, batch_size, self.batch.op if self.batch else Batch())
 
     def network_plan(self) -> NetworkPlan:
         """The Network's part."""
@@ -153,7 +153,7 @@ class _Flow:
         """Those of `nodes` that can run. Deleting is needed only where all keys are handed on."""
         kept = []
         for node in nodes:
-            if removed := node.op._removes():
+            if removed := node.spec.removes:
                 if deletes and (present := [key for key in removed if key in self.have]):
                     kept.append(Node(Delete(present), node.place))
                 self.have -= set(removed)
@@ -217,7 +217,7 @@ def _results(nodes: Nodes) -> list[str]:
 def _plain(nodes: Nodes) -> Iterator[Node]:
     """`nodes` with each Fuse opened, and without the ops that remove samples or change weights."""
     for node in nodes:
-        if node.body and node.op._control_flow() == ControlFlow():
+        if node.body and node.spec.flow == ControlFlow():
             yield from _plain(node.body)
         elif not (isinstance(node.op, RemoveIf) or getattr(node.op, "_updates", False)):
             yield node
@@ -225,7 +225,7 @@ def _plain(nodes: Nodes) -> Iterator[Node]:
 
 def _choose_ds_id(pipeline: Any, network: Any, epoch: int, ds_id: str | None) -> str:
     """The data set whose ops run. It must be named if the ops differ between data sets."""
-    parts = [*walk(pipeline.ops), *network._all_ops()]
+    parts = [*walk(pipeline.ops), *network.runtime.all_ops()]
     named = sorted({name.removeprefix("!") for part in parts for name in part.ds_id})
     with_data = unique(name for mode in DATA_MODES for name in pipeline.get_ds_ids(epoch, mode))
     if ds_id is not None:
@@ -234,7 +234,7 @@ def _choose_ds_id(pipeline: Any, network: Any, epoch: int, ds_id: str | None) ->
 
     def parts_for(name: str) -> Any:
         phase = Phase("infer", epoch, name)
-        return pipeline._plan(phase).ops.nodes, network._parts(phase)
+        return pipeline.runtime.plan(phase).ops.nodes, network.runtime.parts(phase)
 
     if any(parts_for(name) != parts_for(choices[0]) for name in choices):
         raise GraphError(

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from fe._core.errors import GraphError, did_you_mean
 from fe._core.modes import Phase
 from fe._core.part import Part, made_at
-from fe.op._node import Node
+from fe._plan.node import Node
 
 
 def check_keys(nodes: Sequence[Node], available: Iterable[str], phase: Phase, listed: Sequence[Part] = ()) -> set[str]:
@@ -40,12 +40,12 @@ class KeyFlow:
             else:
                 self.need(node.op.inputs, node.op, node.label, later)
                 self.keys.update(node.op.outputs)
-            for key in node.op._removes():
+            for key in node.spec.removes:
                 self.keys.discard(key)
                 self._lost[key] = f"{node.label} has deleted it. Delete it later, or not at all"
 
     def _follow_body(self, node: Node, later: Sequence[Node]) -> None:
-        shape = node.op._control_flow()
+        shape = node.spec.flow
         self.need(shape.reads_before, node.op, node.label, [*node.body, *later])
         before = set(self.keys)
         ends = []

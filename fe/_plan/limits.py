@@ -3,10 +3,10 @@
 from fe._collective import Group
 from fe._core.errors import GraphError
 from fe._core.part import made_at
+from fe._plan.block import changes_weights
 from fe._plan.network import NetworkPlan
+from fe._plan.node import Node, flatten
 from fe.backend._framework import Framework
-from fe.op._node import Node, flatten
-from fe.op.tensorop._block import changes_weights
 
 
 def check_limits(plan: NetworkPlan, framework: Framework, group: Group, compiled: bool) -> None:
@@ -15,9 +15,9 @@ def check_limits(plan: NetworkPlan, framework: Framework, group: Group, compiled
     if xla and group.replicas > 1:
         raise GraphError("XLA cannot compile the exchange between replicas or workers. Leave out compile=True.")
     for node in flatten(plan.nodes):
-        if xla and getattr(node.op, "_predicate", None) and node.op.max_iter is None:  # type: ignore[attr-defined]
+        if xla and node.spec.flow.asks and not node.spec.flow.capped:
             raise _refusal(node, "needs max_iter under compile=True, as XLA must know the most passes. Give it one")
-        if compiled and not xla and node.op._differentiates_twice and plan.block.updates:
+        if compiled and not xla and node.spec.differentiates_twice and plan.block.updates:
             raise _refusal(node, "keeps gradients of gradients, which torch.compile lacks. Leave out compile=True")
         if group.replicas > group.size and _decides(node) and any(map(changes_weights, flatten(node.body))):
             raise _refusal(
@@ -28,8 +28,8 @@ def check_limits(plan: NetworkPlan, framework: Framework, group: Group, compiled
 
 
 def _decides(node: Node) -> bool:
-    flow = node.op._control_flow()
-    return bool(node.body) and (flow.may_skip or flow.picks_one or bool(getattr(node.op, "_predicate", None)))
+    flow = node.spec.flow
+    return bool(node.body) and (flow.may_skip or flow.picks_one or flow.asks)
 
 
 def _refusal(node: Node, reason: str) -> GraphError:

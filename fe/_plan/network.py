@@ -5,14 +5,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fe._core.modes import Phase
+from fe._plan.block import Block, compile_block, takes_gradients
 from fe._plan.keyflow import KeyFlow
-from fe.op._node import Node, flatten, reads, writes
-from fe.op.op import walk
-from fe.op.tensorop._block import Block, compile_block, takes_gradients
-from fe.op.tensorop._counts import SAMPLES, SUM
-from fe.op.tensorop._tallies import TALLIES
-from fe.op.tensorop.loss import LossOp
-from fe.op.tensorop.model import UpdateOp
+from fe._plan.node import Node, flatten, reads, walk, writes
+from fe._plan.slicing import check_slicers
+from fe._plan.spec import SAMPLES, SUM, TALLIES
 
 
 @dataclass(frozen=True)
@@ -63,8 +60,8 @@ class NetworkPlan:
     def counts_samples(self) -> bool:
         """Whether the step of a lone worker must be told the size of its batch."""
         controls = (inner for step in self.block.instructions for inner in flatten(step.node.body))
-        merges = any(isinstance(node.op, UpdateOp) and node.op.merge_grad > 1 for node in self.block.updates)
-        return merges or any(isinstance(node.op, LossOp) for node in controls)
+        merges = any(node.spec.update and node.spec.update.merges for node in self.block.updates)
+        return merges or any(node.spec.is_loss for node in controls)
 
     def batch_keys(self) -> set[str]:
         """The keys that the Pipeline should supply, if it has them."""
@@ -79,8 +76,6 @@ class NetworkPlan:
         before = set(flow.keys)
         flow.follow(self.nodes, after=self.pops)
         if self.slicers:
-            from fe.slicer._run import check_slicers
-
             check_slicers(self.slicers, before, set(writes(self.nodes)), {*needed, *reads(self.pops)}, phase)
         flow.follow(self.pops)
         return flow
@@ -88,6 +83,6 @@ class NetworkPlan:
 
 def _tallied(nodes: Sequence[Node], listed: Sequence[Any], wanted: Set[str]) -> dict[str, str | None]:
     """The wanted keys that `nodes` write, each with its UpdateOp's `count`. An active UpdateOp has the last word."""
-    ops = [*walk(listed), *(node.op for node in flatten(nodes))]
-    names = {op.loss_name: op.count for op in ops if isinstance(op, UpdateOp) and op.count}
+    updates = [op.__fe_spec__().update for op in (*walk(listed), *(node.op for node in flatten(nodes)))]
+    names = {update.loss: update.counted_by for update in updates if update and update.counted_by}
     return {key: names.get(key) for key in writes(nodes) if key in wanted}

@@ -1,17 +1,18 @@
 """What a Pipeline does in one phase."""
 
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from fe._core.errors import GraphError
 from fe._core.modes import Phase
 from fe._core.part import made_at
 from fe._plan.keyflow import check_keys
-from fe.op._node import Node, flatten, resolve
-from fe.op._ranges import Ranges, follow_ranges
-from fe.op.numpyop.numpyop import Batch, RemoveIf
-from fe.op.op import walk
+from fe._plan.node import Node, flatten, walk
+
+if TYPE_CHECKING:
+    from fe._data.source import Source
+    from fe.op.numpyop.numpyop import Batch, RemoveIf
 
 
 @dataclass(frozen=True)
@@ -23,20 +24,21 @@ class OpPlan:
         batch: The Batch op, if there is one.
         after: The ops on batches.
         batch_size: None where the data comes in batches.
+        options: The Batch op, or one with the defaults.
     """
 
     before: tuple[Node, ...]
     batch: Node | None
     after: tuple[Node, ...]
     batch_size: int | None
+    options: "Batch" = field(compare=False)
 
     @classmethod
-    def resolve(cls, ops: Sequence[Any], phase: Phase, batch_size: int | None) -> "OpPlan":
-        """The plan of the `ops` that are active in `phase`."""
-        nodes, _ = follow_ranges(resolve(ops, phase, "pipeline op "), {})
-        found = [index for index, node in enumerate(nodes) if isinstance(node.op, Batch)]
+    def of(cls, nodes: tuple[Node, ...], phase: Phase, batch_size: int | None, default: "Batch") -> "OpPlan":
+        """The plan of the ops `nodes`, which are those of `phase`."""
+        found = [index for index, node in enumerate(nodes) if node.spec.batches]
         if not found:
-            return cls(nodes, None, (), batch_size)
+            return cls(nodes, None, (), batch_size, default)
         batch = nodes[found[0]]
         if len(found) > 1:
             second = nodes[found[1]]
@@ -44,7 +46,7 @@ class OpPlan:
                 f"{batch.label} and {second.label} are both active in {phase}, but samples are batched once. "
                 f"Give them different modes or ds_ids, or remove one.\n{made_at(second.op)}"
             )
-        return cls(nodes[: found[0]], batch, nodes[found[0] + 1 :], batch.op.batch_size or batch_size)
+        return cls(nodes[: found[0]], batch, nodes[found[0] + 1 :], batch.op.batch_size or batch_size, batch.op)
 
     @property
     def nodes(self) -> tuple[Node, ...]:
@@ -52,14 +54,9 @@ class OpPlan:
         return (*self.before, *([self.batch] if self.batch else []), *self.after)
 
     @property
-    def options(self) -> Batch:
-        """The Batch op, or one with the defaults."""
-        return self.batch.op if self.batch else Batch()
-
-    @property
-    def filters(self) -> list[RemoveIf]:
+    def filters(self) -> list["RemoveIf"]:
         """The ops that may remove samples or batches."""
-        return [node.op for node in flatten(self.nodes) if isinstance(node.op, RemoveIf)]
+        return [node.op for node in flatten(self.nodes) if node.spec.filters]
 
     def check(self, available: Iterable[str], phase: Phase, ops: Sequence[Any]) -> set[str]:
         """Check the keys that the ops read, and return the batch's. What follows a collate_fn cannot be known."""
@@ -76,7 +73,7 @@ class PipelinePlan:
         parts: For an InterleaveDataset, the ds_id and the plan of each data set in it.
     """
 
-    source: Hashable
+    source: "Source | None"
     ops: OpPlan
     parts: tuple[tuple[str, OpPlan], ...] = ()
 
@@ -84,13 +81,6 @@ class PipelinePlan:
     def batch_size(self) -> int | None:
         """The samples in a full batch, unless the data set decides."""
         return self.ops.batch_size
-
-    @property
-    def ranges(self) -> Ranges:
-        """The keys of a batch that an op scaled to [0, 1]."""
-        ends = [follow_ranges(ops.nodes, {})[1] for _, ops in self.parts or [("", self.ops)]]
-        doubt = "the other parts of the InterleaveDataset"
-        return {key: max(other.get(key, doubt) for other in ends) for end in ends for key in end}
 
     @property
     def nodes(self) -> tuple[Node, ...]:

@@ -3,33 +3,41 @@
 import math
 import numbers
 import os
-import string
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from fe._report.graph import is_own
+from fe._plan.node import inner_parts, places
 from fe._state.describe import arguments_of, describe, describe_each
-from fe.schedule.schedule import Scheduler, all_values
-from fe.summary import Summary, ValWithError
+from fe.summary import Summary, System, ValWithError
 
 _ELEMENTS = 1000
 
 
-def describe_settings(system: Any) -> dict[str, str]:
+def describe_settings(system: System) -> dict[str, str]:
     """The arguments of the Estimator and the Pipeline that are neither data, ops nor traces."""
     pipeline = system.pipeline
-    settings = {"epochs": system.total_epochs, "log_steps": system.log_steps}
-    for mode, (steps, most) in getattr(system, "_lengths", {}).items():
+    duration = system.engine.duration
+    limits = {"epochs": duration.passes, "steps": duration.steps, "eval_every": duration.eval_every}
+    settings: dict[str, Any] = {
+        name: value for name, value in {**limits, "max_time (s)": duration.seconds}.items() if value is not None
+    }
+    settings |= {"log_steps": system.log_steps}
+    for mode, (steps, most) in (("train", duration.train), ("eval", duration.eval)):
         given = {f"{mode}_steps_per_epoch": steps, f"max_{mode}_steps_per_epoch": most}
         settings |= {name: value for name, value in given.items() if value is not None}
-    settings |= {"batch_size": pipeline.batch_size, "shuffle": pipeline._shuffle, "num_process": pipeline.num_process}
-    skips = {"on_error": "raise"} if pipeline._max_skipped is None else {"max_skipped": pipeline._max_skipped}
+    settings |= {
+        "batch_size": pipeline.batch_size,
+        "shuffle": pipeline.runtime.shuffle,
+        "num_process": pipeline.num_process,
+    }
+    skips = (
+        {"on_error": "raise"} if pipeline.runtime.max_skipped is None else {"max_skipped": pipeline.runtime.max_skipped}
+    )
     return describe_each({**settings, "on_error": "skip", **skips})
 
 
-def describe_parts(system: Any) -> list[dict[str, Any]]:
+def describe_parts(system: System) -> list[dict[str, Any]]:
     """Every op, slicer, trace and scheduler of them, with its place, its line and its arguments."""
     network = system.network
     lists = {
@@ -37,32 +45,19 @@ def describe_parts(system: Any) -> list[dict[str, Any]]:
         "network op": network.ops,
         "pop": network.pops,
         "slicer": network.slicers,
-        "trace": [item for item in system._roster._items if not is_own(item)],
+        "trace": system.engine.plan.traces.given,
     }
-    return [part for kind, items in lists.items() for part in _parts(items, f"{kind} ")]
+    return [_part(*pair) for kind, items in lists.items() for pair in places(items, f"{kind} ")]
 
 
-def _parts(items: Sequence[Any], prefix: str) -> Iterator[dict[str, Any]]:
-    for number, item in enumerate(items, 1):
-        if item is not None:
-            yield from _part(item, f"{prefix}{number}")
-
-
-def _part(item: Any, place: str) -> Iterator[dict[str, Any]]:
-    scheduled = isinstance(item, Scheduler)
-    inner = all_values([item]) if scheduled else list(getattr(item, "_inner", tuple)())
-    origin = getattr(item, "_origin", None)
-    yield {
+def _part(place: str, item: Any) -> dict[str, Any]:
+    origin = getattr(item, "__fe_origin__", None)
+    return {
         "place": place,
         "name": type(item).__name__,
         "made_at": f"{os.path.basename(origin.file)}:{origin.line}" if origin else None,
-        "arguments": arguments_of(item, {id(one) for one in inner}),
+        "arguments": arguments_of(item, set(map(id, inner_parts(item)))),
     }
-    if not scheduled:
-        yield from _parts(inner, f"{place}.")
-        return
-    for number, one in enumerate(inner):
-        yield from _part(one, place + string.ascii_lowercase[number % 26] * (number // 26 + 1))
 
 
 def describe_history(summary: Summary) -> dict[str, dict[str, list[Any]]]:

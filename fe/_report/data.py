@@ -13,19 +13,20 @@ import numpy as np
 
 from fe._core.files import locate
 from fe._core.secrets import mask_source
-from fe._loader.source import Source, named_sources
+from fe._data.source import Source, named_sources
+from fe._plan.node import walk
 from fe._report.hashes import FileHashes, digest_each, digest_of, sha
 from fe._state.describe import describe_error
 from fe.backend._dispatch import loaded_frameworks
 from fe.dataset._columns import to_column
-from fe.dataset._composed import ExtendDataset, Grouped
+from fe.dataset._composed import ExtendDataset, Grouped, stream_of
 from fe.dataset._composed import describe as file_of
 from fe.dataset._samples import to_sample
 from fe.dataset._summary import _describe_split, summarize
 from fe.dataset.dataset import FEDataset
 from fe.op.numpyop._draws import seeding
-from fe.op.op import walk
 from fe.op.tensorop.model import ModelOp
+from fe.summary import System
 
 _BYTES_AT_ONCE = 2**24
 _NOTHING = bytes(32)
@@ -58,7 +59,7 @@ class Scan:
         return f"The {self.entry['label']} data names {files}: {examples}{'; …' * (count > 3)}." if count else ""
 
 
-def scan_data(system: Any, groups: Sequence[str], limit: int | None, hashes: FileHashes) -> list[Scan]:
+def scan_data(system: System, groups: Sequence[str], limit: int | None, hashes: FileHashes) -> list[Scan]:
     """Each data set of the Pipeline. One that is made of others for batching stands for those. It leaves no mark.
 
     Args:
@@ -70,7 +71,7 @@ def scan_data(system: Any, groups: Sequence[str], limit: int | None, hashes: Fil
     pipeline = system.pipeline
     found = [
         (mode, ds_id, source, dataset)
-        for mode, data in pipeline._data.items()
+        for mode, data in pipeline.runtime.data.items()
         for ds_id, source in dict.fromkeys(named_sources(data))
         for dataset in _leaves(source.dataset)
     ]
@@ -84,7 +85,7 @@ def scan_data(system: Any, groups: Sequence[str], limit: int | None, hashes: Fil
             number = sum((scan.entry["mode"], scan.entry["ds_id"]) == (mode, ds_id) for scan in scans) + 1
             several = sum(other[:2] == (mode, ds_id) for other in found) > 1
             label = mode + f" {ds_id!r}" * bool(ds_id) + f" #{number}" * several
-            entry = {"label": label, "mode": mode, "ds_id": ds_id, "class": type(dataset).__name__}
+            entry: dict[str, Any] = {"label": label, "mode": mode, "ds_id": ds_id, "class": type(dataset).__name__}
             entry |= {"size": None, "read": 0, "fingerprint": None, "note": None}
             scans.append(Scan({**entry, "keys": {}, "compared": [], "groups": [], "splits": [], "files": {}}, dataset))
             try:
@@ -112,12 +113,12 @@ def _splits_of(dataset: Any) -> list[dict[str, Any]]:
     return [split for member in _family(dataset) for split in member._splits]
 
 
-def _model_inputs(system: Any) -> set[str]:
+def _model_inputs(system: System) -> set[str]:
     """The keys of a sample from which the inputs of the ModelOps are made."""
     sources: dict[str, set[str]] = {}
     found: set[str] = set()
     for op in walk([*system.pipeline.ops, *system.network.ops]):
-        if op._inner():
+        if op.__fe_spec__().body:
             continue
         read = {source for key in op.inputs for source in sources.get(key, {key})}
         found |= read if isinstance(op, ModelOp) else set()
@@ -127,9 +128,9 @@ def _model_inputs(system: Any) -> set[str]:
 
 
 class _Reader:
-    def __init__(self, system: Any, groups: set[str], limit: int | None, hashes: FileHashes) -> None:
+    def __init__(self, system: System, groups: set[str], limit: int | None, hashes: FileHashes) -> None:
         self._groups, self._limit, self._hashes = groups, limit, hashes
-        self._seed, self._inputs = system.pipeline._seed, _model_inputs(system)
+        self._inputs = _model_inputs(system)
         self._folders: dict[str, list[str]] = defaultdict(list)
         """For each key that an op opens as a file, the folders that it looks in."""
         for op in walk(system.pipeline.ops):
@@ -139,11 +140,11 @@ class _Reader:
 
     def read(self, scan: Scan, source: Source) -> None:
         entry, dataset = scan.entry, scan.dataset
-        if source.stream:
+        if source.stream or stream_of(dataset):
             entry["note"] = "It can only be read in order, so it has no fingerprint and is not checked for leakage."
             return
         entry["splits"] = [_describe_split(split) for split in _splits_of(dataset)]
-        rows = source.rows(self._seed)
+        rows = source.rows()
         if rows is None:
             rows = np.arange(len(dataset))
         else:

@@ -2,24 +2,26 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 
+from fe._core.attributes import attributes_kept
 from fe._core.modes import Phase, selects
 from fe._core.seeds import host_rng_kept
-from fe._loader import Loader
+from fe._data import Loader
+from fe._data.source import Source
+from fe._plan.node import Node, walk
 from fe._state.describe import arguments_of, describe_error
 from fe.backend._dispatch import framework_name, get_framework, handle_of
 from fe.dataset._composed import Grouped
 from fe.dataset._samples import to_sample
-from fe.op._node import Node
 from fe.op.numpyop._block import Block, own
 from fe.op.numpyop._draws import seeding
 from fe.op.numpyop._run import Program, Run
-from fe.op.op import walk
+from fe.summary import System
 
 Specs = dict[str, dict[str, Any] | None]
 Seen = dict[Node, tuple[Specs, Specs]]
@@ -27,19 +29,19 @@ Seen = dict[Node, tuple[Specs, Specs]]
 STAGES = ("data", "pipeline", "network", "pops", "traces")
 
 
-def describe_phases(system: Any, epochs: Iterable[int] | None = None) -> list[dict[str, Any]]:
-    """Each distinct phase of the modes that `system` was last set up for. It leaves no mark on the run.
+def describe_phases(system: System) -> list[dict[str, Any]]:
+    """Each distinct phase of the plan that `system` has. It leaves no mark on the run.
 
     A phase has `mode`, `ds_id`, `epochs`, a `label` of those three, the names of its `slicers`, an `error` if no batch
     could be taken through it, and a list of steps under each of `STAGES`. A step has a `name`, a `note`, and `inputs`
     and `outputs`, which give each key's `shape` and `dtype`, or None where those were not seen. An op also has its
     `place` and its `models`; a control op has a `body` of steps and says whether it `loops`, `may_skip` or `picks_one`.
-
-    Args:
-        system: The System of an Estimator that has been checked or is running.
-        epochs: The epochs to look at. By default, all.
     """
-    phases = system._roster.distinct_phases(range(1, system.total_epochs + 1) if epochs is None else epochs)
+    phases = (
+        dataclasses.replace(system.engine.plan, first_pass=1).distinct()
+        if system.engine.plan.fits
+        else system.engine.plan.distinct()
+    )
     return [_describe_phase(system, phase, found) for phase, found in phases.items()]
 
 
@@ -72,15 +74,11 @@ def epochs_text(epochs: Sequence[int]) -> str:
     return f"epoch{'s' * (len(epochs) > 1)} {', '.join(ranges)}"
 
 
-def is_own(trace: Any) -> bool:
-    """Whether the Estimator added this trace itself."""
-    return type(trace).__module__.startswith("fe._engine.")
-
-
-def _describe_phase(system: Any, phase: Phase, epochs: list[int]) -> dict[str, Any]:
-    pipeline, network, roster = system.pipeline, system.network, system._roster
-    plan, traces = pipeline._plan(phase), roster.of_epoch(phase.epoch, phase.mode)
-    nodes, pops, slicers = network._parts(phase)
+def _describe_phase(system: System, phase: Phase, epochs: list[int]) -> dict[str, Any]:
+    pipeline, network, run = system.pipeline, system.network, system.engine.plan
+    plan, traces = pipeline.runtime.plan(phase), run.traces_of(phase.mode, phase.epoch)
+    source = pipeline.runtime.sources(phase.mode, phase.epoch)[phase.ds_id]
+    nodes, pops, slicers = network.runtime.parts(phase)
     seen: Seen = {}
     sample: Specs = {}
     batched: Specs = {}
@@ -92,20 +90,20 @@ def _describe_phase(system: Any, phase: Phase, epochs: list[int]) -> dict[str, A
     try:
         with _leaving_no_mark(system, phase):
             for number, (ds_id, ops) in enumerate(plan.parts or [(phase.ds_id, plan.ops)]):
-                if first := _first_sample(plan.source, number, pipeline._seed):
+                if first := _first_sample(source, number, pipeline.runtime.seed):
                     sample = {**_specs(first), **sample}
                     _follow(ops.before, first, phase._replace(ds_id=ds_id), seen, whole=False)
-            network_plan = network._plan(phase, roster.wanted(traces, phase))
-            with pipeline._loader(phase, network_plan.batch_keys(), warmup=True) as loader:
+            network_plan = run.phase(phase).step
+            with pipeline.runtime.loader(phase, network_plan.batch_keys(), warmup=True) as loader:
                 batch = fresh = next(iter(loader))
             if plan.ops.after and not plan.parts:
                 keys = {*network_plan.batch_keys(), *(key for node in plan.ops.after for key in node.op.inputs)}
                 bare = dataclasses.replace(plan, ops=dataclasses.replace(plan.ops, after=()))
-                with Loader(bare, phase, dataclasses.replace(loader._request, keys=keys), None) as loader:
+                with Loader(bare, phase, dataclasses.replace(loader.request, keys=keys), None) as loader:
                     fresh = next(iter(loader))
                 _follow(plan.ops.after, fresh, phase, seen, whole=True)
             batched = _specs(fresh)
-            results = _specs(network._rehearse(network_plan, phase, batch, observe))
+            results = _specs(network.runtime.dry_run(network_plan, phase, batch, observe))
             for node in pops:
                 seen[node] = ({}, results)
     except Exception as failure:
@@ -113,13 +111,13 @@ def _describe_phase(system: Any, phase: Phase, epochs: list[int]) -> dict[str, A
 
     parts = [ops for _, ops in plan.parts] or [plan.ops]
     before, after = (dict.fromkeys(n for ops in parts for n in getattr(ops, side)) for side in ("before", "after"))
-    size = f"size {plan.batch_size}" if plan.batch_size and not plan.source.in_batches else "as the data gives it"
+    size = f"size {plan.batch_size}" if plan.batch_size and not source.in_batches else "as the data gives it"
     return {
         "mode": phase.mode,
         "ds_id": phase.ds_id,
         "epochs": epochs,
         "label": f"{phase.mode} mode, {epochs_text(epochs)}" + (f", ds_id {phase.ds_id!r}" if phase.ds_id else ""),
-        "data": [{"name": type(plan.source.given).__name__, "note": "", "inputs": {}, "outputs": sample}],
+        "data": [{"name": type(source.given).__name__, "note": "", "inputs": {}, "outputs": sample}],
         "pipeline": [
             *(_step(node, seen) for node in before),
             {"name": "Batch", "note": size, "inputs": dict.fromkeys(batched), "outputs": batched},
@@ -136,21 +134,22 @@ def _describe_phase(system: Any, phase: Phase, epochs: list[int]) -> dict[str, A
                 "outputs": dict.fromkeys(trace.outputs),
             }
             for trace in traces
-            if selects(trace.ds_id, phase.ds_id) and not is_own(trace)
+            if selects(trace.ds_id, phase.ds_id) and not run.traces.is_own(trace)
         ],
         "error": error,
     }
 
 
 @contextmanager
-def _leaving_no_mark(system: Any, phase: Phase) -> Iterator[None]:
+def _leaving_no_mark(system: System, phase: Phase) -> Iterator[None]:
     """Use the optimizers of `phase`, and then put them back, with the Pipeline's ops and the host's generators."""
     with ExitStack() as stack:
         stack.enter_context(host_rng_kept())
+        stack.enter_context(attributes_kept(walk(system.pipeline.ops)))
         for op in walk(system.pipeline.ops):
             stack.callback(op.load_state_dict, op.state_dict())
-        stack.enter_context(system.network._using_models(put_back=True))
-        system.network._select_optimizers(phase.epoch)
+        stack.enter_context(system.network.runtime.using_models(put_back=True))
+        system.network.runtime.select_optimizers(phase.epoch)
         yield
 
 
@@ -158,7 +157,7 @@ def _specs(values: Mapping[str, Any]) -> Specs:
     return {key: spec_of(value) for key, value in values.items()}
 
 
-def _first_sample(source: Any, part: int, seed: int) -> dict[str, Any]:
+def _first_sample(source: Source, part: int, seed: int) -> dict[str, Any]:
     """One of the first samples that can be read. Of data that comes in batches, the first row."""
     if source.stream:
         item: dict[str, Any] = next(iter(source.stream.peek(source.stream.consumed, 1, seed)), {})
@@ -185,7 +184,7 @@ def _follow(nodes: Sequence[Node], values: Mapping[str, Any], phase: Phase, seen
     values = dict(values)
     for node in nodes:
         if node.body:
-            branches = [[inner] for inner in node.body] if node.op._control_flow().picks_one else [node.body]
+            branches = [[inner] for inner in node.body] if node.spec.flow.picks_one else [node.body]
             for result in [_follow(branch, values, phase, seen, whole) for branch in branches]:
                 values |= result
             continue
@@ -206,8 +205,8 @@ def _step(node: Node, seen: Seen) -> dict[str, Any]:
     op = node.op
     step = {"name": type(op).__name__, "place": node.place}
     if node.body:
-        flow = op._control_flow()
-        arguments = arguments_of(op, {id(item) for item in (*op._inner(), *walk(op._inner()))})
+        flow = op.__fe_spec__().flow
+        arguments = arguments_of(op, {id(item) for item in (*op.__fe_spec__().body, *walk(op.__fe_spec__().body))})
         settings = [f"{name}={text}" for name, text in arguments.items() if text != "None" and "(…)" not in text]
         return {
             **step,

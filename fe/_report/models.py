@@ -39,7 +39,7 @@ def hash_models(network: Any) -> dict[str, str | None]:
 def named_models(network: Any) -> dict[str, Any]:
     """The models by name. Namesakes are numbered."""
     found: dict[str, Any] = {}
-    for number, model in enumerate(network._models(), 1):
+    for number, model in enumerate(network.runtime.models(), 1):
         name = handle_of(model).name
         found[f"{name} ({number})" if name in found else name] = model
     return found
@@ -59,7 +59,7 @@ def describe_model(name: str, model: Any, network: Any) -> dict[str, Any]:
     inputs, shapes, error = None, {}, None
     try:
         if (spec := getattr(model, "fe_input_spec", None)) is not None and handle.built:
-            with network._leaving_no_mark(handle.framework), handle.framework.recording(False):
+            with network.runtime.leaving_no_mark(handle.framework), handle.framework.recording(False):
                 dummy = spec.get_dummy_input()
                 inputs = _shapes_text(dummy)
                 shapes = _output_shapes(handle, dummy, layers)
@@ -95,7 +95,7 @@ def _optimizer(optimizer: Any) -> str:
 def _output_shapes(handle: ModelHandle, dummy: Any, layers: dict[str, Any]) -> dict[str, str]:
     """A call that taps a layer which is never run fails as a whole, so such a group is tried again in halves."""
     args, kwargs = handle.arrange(dummy if isinstance(dummy, list) else [dummy]), {}
-    if isinstance(dummy, dict) and set(dummy) <= {parameter.name for parameter in handle._parameters()}:
+    if isinstance(dummy, dict) and set(dummy) <= {parameter.name for parameter in handle.call_parameters()}:
         args, kwargs = [], dummy
     shapes: dict[str, str] = {}
     groups = [list(layers)]

@@ -106,7 +106,7 @@ def describe_machine(system: Any) -> dict[str, Any]:
         processor = named[1] if named else processor
     with suppress(AttributeError, ValueError, OSError):
         memory = round(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30, 1)
-    framework = system.network._framework()
+    framework = system.network.runtime.framework()
     gpus = framework.num_gpus and _output("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader")
     return {
         "system": platform.platform(),

@@ -3,6 +3,7 @@
 import collections
 import dis
 import functools
+import importlib
 import inspect
 import logging
 import random
@@ -14,10 +15,14 @@ import numpy as np
 
 from fe._core.nest import leaves
 from fe._core.part import Part, is_ours
-from fe._state.codec import is_plain
+from fe._state.codec import is_plain, pack, unpack
 from fe.backend._dispatch import framework_name, get_framework, to_number
+from fe.backend._handle import ModelHandle
 
-_FIXED = {"system", "per_ds", "_origin", "_arguments", "_per_ds_on", "_per_ds_copies"}
+_FIXED = {"system", "per_ds", "__fe_origin__", "__fe_arguments__", "_per_ds_on", "_per_ds_copies"}
+_GENERATORS = ("Random", "Generator", "RandomState", "SeedGenerator")
+_NO_STATE = {"training", "built", "name", "model_name", "mixed_precision", "optimizer", "current_optimizer", "compiled"}
+_NO_STATE |= {"supports_jit", "steps_per_execution", "stop_training", "_build_shapes_dict", "_build_at_init"}
 
 
 def defines_state(kind: type) -> bool:
@@ -26,16 +31,22 @@ def defines_state(kind: type) -> bool:
 
 
 @functools.cache
-def _set_by_fe(kind: type) -> frozenset[str]:
-    """The attributes that fe's own base classes assign, and so save if need be."""
-    functions = [item for base in kind.__mro__ if is_ours(base) for item in vars(base).values()]
-    steps = (step for item in functions if isinstance(item, types.FunctionType) for step in dis.get_instructions(item))
+def _set_by_libraries(kind: type) -> frozenset[str]:
+    """The attributes that the base classes from fe and the frameworks assign, and so save if need be."""
+    bases = [base for base in kind.__mro__ if _is_library(base)]
+    members = [getattr(item, "fset", item) for base in bases for item in vars(base).values()]
+    functions = [inspect.unwrap(item) for item in members if isinstance(item, types.FunctionType)]
+    steps = (step for item in functions for step in dis.get_instructions(item))
     return frozenset(step.argval for step in steps if step.opname == "STORE_ATTR") | _FIXED
+
+
+def _is_library(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in ("fe", "torch", "keras", "tensorflow")
 
 
 def _settings(part: Part) -> dict[str, Any]:
     """The constructor's arguments that cannot change in place. The script gives them again, maybe with a new value."""
-    args, kwargs = part._arguments
+    args, kwargs = part.__fe_arguments__
     try:
         given = inspect.signature(type(part).__init__).bind_partial(part, *args, **kwargs).arguments
     except (TypeError, ValueError):
@@ -46,7 +57,7 @@ def _settings(part: Part) -> dict[str, Any]:
 def _own(part: Part) -> Iterator[tuple[str, Any]]:
     if not is_ours(type(part)):
         kind: type = type(part)
-        theirs, settings = _set_by_fe(kind), _settings(part)
+        theirs, settings = _set_by_libraries(kind), _settings(part)
         for name, value in vars(part).items():
             if name not in theirs and not (name in settings and settings[name] is value):
                 yield name, value
@@ -67,7 +78,52 @@ def save_attributes(part: Part, models: Sequence[Any] = ()) -> tuple[dict[str, A
     return {"values": values, "objects": objects}, lost
 
 
-def load_attributes(part: Part, saved: Mapping[str, Any]) -> None:
+def save_generators(part: Part) -> dict[str, Any]:
+    """Like `save_attributes`, for those that are random generators, as a copy."""
+    found = {name: value for name, value in _own(part) if type(value).__name__ in _GENERATORS}
+    return unpack(pack({"values": {}, "objects": {name: _state_of(value) for name, value in found.items()}}))
+
+
+def save_layer_attributes(handle: ModelHandle) -> dict[str, dict[str, Any]]:
+    """By the number of the layer, where the model is 0, the attributes that may change during a run.
+
+    Of a framework's layer those are its public numbers, such as a dropout rate. Of a user's, all plain data.
+    """
+    saved: dict[str, dict[str, Any]] = {}
+    for at, layer in enumerate([handle.model, *handle.layers().values()]):
+        kind: type = type(layer)
+        values = {
+            name: value
+            for name, value in vars(layer).items()
+            if name not in _NO_STATE
+            and (
+                (name[0] != "_" and type(value) in (bool, int, float))
+                if _is_library(kind) or name in _set_by_libraries(kind)
+                else name not in _library_state(handle.framework.name) and _is_layer_state(value)
+            )
+        }
+        saved |= {str(at): values} if values else {}
+    return saved
+
+
+@functools.cache
+def _library_state(framework: str) -> frozenset[str]:
+    """The attributes that a framework puts on every layer."""
+    library = importlib.import_module({"torch": "torch.nn", "tf": "keras"}[framework])
+    return frozenset(vars(library.Module() if framework == "torch" else library.Layer(name="plain")))
+
+
+def _is_layer_state(value: Any) -> bool:
+    """Whether `value` is plain data that is neither a weight nor a result which the last call left behind."""
+    if any(
+        getattr(leaf, "requires_grad", False) or hasattr(leaf, "assign") or hasattr(leaf, "graph")
+        for leaf in leaves(value)
+    ):
+        return False
+    return is_plain(value)
+
+
+def load_attributes(part: object, saved: Mapping[str, Any]) -> None:
     """Go back to what `save_attributes` returned."""
     for name, value in saved["values"].items():
         if not _fill(getattr(part, name, None), value):

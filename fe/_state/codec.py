@@ -1,6 +1,7 @@
 """Nested Python, NumPy and tensor values as JSON plus named arrays, and back. Decoding runs no stored code."""
 
 import collections
+import json
 import math
 import pathlib
 from collections.abc import Callable, Mapping
@@ -8,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from fe._core.interval import ValWithError
 from fe.backend._dispatch import framework_name, get_framework, to_number
 from fe.backend._math import get_math
-from fe.summary.summary import ValWithError
 
 Arrays = dict[str, np.ndarray]
 
@@ -154,3 +155,19 @@ def pack(value: Any) -> Packed:
 def unpack(packed: Packed) -> Any:
     """The value that `pack` was given."""
     return decode(packed[0], {name: np.require(array, requirements="W") for name, array in packed[1].items()})
+
+
+def to_bytes(value: Any) -> bytes:
+    """`value` as one safetensors file, whose array "json" refers to the others."""
+    from safetensors.numpy import save
+
+    stored, arrays = pack(value)
+    return save({**arrays, "json": np.frombuffer(json.dumps(stored, allow_nan=False).encode(), np.uint8)})
+
+
+def from_bytes(content: bytes) -> Any:
+    """The value that `to_bytes` was given."""
+    from safetensors.numpy import load
+
+    arrays = load(content)
+    return unpack((json.loads(arrays.pop("json").tobytes()), arrays))

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from fe._core.part import Described
+from fe._core.part import Described, made_with
 from fe._core.secrets import MASK, is_secret, mask_source, mask_text
 from fe.backend._dispatch import framework_name, get_framework, handle_of, to_number
 
@@ -35,21 +35,7 @@ def describe(value: Any, listed: Set[int] = frozenset(), depth: int = 0) -> str:
 
 def arguments_of(part: Described, listed: Set[int] = frozenset(), depth: int = 0) -> dict[str, str]:
     """The arguments that `part` was made with by name, those left at their defaults too."""
-    args, kwargs = getattr(part, "_arguments", ((), {}))
-    try:
-        bound = inspect.signature(type(part).__init__).bind(part, *args, **kwargs)
-        bound.apply_defaults()
-        named: dict[str, Any] = {}
-        for name, value in list(bound.arguments.items())[1:]:
-            kind = bound.signature.parameters[name].kind
-            if kind is inspect.Parameter.VAR_KEYWORD:
-                named |= value
-            elif kind is not inspect.Parameter.VAR_POSITIONAL or value:
-                named[name] = value
-    except (TypeError, ValueError):
-        named = {f"argument {number}": value for number, value in enumerate(args, 1)}
-        named.update(kwargs)
-    return describe_each(named, listed, depth)
+    return describe_each(made_with(part), listed, depth)
 
 
 def describe_each(named: Mapping[Any, Any], listed: Set[int] = frozenset(), depth: int = 0) -> dict[str, str]:
@@ -139,7 +125,8 @@ def _callable(value: Any) -> str:
     if not isinstance(value, FunctionType):
         return getattr(value, "__qualname__", type(value).__name__)
     code = value.__code__
-    text = _lambda_source(code) if code.co_name == "<lambda>" else value.__qualname__
+    unknown = f"lambda {', '.join(code.co_varnames[: code.co_argcount])}: <source not available>"
+    text = (lambda_source(code) or unknown) if code.co_name == "<lambda>" else value.__qualname__
     cells = dict(zip(code.co_freevars, value.__closure__ or (), strict=True))
     outer = {name: value.__globals__[name] for name in code.co_names if name in value.__globals__}
     outer |= {name: cell.cell_contents for name, cell in cells.items() if cell != type(cell)()}
@@ -155,7 +142,7 @@ def _lambdas(source: str) -> list[ast.Lambda]:
         return []
 
 
-def _lambda_source(code: CodeType) -> str:
+def lambda_source(code: CodeType) -> str | None:
     """Of the lambdas that start on its line, the innermost whose body holds all its instructions."""
     spans: list[Any] = [span for span in code.co_positions() if None not in span and span[2:] != (0, 0)]
 
@@ -166,5 +153,5 @@ def _lambda_source(code: CodeType) -> str:
     candidates = _lambdas("".join(linecache.getlines(code.co_filename)))
     found = [node for node in candidates if node.lineno == code.co_firstlineno and holds(node.body)]
     if not found or (len(found) > 1 and not spans):
-        return f"lambda {', '.join(code.co_varnames[: code.co_argcount])}: <source not available>"
+        return None
     return ast.unparse(found[-1])

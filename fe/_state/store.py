@@ -1,35 +1,152 @@
-"""A directory of checkpoints: each appears whole or not at all, and is written while the training goes on."""
+"""A directory of checkpoints: each appears whole or not at all, and is written while the training goes on.
 
-import contextlib
+A checkpoint is published by its manifest, which is written last. While it is being written or deleted, an empty file
+of its name with ".partial" stands beside it, which tells it from one that has lost its manifest.
+"""
+
 import errno
-import hashlib
+import functools
 import json
-import os
 import re
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fe._core.errors import CheckpointError, warn
-from fe._core.files import sync
-from fe._state.codec import Arrays, decode, encode
+from fe._state.codec import Arrays, decode, encode, from_bytes, to_bytes
+from fe._state.journal import Journal, chained, replay
+from fe._state.snapshot import Snapshot
+from fe._state.storage import Storage
 
-FORMAT = 1
+FORMAT = 2
 
-_MANIFEST, _STATE, _ARRAYS = _FILES = ("manifest.json", "state.json", "arrays.safetensors")
+_MANIFEST, _STATE, _ARRAYS = "manifest.json", "state.json", "arrays.safetensors"
+_HISTORY, _FINAL = "history.safetensors", "final.safetensors"
+_OWN_FILE = re.compile(
+    r"(\.tmp-\w+-)?(manifest\.json|state\.json|(arrays|history|final|rank-\d+)\.safetensors)|\.tmp\w{6}"
+)
 _NAME = re.compile(r"fe-checkpoint-(\d+)(\.partial|\.damaged)?")
+_SEGMENT = re.compile(r"fe-history-(\d+)-\d+\.safetensors")
 
 
-class _Damaged(Exception):
+class Damaged(Exception):
     """A checkpoint's files are not those that were written."""
 
 
-class Store:
-    """Holds a directory's lock from its construction until `close`.
+@dataclass
+class Checkpoint:
+    """What a checkpoint holds.
+
+    Attributes:
+        about: The run's identity, and the like. In format 1, all of the state.
+        before_ending: The number of the checkpoint that a longer run goes on from, if it is not this one.
+        final: The models as `fit` left them, where a trace changed them after this checkpoint was taken.
+    """
+
+    about: dict[str, Any]
+    snapshot: Snapshot
+    before_ending: int | None = None
+    final: dict[str, Any] | None = None
+    format: int = FORMAT
+    path: str = ""
+
+
+def name_of(number: int) -> str:
+    return f"fe-checkpoint-{number:06}"
+
+
+class Reader:
+    """Finds and reads the checkpoints in a directory, which another process may be writing to."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory, self._files = directory, Storage(directory)
+
+    def numbers(self) -> list[int]:
+        """Those of the checkpoints that were published, oldest first."""
+        unfinished = self._numbers(".partial")
+        return [
+            number
+            for number in self._numbers("")
+            if (names := self._files.names(name_of(number)))
+            and (_MANIFEST in names or (number not in unfinished and any(map(_OWN_FILE.fullmatch, names))))
+        ]
+
+    def _numbers(self, *suffixes: str) -> list[int]:
+        found = filter(None, map(_NAME.fullmatch, self._files.names()))
+        return sorted({int(match[1]) for match in found if (match[2] or "") in suffixes})
+
+    def newest(self) -> Checkpoint | None:
+        """The newest sound checkpoint, or None if there is no checkpoint."""
+        damaged: dict[str, Damaged] = {}
+        for number in reversed(self.numbers()):
+            try:
+                found = self.read(number)
+            except Damaged as fault:
+                damaged[name_of(number)] = fault
+                continue
+            for name, why in damaged.items():
+                self._pass_over(name, why, name_of(number))
+            return found
+        if damaged:
+            faults = "".join(f"\n  {name}: {why}" for name, why in damaged.items())
+            raise CheckpointError(
+                f"Every checkpoint in {self.directory} is damaged.{faults}\n"
+                "Copy one back from a backup, or move them away to train from the start."
+            )
+        return None
+
+    def _pass_over(self, name: str, why: Damaged, instead: str) -> None:
+        raise CheckpointError(
+            f"The checkpoint {self._files.path(name)} is damaged: {why}. Call fit, which goes on from {instead}."
+        )
+
+    def _manifest(self, number: int) -> dict[str, Any]:
+        return json.loads(self._files.read(f"{name_of(number)}/{_MANIFEST}"))
+
+    def read(self, number: int) -> Checkpoint:
+        """One checkpoint. Raises Damaged unless all its files are as they were written."""
+        from safetensors.numpy import load_file
+
+        files, folder = self._files, name_of(number)
+        try:
+            manifest = self._manifest(number)
+            if (version := manifest["format_version"]) > FORMAT:
+                raise CheckpointError(
+                    f"{files.path(folder)} has checkpoint format {version}, from fe {manifest.get('fe_version')}, "
+                    f"but this fe reads formats up to {FORMAT}. Upgrade fe."
+                )
+            digests = manifest["sha256"]
+            changed = [
+                name for name in {_STATE, _ARRAYS, *digests} if files.digest(f"{folder}/{name}") != digests[name]
+            ]
+            journal = Journal(**manifest["history"]) if version > 1 else Journal()
+            segments = [files.read(journal.file(at + 1)) for at in range(journal.count)]
+        except FileNotFoundError as error:
+            raise Damaged(f"{Path(error.filename).name} is missing") from error
+        except (ValueError, KeyError, TypeError) as error:
+            raise Damaged(f"{_MANIFEST} cannot be read") from error
+        if functools.reduce(chained, segments, "") != journal.sha256:
+            changed.append(journal.file(0).replace("-000000.", "-*."))
+        if changed:
+            raise Damaged(f"{changed[0]} does not match its checksum")
+        state = decode(json.loads(files.read(f"{folder}/{_STATE}")), load_file(files.path(f"{folder}/{_ARRAYS}")))
+        if version == 1:
+            return Checkpoint(state, Snapshot({}), format=1, path=files.path(folder))
+        ranks = [from_bytes(files.read(f"{folder}/{name}")) for name in sorted(digests) if name.startswith("rank-")]
+        history = replay([*segments, *([files.read(f"{folder}/{_HISTORY}")] if _HISTORY in digests else [])])
+        final = from_bytes(files.read(f"{folder}/{_FINAL}")) if _FINAL in digests else None
+        snapshot = Snapshot(state.pop("parts"), ranks, history)
+        return Checkpoint(state, snapshot, manifest["before_ending"], final, version, files.path(folder))
+
+
+class Store(Reader):
+    """Also writes checkpoints. It holds the directory's lock from its construction until `close`.
 
     Args:
         directory: The directory, which is made if need be.
@@ -39,10 +156,13 @@ class Store:
     def __init__(self, directory: Path, keep: int) -> None:
         import filelock
 
-        self._directory, self._keep = directory, keep
+        super().__init__(directory)
+        self._keep = keep
         self._writer: threading.Thread | None = None
         self._error: BaseException | None = None
         self._buffers: Arrays = {}
+        self._journals = [Journal(), Journal()]
+        """Checkpoints take turns with them, so that no damaged file can spoil both of the newest."""
         self._lock = filelock.FileLock(directory / "fe-checkpoint.lock", thread_local=False)
         try:
             directory.mkdir(parents=True, exist_ok=True)
@@ -55,32 +175,17 @@ class Store:
         except OSError as error:
             raise CheckpointError(f"RestoreWizard needs a directory that it can write to: {error}") from error
 
-    def load(self) -> tuple[Any, Path] | None:
-        """The newest sound checkpoint and its path, or None if there is no checkpoint."""
-        damaged: dict[Path, _Damaged] = {}
-        for path in reversed(listed(self._directory, "")):
-            try:
-                state = _read(path)
-            except _Damaged as fault:
-                damaged[path] = fault
-                continue
-            for bad, why in damaged.items():
-                bad.rename(bad.with_suffix(".damaged"))
-                warn(f"The checkpoint {bad} is damaged: {why}. It is set aside, and the run goes on from {path.name}.")
-            return state, path
-        if damaged:
-            faults = "".join(f"\n  {path.name}: {why}" for path, why in damaged.items())
-            raise CheckpointError(
-                f"Every checkpoint in {self._directory} is damaged.{faults}\n"
-                "Copy one back from a backup, or move them away to train from the start."
-            )
-        return None
+    def _pass_over(self, name: str, why: Damaged, instead: str) -> None:
+        self._files.move(name, f"{name}.damaged")
+        path = self._files.path(name)
+        warn(f"The checkpoint {path} is damaged: {why}. It is set aside, and the run goes on from {instead}.")
 
-    def save(self, state: Any) -> None:
-        """Take a snapshot of `state`, and start to write it."""
+    def save(self, checkpoint: Checkpoint) -> int:
+        """Copy `checkpoint`, start to write it, and return its number."""
         self.wait()
+        number = max(self._numbers("", ".partial", ".damaged"), default=0) + 1
         arrays: Arrays = {}
-        stored = encode(state, arrays)
+        stored = encode({**checkpoint.about, "parts": checkpoint.snapshot.shared}, arrays)
         for name, array in arrays.items():  # Memory that was used before is several times quicker to fill.
             buffer = self._buffers.get(name)
             if buffer is None or (buffer.shape, buffer.dtype) != (array.shape, array.dtype):
@@ -88,7 +193,19 @@ class Store:
             np.copyto(buffer, array)
             arrays[name] = buffer
         self._buffers = arrays
-        self._in_background(lambda: self._write(stored, arrays))
+        files = {f"rank-{rank:05}.safetensors": to_bytes(own) for rank, own in enumerate(checkpoint.snapshot.ranks)}
+        history, before_ending = checkpoint.snapshot.history, checkpoint.before_ending
+        self._in_background(lambda: self._write(number, stored, arrays, files, history, before_ending))
+        return number
+
+    def add_final(self, models: Mapping[str, Any]) -> None:
+        """Add the models as `fit` leaves them to the newest checkpoint."""
+        self.wait()
+        number = self.numbers()[-1]
+        manifest = self._manifest(number)
+        if manifest["format_version"] == FORMAT and _FINAL not in manifest["sha256"]:
+            manifest["sha256"][_FINAL] = self._files.write(f"{name_of(number)}/{_FINAL}", to_bytes(dict(models)))
+            self._publish(number, manifest)
 
     def wait(self) -> None:
         """Wait until the latest checkpoint is on the disk."""
@@ -101,10 +218,10 @@ class Store:
         error, self._error = self._error, None
         if error is not None:
             full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error)
-            kept = listed(self._directory, "")
+            kept = self.numbers()
             raise CheckpointError(
-                f"A checkpoint could not be written to {self._directory}: {'the disk is full' if full else error}. "
-                + (f"The last one, {kept[-1].name}, is intact. " if kept else "")
+                f"A checkpoint could not be written to {self.directory}: {'the disk is full' if full else error}. "
+                + (f"The last one, {name_of(kept[-1])}, is intact. " if kept else "")
                 + f"{'Free some space' if full else 'Mend that'}, and run the script again."
             ) from error
 
@@ -133,68 +250,66 @@ class Store:
         self._writer = threading.Thread(target=run, name="fe-checkpoint", daemon=True)
         self._writer.start()
 
-    def _write(self, stored: Any, arrays: Arrays) -> None:
+    def _write(
+        self,
+        number: int,
+        stored: Any,
+        arrays: Arrays,
+        contents: dict[str, bytes],
+        history: dict[Any, Any],
+        before_ending: int | None,
+    ) -> None:
         from safetensors.numpy import save_file
 
-        for leftover in listed(self._directory, ".partial"):
-            _remove(leftover)
-        taken = listed(self._directory, "", ".partial", ".damaged")
-        number = int(taken[-1].stem.rpartition("-")[2]) + 1 if taken else 1
-        partial = self._directory / f"fe-checkpoint-{number:06}.partial"
+        files, folder, journal = self._files, name_of(number), self._journals[number % 2]
+        for leftover in set(self._numbers(".partial")) - set(self.numbers()):
+            self._remove(leftover)
         try:
-            partial.mkdir()
-            save_file(arrays, partial / _ARRAYS)
-            (partial / _STATE).write_text(json.dumps(stored, allow_nan=False))
-            digests = {name: _digest(partial / name) for name in (_STATE, _ARRAYS)}
-            manifest = {"format_version": FORMAT, "fe_version": sys.modules["fe"].__version__, "sha256": digests}
-            (partial / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
-            for path in (*(partial / name for name in _FILES), partial):
-                sync(path)
-            partial.rename(partial.with_suffix(""))
-            sync(self._directory)
-        except BaseException:
-            _remove(partial)
-            raise
-        for old in listed(self._directory, "")[: -self._keep]:
-            _remove(old.rename(old.with_suffix(".partial")))
-
-
-def listed(directory: Path, *suffixes: str) -> list[Path]:
-    """The checkpoints whose names end in one of `suffixes`, oldest first."""
-    matches = ((_NAME.fullmatch(path.name), path) for path in directory.iterdir() if path.is_dir())
-    found = [(int(match[1]), path) for match, path in matches if match and (match[2] or "") in suffixes]
-    return [path for _, path in sorted(found)]
-
-
-def _remove(folder: Path) -> None:
-    """Delete what fe wrote in a checkpoint's folder, and the folder if that was all."""
-    with contextlib.suppress(OSError):
-        for path in folder.iterdir():
-            if path.name in _FILES or re.fullmatch(r"\.tmp\w{6}", path.name):  # The latter is safetensors' own.
-                path.unlink()
-        os.rmdir(folder)
-
-
-def _digest(path: Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _read(folder: Path) -> Any:
-    from safetensors.numpy import load_file
-
-    try:
-        manifest = json.loads((folder / _MANIFEST).read_bytes())
-        if manifest["format_version"] > FORMAT:
-            raise CheckpointError(
-                f"{folder} has checkpoint format {manifest['format_version']}, from fe {manifest.get('fe_version')}, "
-                f"but this fe reads formats up to {FORMAT}. Upgrade fe."
+            files.write(f"{folder}.partial", b"")
+            journal.series = journal.series or number
+            news, is_segment = journal.news(history)
+            if is_segment:
+                files.write(journal.file(journal.count), news)
+            else:
+                contents[_HISTORY] = news
+            contents[_STATE] = json.dumps(stored, allow_nan=False).encode()
+            with files.writing(f"{folder}/{_ARRAYS}") as path:
+                save_file(arrays, path)
+            digests = {name: files.write(f"{folder}/{name}", content) for name, content in contents.items()}
+            digests[_ARRAYS] = files.digest(f"{folder}/{_ARRAYS}")
+            versions = {"format_version": FORMAT, "fe_version": sys.modules["fe"].__version__}
+            self._publish(
+                number, {**versions, "sha256": digests, "history": journal.marks(), "before_ending": before_ending}
             )
-        changed = [name for name in (_STATE, _ARRAYS) if _digest(folder / name) != manifest["sha256"][name]]
-    except FileNotFoundError as error:
-        raise _Damaged(f"{Path(error.filename).name} is missing") from error
-    except (ValueError, KeyError, TypeError) as error:
-        raise _Damaged(f"{_MANIFEST} cannot be read") from error
-    if changed:
-        raise _Damaged(f"{changed[0]} does not match its checksum")
-    return decode(json.loads((folder / _STATE).read_bytes()), load_file(folder / _ARRAYS))
+        except BaseException:
+            self._remove(number)
+            raise
+        files.remove(f"{folder}.partial")
+        self._prune()
+
+    def _publish(self, number: int, manifest: Mapping[str, Any]) -> None:
+        self._files.write(f"{name_of(number)}/{_MANIFEST}", (json.dumps(manifest, indent=2) + "\n").encode())
+
+    def _prune(self) -> None:
+        """Delete all but the newest checkpoints, those that they refer to, and the history of either."""
+        numbers, manifests = self.numbers(), {}
+        for number in numbers:
+            with suppress(OSError, ValueError):
+                manifests[number] = self._manifest(number)
+        kept = set(numbers[-self._keep :])
+        kept |= {manifests.get(number, {}).get("before_ending") or number for number in kept}
+        for number in set(numbers) - kept:
+            self._files.write(f"{name_of(number)}.partial", b"")
+            self._remove(number)
+        series = {manifests.get(number, {}).get("history", {}).get("series") for number in kept}
+        series |= {journal.series for journal in self._journals}
+        for match in filter(None, map(_SEGMENT.fullmatch, self._files.names())):
+            if int(match[1]) not in series:
+                self._files.remove(match[0])
+
+    def _remove(self, number: int) -> None:
+        """Delete what fe wrote of a checkpoint, and its folder if that was all. Format 1 wrote into ".partial"."""
+        for folder in (name_of(number), f"{name_of(number)}.partial"):
+            for name in sorted(filter(_OWN_FILE.fullmatch, self._files.names(folder)), key=_MANIFEST.__ne__):
+                self._files.remove(f"{folder}/{name}")
+            self._files.remove(folder)

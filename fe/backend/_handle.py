@@ -1,5 +1,6 @@
 """The protocol for working with a model, and the state that fe keeps beside each one."""
 
+import hashlib
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -32,6 +33,14 @@ class ModelRecord:
     """The LossScaler, under float16."""
     held: list[Any] = field(default_factory=list)
     """Weak references to the layers whose batch-norm statistics must not move."""
+    held_flags: set[int] = field(default_factory=set)
+    """The places in `trainable_flags` that are off only because a Freeze holds them."""
+    named: bool = False
+    """Whether the user chose its name."""
+    built_mark: str | None = None
+    """The `mark` of its weights as `model_fn` made them."""
+    loaded_mark: str | None = None
+    """That of the weights which were last loaded from a file."""
     called: bool = False
     users: int = 0
     """How many runs and steps are using the model. A trace may start one within another."""
@@ -108,6 +117,41 @@ class ModelHandle(ABC):
     def untrained(self, updated: Sequence["ModelHandle"]) -> str | None:
         """Why weights that look as if they were trained will not be, if so. `updated` are all the trained models."""
         return None
+
+    def optimizer_settings(self) -> dict[str, Any]:
+        """The arguments of the optimizers as they are now, under names such as "optimizer: lr of group 2"."""
+        found = {name: value for name, (_, _, _, value) in self._settings().items()}
+        for title, optimizer in self._titled_optimizers().items():
+            found[f"{title} layout"] = self._layout_of(optimizer)
+        return found
+
+    def set_optimizer_settings(self, settings: Mapping[str, Any]) -> None:
+        """Go to some of what `optimizer_settings` returned."""
+        for name, (optimizer, group, key, _) in self._settings().items():
+            if name in settings:
+                self._set_setting(optimizer, group, key, settings[name])
+
+    def _titled_optimizers(self) -> dict[str, Any]:
+        return {"optimizer" + f" {n}" * (n > 1): optimizer for n, optimizer in enumerate(self.optimizers(), 1)}
+
+    def _settings(self) -> dict[str, tuple[Any, int, str, Any]]:
+        found: dict[str, tuple[Any, int, str, Any]] = {}
+        for title, optimizer in self._titled_optimizers().items():
+            for at, group in enumerate(groups := self._groups_of(optimizer)):
+                where = f" of group {at + 1}" * (len(groups) > 1)
+                found |= {f"{title}: {key}{where}": (optimizer, at, key, value) for key, value in group.items()}
+        return found
+
+    @abstractmethod
+    def _groups_of(self, optimizer: Any) -> list[dict[str, Any]]:
+        """The settings of each parameter group that bear on the numbers."""
+
+    @abstractmethod
+    def _layout_of(self, optimizer: Any) -> Any:
+        """What, besides its class, decides whether an optimizer can take another's state."""
+
+    @abstractmethod
+    def _set_setting(self, optimizer: Any, group: int, key: str, value: Any) -> None: ...
 
     @abstractmethod
     def get_lr(self) -> float:
@@ -207,7 +251,7 @@ class ModelHandle(ABC):
         """Call the model once without training it, which builds it, and refuse one that could not be trained whole."""
 
     @abstractmethod
-    def _parameters(self) -> Sequence[inspect.Parameter]:
+    def call_parameters(self) -> Sequence[inspect.Parameter]:
         """The parameters through which the model takes data."""
 
     @abstractmethod
@@ -222,7 +266,7 @@ class ModelHandle(ABC):
         """The positional arguments for several inputs: one each if the model takes that many, else one list."""
         if len(inputs) < 2:
             return inputs
-        kinds = [parameter.kind for parameter in self._parameters()]
+        kinds = [parameter.kind for parameter in self.call_parameters()]
         positional = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
         return inputs if positional > 1 or inspect.Parameter.VAR_POSITIONAL in kinds else [list(inputs)]
 
@@ -278,6 +322,21 @@ class ModelHandle(ABC):
     def set_trainable_flags(self, flags: Sequence[bool]) -> None:
         """Go back to what `trainable_flags` returned."""
 
+    def own_flags(self) -> list[bool]:
+        """`trainable_flags` as they would be without any Freeze."""
+        return [flag or at in self.record.held_flags for at, flag in enumerate(self.trainable_flags())]
+
+    def mark(self) -> str:
+        """A hash of a few values of each weight, which tells one set of weights from another at little cost."""
+        digest = hashlib.sha256()
+        for weight in self.weights().values() if self.built else ():
+            digest.update(self._sample(weight, 64))
+        return digest.hexdigest()[:16]
+
+    @abstractmethod
+    def _sample(self, weight: Tensor, count: int) -> bytes:
+        """The bytes of about `count` evenly spaced values of a weight."""
+
     def generators(self) -> list[Tensor]:
         """The variables that hold the random state of layers, each a seed and a count."""
         return []
@@ -318,7 +377,7 @@ class ModelHandle(ABC):
         """All that training changes in the model, its optimizers and its loss scaler. It may share their memory."""
         record = self.record
         return {
-            "model": self._model_state(),
+            "model": self.weights_state(),
             "optimizers": [self._optimizer_state(optimizer) for optimizer in self.optimizers()],
             "updates": int(record.updates.get()),
             "scaler": record.scaler and record.scaler.state_dict(),
@@ -330,7 +389,7 @@ class ModelHandle(ABC):
         mode = state.get("optimizer_mode")  # Format 1 has none.
         self._switch_optimizer(mode and (mode[0], mode[1]))
         self.record.training = None
-        self._load_model_state(state["model"])
+        self.load_weights_state(state["model"])
         for optimizer, saved in zip(self.optimizers(), state["optimizers"], strict=True):
             self._load_optimizer_state(optimizer, saved)
         self.record.updates.set(state["updates"])
@@ -338,10 +397,11 @@ class ModelHandle(ABC):
             self.record.scaler.load_state_dict(state["scaler"])
 
     @abstractmethod
-    def _model_state(self) -> Any: ...
+    def weights_state(self) -> Any:
+        """The part of `state_dict` that is the model's own."""
 
     @abstractmethod
-    def _load_model_state(self, state: Any) -> None: ...
+    def load_weights_state(self, state: Any) -> None: ...
 
     @abstractmethod
     def _optimizer_state(self, optimizer: Any) -> Any: ...

@@ -55,7 +55,7 @@ class Stepping(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def rehearse(self, handle: ModelHandle, step: Callable[[], Any]) -> None:
+    def try_step(self, handle: ModelHandle, step: Callable[[], Any]) -> None:
         """Call `step`, and then put the current optimizer back. The caller puts back the weights."""
 
 

@@ -118,7 +118,7 @@ class Updater:
         self.faults.set(self.faults.get() + framework.where(sound, 0, 1))
         return sound
 
-    def rehearse(self, handle: ModelHandle, batch: Contribution, again: Callable[[], Contribution] | None) -> None:
+    def try_step(self, handle: ModelHandle, batch: Contribution, again: Callable[[], Contribution] | None) -> None:
         """Try the optimizer's step, and put the optimizer back. The caller puts back the weights."""
 
         def step() -> None:
@@ -129,7 +129,7 @@ class Updater:
                 handle.apply(batch.variables, self._clipped(gradients))
 
         if self._framework.all_finite([batch.loss, *batch.gradients]):
-            self.stepping.rehearse(handle, step)
+            self.stepping.try_step(handle, step)
 
     def apply_sums(self, handle: ModelHandle, latest: Sequence[Tensor] = ()) -> None:
         """Step with what is summed. A graph takes it for granted that the weights of its `latest` batch have a sum."""

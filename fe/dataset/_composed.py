@@ -11,6 +11,7 @@ from fe._core.errors import DataError, check_choice, check_count, warn
 from fe._core.keys import Keys, parse_keys, to_list
 from fe._core.modes import MODES
 from fe._core.seeds import derive, fresh_seed
+from fe._plan.node import walk
 from fe.dataset._adapt import as_dataset
 from fe.dataset._order import Group, Order, subkey
 from fe.dataset._samples import is_indexed, keys_of, to_sample
@@ -21,7 +22,6 @@ from fe.dataset.dataset import FEDataset
 from fe.op.numpyop._block import own
 from fe.op.numpyop._run import forward_numpyop
 from fe.op.numpyop.numpyop import FilteredData, NumpyOp, RemoveIf
-from fe.op.op import walk
 
 
 class Layout(NamedTuple):
@@ -365,7 +365,7 @@ class OpDataset(Composed):
         keys = dict.fromkeys(keys_of(self.datasets[0]))
         for op in self.ops:
             keys.update(dict.fromkeys(op.outputs))
-            for key in (key for inner in walk([op]) for key in inner._removes()):
+            for key in (key for inner in walk([op]) for key in inner.__fe_spec__().removes):
                 keys.pop(key, None)
         return [key for key in keys if not self.output_keys or key in self.output_keys]
 

@@ -11,11 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from fe._state.identity import VARIES
 from fe.backend._dispatch import to_number
 from fe.dataset._columns import ArrayColumn, ObjectColumn, TextColumn, to_column
-
-VARIES = "varies"
-"""A fact that is not known, or not the same each time, and so is not compared."""
 
 _BYTES, _ROWS, _SPACED = 2**25, 2**21, 1024
 _VALUE_COST = 2**10  # The bytes that could be hashed in the time that Python spends on one value.

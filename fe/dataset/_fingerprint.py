@@ -18,9 +18,10 @@ import numpy as np
 
 from fe._core.part import is_ours
 from fe._core.seeds import derive
+from fe._state.identity import VARIES
 from fe.backend._dispatch import framework_name, to_number
 from fe.dataset._composed import BatchDataset, Composed, ExtendDataset, Grouped, InterleaveDataset, OpDataset
-from fe.dataset._digest import VARIES, column_facts, digest, is_array, is_path, spaced
+from fe.dataset._digest import column_facts, digest, is_array, is_path, spaced
 from fe.dataset._samples import is_indexed, to_sample
 from fe.dataset._stream import GeneratorDataset
 from fe.dataset.combined_dataset import CombinedDataset

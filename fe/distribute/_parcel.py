@@ -7,23 +7,19 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fe._core.errors import warn
 from fe._core.part import Part
 from fe._core.seeds import get_seed, host_rng_state, set_host_rng_state, set_seed
-from fe._engine.run import Run
-from fe._loader.shipping import dump, dump_job
+from fe._data.shipping import dump, dump_job
+from fe._engine.job import Job
 from fe._state.attributes import defines_state, save_attributes
 from fe.backend._dispatch import handle_of
 from fe.distribute._models import Address, Member, Recipe, addresses, live_builds, parts_of
-from fe.distribute._outcome import load_outcome, save_outcome
 from fe.summary import System
-
-if TYPE_CHECKING:
-    from fe.estimator import Estimator
 
 _SHARED_BYTES = 16 << 20
 """Arrays from this size on are not copied out of Ray's object store, and so are read-only on the workers."""
@@ -49,7 +45,7 @@ class Parcel:
 
     Attributes:
         recipes: The calls of `fe.build`, by their number.
-        job: The Estimator, the Run, and the objects that a reply refers to by position.
+        job: The Job, and the objects that a reply refers to by position.
     """
 
     seed: int | None
@@ -65,23 +61,23 @@ class Sender:
         parcel: What to send.
     """
 
-    def __init__(self, estimator: "Estimator", run: Run) -> None:
-        self._estimator = estimator
+    def __init__(self, job: Job) -> None:
+        self._job, estimator = job, job.estimator
         builds = live_builds()
         self._parts = list(addresses(builds))
         # A layer that two models share belongs to the first.
         self._addresses = {id(part): address for part, address in reversed(self._parts)}
         self._needed: set[int] = set()
         self._known: list[Any] = [estimator, estimator.system, estimator.pipeline, estimator.network]
-        self._known += [part for model in estimator.network._models() for part in _flat(parts_of(model))]
+        self._known += [part for model in estimator.network.runtime.models() for part in _flat(parts_of(model))]
         # `_known` comes last, so it holds each class, op and trace by the time that it is pickled.
-        job = self._dump((estimator, run, self._known), len(builds), "The Estimator")
+        sent = self._dump((job, self._known), len(builds), "The Estimator")
         recipes = {}
         for number, models in reversed(list(enumerate(builds))):  # A recipe may need earlier models.
             if number in self._needed:
                 names = " and ".join(repr(handle_of(model).name) for model in models.values())
                 recipes[number] = self._dump(Recipe.of(models), number, f"The model_fn or optimizer_fn of {names}")
-        self.parcel = Parcel(get_seed(), _generators(estimator.system), dict(sorted(recipes.items())), job)
+        self.parcel = Parcel(get_seed(), _generators(estimator.system), dict(sorted(recipes.items())), sent)
 
     def _dump(self, value: Any, builds: int, what: str) -> Pickled:
         """Pickle `value`, with addresses in place of the parts of the models of the first `builds` calls."""
@@ -110,10 +106,10 @@ class Sender:
     def take_outcome(self, reply: bytes) -> None:
         """Make the Estimator look as if it had done the run."""
         outcome, generators, attributes, lost = self._load(reply)
-        load_outcome(self._estimator, outcome)
+        self._job.adopt(outcome)
         for part, name, value in attributes:
             setattr(part, name, self._load(value))
-        _set_generators(self._estimator.system, generators)
+        _set_generators(self._job.estimator.system, generators)
         if lost:
             warn(f"{', '.join(lost)} cannot be pickled, so what the run did to it stays on the worker.")
 
@@ -139,7 +135,7 @@ class Receiver:
         self._positions: dict[int, int] = {}
         self._known: list[Any] = []
 
-    def open(self, parcel: Parcel) -> tuple["Estimator", Run]:
+    def open(self, parcel: Parcel) -> Job:
         """Build the models again, and the Estimator around them."""
         set_seed(parcel.seed)
         builds: dict[int, dict[int, Any]] = {}
@@ -156,24 +152,24 @@ class Receiver:
 
         for number, recipe in parcel.recipes.items():
             builds[number] = _load(recipe, find).make(waiting)
-        self._estimator, self._run, self._known = _load(parcel.job, find)
+        self._job, self._known = _load(parcel.job, find)
         self._positions = {id(item): at for at, item in enumerate(self._known) if item is not None}
         if waiting:
-            self._estimator._make_weights(self._run)
+            self._job.prepare()
         for member, model in waiting:
             member.load_into(model)
-        self._estimator.network._framework()  # It applies the seed, which must not come after the generators.
-        _set_generators(self._estimator.system, parcel.generators)
+        self._job.estimator.network.runtime.framework()  # It applies the seed, which must come before the generators.
+        _set_generators(self._job.estimator.system, parcel.generators)
         self._before = self._other_attributes()
-        return self._estimator, self._run
+        return self._job
 
     def outcome(self) -> bytes:
         """What `Sender.take_outcome` takes."""
         changed = {key: value for key, value in self._other_attributes().items() if value != self._before.get(key, b"")}
         attributes = [(self._known[at], name, value) for (at, name), value in changed.items() if value]
         lost = [f"{type(self._known[at]).__name__}.{name}" for (at, name), value in changed.items() if not value]
-        outcome = save_outcome(self._estimator)
-        return self._dump((outcome, _generators(self._estimator.system), attributes, lost))
+        outcome = self._job.outcome()
+        return self._dump((outcome, _generators(self._job.estimator.system), attributes, lost))
 
     def error(self, error: BaseException, rank: int) -> Failure:
         """What `Sender.error` takes."""
@@ -193,7 +189,7 @@ class Receiver:
         found: dict[tuple[int, str], bytes | None] = {}
         for at, part in enumerate(self._known):
             if isinstance(part, Part) and not defines_state(type(part)):
-                for name in save_attributes(part, self._estimator.network._models())[1]:
+                for name in save_attributes(part, self._job.estimator.network.runtime.models())[1]:
                     found[at, name] = None
                     with suppress(Exception):
                         found[at, name] = self._dump(getattr(part, name))
@@ -238,11 +234,11 @@ def _load(pickled: Pickled, find: Callable[[Any], Any]) -> Any:
 
 
 def _generators(system: System) -> Any:
-    return host_rng_state(), system.network._framework().rng_state()
+    return host_rng_state(), system.network.runtime.framework().rng_state()
 
 
 def _set_generators(system: System, generators: Any) -> None:
-    framework = system.network._framework()
+    framework = system.network.runtime.framework()
     set_host_rng_state(generators[0])
     # The other side may have no GPU.
     framework.set_rng_state({**framework.rng_state(), **{name: np.array(v) for name, v in generators[1].items()}})

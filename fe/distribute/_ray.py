@@ -13,26 +13,24 @@ from typing import TYPE_CHECKING, Any
 
 from fe._collective import WorkerLost
 from fe._core.cores import cpu_count
-from fe._core.data import Data
 from fe._core.errors import check_choice, check_count, check_number, warn
 from fe._core.files import PathLike
+from fe._engine.job import Job
 from fe._engine.logs.recorder import RunRecorder
-from fe._engine.run import Run
-from fe._engine.warmup import check_run
+from fe._engine.strategy import Strategy
+from fe._plan.spec import TraceSpec
 from fe._state.signals import HeldSignals, leave
 from fe.backend._dispatch import handle_of
 from fe.distribute._local_ray import import_ray, is_ours, local_ray
 from fe.distribute._parcel import Sender
-from fe.schedule.schedule import all_values
-from fe.summary import Summary, System
+from fe.summary import System
 from fe.trace.io import RestoreWizard
 
 if TYPE_CHECKING:
     from fe.distribute._attempt import Attempt
-    from fe.estimator import Estimator
 
 
-class Ray:
+class Ray(Strategy):
     """Runs `fit`, `evaluate` and `test` on Ray Train's workers, for torch and TensorFlow Networks.
 
     Afterwards the caller's models, ops and traces are as if the run had taken place in its own process.
@@ -84,15 +82,15 @@ class Ray:
     def __repr__(self) -> str:
         return f"Ray({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
-    def _launch(self, estimator: "Estimator", run: Run) -> Summary:
-        system = estimator.system
+    def launch(self, job: Job) -> None:
+        system = job.estimator.system
         with ExitStack() as stack:
-            recorder = stack.enter_context(_recording(system, run))
-            self._prepare(estimator, run)
-            fits = "train" in run.modes
-            saves = fits and any(isinstance(trace, RestoreWizard) for trace in all_values(estimator.traces))
+            recorder = stack.enter_context(_recording(system, job))
+            self._prepare(job)
+            fits = "train" in job.modes
+            saves = fits and system.engine.plan.traces.checkpoint_policy() is not None
             added = [_Safeguard(stack.enter_context(self._folder()))] if fits and self.max_retries and not saves else []
-            sender = Sender(estimator, dataclasses.replace(run, recorded=False, traces=(*run.traces, *added)))
+            sender = Sender(dataclasses.replace(job, recorded=False, added=(*job.added, *added)))
             cpus = math.ceil(self.num_workers * self.resources_per_worker.get("CPU", 1))
             stack.enter_context(local_ray(cpus, self.address))
             signals = HeldSignals() if saves else None
@@ -104,19 +102,11 @@ class Ray:
             sender.take_outcome(attempt.outcome)
             if signals and signals.pending:
                 leave(signals.pending)
-        return system.summary
 
-    def _prepare(self, estimator: "Estimator", run: Run) -> None:
+    def _prepare(self, job: Job) -> None:
         """Find mistakes before Ray starts, and let each model make the weights that are to be sent."""
-        system = estimator.system
-        system.mode, system.stop_training, system._verbose = run.modes[0], False, run.verbose
-        try:
-            roster = estimator._roster(run.modes, run.traces)
-            check_run(system, roster, run.epochs, eager=True, rehearse=False)
-            estimator._make_weights(run, roster)
-        finally:
-            estimator.pipeline._release()
-        for handle in map(handle_of, estimator.network._models() if self.num_workers > 1 else ()):
+        job.prepare()
+        for handle in map(handle_of, job.estimator.network.runtime.models() if self.num_workers > 1 else ()):
             if names := [name for name, layer in handle.layers().items() if getattr(layer, "synchronized", 0) is True]:
                 warn(
                     f"synchronized=True does nothing on Ray: layer {names[0]!r} of model {handle.name!r} normalizes "
@@ -132,11 +122,10 @@ class Ray:
 
         def on_progress(epoch: int, step: int) -> None:
             if recorder:
-                system.epoch_idx, system.global_step = epoch, step
-                recorder.on_batch_end(Data())
+                recorder.note_progress(epoch, step)
 
         ray, resources, warned = import_ray(), self._resources(), set[Any]()
-        terminal, framework = getattr(sys.stdout, "isatty", bool)(), system.network._framework().name
+        terminal, framework = getattr(sys.stdout, "isatty", bool)(), system.network.runtime.framework().name
         path = [os.path.abspath(entry) for entry in sys.path]
         assignment = Assignment(self.num_workers, ray.put(sender.parcel), framework, os.getcwd(), path, terminal)
         for retries in range(self.max_retries + 1):
@@ -209,27 +198,25 @@ class _Safeguard(RestoreWizard):
     def __init__(self, directory: Path) -> None:
         super().__init__(directory, every_minutes=10)
 
-    def _say(self, text: str) -> None:
-        if text.startswith("Resuming"):
-            self.system._say(f"FastEstimator-Ray: {text}")
-
-    def _warn_of_limits(self, lost: set[str]) -> None:
-        if self.system._resumes:
-            super()._warn_of_limits(lost)
+    def __fe_spec__(self) -> TraceSpec:
+        spec = super().__fe_spec__()
+        return dataclasses.replace(
+            spec, checkpoints=spec.checkpoints and dataclasses.replace(spec.checkpoints, quiet=True)
+        )
 
 
 @contextmanager
-def _recording(system: System, run: Run) -> Iterator[RunRecorder | None]:
+def _recording(system: System, job: Job) -> Iterator[RunRecorder | None]:
     """Keep the run's entry for `fe history`, which is to name the caller's script and process."""
-    if not run.recorded:
+    if not job.recorded:
         yield None
         return
     recorder = RunRecorder()
     recorder.system = system
-    recorder._bind()
+    recorder.open()
     try:
         yield recorder
     except BaseException as error:
-        recorder._close(error)
+        recorder.on_close(error)
         raise
-    recorder._close(None)
+    recorder.on_close(None)

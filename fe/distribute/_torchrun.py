@@ -1,20 +1,15 @@
 """The strategy for a script that `torchrun` has started several times."""
 
 import os
-from typing import TYPE_CHECKING
 
 from fe._core.imports import require
-from fe._engine.run import Run
-from fe.distribute._outcome import load_outcome, save_outcome
-from fe.summary import Summary
-
-if TYPE_CHECKING:
-    from fe.estimator import Estimator
+from fe._engine.job import Job
+from fe._engine.strategy import Strategy
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
-class Torchrun:
+class Torchrun(Strategy):
     """Makes each process of `torchrun --nproc-per-node=N script.py` one of N workers, for torch Networks.
 
     Every process must make the same calls of `fit`, `evaluate` and `test`. After each, all have the same weights,
@@ -24,9 +19,8 @@ class Torchrun:
     def __repr__(self) -> str:
         return "Torchrun()"
 
-    def _launch(self, estimator: "Estimator", run: Run) -> Summary:
-        system = estimator.system
-        if system.network._framework().name != "torch":
+    def launch(self, job: Job) -> None:
+        if job.estimator.network.runtime.framework().name != "torch":
             raise TypeError("Torchrun runs torch models. For Keras, use fe.distribute.Ray or a tf.distribute strategy.")
         distributed = require("torch.distributed", "torch", "fe.distribute.Torchrun")
         if not distributed.is_initialized() and (missing := [name for name in _VARIABLES if name not in os.environ]):
@@ -39,10 +33,9 @@ class Torchrun:
 
         group = TorchGroup.from_environment()
         if group.size == 1:
-            return estimator._run(run)
-        estimator._run(run, group)
-        outcome = group.broadcast(None if group.rank else save_outcome(estimator))
+            return job.run()
+        job.run(group)
+        outcome = group.broadcast(None if group.rank else job.outcome())
         if group.rank:
-            load_outcome(estimator, outcome)
-        group.gather(None)  # Loading winds log files back, so rank 0 must not write more until that is done.
-        return system.summary
+            job.adopt(outcome)
+        group.gather(None)  # Adopting winds log files back, so rank 0 must not write more until that is done.

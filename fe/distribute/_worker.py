@@ -20,7 +20,6 @@ from fe._collective import ALONE, WorkerLost
 from fe._collective.processes import Processes
 from fe.distribute._parcel import Receiver
 from fe.summary import System
-from fe.trace.io import RestoreWizard
 
 POLL_SECONDS = 0.4
 """Asking four times as often takes several percent of the time of workers that have a core each."""
@@ -109,9 +108,8 @@ class _Worker:
             if self._group:
                 self._group.interrupt()
         system, letters = self._system, [self._letters.popleft() for _ in range(len(self._letters))]
-        for trace in system._traces if system and orders.signal else ():
-            if isinstance(trace, RestoreWizard) and (signals := trace._signals):
-                signals.pending = orders.signal
+        if system and orders.signal:
+            system.engine.signal = orders.signal
         progress = [("progress", (system.epoch_idx, system.global_step))] if system and not self._rank else []
         return [*progress, *letters]
 
@@ -125,9 +123,9 @@ class _Worker:
                     self._group = self._join(folder)
                     stack.callback(self._group.close)
                 warnings.showwarning = self._show_warning  # type: ignore[assignment]
-                estimator, run = receiver.open(ray.get(assignment.parcel))
-                self._system = estimator.system
-                estimator._run(run, self._group or ALONE)
+                job = receiver.open(ray.get(assignment.parcel))
+                self._system = job.estimator.system
+                job.run(self._group or ALONE)
                 if self._group:
                     self._group.gather(None)  # Nobody leaves while another still reads from it.
             last = ("done", None if self._rank else receiver.outcome())

@@ -226,9 +226,9 @@ class TorchEstimator:
             opener = dataclasses.replace(self._opener(stack), readers_are_local=lambda: True)
             table = opener.open(data, "data", "test", choose, in_order=True)
             pipeline, network = self._pipeline({"test": table}), self._network(table.layout)
-            stack.callback(pipeline._release)
+            stack.callback(pipeline.runtime.release)
             phase, outputs = Phase("infer", 1), []
-            step_for = network._stepper(network._plan(phase, set(network.predictions)), phase, eager=True)
+            step_for = network.runtime.stepper(network.runtime.plan(phase, set(network.predictions)), phase, eager=True)
             for batch in stack.enter_context(pipeline("test", output_keys=[c.key for c in table.layout.features])):
                 values = step_for(batch)(batch)
                 outputs.append(map_leaves(np.array, to_arrays([values[key] for key in network.predictions])))
@@ -317,7 +317,9 @@ class TorchEstimator:
                 self._selection.layout, source=name, labelled=True, wanted=keys_read(readers), like=like
             )
             # Metrics come out the same in any order, so for them alone workers may keep to their own part of the rows.
-            sees_order = call.num_steps or any(trace.inputs and not trace._merges for trace in readers)
+            sees_order = call.num_steps or any(
+                trace.inputs and trace.__fe_spec__().placement != "merged" for trace in readers
+            )
             in_order = mode == "train" or bool(sees_order)
             tables[mode] = opener.open(data, name, mode, choose, in_order)
             like = tables[mode].layout
@@ -350,7 +352,7 @@ class TorchEstimator:
             num_process=self._num_process,
             shuffle=self.shuffle,
         )
-        pipeline._own_seed = self._seed
+        pipeline.runtime.own_seed = self._seed
         return pipeline
 
     def _network(self, layout: Layout) -> "TableNetwork":

@@ -8,7 +8,8 @@ from typing import Any
 from fe._core.keys import to_list
 from fe._core.modes import Phase
 from fe._core.part import check_part
-from fe.op._node import Node, reads, resolve, writes
+from fe._plan.node import Node, reads, resolve, writes
+from fe._plan.spec import ControlFlow, OpSpec
 from fe.op.op import Op
 from fe.schedule.schedule import all_values
 
@@ -53,8 +54,11 @@ class ControlOp(Op):
             inner[0].ds_id if all(op.ds_id == inner[0].ds_id for op in inner) else None,
         )
 
-    def _inner(self) -> Sequence[Any]:
-        return self.ops
+    def __fe_spec__(self) -> OpSpec:
+        return OpSpec(body=self.ops, flow=self._control_flow())
+
+    def _control_flow(self) -> ControlFlow:
+        return ControlFlow()
 
     def _direct_body(self, state: Mapping[str, Any]) -> tuple[Node, ...]:
         """The body for a direct call of `forward`. A `state` without a mode runs every inner op."""
@@ -64,7 +68,9 @@ class ControlOp(Op):
 
 
 def _all_nodes(items: Sequence[Any]) -> tuple[Node, ...]:
-    return tuple(Node(op, f"inner op {n}", _all_nodes(op._inner())) for n, op in enumerate(all_values(items), 1))
+    return tuple(
+        Node(op, f"inner op {n}", _all_nodes(op.__fe_spec__().body)) for n, op in enumerate(all_values(items), 1)
+    )
 
 
 def check_probability(prob: float) -> float:

@@ -10,8 +10,8 @@ import numpy as np
 
 from fe._core.errors import GraphError
 from fe._core.part import is_ours, made_at
-from fe.op._node import Node
-from fe.op.op import ControlFlow
+from fe._plan.node import Node
+from fe._plan.spec import ControlFlow
 
 Ranges = Mapping[str, str]
 """The keys that an op scaled to [0, 1]. Each has the label of a later op that may have undone that, or else ""."""
@@ -71,7 +71,7 @@ def follow_ranges(nodes: Sequence[Node], ranges: Ranges) -> tuple[tuple[Node, ..
 
 
 def _follow_control(node: Node, ranges: Ranges) -> tuple[Node, Ranges]:
-    flow = node.op._control_flow()
+    flow = node.spec.flow
     if flow == ControlFlow():
         body, ranges = follow_ranges(node.body, ranges)
         return replace(node, body=body), ranges
@@ -101,10 +101,10 @@ def _settle(node: Node, ranges: Ranges) -> Node:
 
 
 def _for_unit_range(op: Any) -> Any:
-    args, kwargs = op._arguments
+    args, kwargs = op.__fe_arguments__
     _, *named = inspect.signature(type(op).__init__).bind(op, *args, **kwargs).arguments.items()
     twin = _copies.setdefault(op, object.__new__(type(op)))
-    vars(twin).update(vars(op), max_pixel_value=1.0, _arguments=((), {**dict(named), "max_pixel_value": 1.0}))
+    vars(twin).update(vars(op), max_pixel_value=1.0, __fe_arguments__=((), {**dict(named), "max_pixel_value": 1.0}))
     return twin
 
 
@@ -113,7 +113,9 @@ def _after(node: Node, ranges: Ranges) -> Ranges:
     unit = op.gives_unit_range() if isinstance(op, Rescaling) else None
     if not (ranges or unit):
         return ranges
-    kept = {key: doubt for key, doubt in ranges.items() if key not in op.outputs and key not in op._removes()}
+    kept = {
+        key: doubt for key, doubt in ranges.items() if key not in op.outputs and key not in op.__fe_spec__().removes
+    }
     if unit is not None and is_ours(type(op)):
         return kept | dict.fromkeys(op.outputs if unit else (), "")
     if getattr(op, "get_fe_models", set)():

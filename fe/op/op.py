@@ -1,29 +1,17 @@
 """The base of all ops, and how their inputs and outputs travel."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 from fe._core.errors import GraphError
 from fe._core.keys import Keys
 from fe._core.part import Part
-from fe.schedule.schedule import all_values
+from fe._plan.spec import OpSpec
 
 __all__ = ["Op"]
 
 
-class ControlFlow(NamedTuple):
-    """What the key check must know of a control op."""
-
-    reads_before: Sequence[str] = ()
-    """The keys of a predicate that is asked before the body."""
-    reads_after: Sequence[str] = ()
-    """The keys of a predicate that is asked after it."""
-    loops: bool = False
-    """The body may run more than once."""
-    may_skip: bool = False
-    """The body may not run at all."""
-    picks_one: bool = False
-    """The inner ops are alternatives."""
+_PLAIN = OpSpec()
 
 
 class Op(Part):
@@ -41,22 +29,8 @@ class Op(Part):
         self.in_list = not isinstance(inputs, str | None)
         self.out_list = not isinstance(outputs, str | None)
 
-    def _inner(self) -> Sequence[Any]:
-        """The ops, or schedulers of ops, that a control op holds."""
-        return ()
-
-    def _control_flow(self) -> ControlFlow:
-        """How a control op runs the ops that it holds."""
-        return ControlFlow()
-
-    def _removes(self) -> Sequence[str]:
-        """The keys that are gone after this op."""
-        return ()
-
-
-def walk(items: Sequence[Any]) -> list[Any]:
-    """Every op in a list of ops and schedulers, those inside control ops too, outermost first and once each."""
-    return all_values(found for op in all_values(items) for found in (op, *walk(op._inner())))
+    def __fe_spec__(self) -> OpSpec:
+        return _PLAIN
 
 
 def read_inputs(op: Op, data: Mapping[str, Any]) -> Any:

@@ -12,6 +12,7 @@ from fe._core.seeds import derive, fresh_seed, get_seed
 from fe.backend._dispatch import to_number
 from fe.search.search import Search, Trial, check_space, choices_of, plain_copy
 from fe.trace.adapt._monitor import Monitor
+from fe.trace.trace import say
 
 _PRUNED = "pruned"
 _MODELLED_DRAWS, _ALL_DRAWS = 5, 5000
@@ -171,10 +172,10 @@ class PruneTrial(Monitor):
         agrees = study is None or study.direction.name.lower().startswith(self._facing)
         self._trial.report(value if agrees else -value, self.system.epoch_idx)
         # After the last epoch there is no time left to save.
-        if self._trial.should_prune() and self.system.epoch_idx < self.system.total_epochs:
+        if self._trial.should_prune() and self.system.engine.plan.trains_on(self.system.engine.progress):
             self._trial.set_user_attr(_PRUNED, True)
             self.system.stop_training = True
-            self._say(f"{self._key!r} is {value:.6g}, behind other trials. Stopping at epoch {self.system.epoch_idx}.")
+            say(self, f"{self._key!r} is {value:.6g}, behind other trials. Stopping at epoch {self.system.epoch_idx}.")
 
 
 def _optuna() -> Any:

@@ -1,15 +1,15 @@
 """Check a Network's slicers, and run its step on their pieces."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from fe._core.errors import DataError, GraphError, did_you_mean
+from fe._core.errors import DataError
 from fe._core.keys import to_list
-from fe._core.modes import Phase
 from fe._core.part import made_at
+from fe._plan.slicing import check_sliced, cut_anything, owners_of
 from fe.backend._dispatch import mask_of, to_number
 from fe.slicer.slicer import Joiner, Slicer, check_counts, same_kind
 
@@ -25,7 +25,7 @@ def forward_slicers(slicers: Sequence[Slicer], data: Mapping[str, Any]) -> list[
     """
     slicers = to_list(slicers)
     pieces: dict[str, Sequence[Any]] = {}
-    _check_sliced(slicers, data.keys())
+    check_sliced(slicers, data.keys())
     for slicer in slicers:
         if keys := slicer.slice_inputs:
             cut = slicer.slice_batches(tuple(data[key] for key in keys))
@@ -50,7 +50,7 @@ def reverse_slicers(
 
 def run_sliced(slicers: Sequence[Slicer], batch: Batch, step: Callable[[Batch], Batch]) -> Batch:
     """Call `step` on each piece of `batch`, and return the keys that `slicers` join. Uncut, it returns them all."""
-    if not _cut_anything(slicers):  # Such as a MeanUnslicer, in a mode in which the slicer beside it rests.
+    if not cut_anything(slicers):  # Such as a MeanUnslicer, in a mode in which the slicer beside it rests.
         return step(batch)
     # To join what the same slicer cut, and the step did not change, would only rebuild the batch.
     borrowed = {key for slicer in slicers for key in slicer.unslice_inputs if key not in slicer.slice_inputs}
@@ -62,67 +62,8 @@ def run_sliced(slicers: Sequence[Slicer], batch: Batch, step: Callable[[Batch], 
     return _join(slicers, results(), batch)
 
 
-def check_slicers(
-    slicers: Sequence[Slicer], available_before: Set[str], produced: Set[str], wanted: Set[str], phase: Phase
-) -> None:
-    """Raise unless the slicers of `phase` find their keys, and join each key of the Network that someone reads.
-
-    Args:
-        slicers: The slicers that are active.
-        available_before: The keys of the Pipeline's batch.
-        produced: The keys that the Network's ops write.
-        wanted: The keys that are read after the Network.
-        phase: When they run.
-    """
-    when = f" in {phase}"
-    _check_sliced(slicers, available_before, when, produced)
-    joined = _owners(slicers, "unslice", when)
-    if not _cut_anything(slicers):
-        return
-    for key in sorted((wanted & produced) - joined.keys()):
-        strays = [name for name in joined if name not in produced and name not in available_before]
-        near = [name for name in strays if did_you_mean(name, [key])]
-        hint = f" A slicer unslices {near[0]!r}, which nothing writes. Did you mean {key!r}?" if near else ""
-        raise GraphError(
-            f"{key!r} is needed after the Network{when}, but it is computed once for each slice, and no slicer joins "
-            f"it.{hint} Add it to a slicer's `unslice`, or average it with MeanUnslicer(unslice={key!r}).\n"
-            + "\n".join(map(made_at, slicers))
-        )
-
-
-def _cut_anything(slicers: Sequence[Slicer]) -> bool:
-    return any(slicer.slice_inputs for slicer in slicers)
-
-
-def _check_sliced(
-    slicers: Sequence[Slicer], available: Set[str], when: str = "", produced: Set[str] = frozenset()
-) -> None:
-    for key, slicer in _owners(slicers, "slice", when).items():
-        if key not in available:
-            hint = " Slicers run before the Network's ops." if key in produced else did_you_mean(key, available)
-            raise GraphError(
-                f"{type(slicer).__name__} slices {key!r}{when}, but the batch does not hold it.\n"
-                f"Keys at that point: {', '.join(sorted(available)) or 'none'}.{hint}\n{made_at(slicer)}"
-            )
-
-
-def _owners(slicers: Sequence[Slicer], verb: str, when: str = "") -> dict[str, Slicer]:
-    """The one slicer that does `verb`, "slice" or "unslice", to each key."""
-    owners: dict[str, Slicer] = {}
-    for slicer in slicers:
-        for key in slicer.slice_inputs if verb == "slice" else slicer.unslice_inputs:
-            if key in owners:
-                hint = " A slicer unslices the keys that it slices, unless you set `unslice`." * (verb == "unslice")
-                raise GraphError(
-                    f"Two slicers {verb} {key!r}{when}, but only one can.{hint} Remove the key from one of them, or "
-                    f"give them different modes.\n{made_at(owners[key])}\n{made_at(slicer)}"
-                )
-            owners[key] = slicer
-    return owners
-
-
 def _join(slicers: Sequence[Slicer], pieces: Iterable[Mapping[str, Any]], original: Mapping[str, Any]) -> Batch:
-    owners = _owners(slicers, "unslice")
+    owners = owners_of(slicers, "unslice")
     joiners: dict[str, Joiner] = {}
     for index, piece in enumerate(pieces):
         for key, slicer in owners.items():

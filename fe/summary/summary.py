@@ -4,29 +4,15 @@ import functools
 import numbers
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from fe._core.interval import ValWithError
 from fe._core.keys import to_list
 from fe.backend._dispatch import framework_name, to_number
 
 __all__ = ["Summary", "ValWithError", "average_summaries"]
-
-
-class ValWithError(NamedTuple):
-    """A value with its lower and upper bound."""
-
-    y_min: float
-    y: float
-    y_max: float
-
-    def as_tuple(self) -> tuple[float, float, float]:
-        """The lower bound, the value and the upper bound."""
-        return self.y_min, self.y, self.y_max
-
-    def __str__(self) -> str:
-        return f"({self.y_min}, {self.y}, {self.y_max})"
 
 
 class Summary:

@@ -17,7 +17,7 @@ def fit(framework, n, rows=23, extra=(), log_steps=10, eager=False, **update):
 
     def look(system, data):
         seen.append((system.mode, system.global_step, system.batch_idx, *data["y_pred"].numpy()[0], data.get("net_lr")))
-        if system.mode == "train" and not system._ahead:
+        if system.mode == "train" and not system.engine.latest.ahead:
             ends.append(system.global_step)
 
     data = tiny.dataset(tiny.batches(rows, 1))

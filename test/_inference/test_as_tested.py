@@ -10,8 +10,8 @@ from served import Decide, Scale, Shift, X, by_hand, untrained
 
 import fe
 from fe._inference.chance import is_random
+from fe._plan.node import Node
 from fe.op import tensorop
-from fe.op._node import Node
 from fe.op.numpyop import Batch, LambdaOp, multivariate, univariate
 from fe.op.numpyop.meta import Fuse, OneOf, Repeat, Sometimes
 from fe.op.numpyop.multivariate import CropAndPad, HorizontalFlip, LongestMaxSize, RandomCrop, Rotate, VerticalFlip

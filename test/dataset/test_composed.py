@@ -61,7 +61,7 @@ def test_an_interleave_dataset_takes_turns_with_each_sets_own_ops():
     data = InterleaveDataset({"a": span(0, 9), "b": span(0, 7, "z")}, ["a", "a", "b"])
     ops = [LambdaOp(lambda z: z + 100, "z", "y", ds_id="b"), Batch(3, ds_id="b")]
     pipeline = fe.Pipeline(data, batch_size=2, ops=ops, shuffle=False)
-    assert pipeline._keys(Phase("train")) == {"y"}
+    assert pipeline.runtime.keys(Phase("train")) == {"y"}
     assert labels(epoch_of(pipeline)) == [[0, 1], [2, 3], [100, 101, 102], [4, 5], [6, 7], [103, 104, 105]]
     data.set_batch_sizes([4, 1])
     assert len(data) == 3 and data[2] == [{"z": 0}]
@@ -101,8 +101,8 @@ def counting():
 def test_a_generator_goes_on_across_epochs_and_looking_uses_nothing_up():
     data = GeneratorDataset(counting(), 5)
     pipeline = fe.Pipeline(data, batch_size=2)
-    assert "noise" in str(data.summary()) and pipeline._keys(Phase("train")) == {"y", "noise"}
-    with pipeline._loader(Phase("train"), warmup=True) as loader:
+    assert "noise" in str(data.summary()) and pipeline.runtime.keys(Phase("train")) == {"y", "noise"}
+    with pipeline.runtime.loader(Phase("train"), warmup=True) as loader:
         assert len(list(loader)) == 3
     batches = epoch_of(pipeline) + epoch_of(pipeline, epoch=2)
     assert labels(batches) == [[0, 1], [2, 3], [4], [5, 6], [7, 8], [9]]

@@ -9,20 +9,17 @@ import spread
 import fe
 
 
-class OnTensorFlow:
+class OnTensorFlow(fe.distribute.Strategy):
     """Keeps one group for all scenarios, where `Ray` would start new workers for each."""
 
     def __init__(self, group):
         self.group = group
 
-    def _launch(self, estimator, run):
-        from fe.distribute._outcome import load_outcome, save_outcome
-
-        estimator._run(run, self.group)
-        outcome = self.group.broadcast(None if self.group.rank else save_outcome(estimator))
+    def launch(self, job):
+        job.run(self.group)
+        outcome = self.group.broadcast(None if self.group.rank else job.outcome())
         if self.group.rank:
-            load_outcome(estimator, outcome)
-        return estimator.system.summary
+            job.adopt(outcome)
 
 
 framework, folder, *numbers = sys.argv[1:]

@@ -69,7 +69,7 @@ class Kill(Trace):
 
     def on_batch_end(self, data):
         marker = self.system.info["marker"]
-        if self.system._group.rank and self.system.global_step == 10 and not marker.exists():
+        if self.system.engine.group.rank and self.system.global_step == 10 and not marker.exists():
             marker.touch()
             time.sleep(0.5)  # The last epoch's checkpoint is written in the background.
             os.kill(os.getpid(), signal.SIGKILL)

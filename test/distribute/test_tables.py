@@ -23,14 +23,14 @@ def stream(path, batch_size, shuffle=True, in_order=True, columns=None, seed=1):
     layout = Selection(columns, None, "int64", None, None, None).layout(files.names, "data", labelled=False)
     rows = parquet.ParquetRows(files, layout, "data", in_order)
     pipeline = parquet.TablePipeline(rows, batch_size=batch_size, shuffle=shuffle, num_process=0)
-    pipeline._own_seed = seed
+    pipeline.runtime.own_seed = seed
     return pipeline
 
 
 def loader_of(pipeline, rank=0, size=1, epoch=1):
     group = Group()
     group.rank, group.size = rank, size
-    return pipeline._loader(Phase("train", epoch), group=group)
+    return pipeline.runtime.loader(Phase("train", epoch), group=group)
 
 
 def ids(loader):

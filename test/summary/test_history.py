@@ -23,16 +23,17 @@ STORED = Path(__file__).with_name("history_format_1.db")
 RECORD = """
 import sys
 from fe._engine.logs.recorder import RunRecorder
+from fe._plan.duration import Duration
 from fe.summary import System
 
 for index in range(int(sys.argv[1])):
     recorder = RunRecorder()
-    recorder.system = System(None, None, 1, None)
-    recorder._bind()
+    recorder.system = System(None, None, Duration(1), None)
+    recorder.open()
     if "stay" in sys.argv:
         print(flush=True)
         input()
-    recorder._close(None)
+    recorder.on_close(None)
 """
 
 

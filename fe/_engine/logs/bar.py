@@ -4,13 +4,15 @@ import io
 import numbers
 import sys
 import time
+from dataclasses import replace
 from typing import Any
 
 from fe._core.data import Data
 from fe._engine.logs.lines import natural
+from fe._plan.spec import Priority, TraceSpec
 from fe.backend._dispatch import to_number
 from fe.summary.summary import ValWithError, plain
-from fe.trace.trace import Stage, Trace
+from fe.trace.trace import Trace
 
 _REFRESH_SECONDS = 0.1
 
@@ -23,9 +25,6 @@ def in_notebook() -> bool:
 
 class EpochLines(Trace):
     """Prints the mean training losses and the eval results of each epoch on one line. Arrays are left out."""
-
-    def _stage(self) -> Stage:
-        return Stage.REPORT
 
     def on_begin(self, data: Data) -> None:
         self._parts: list[str] = []
@@ -49,6 +48,9 @@ class EpochLines(Trace):
             fields = [f"Epoch {system.epoch_idx}/{system.total_epochs}", *self._parts, f"{now - self._since:.1f} s"]
             print(" | ".join(fields), flush=True)
             self._parts, self._since = [], now
+
+    def __fe_spec__(self) -> TraceSpec:
+        return replace(super().__fe_spec__(), priority=Priority.REPORT)
 
 
 def _short(key: str, value: Any) -> str:
@@ -82,7 +84,7 @@ class ProgressBar(EpochLines):
             self._draw(data, self._steps / max(now - self._began, 1e-9))
 
     def _draw(self, data: Data, speed: float) -> None:
-        system, total = self.system, self.system._loader.steps
+        system, total = self.system, self.system.engine.latest.total
         if self._bar is None:
             self._open()
         losses = [_short(key, float(to_number(data[key]).mean())) for key in self._losses if key in data]
@@ -119,10 +121,10 @@ class ProgressBar(EpochLines):
             self._bar.start()
 
     def _flush(self) -> None:
-        self._close(None)
+        self.on_close(None)
         super()._flush()
 
-    def _close(self, error: BaseException | None) -> None:
+    def on_close(self, error: BaseException | None) -> None:
         if self._display is not None:
             self._display.update({"text/plain": ""}, raw=True)
         elif self._bar is not None:

@@ -1,36 +1,39 @@
 """Record what traces log in the run's Summary."""
 
 from collections.abc import Set
+from dataclasses import replace
 
 from fe._core.data import Data
+from fe._plan.spec import Priority, TraceSpec
 from fe.op.tensorop.model import UpdateOp
 from fe.summary import System
-from fe.trace.trace import Stage, Trace
+from fe.summary.system import is_log_step
+from fe.trace.trace import Trace
 
 
 def skipping_updates(system: System) -> list[UpdateOp]:
     """The UpdateOps that leave out a batch whose loss or gradient is not finite."""
-    return [op for op in system.network._all_ops() if isinstance(op, UpdateOp) and op.on_nonfinite == "skip"]
+    return [op for op in system.network.runtime.all_ops() if isinstance(op, UpdateOp) and op.on_nonfinite == "skip"]
 
 
-class Incidents(Trace):
+class SkipReporter(Trace):
     """Reports what the run left out, and raises at log steps for an update that a GPU refused."""
 
-    def _stage(self) -> Stage:
-        return Stage.MEASURE
-
     def on_batch_end(self, data: Data) -> None:
-        if self.system._is_log_step():
-            self.system.network._faults.settle()
+        if is_log_step(self.system):
+            self.system.network.runtime.faults.settle()
 
     def on_epoch_end(self, data: Data) -> None:
         system = self.system
-        if samples := system.pipeline._drain_skipped():
+        if samples := system.pipeline.runtime.drain_skipped():
             data.write_with_log("num_skipped_samples", len(samples))
             system.write_summary("skipped_samples", samples)
         skipping = skipping_updates(system)
         if skipping and system.mode == "train":
             data.write_with_log("skipped_updates", sum(op.skipped for op in skipping))
+
+    def __fe_spec__(self) -> TraceSpec:
+        return replace(super().__fe_spec__(), priority=Priority.MEASURE)
 
 
 class History(Trace):
@@ -39,9 +42,6 @@ class History(Trace):
     def __init__(self, monitored: Set[str]) -> None:
         super().__init__()
         self._monitored = sorted(monitored)
-
-    def _stage(self) -> Stage:
-        return Stage.REPORT
 
     def _record(self, data: Data) -> None:
         for key, value in data.read_logs().items():
@@ -56,7 +56,7 @@ class History(Trace):
     on_begin = on_end = _record
 
     def on_batch_end(self, data: Data) -> None:
-        if self.system.mode == "train" and self.system._is_log_step():
+        if self.system.mode == "train" and is_log_step(self.system):
             self._log_monitored(data)
             self._record(data)
 
@@ -65,3 +65,6 @@ class History(Trace):
             self._log_monitored(data)
         self.system.write_summary("epoch", self.system.epoch_idx)
         self._record(data)
+
+    def __fe_spec__(self) -> TraceSpec:
+        return replace(super().__fe_spec__(), priority=Priority.REPORT)

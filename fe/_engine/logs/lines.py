@@ -3,14 +3,17 @@
 import re
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fe._core.data import Data
+from fe._plan.spec import Priority, TraceSpec
 from fe.backend._dispatch import handle_of
 from fe.summary.summary import plain
-from fe.trace.trace import Stage, Trace
+from fe.summary.system import is_log_step
+from fe.trace.trace import Trace
 
 
 def natural(key: str) -> list[Any]:
@@ -39,9 +42,6 @@ class LogLines(Trace):
         super().__init__()
         self._fitting, self._eval_log_steps = fitting, eval_log_steps
 
-    def _stage(self) -> Stage:
-        return Stage.REPORT
-
     def _print(self, event: str, logs: Mapping[str, Any], step: int, epoch: bool = False) -> None:
         head = f"FastEstimator-{event}: step: {step};" + (f" epoch: {self.system.epoch_idx};" if epoch else "")
         print(head + "".join(_field(key, logs[key]) for key in sorted(logs, key=natural)), flush=True)
@@ -51,7 +51,7 @@ class LogLines(Trace):
         self._restart_clock()
         if self._fitting:
             system = self.system
-            devices = system.num_devices if system.num_devices > 1 else system.network._framework().num_gpus
+            devices = system.num_devices if system.num_devices > 1 else system.network.runtime.framework().num_gpus
             logs = {"logging_interval": system.log_steps, "num_device": devices}
             self._print("Start", {**logs, **data.read_logs()}, system.global_step + 1)
 
@@ -70,12 +70,12 @@ class LogLines(Trace):
     def on_batch_end(self, data: Data) -> None:
         system = self.system
         self._steps += 1
-        if system.mode == "train" and system._is_log_step():
+        if system.mode == "train" and is_log_step(system):
             speed = self._speed()
             timing = {"steps/sec": speed} if system.global_step > 1 else {}
             self._print("Train", {**data.read_logs(), **timing}, system.global_step)
         elif system.mode == "eval" and system.log_steps:
-            total = system._loader.steps
+            total = system.engine.latest.total
             if system.batch_idx in (
                 self._eval_log_steps or ((1, total // 3, 2 * total // 3, total) if total else (1,))
             ):
@@ -92,7 +92,7 @@ class LogLines(Trace):
 
     def on_end(self, data: Data) -> None:
         if self._fitting:
-            handles = [handle_of(model) for model in self.system.network._models()]
+            handles = [handle_of(model) for model in self.system.network.runtime.models()]
             logs: dict[str, Any] = {
                 f"{handle.name}_lr": np.float32(handle.get_lr())
                 for handle in handles
@@ -100,3 +100,6 @@ class LogLines(Trace):
             }
             logs["total_time(sec)"] = round(time.perf_counter() - self._began, 2)
             self._print("Finish", {**logs, **data.read_logs()}, self.system.global_step)
+
+    def __fe_spec__(self) -> TraceSpec:
+        return replace(super().__fe_spec__(), priority=Priority.REPORT)

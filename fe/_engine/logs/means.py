@@ -1,6 +1,7 @@
 """The losses and monitored keys: logged at log steps, and averaged over each epoch."""
 
 from collections.abc import Iterable, Mapping, Set
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,11 @@ from fe._core.data import Data
 from fe._core.errors import DataError, warn
 from fe._core.keys import ds_key, to_list
 from fe._engine.logs.mixed import PartMeans
+from fe._plan.spec import TALLIES, Priority, TraceSpec
 from fe.backend._dispatch import to_number
-from fe.op.tensorop._tallies import TALLIES, read_tally
-from fe.trace.trace import Stage, Trace
+from fe.op.tensorop._tallies import read_tally
+from fe.summary.system import is_log_step
+from fe.trace.trace import Trace
 
 _BACKLOG = 32
 """Batches are added up this many at a time, since reading a value from a GPU waits for it."""
@@ -40,9 +43,6 @@ class Means(Trace):
         self.keys = [*self._averaged, TALLIES]
         self.on_epoch_begin(Data())
 
-    def _stage(self) -> Stage:
-        return Stage.MEASURE
-
     def _higher_is_better(self, key: str) -> bool | None:
         return False if key in self._losses else None
 
@@ -60,8 +60,8 @@ class Means(Trace):
 
     def on_batch_end(self, data: Data) -> None:
         system = self.system
-        outputs, samples = system._outputs, system._samples
-        logs, shared = system.mode == "train" and system._is_log_step(), system._group.replicas > 1
+        outputs, samples = system.engine.latest.values, system.engine.latest.samples
+        logs, shared = system.mode == "train" and is_log_step(system), system.engine.group.replicas > 1
         tallies = outputs.pop(TALLIES, {})
         for key in self._averaged:
             if key not in outputs:
@@ -159,6 +159,9 @@ class Means(Trace):
             key: {ds: PartMeans(saved) for ds, saved in by_ds.items()} for key, by_ds in state.get("parts", {}).items()
         }
         self._by_samples = set(state.get("by_samples", state["totals"]))
+
+    def __fe_spec__(self) -> TraceSpec:
+        return replace(super().__fe_spec__(), priority=Priority.MEASURE, higher_is_better=self._higher_is_better)
 
 
 def _of_batch(tally: Mapping[str, float]) -> float:

@@ -10,15 +10,18 @@ import traceback
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fe._core.data import Data
 from fe._core.errors import warn
 from fe._core.secrets import mask_arguments, mask_text
+from fe._plan.spec import Priority, TraceSpec
 from fe.summary._history import history_path, process_mark, write_run
 from fe.summary.summary import Summary, ValWithError
-from fe.trace.trace import Stage, Trace
+from fe.summary.system import status_of
+from fe.trace.trace import Trace
 
 _SECONDS_BETWEEN_WRITES = 30
 _WAIT_SECONDS = 0.05
@@ -34,11 +37,10 @@ class RunRecorder(Trace):
         self._identity: dict[str, Any] = {}
         self._path: Path | None = None
         self._due = math.inf
+        self._reported = (0, 0)
 
-    def _stage(self) -> Stage:
-        return Stage.REPORT
-
-    def _bind(self) -> None:
+    def open(self) -> None:
+        """Write the run down as begun."""
         if not self._open:
             self._open = True
             with self._harmless():
@@ -50,11 +52,16 @@ class RunRecorder(Trace):
             with self._harmless():
                 self._write("running")
 
-    def _close(self, error: BaseException | None) -> None:
+    def note_progress(self, epoch: int, step: int) -> None:
+        """Take word of a run that other processes are doing."""
+        self._reported = epoch, step
+        self.on_batch_end(Data())
+
+    def on_close(self, error: BaseException | None) -> None:
         if self._open:
             self._open = False
             with self._harmless():
-                status = self.system._status(error)
+                status = status_of(self.system, error)
                 self._write(status, error if status == "failed" else None)
 
     def _write(self, status: str, error: BaseException | None = None) -> None:
@@ -82,11 +89,14 @@ class RunRecorder(Trace):
         name = system.experiment_name
         return {
             "name": None if name is None else str(name),
-            "epoch": system.epoch_idx,
+            "epoch": max(system.epoch_idx, self._reported[0]),
             "epochs": system.total_epochs,
-            "step": system.global_step,
+            "step": max(system.global_step, self._reported[1]),
             "metrics": _last_values(system.summary),
         }
+
+    def __fe_spec__(self) -> TraceSpec:
+        return replace(super().__fe_spec__(), priority=Priority.REPORT, bind=self.open)
 
 
 def _identity() -> dict[str, Any]:

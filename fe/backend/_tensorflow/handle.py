@@ -89,6 +89,25 @@ class KerasHandle(ModelHandle):
                 if id(weight) in statistics:  # Keras's `fit` averages only what is trained, so each is its own average.
                     optimizer._model_variables_moving_average[at] = weight
 
+    def _groups_of(self, optimizer: Any) -> list[dict[str, Any]]:
+        return [optimizers.settings_of(optimizer)]
+
+    def _layout_of(self, optimizer: Any) -> Any:
+        settings = optimizers.settings_of(optimizer)
+        slots = ("amsgrad", "centered", "momentum", "use_ema", "gradient_accumulation_steps")
+        return [name for name in slots if settings.get(name)] + ["schedule"] * (
+            not isinstance(settings.get("learning_rate"), float)
+        )
+
+    def _set_setting(self, optimizer: Any, group: int, key: str, value: Any) -> None:
+        if not isinstance(value, str):  # A schedule is the script's in any case.
+            setattr(optimizer, key, value)
+            self.record.revision += 1
+
+    def _sample(self, weight: Tensor, count: int) -> bytes:
+        values = tf.reshape(self.read([weight])[0], [-1])
+        return tf.cast(values[:: values.shape[0] // count + 1], tf.float64).numpy().tobytes()
+
     def get_lr(self) -> float:
         return float(self.optimizer.learning_rate.numpy())
 
@@ -123,7 +142,7 @@ class KerasHandle(ModelHandle):
     ) -> tuple[Any, list[Any]]:
         if tape is not None:  # A tape watches by itself only the weights that were trainable when they were made.
             tape.watch([weight.value for weight in self.trainable() if not weight.value.trainable])
-        if kwargs and not set(kwargs) <= {parameter.name for parameter in self._parameters()}:
+        if kwargs and not set(kwargs) <= {parameter.name for parameter in self.call_parameters()}:
             args, kwargs = [dict(kwargs)], {}  # The names are those of the model's inputs.
         tapped: dict[int, Any] = {}
         given, widener = masks.masks_in((args, kwargs)), Widener()
@@ -154,7 +173,7 @@ class KerasHandle(ModelHandle):
                 "and keep layers as attributes of the model."
             )
 
-    def _parameters(self) -> Sequence[inspect.Parameter]:
+    def call_parameters(self) -> Sequence[inspect.Parameter]:
         parameters = inspect.signature(self.model.call).parameters.values()
         return [p for p in parameters if p.name != "training" and (p.name != "mask" or p.default is p.empty)]
 
@@ -248,21 +267,24 @@ class KerasHandle(ModelHandle):
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
 
-    def _model_state(self) -> Any:
+    def weights_state(self) -> Any:
         return self.read(self.model.variables)
 
-    def _load_model_state(self, state: Any) -> None:
+    def load_weights_state(self, state: Any) -> None:
         self.assign(self.model.variables, state)
 
     def _optimizer_state(self, optimizer: Any) -> Any:
-        return {"variables": self.read(optimizer.variables), "weight_decay": optimizer.weight_decay}
+        settings = {key: value for key, value in optimizers.settings_of(optimizer).items() if key != "learning_rate"}
+        return {"variables": self.read(optimizer.variables), **settings, "weight_decay": optimizer.weight_decay}
 
     def _load_optimizer_state(self, optimizer: Any, state: Any) -> None:
         values = state["variables"]
         if len(values) > len(optimizer.variables):  # Until it is built, it has only a step count and a rate.
             self._build(optimizer)
         self.assign(optimizer.variables[: len(values)], values)
-        optimizer.weight_decay = state["weight_decay"]
+        for key, value in optimizers.settings_of(optimizer).items():  # A trace may have changed a momentum.
+            if key != "learning_rate" and not isinstance(value, str) and state.get(key, value) != value:
+                setattr(optimizer, key, state[key])
         self.record.revision += 1
 
     def shortcuts(self) -> dict[str, bool]:

@@ -69,3 +69,18 @@ def _fused_adam(optimizer: Any, variables: Sequence[Tensor], gradients: Sequence
             v.assign(square, read_value=False)
             weight.assign_sub(mean * length / (tf.sqrt(square) + epsilon), read_value=False)
     optimizer.iterations.value.assign_add(tf.cast(condition, optimizer.iterations.dtype), read_value=False)
+
+
+def settings_of(optimizer: Any) -> dict[str, Any]:
+    """The optimizer's arguments as they are now. One that is no number, such as a schedule, is given as text."""
+    config = {key: value for key, value in optimizer.get_config().items() if key != "name"}
+    if isinstance(config.get("learning_rate"), float):
+        config["learning_rate"] = float(f"{config['learning_rate']:.7g}")  # It is kept as float32.
+    return {key: value if isinstance(value, int | float | None) else _outline(value) for key, value in config.items()}
+
+
+def _outline(config: Any) -> str:
+    if not (isinstance(config, dict) and isinstance(config.get("config"), dict)):
+        return type(config).__name__ if isinstance(config, dict) else str(config)
+    fields = (f"{key}={_outline(value)}" for key, value in config["config"].items() if key != "name")
+    return f"{config.get('class_name')}({', '.join(fields)})"

@@ -33,7 +33,7 @@ class KerasStepping(Stepping):
         for flag, variable, before in doubtful:
             variable.assign(tf.where(flag, variable.value.read_value(), before))
 
-    def rehearse(self, handle: ModelHandle, step: Callable[[], Any]) -> None:
+    def try_step(self, handle: ModelHandle, step: Callable[[], Any]) -> None:
         handle.prepare_optimizer()
         variables = handle.optimizer.variables
         if any(hasattr(variable.value, "values") for variable in variables):

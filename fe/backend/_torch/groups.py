@@ -85,3 +85,16 @@ def put(group: Group, name: str, value: Any) -> None:
         group[name].fill_(value)
     else:
         group[name] = value
+
+
+def settings_of(group: Group) -> dict[str, Any]:
+    """The settings that bear on a group's numbers. Which kernel computes them, and fe's own notes, do not."""
+    left_out = ("params", "param_names", "fused", "foreach", "capturable", "initial_lr", *START.values())
+    return {key: float(value) if key == "lr" else value for key, value in group.items() if key not in left_out}
+
+
+def start_anew(group: Group, name: str, value: Any) -> None:
+    """Give a setting another value, as if that had been its first."""
+    put(group, name, value)
+    for key in group.keys() & {START.get(name), f"initial_{name}"}:
+        group[key] = value

@@ -72,6 +72,21 @@ class TorchHandle(ModelHandle):
             optimizers.fuse(self.optimizer)
         self._stepper = optimizers.Stepper(self.optimizer, direct=self.record.tuning.fused_optimizers)
 
+    def _groups_of(self, optimizer: Any) -> list[dict[str, Any]]:
+        return [groups.settings_of(group) for group in optimizer.param_groups]
+
+    def _layout_of(self, optimizer: Any) -> Any:
+        places = {id(weight): at for at, weight in enumerate(self._all_parameters)}
+        return [[places.get(id(weight)) for weight in group["params"]] for group in optimizer.param_groups]
+
+    def _set_setting(self, optimizer: Any, group: int, key: str, value: Any) -> None:
+        groups.start_anew(optimizer.param_groups[group], key, value)
+
+    def _sample(self, weight: Tensor, count: int) -> bytes:
+        if type(weight) is not torch.nn.Parameter or weight.layout is not torch.strided or weight.is_meta:
+            return b""
+        return weight.detach().flatten()[:: weight.numel() // count + 1].double().cpu().numpy().tobytes()
+
     def get_lr(self) -> float:
         return float(groups.leader(self.optimizer.param_groups)["lr"])
 
@@ -228,7 +243,7 @@ class TorchHandle(ModelHandle):
             with torch.no_grad():
                 self.call(args, kwargs, training=False)
 
-    def _parameters(self) -> Sequence[inspect.Parameter]:
+    def call_parameters(self) -> Sequence[inspect.Parameter]:
         return self._forward_parameters
 
     @functools.cached_property
@@ -321,13 +336,13 @@ class TorchHandle(ModelHandle):
 
         return restore
 
-    def _model_state(self) -> Any:
+    def weights_state(self) -> Any:
         stored = dict(self.model.state_dict())
         buffers = {name: buffer for name, buffer in self.model.named_buffers() if name not in stored}
         endings = [[mode, sorted(ending.final), ending.count] for mode, ending in self.record.endings.items()]
         return {"stored": stored, "buffers": buffers, "endings": endings}
 
-    def _load_model_state(self, state: Any) -> None:
+    def load_weights_state(self, state: Any) -> None:
         endings = state.get("endings", ())  # Format 1 has none.
         self.record.endings = {mode: precision.Ending(frozenset(final), count) for mode, final, count in endings}
         modules, known = dict(self.model.named_modules()), self.model.state_dict()

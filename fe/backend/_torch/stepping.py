@@ -91,7 +91,7 @@ class TorchStepping(Stepping):
             for weight in (*weights, *handle.trainable()):
                 weight.grad = None
 
-    def rehearse(self, handle: ModelHandle, step: Callable[[], Any]) -> None:
+    def try_step(self, handle: ModelHandle, step: Callable[[], Any]) -> None:
         # One that has stepped needs no trial, and a copy of its state may not fit into memory.
         if not (int(handle.record.updates.get()) and any(handle.optimizer.state.values())):
             with _on_trial(handle.optimizer):

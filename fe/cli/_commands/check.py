@@ -17,13 +17,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Check the script's Estimator, and print the graph of each distinct phase."""
     estimator = make_estimator(args)
+    from fe._engine.job import Job
     from fe._report.graph import describe_phases
 
     estimator.check()
-    system, phases = estimator.system, []
-    for modes, first in ((("train", "eval"), 1), (("test",), max(system.total_epochs, 1))):
-        estimator._roster(modes).bind()
-        phases += describe_phases(system, range(first, max(system.total_epochs, 1) + 1))
+    passes = Job(estimator).plan().passes
+    phases = describe_phases(estimator.system)
+    Job(estimator, ("test",), max(passes.stop - 1, 1)).plan()
+    phases += describe_phases(estimator.system)
     for phase in phases:
         print("\n".join(_lines(phase)), end="\n\n")
     if failed := [phase for phase in phases if phase["error"]]:

@@ -14,9 +14,10 @@ from fe._core.errors import DataError
 from fe._core.files import PathLike
 from fe._core.modes import Phase
 from fe._core.seeds import derive
-from fe._loader.feed import Feed, IndexFeed
-from fe._loader.job import Piece, Task
-from fe._loader.loader import Loader
+from fe._data.feed import Feed, IndexFeed
+from fe._data.job import Piece, Task
+from fe._data.loader import Loader
+from fe._data.runtime import PipelineRuntime
 from fe.dataset._files import existing_path
 from fe.dataset.dataset import FEDataset
 from fe.distribute._tables.columns import Column, Layout
@@ -222,9 +223,15 @@ class ParquetFeed(Feed):
 class TablePipeline(Pipeline):
     """A Pipeline that streams its ParquetRows."""
 
-    def _loader(self, phase: Phase, *args: Any, **kwargs: Any) -> Loader:
-        loader = super()._loader(phase, *args, **kwargs)
-        feed, request = loader._feed, loader._request
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.runtime.__class__ = _TableRuntime
+
+
+class _TableRuntime(PipelineRuntime):
+    def loader(self, phase: Phase, *args: Any, **kwargs: Any) -> Loader:
+        loader = super().loader(phase, *args, **kwargs)
+        feed, request = loader._feed, loader.request
         datasets: Sequence[Any] = feed.datasets
         if isinstance(feed, IndexFeed) and isinstance(datasets[0], ParquetRows):
             if request.steps is not None and request.steps * feed.stride > len(datasets[0]):

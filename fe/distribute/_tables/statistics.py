@@ -2,16 +2,18 @@
 
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fe._core.data import Data
+from fe._plan.spec import Priority, TraceSpec
 from fe.backend._dispatch import to_number
 from fe.distribute._tables.columns import LOSS
 from fe.summary import Summary
 from fe.summary.summary import plain
-from fe.trace.trace import Stage, Trace
+from fe.trace.trace import Trace
 
 Entry = dict[str, Any]
 
@@ -26,8 +28,6 @@ class Statistics(Trace):
         info: What traces find as `self.system.info`.
     """
 
-    _merges = True
-
     def __init__(self, info: Mapping[str, Any]) -> None:
         super().__init__()
         self._info = info
@@ -37,10 +37,7 @@ class Statistics(Trace):
         self._ended = self._begun = 0.0
         self._samples = 0
 
-    def _stage(self) -> Stage:
-        return Stage.REPORT
-
-    def _resume(self) -> None:
+    def _bind(self) -> None:
         vars(self.system)["info"] = self._info
 
     def on_begin(self, data: Data) -> None:
@@ -50,13 +47,16 @@ class Statistics(Trace):
         self._tallies, self._ended = {}, time.perf_counter()
 
     def on_batch_begin(self, data: Data) -> None:
-        self._begun, self._samples = time.perf_counter(), self.system._samples  # Later, it is the whole batch's.
+        self._begun, self._samples = (
+            time.perf_counter(),
+            self.system.engine.latest.samples,
+        )  # Later, it is the whole batch's.
 
     def on_batch_end(self, data: Data) -> None:
         system, loss = self.system, float(to_number(data[LOSS]))
         waited, self._ended = self._begun - self._ended, time.perf_counter()
         tally = np.array([self._samples, loss * self._samples, waited, self._ended - self._begun])
-        self._add({system._group.rank: tally})
+        self._add({system.engine.group.rank: tally})
         self._place = (system.mode, system.epoch_idx)
 
     def on_epoch_end(self, data: Data) -> None:
@@ -64,7 +64,7 @@ class Statistics(Trace):
 
     def on_end(self, data: Data) -> None:
         """Record an epoch that a trace cut short. Only rank 0 can tell, as it alone gets `on_epoch_end`."""
-        group = self.system._group
+        group = self.system.engine.group
         if group.broadcast(bool(self._tallies) and self._place[1] > 0):
             parts, self._tallies = group.gather(self._tallies), {}
             for part in parts:
@@ -77,7 +77,7 @@ class Statistics(Trace):
             self._tallies[rank] = self._tallies.get(rank, 0) + tally
 
     def _record(self, mode: str, epoch: int, logs: Entry) -> None:
-        system, count = self.system, max(self.system._group.size, max(self._tallies, default=0) + 1)
+        system, count = self.system, max(self.system.engine.group.size, max(self._tallies, default=0) + 1)
         workers = np.array([self._tallies.get(rank, np.zeros(4)) for rank in range(count)])
         logs = {key: value for key, value in logs.items() if key != LOSS}
         system.summary.history[mode][_KEY][system.global_step] = {"epoch": epoch, "workers": workers, "logs": logs}
@@ -91,6 +91,9 @@ class Statistics(Trace):
 
     def merge_state_dict(self, state: Mapping[str, Any]) -> None:
         self._add(state["tallies"])
+
+    def __fe_spec__(self) -> TraceSpec:
+        return replace(super().__fe_spec__(), priority=Priority.REPORT, placement="merged", bind=self._bind)
 
 
 def take_statistics(summary: Summary, profile: bool, reduce: bool, after: int) -> list[Any]:

@@ -9,6 +9,7 @@ from torch import nn
 
 from fe._collective import ALONE
 from fe._core.errors import DataError, GraphError
+from fe._plan.spec import OpSpec
 from fe.backend._torch.handle import TorchHandle
 from fe.distribute._tables.columns import LOSS, PREDICTION, Column, Layout
 from fe.network import Network
@@ -170,6 +171,9 @@ class _Loss(TensorOp):
                 f"compare with the model's output of shape {tuple(prediction.shape)}. Change label_shape or the model."
             )
         return label.to(prediction.dtype) if isinstance(loss, _BY_ELEMENT) else label
+
+    def __fe_spec__(self) -> OpSpec:
+        return OpSpec(prepare=self._prepare)
 
 
 def _as_share(value: Any, loss: Any, target: Any, call: Any) -> Any:

@@ -74,6 +74,6 @@ class Schedules(Trace):
             for scheduler, saved in zip(self._live, self.saved, strict=True):
                 scheduler.load_state_dict(copy.deepcopy(saved))
 
-    def _close(self, error: BaseException | None) -> None:
+    def on_close(self, error: BaseException | None) -> None:
         self.saved, self._live = self.state_dict()["schedulers"], []
         vars(self.system).pop("lr_schedulers", None)

@@ -5,9 +5,7 @@ import hashlib
 import inspect
 import itertools
 import random
-import site
 import sys
-import sysconfig
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -15,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from fe._core.origin import installed_folders
 from fe._core.seeds import derive
 
 _DEPTH = 32
@@ -181,7 +180,9 @@ class _Search:
                 yield from self._members_of(value).items()
         elif kind.__module__ != "builtins" and _is_searched(kind):
             own = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else {}
-            yield from ((name, own[name]) for name in sorted(own, key=str) if name not in ("_origin", "_arguments"))
+            yield from (
+                (name, own[name]) for name in sorted(own, key=str) if name not in ("__fe_origin__", "__fe_arguments__")
+            )
             for name, member in self._members_of(kind).items():
                 if isinstance(member, MemberDescriptorType):
                     try:
@@ -247,10 +248,3 @@ def _is_installed(module: ModuleType | None) -> bool:
     if package == "fe" or package in sys.builtin_module_names:
         return True
     return str(vars(module).get("__file__")).startswith(installed_folders())
-
-
-@functools.cache
-def installed_folders() -> tuple[str, ...]:
-    """Where Python's own modules and installed packages lie."""
-    standard = (sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-    return (*standard, site.getusersitepackages(), *site.getsitepackages())

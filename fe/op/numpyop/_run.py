@@ -12,9 +12,9 @@ from fe._core.keys import to_list
 from fe._core.modes import Phase
 from fe._core.part import check_part
 from fe._core.seeds import SampleRandom, derive
+from fe._plan.node import Node, flatten, reads, sure_writes, writes
 from fe.backend._dispatch import get_framework, to_number
 from fe.op._control import ControlOp, Predicate
-from fe.op._node import Node, flatten, reads, sure_writes, writes
 from fe.op._ranges import Normalizing, follow_ranges
 from fe.op.numpyop._block import Block, merge, own, stack
 from fe.op.numpyop._draws import LazyRandom, seeding
@@ -198,7 +198,7 @@ def user_code(nodes: Sequence[Node]) -> dict[str, Any]:
 
 class _Remove:
     def __init__(self, node: Node) -> None:
-        self._keys = node.op._removes()
+        self._keys = node.spec.removes
 
     def __call__(self, block: Block, run: Run, passes: Passes) -> Block:
         for key in self._keys:
@@ -310,10 +310,10 @@ class _Control:
     def __init__(self, node: Node, whole: bool) -> None:
         self.node = node
         self.body = Program(node.body, whole)
-        self.branches = [Program([inner], whole) for inner in node.body] if node.op._control_flow().picks_one else []
+        self.branches = [Program([inner], whole) for inner in node.body] if node.spec.flow.picks_one else []
         self._touches = {*reads([node]), *writes([node])}
         self._sure = sure_writes([node])
-        self._removes = {key for inner in flatten([node]) for key in inner.op._removes()} - sure_writes(node.body)
+        self._removes = {key for inner in flatten([node]) for key in inner.spec.removes} - sure_writes(node.body)
 
     def __call__(self, block: Block, run: Run, passes: Passes) -> Block:
         # A key that only some samples may have is dropped, so that a batch's keys never depend on chance.
@@ -393,7 +393,7 @@ def forward_numpyop(
     for number, op in enumerate(to_list(ops), 1):
         check_part(op, NumpyOp, "forward_numpyop")
         body = op._direct_body(state) if isinstance(op, MetaOp) else ()
-        if body or not op._inner():
+        if body or not op.__fe_spec__().body:
             nodes.append(Node(op, f"op {number}", body))
     run = _direct_run(state, batched is not None)
     given = {key: to_number(data[key]) if batched else data[key] for key in reads(nodes) if key in data}

@@ -9,6 +9,7 @@ import numpy as np
 from fe._core.errors import check_count
 from fe._core.keys import Keys, parse_keys
 from fe._core.seeds import SampleRandom
+from fe._plan.spec import OpSpec
 from fe.op.op import Op, name_outputs, read_inputs
 
 __all__ = ["Batch", "Delete", "LambdaOp", "NumpyOp", "RemoveIf"]
@@ -102,8 +103,8 @@ class Delete(NumpyOp):
     def forward_batch(self, data: Any, state: Mapping[str, Any]) -> None:
         return None
 
-    def _removes(self) -> Sequence[str]:
-        return self.inputs
+    def __fe_spec__(self) -> OpSpec:
+        return OpSpec(removes=self.inputs)
 
 
 @dataclass(frozen=True)
@@ -143,6 +144,9 @@ class RemoveIf(NumpyOp):
     def forward_batch(self, data: Any, state: Mapping[str, Any]) -> FilteredData | None:
         return self.forward(data, state)
 
+    def __fe_spec__(self) -> OpSpec:
+        return OpSpec(filters=True)
+
 
 class Batch(NumpyOp):
     """Sets how samples become a batch. The ops after it get whole batches, through their `forward_batch`.
@@ -177,6 +181,9 @@ class Batch(NumpyOp):
     def drops_last_in(self, mode: str) -> bool:
         """Whether a last batch that is not full is left out in `mode`."""
         return bool(self.drop_last) and (mode != "test" or ("test" in self.mode and not self._negated))
+
+    def __fe_spec__(self) -> OpSpec:
+        return OpSpec(batches=True)
 
 
 def truth(answer: Any, asked: str) -> bool:

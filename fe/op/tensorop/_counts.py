@@ -7,14 +7,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fe._core.errors import GraphError
+from fe._plan.spec import SAMPLES, SUM
 from fe.backend._framework import Framework, Tensor, Values
 from fe.backend._math import FLOATS, get_math
-
-SUM = "sum"
-"""In place of a count: the loss is a sum, so that of several batches is the sum of theirs."""
-
-SAMPLES = "samples"
-"""As the `count` of an UpdateOp: the loss is a mean over the batch's samples, whatever it is made of."""
 
 
 class Part(NamedTuple):

@@ -8,19 +8,20 @@ from typing import Any
 from fe._collective import ALONE, Group
 from fe._core.modes import Phase
 from fe._core.nest import map_leaves
+from fe._plan.block import Block
+from fe._plan.node import Node
+from fe._plan.spec import SAMPLES, SUM, TALLIES
 from fe.backend._dispatch import handle_of
 from fe.backend._framework import Framework, Invoke, Values, invoke_directly
 from fe.backend._handle import ModelHandle
-from fe.op._node import Node
 from fe.op.op import Op, name_outputs, read_inputs
-from fe.op.tensorop._block import Block
-from fe.op.tensorop._counts import SAMPLES, SUM, Carrier, named_count, pass_counts_on
+from fe.op.tensorop._counts import Carrier, named_count, pass_counts_on
 from fe.op.tensorop._replay import Ran, replay
-from fe.op.tensorop._tallies import TALLIES, Tally, tally
+from fe.op.tensorop._tallies import Tally, tally
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class DryRun:
     """Marks a step as a warm-up, which changes no weights.
 
     Attributes:
@@ -37,7 +38,7 @@ class Call:
     """What all the scopes of one step share.
 
     Attributes:
-        warmup: Whether the step is a rehearsal, which changes no weights.
+        warmup: Whether the step is a dry_run, which changes no weights.
         records: Whether gradients are recorded.
         samples: The size of the batch.
         consulted: Gains "epoch" or "ds_id" when an op reads it from `state`, since a compiled step then depends on it.
@@ -46,7 +47,7 @@ class Call:
         passed_over: The ids of models inside a body that did not run. Their gradient is zero rather than missing.
         counts: What each loss was averaged over, by key. See `note_count`.
         counters: The classes of the ops that have noted a count.
-        trials: In a rehearsal, the optimizer steps to try once all ops have run, by the id of their op.
+        trials: In a dry_run, the optimizer steps to try once all ops have run, by the id of their op.
     """
 
     framework: Framework
@@ -56,7 +57,7 @@ class Call:
     samples: Any = 1.0
     invoke: Invoke = invoke_directly
     consulted: set[str] = field(default_factory=set)
-    rehearsal: Rehearsal | None = None
+    dry_run: DryRun | None = None
     group: Group = ALONE
     watch: Callable[[str], None] | None = None
     passed_over: set[int] = field(default_factory=set)
@@ -125,7 +126,7 @@ class Scope:
 
     def run(self, block: Block, data: Values) -> None:
         """Run `block` in this scope, changing `data`."""
-        state, invoke, rehearsal = self.state, self.call.invoke, self.call.rehearsal
+        state, invoke, dry_run = self.state, self.call.invoke, self.call.dry_run
         watch, framework, counts, noted = self.call.watch, self.call.framework, self.call.counts, self.noted
         for instruction in block.instructions:
             op = instruction.node.op
@@ -133,7 +134,7 @@ class Scope:
                 watch(instruction.node.label)
             try:
                 if instruction.bodies:
-                    op._control(instruction, data, self)
+                    instruction.node.spec.control(instruction, data, self)  # type: ignore[misc]
                 else:
                     self.retain = instruction.retain
                     given = read_inputs(op, data)
@@ -148,10 +149,10 @@ class Scope:
                         noted.clear()
                     if self.trail is not None:
                         self.trail.append(Ran(op, {key: data[key] for key in op.inputs}, outputs))
-                    if rehearsal and rehearsal.observe:
-                        rehearsal.observe(instruction.node, {key: data[key] for key in op.inputs}, outputs)
+                    if dry_run and dry_run.observe:
+                        dry_run.observe(instruction.node, {key: data[key] for key in op.inputs}, outputs)
                     data.update(outputs)
-                    for key in op._removes():
+                    for key in instruction.node.spec.removes:
                         del data[key]
                 if self.waiting and instruction.applies:
                     self._apply(self.waiting)
@@ -180,7 +181,7 @@ class Scope:
         return {key: values[key] for key in block.gives if key in values}
 
     def pass_over(self, block: Block, data: Mapping[str, Any], loops: bool) -> None:
-        """Take note of a body that did not run. A rehearsal runs it all the same, to check it, and drops the result."""
+        """Take note of a body that did not run. A dry run runs it all the same, to check it, and drops the result."""
         self.call.passed_over.update(id(model) for node in block.nodes() for model in node.op.get_fe_models())
         if self.call.warmup:
             counts = dict(self.call.counts)
@@ -257,7 +258,8 @@ def _run_detached(block: Block, data: Values, call: Call) -> Values:
     with framework.recording(call.records, overwritten) as tape:
         scope = Scope(call, tape, block.models)
         for node in block.updates:
-            node.op._begin_scope(scope)
+            if node.spec.begin_scope:
+                node.spec.begin_scope(scope)
         scope.run(block, data)
         scope.apply_deferred()
     del scope.state["_scope"]  # Or a cycle would keep the step's tensors until a collection.

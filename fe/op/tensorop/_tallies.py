@@ -8,11 +8,10 @@ their samples.
 from collections.abc import Mapping
 from typing import Any
 
+from fe._plan.spec import SUM, TALLIES
 from fe.backend._dispatch import to_number
 from fe.backend._framework import Framework, Values
-from fe.op.tensorop._counts import SUM, Mixed, counted_mean, has_sum
-
-TALLIES = "|tallies"
+from fe.op.tensorop._counts import Mixed, counted_mean, has_sum
 
 Tally = dict[str, Any]
 """`total` and `count` of a mean; `sum` of a sum; or for each part of a `Mixed`, `value 0`, `total 0` and `count 0`."""

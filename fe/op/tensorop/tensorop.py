@@ -1,9 +1,10 @@
 """The base class of ops on framework tensors, and its two simplest kinds."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from fe._core.keys import Keys
+from fe._plan.spec import OpSpec
 from fe.op.op import Op
 
 
@@ -15,8 +16,6 @@ class TensorOp(Op):
     """
 
     needs_gradients = False
-    _updates = False
-    _differentiates_twice = False
 
     def forward(self, data: Any, state: Mapping[str, Any]) -> Any:
         """Transform the inputs into the outputs.
@@ -37,12 +36,6 @@ class TensorOp(Op):
         """The keys that this op minimizes."""
         return set()
 
-    def _prepare(self) -> None:
-        """Runs before the first step of each phase, outside any compiled step."""
-
-    def _begin_scope(self, scope: Any) -> None:
-        """For an op that changes weights: runs before the forward pass of its gradient scope."""
-
 
 class LambdaOp(TensorOp):
     """Calls `fn` with one argument per input."""
@@ -59,6 +52,9 @@ class LambdaOp(TensorOp):
     def forward(self, data: Any, state: Mapping[str, Any]) -> Any:
         return self.fn(*data)
 
+    def __fe_spec__(self) -> OpSpec:
+        return OpSpec(calls_user_code=True)
+
 
 class Delete(TensorOp):
     """Removes `keys`, so that later ops and traces do not see them and their memory can be freed."""
@@ -69,5 +65,5 @@ class Delete(TensorOp):
     def forward(self, data: Any, state: Mapping[str, Any]) -> None:
         return None
 
-    def _removes(self) -> Sequence[str]:
-        return self.inputs
+    def __fe_spec__(self) -> OpSpec:
+        return OpSpec(removes=self.inputs)

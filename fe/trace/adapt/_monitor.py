@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from fe._core.data import Data
 from fe._core.errors import DataError, GraphError, check_choice, warn
 from fe._core.keys import Keys, base_key
 from fe._core.part import made_at
+from fe._plan.spec import TraceSpec
 from fe.backend._dispatch import to_number
 from fe.trace.adapt._run import loss_keys, traces_beside
 from fe.trace.trace import Trace
@@ -42,8 +44,6 @@ class Monitor(Trace):
         best: The best result so far.
         since_best: The number of results since then.
     """
-
-    _fit_only = True
 
     def __init__(
         self,
@@ -100,7 +100,7 @@ class Monitor(Trace):
         return losses[0] + (asked or "").removeprefix("loss")
 
     def _find_direction(self, key: str) -> str:
-        opinions = [trace._higher_is_better(key) for trace in traces_beside(self)]
+        opinions = [knows(key) for trace in traces_beside(self) if (knows := trace.__fe_spec__().higher_is_better)]
         opinions += [False if base_key(key) in loss_keys(self) else None, higher_is_better_by_name(key)]
         higher = next((opinion for opinion in opinions if opinion is not None), None)
         if higher is None:
@@ -109,9 +109,6 @@ class Monitor(Trace):
                 f"Pass {self._argument_names[1]}='min' or 'max'.\n{made_at(self)}"
             )
         return "max" if higher else "min"
-
-    def _monitors(self) -> set[str]:
-        return set(self.inputs)
 
     def on_begin(self, data: Data) -> None:
         self._bind()
@@ -145,3 +142,6 @@ class Monitor(Trace):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.best, self.since_best = float(state["best"]), state["since_best"]
+
+    def __fe_spec__(self) -> TraceSpec:
+        return replace(super().__fe_spec__(), fit_only=True, monitors=frozenset(self.inputs), bind=self._bind)

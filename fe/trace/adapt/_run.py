@@ -4,18 +4,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from fe._core.keys import base_key
-from fe.summary import System
 from fe.trace.trace import Trace
-
-
-def is_log_step(system: Any) -> bool:
-    """Whether the train step that has just run is one that gets logged."""
-    return hasattr(system, "log_steps") and System._is_log_step(system)
 
 
 def traces_beside(trace: Trace) -> list[Trace]:
     """All the traces of the run that `trace` is in, itself included."""
-    return list(getattr(getattr(trace, "system", None), "_traces", None) or [trace])
+    engine = getattr(getattr(trace, "system", None), "engine", None)
+    return list(engine.traces if engine else ()) or [trace]
 
 
 def from_batches(trace: Trace, keys: Iterable[str]) -> list[str]:
@@ -25,8 +20,9 @@ def from_batches(trace: Trace, keys: Iterable[str]) -> list[str]:
     """
     known = set(loss_keys(trace))
     for other in traces_beside(trace):
-        if other._stage() < trace._stage():
-            other._bind()  # It may name its outputs only then.
+        spec = other.__fe_spec__()
+        if spec.bind and spec.priority < trace.__fe_spec__().priority:
+            spec.bind()  # It may name its outputs only then.
         known.update(other.outputs)
     return [key for key in keys if key not in known and base_key(key) not in known]
 
@@ -41,4 +37,4 @@ def loss_keys(trace: Trace, model: Any = None) -> list[str]:
     network = network_of(trace)
     if network is None:
         return []
-    return sorted(network.get_loss_keys() if model is None else network._loss_keys_of(model))
+    return sorted(network.get_loss_keys() if model is None else network.runtime.loss_keys_of(model))

@@ -1,5 +1,6 @@
 """Fit a map from a model's probabilities to ones that can be taken at face value."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from fe._core.errors import DataError, check_count
 from fe._core.files import PathLike
 from fe._core.keys import Keys, to_list
 from fe._core.modes import selects
+from fe._plan.spec import TraceSpec
 from fe.backend._labels import IGNORED
 from fe.trace.metric._pairs import LabelReader, Rows
 from fe.trace.metric.metric import RowMetric, State
@@ -85,3 +87,6 @@ class PBMCalibrator(RowMetric):
         data.write_without_log(self.outputs[0], calibrator(np.concatenate(state["probabilities"])))
         if self.save_path is not None and (self._save_if_key is None or data[self._save_if_key] == 0):
             calibrator.save(self.save_path)
+
+    def __fe_spec__(self) -> TraceSpec:
+        return replace(super().__fe_spec__(), fit_only=self._fit_only)

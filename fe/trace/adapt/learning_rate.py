@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -11,16 +12,18 @@ from fe._core.data import Data
 from fe._core.errors import check_count, warn
 from fe._core.keys import Keys
 from fe._core.part import made_at
+from fe._plan.node import walk
+from fe._plan.spec import InStep, TraceSpec
 from fe.backend._dispatch import framework_name, get_framework, handle_of
 from fe.backend._handle import ModelHandle
 from fe.backend._update import read_slot
-from fe.op.op import walk
 from fe.op.tensorop.model import UpdateOp
 from fe.schedule.schedule import all_values
+from fe.summary.system import is_log_step
 from fe.trace.adapt._monitor import Monitor
-from fe.trace.adapt._run import is_log_step, traces_beside
+from fe.trace.adapt._run import network_of, traces_beside
 from fe.trace.adapt._updates import HostRates, TableRates, TorchSchedules, is_torch_schedule
-from fe.trace.trace import Trace
+from fe.trace.trace import Trace, say
 
 
 class LRScheduler(Trace):
@@ -36,8 +39,6 @@ class LRScheduler(Trace):
             these count optimizer steps.
         ds_id: The data sets on which to set the rate. None means all.
     """
-
-    _fit_only = True
 
     def __init__(self, model: Any, lr_fn: Any, ds_id: Keys = None) -> None:
         self._handle = handle_of(model)
@@ -70,6 +71,9 @@ class LRScheduler(Trace):
         self._latest, self._planned, self._unread = None, {}, range(0)
 
     def on_epoch_begin(self, data: Data) -> None:
+        self._on_pass()
+
+    def _on_pass(self) -> None:
         if self._unit == "epoch" and not self.ds_id:
             self._set()
 
@@ -95,7 +99,7 @@ class LRScheduler(Trace):
         if self._unit == "update":
             return [(cast(ModelHandle, self._plan_inside(steps)), [float(at) for at in range(len(steps))])]
         self._handle.join_schedule()
-        self._planned = {step: self._rate(step if self._unit == "step" else self.system.epoch_idx) for step in steps}
+        self._planned = {step: self._rate(step if self._unit == "step" else self.system.pass_idx) for step in steps}
         return [(self._handle, [float(rate) for rate in self._planned.values()])]
 
     def _plan_inside(self, steps: range) -> HostRates | TableRates:
@@ -145,7 +149,7 @@ class LRScheduler(Trace):
         if self._unit == "update":
             self._latest = self._rate(read_slot(handle.record.updates) + 1)
         else:
-            self._latest = self._rate(system.global_step if self._unit == "step" else system.epoch_idx)
+            self._latest = self._rate(system.global_step if self._unit == "step" else system.pass_idx)
         handle.join_schedule()
         handle.set_lr(float(self._latest))
         return float(self._latest)
@@ -165,6 +169,10 @@ class LRScheduler(Trace):
 
     def _call(self, name: str, value: Any) -> Any:
         return self.lr_fn(**{name: value}) if self._by_keyword else self.lr_fn(value)
+
+    def __fe_spec__(self) -> TraceSpec:
+        in_step = InStep(rates=self._rates if network_of(self) and self._looks_ahead() else None)
+        return replace(super().__fe_spec__(), fit_only=True, in_step=in_step, on_pass=self._on_pass)
 
 
 def _is_keras_schedule(lr_fn: Any) -> bool:
@@ -235,4 +243,4 @@ class ReduceLROnPlateau(Monitor):
         if lowered < np.float32(rate):
             self._handle.set_lr(float(lowered))
             data.write_with_log(self.outputs[0], lowered)
-            self._say(f"Epoch {self.system.epoch_idx}: reducing the rate of {self._handle.name} to {lowered!s}")
+            say(self, f"Epoch {self.system.epoch_idx}: reducing the rate of {self._handle.name} to {lowered!s}")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,12 @@ from fe._core.data import Data
 from fe._core.errors import check_count
 from fe._core.keys import WILDCARD, Keys, base_key, parse_keys, unique
 from fe._core.nest import leaves
+from fe._plan.spec import TraceSpec
 from fe.backend._dispatch import to_number
 from fe.trace.adapt._monitor import Monitor
 from fe.trace.adapt._run import from_batches, loss_keys, traces_beside
 from fe.trace.metric.metric import Metric
-from fe.trace.trace import Trace
+from fe.trace.trace import Trace, say
 
 
 class EarlyStopping(Monitor):
@@ -54,9 +56,10 @@ class EarlyStopping(Monitor):
         self._improved(data, self.min_delta)
         if self._out_of_patience():
             self.system.stop_training = True
-            self._say(
+            say(
+                self,
                 f"{self._key!r} has not improved on {self.best} for {self.since_best} "
-                f"epoch{'s' * (self.since_best != 1)}. Stopping at epoch {self.system.epoch_idx}."
+                f"epoch{'s' * (self.since_best != 1)}. Stopping at epoch {self.system.epoch_idx}.",
             )
 
     def _out_of_patience(self) -> bool:
@@ -84,7 +87,6 @@ class TerminateOnNaN(Trace):
     def __init__(self, monitor_names: Keys = None, mode: Keys = None, ds_id: Keys = None) -> None:
         self._names = parse_keys(monitor_names, "monitor_names")
         super().__init__(inputs=unique([WILDCARD, *self._names]), mode=mode, ds_id=ds_id)
-        self._fit_only = "test" not in self.mode
         self._watched = set(self._names)
 
     def _bind(self) -> None:
@@ -110,10 +112,14 @@ class TerminateOnNaN(Trace):
         if broken := [key for key in watched if not all(map(_is_finite, leaves(data[key])))]:
             system = self.system
             system.stop_training = True
-            self._say(
+            say(
+                self,
                 f"NaN or infinity in {', '.join(map(repr, broken))} in {system.mode} mode, "
-                f"at step {system.global_step}. Stopping."
+                f"at step {system.global_step}. Stopping.",
             )
+
+    def __fe_spec__(self) -> TraceSpec:
+        return replace(super().__fe_spec__(), fit_only="test" not in self.mode, bind=self._bind)
 
 
 def _is_finite(value: Any) -> bool:

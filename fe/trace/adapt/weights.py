@@ -1,20 +1,23 @@
 """Traces that hold or average a model's weights."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from fe._collective import Group
 from fe._core.data import Data
 from fe._core.errors import GraphError, check_count, warn
 from fe._core.part import made_at
+from fe._plan.spec import InStep, Priority, TraceSpec
 from fe.backend._dispatch import handle_of, to_number
 from fe.backend._framework import Invoke, Program, Tensor, Values
 from fe.backend._handle import ModelHandle
 from fe.backend._math import get_math
 from fe.backend._update import read_slot
 from fe.trace.adapt._run import traces_beside
-from fe.trace.trace import Stage, Trace
+from fe.trace.trace import Trace
 
 _SLOWEST = 0.001
 """One minus the decay that EMA's default rises to."""
@@ -32,7 +35,6 @@ class Freeze(Trace):
     """
 
     every_worker = True
-    _fit_only = True
 
     def __init__(self, model: Any, layers: Any, until_epoch: int | None = None) -> None:
         super().__init__()
@@ -48,7 +50,10 @@ class Freeze(Trace):
         self._release: Callable[[], None] | None = None
 
     def on_epoch_begin(self, data: Data) -> None:
-        self._frozen = self.until_epoch is None or self.system.epoch_idx <= self.until_epoch
+        self._on_pass()
+
+    def _on_pass(self) -> None:
+        self._frozen = self.until_epoch is None or self.system.pass_idx <= self.until_epoch
         self._hold(self._frozen)
 
     def on_epoch_end(self, data: Data) -> None:
@@ -58,7 +63,7 @@ class Freeze(Trace):
     def on_end(self, data: Data) -> None:
         self._hold(False)
 
-    def _close(self, error: BaseException | None) -> None:
+    def on_close(self, error: BaseException | None) -> None:
         self._frozen = False
         self._hold(False)
 
@@ -72,8 +77,11 @@ class Freeze(Trace):
             if peer._release:
                 peer._release()
                 peer._release = None
+        before = self._handle.trainable_flags()
         for peer in holding:
             peer._release = peer._handle.freeze(peer.layers)
+        after = self._handle.trainable_flags()
+        self._handle.record.held_flags = {at for at, flag in enumerate(before) if flag and not after[at]}
 
     def state_dict(self) -> dict[str, Any]:
         return {"frozen": self._frozen}
@@ -81,6 +89,9 @@ class Freeze(Trace):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._frozen = state["frozen"]
         self._hold(self._frozen)
+
+    def __fe_spec__(self) -> TraceSpec:
+        return replace(super().__fe_spec__(), fit_only=True, on_pass=self._on_pass)
 
 
 class _Average:
@@ -100,7 +111,7 @@ class _Average:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_programs": {}}
 
-    def move(self, group: Any) -> None:
+    def move(self, group: Group) -> None:
         """`move_inside_step`, compiled. A group may hold the model in variables of its own."""
 
         def step(inputs: Values, invoke: Invoke) -> Values:
@@ -178,7 +189,6 @@ class EMA(Trace):
     """
 
     every_worker = True
-    _fit_only = True
 
     def __init__(self, model: Any, decay: float | None = None) -> None:
         super().__init__(mode="train")
@@ -192,9 +202,6 @@ class EMA(Trace):
         self._training = False
         self._moved = False
         """Whether the steps that are being replayed have moved the average themselves."""
-
-    def _stage(self) -> Stage:
-        return Stage.MEASURE  # Every other trace must find the weights already exchanged.
 
     def _bind(self) -> None:
         if sum(isinstance(trace, EMA) and trace.model is self.model for trace in traces_beside(self)) > 1:
@@ -217,11 +224,11 @@ class EMA(Trace):
         self._start()
 
     def on_batch_end(self, data: Data) -> None:
-        replaying = self._moved and bool(self.system._ahead)
+        replaying = self._moved and bool(self.system.engine.latest.ahead)
         if not self._average:
             self._start()
         elif not self._moved or (not replaying and self._average.missed_steps()):  # An update may follow a call.
-            self._average.move(getattr(self.system, "_group", None))
+            self._average.move(self.system.engine.group)
         self._moved = replaying
 
     def _inside_step(self) -> Callable[[], None] | None:
@@ -231,6 +238,8 @@ class EMA(Trace):
 
     def on_epoch_end(self, data: Data) -> None:
         self._training = False
+        if self._average and self._raw is None and self._average.missed_steps():  # What merge_grad had left over.
+            self._average.move(self.system.engine.group)
         self._use_average()
 
     def on_end(self, data: Data) -> None:
@@ -272,3 +281,8 @@ class EMA(Trace):
             self._raw = self._average.to_tensors(state["raw"])
             if self._training:  # The run was stopped within a train epoch, and goes on there.
                 self._use_raw()
+
+    def __fe_spec__(self) -> TraceSpec:
+        # Every other trace must find the weights already exchanged.
+        priority, in_step = Priority.MEASURE, InStep(after=self._inside_step)
+        return replace(super().__fe_spec__(), priority=priority, fit_only=True, in_step=in_step, bind=self._bind)

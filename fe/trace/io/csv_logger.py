@@ -5,6 +5,7 @@ import io
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,10 @@ from fe._core.keys import WILDCARD, Keys, base_key, parse_keys, to_list, unique
 from fe._core.modes import MODES
 from fe._core.part import made_at
 from fe._core.spreadsheet import inert
+from fe._plan.spec import TraceSpec
 from fe.backend._dispatch import to_number
-from fe.trace.adapt._run import is_log_step, loss_keys, traces_beside
+from fe.summary.system import is_log_step
+from fe.trace.adapt._run import loss_keys, traces_beside
 from fe.trace.io._cells import as_text, per_sample
 from fe.trace.trace import Trace
 
@@ -225,3 +228,6 @@ class CSVLogger(Trace):
             self._table.columns, self._table.length = list(written["columns"]), written["rows"]
         elif written:
             self._table.keep(list(itertools.islice(self._table.read(), written["rows"])), written["columns"])
+
+    def __fe_spec__(self) -> TraceSpec:
+        return replace(super().__fe_spec__(), monitors=frozenset(self._monitors()), folders=(self.filename.parent,))

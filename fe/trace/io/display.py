@@ -15,9 +15,9 @@ from fe._core.part import made_at
 from fe._display import _output
 from fe._display.curves import CurveDisplay
 from fe._display.display import ColorMap, check_parts, color_maps, samples_of
+from fe._plan.spec import Every
 from fe.summary import Summary
-from fe.trace.io._every import Every
-from fe.trace.trace import Trace
+from fe.trace.trace import Trace, say
 
 _SAMPLES_OF_A_BATCH = 8
 
@@ -60,7 +60,7 @@ class _BatchPictures(Trace):
             _output.view(figure, self._name, wait=False)
         else:
             when = (system.mode, system.ds_id, "epoch", system.epoch_idx, "batch", system.batch_idx)
-            self._say(f"Saved image to {_output.save(figure, _path(self._folder, self._name, *when))}")
+            say(self, f"Saved image to {_output.save(figure, _path(self._folder, self._name, *when))}")
 
 
 class BatchDisplay(_BatchPictures):
@@ -209,7 +209,7 @@ class ImageSaver(_KeyPictures):
         self._folder = _folder(save_dir)
 
     def _emit(self, figure: Any, key: str, *when: Any) -> None:
-        self._say(f"Saved image to {_output.save(figure, _path(self._folder, key, *when))}")
+        say(self, f"Saved image to {_output.save(figure, _path(self._folder, key, *when))}")
 
 
 class ImageViewer(_KeyPictures):

@@ -7,17 +7,19 @@ import os
 import secrets
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fe._core.data import Data
 from fe._core.errors import check_count, warn
 from fe._core.files import PathLike, atomic_path
+from fe._plan.spec import TraceSpec
 from fe.backend._dispatch import handle_of
 from fe.backend.training import load_model
 from fe.trace.adapt._monitor import Monitor
 from fe.trace.adapt._run import traces_beside
-from fe.trace.trace import Stage, Trace
+from fe.trace.trace import Trace, say
 
 _NOT_IN_NAMES = str.maketrans(dict.fromkeys('/\\:*?"<>|' if os.name == "nt" else "/", "_"))
 
@@ -54,8 +56,6 @@ class ModelSaver(Trace):
         save_architecture: Also write the whole Keras model, as `.keras`. torch has no such file.
     """
 
-    _fit_only = True
-
     def __init__(
         self,
         model: Any,
@@ -82,7 +82,7 @@ class ModelSaver(Trace):
             return
         stem = self.save_dir / f"{self._name}_epoch_{epoch}"
         paths = handle_of(self.model).save(stem, False, self.save_architecture)
-        self._say(f"Saved model to {paths[0]}")
+        say(self, f"Saved model to {paths[0]}")
         names = [path.name for path in paths]
         self._saves = [*(save for save in self._saves if save != names), names]
         while self.max_to_keep and len(self._saves) > self.max_to_keep:
@@ -94,6 +94,9 @@ class ModelSaver(Trace):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._saves = [list(save) for save in state["saves"]]
+
+    def __fe_spec__(self) -> TraceSpec:
+        return replace(super().__fe_spec__(), fit_only=True, folders=(self.save_dir,))
 
 
 class BestModelSaver(Monitor):
@@ -167,10 +170,10 @@ class BestModelSaver(Monitor):
     def on_epoch_end(self, data: Data) -> None:
         if self._improved(data) and not (self._ahead is not None and self.monitor_op(self._ahead, self.best)):
             self.model_path = str(handle_of(self.model).save(self._stem, False, self.save_architecture)[0])
-            if any(trace._stage() is Stage.SAVE for trace in traces_beside(self)):
+            if any(trace.__fe_spec__().checkpoints for trace in traces_beside(self)):
                 with atomic_path(self._note) as temporary:
                     temporary.write_text(json.dumps({"run": self._run, "best": repr(self.best)}))
-            self._say(f"Saved model to {self.model_path}")
+            say(self, f"Saved model to {self.model_path}")
         data.write_with_log(self.outputs[0], self.since_best)
         data.write_with_log(self.outputs[1], self.best)
 
@@ -181,7 +184,7 @@ class BestModelSaver(Monitor):
             warn(f"BestModelSaver saved nothing, as {self._key!r} was never finite.")
         if self.model_path and self.load_best_final:
             load_model(self.model, self.model_path)
-            self._say(f"Restored model from {self.model_path}")
+            say(self, f"Restored model from {self.model_path}")
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "saved": self.model_path is not None, "run": self._run}
@@ -195,3 +198,6 @@ class BestModelSaver(Monitor):
             if note["run"] == self._run and path.is_file():
                 self._ahead = float(note["best"])
         self.model_path = str(path) if state["saved"] or self._ahead is not None else None
+
+    def __fe_spec__(self) -> TraceSpec:
+        return replace(super().__fe_spec__(), folders=(self.save_dir,))

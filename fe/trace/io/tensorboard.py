@@ -3,6 +3,7 @@
 import copy
 import numbers
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,13 +14,13 @@ from fe._core.errors import DataError, warn
 from fe._core.files import PathLike
 from fe._core.keys import WILDCARD, Keys, base_key, ds_key, parse_keys, to_list, unique
 from fe._core.modes import MODES, Phase
+from fe._plan.node import resolve
+from fe._plan.spec import Every, TraceSpec
 from fe.backend._dispatch import handle_of, to_number
 from fe.backend._math import get_math
-from fe.op._node import resolve
 from fe.trace.adapt._run import from_batches, loss_keys, network_of
 from fe.trace.io._cells import as_text, per_sample
-from fe.trace.io._every import Every
-from fe.trace.trace import Trace
+from fe.trace.trace import Trace, say
 
 if TYPE_CHECKING:
     from fe.trace.io._events import RunFolder
@@ -88,9 +89,6 @@ class TensorBoard(Trace):
     def _bind(self) -> None:
         self.inputs = from_batches(self, self.inputs)
 
-    def _steps_to_next(self, step: int) -> int | None:
-        return -step % self._histograms.steps if self._histograms.steps else None
-
     def _forget(self) -> None:
         self._settings: dict[str, Any] = {}
         """The hyperparameters, until they are written."""
@@ -125,7 +123,7 @@ class TensorBoard(Trace):
             folder = self._open()
             folder.write_values(ROOT, 0, values.hyperparameters(self._settings, folder.path.name))
             self._settings = {}
-            self._say(f"Writing logs to {folder.path}")
+            say(self, f"Writing logs to {folder.path}")
 
     def on_batch_end(self, data: Data) -> None:
         system = self.system
@@ -154,7 +152,7 @@ class TensorBoard(Trace):
             self._write(self._weights())
         self._project()
 
-    def _close(self, error: BaseException | None) -> None:
+    def on_close(self, error: BaseException | None) -> None:
         if self._folder:
             self._folder.remove_if_empty()
 
@@ -220,11 +218,11 @@ class TensorBoard(Trace):
 
         system, network = self.system, network_of(self)
         self._drawn.append(system.mode)
-        if hasattr(network, "_nodes"):
-            phase = Phase(system.mode, getattr(system, "epoch_idx", None) or 1, getattr(system, "ds_id", None) or "")
+        if network is not None:
+            phase = Phase(system.mode, getattr(system, "pass_idx", None) or 1, getattr(system, "ds_id", None) or "")
             before = resolve(getattr(getattr(system, "pipeline", None), "ops", ()), phase, "pipeline op ")
             after = resolve(getattr(network, "pops", ()), phase, "postprocessing op ")
-            stages = [("Pipeline", before), ("Network", network._nodes(phase)), ("Postprocessing", after)]
+            stages = [("Pipeline", before), ("Network", network.runtime.nodes(phase)), ("Postprocessing", after)]
             self._open().write(system.mode, graph_def=graph.draw(stages))
 
     def _collect_settings(self) -> dict[str, Any]:
@@ -299,10 +297,13 @@ class TensorBoard(Trace):
         state = copy.deepcopy(dict(state))
         self._settings, self._drawn, self._shown = state["settings"], state["drawn"], state["shown"]
         self._latest, self._points, self._projected = tuple(state["latest"]), state["points"], state["projected"]
-        self._close(None)
+        self.on_close(None)
         self._folder = RunFolder.rewind(self.log_dir, state["files"]) if state["files"] else None
         for mode in MODES if self._folder else ():
             projector.rewind(self._open().path / mode, self._projected.get(mode, 0))
+
+    def __fe_spec__(self) -> TraceSpec:
+        return replace(super().__fe_spec__(), every=self._histograms, folders=(self.log_dir,), bind=self._bind)
 
 
 def _one_for_each(embeddings: list[str], keys: Any, argument: str) -> list[str | None]:

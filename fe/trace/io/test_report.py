@@ -5,6 +5,7 @@ import numbers
 import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,14 @@ from fe._core.data import Data
 from fe._core.errors import check_count, warn
 from fe._core.files import PathLike, atomic_path
 from fe._core.keys import Keys, parse_keys, to_list, unique
+from fe._plan.spec import Priority, TraceSpec
 from fe._report.document import printable, to_html, to_pdf
 from fe._report.models import hash_models
 from fe._state.describe import describe_error
 from fe.trace.io._testing.case import TestCase
 from fe.trace.io._testing.evidence import DS_ID, Evidence, Settings
 from fe.trace.io._testing.pages import document_of, finding
-from fe.trace.trace import Stage, Trace
+from fe.trace.trace import Trace, say
 
 __all__ = ["TestCase", "TestReport"]
 
@@ -78,12 +80,6 @@ class TestReport(Trace):
         self._models: dict[str, str | None] = {}
         self._failed: list[str] = []
 
-    def _stage(self) -> Stage:
-        return Stage.READ_ALL
-
-    def _monitors(self) -> set[str]:
-        return set(self._settings.result_keys())
-
     def _failures(self) -> list[str]:
         """A line for each case that the latest test failed, or one that says why that test did not finish."""
         return list(self._failed)
@@ -104,7 +100,7 @@ class TestReport(Trace):
 
     def on_batch_end(self, data: Data) -> None:
         if self._evidence:
-            self._evidence.add(data, self.system._samples, self.system.ds_id)
+            self._evidence.add(data, self.system.engine.latest.samples, self.system.ds_id)
 
     def on_epoch_end(self, data: Data) -> None:
         if self._evidence and self._evidence.count:
@@ -112,10 +108,10 @@ class TestReport(Trace):
             self._failed = [_line(f"{case['description']}: {finding(case)}") for case in cases if not case["passed"]]
             path = self._write(self._evidence, "failed" if self._failed else "passed", cases)
             for line in self._failed:
-                self._say(f"Failed: {line}")
-            self._say(f"{len(cases) - len(self._failed)} of {len(cases)} cases passed. The report is {path}")
+                say(self, f"Failed: {line}")
+            say(self, f"{len(cases) - len(self._failed)} of {len(cases)} cases passed. The report is {path}")
 
-    def _close(self, error: BaseException | None) -> None:
+    def on_close(self, error: BaseException | None) -> None:
         if self._evidence:
             stopped = "The test was stopped early." if self.system.stop_training else "The test had no samples."
             reason = f"The test ended with {describe_error(error)}" if error else stopped
@@ -152,6 +148,15 @@ class TestReport(Trace):
         _save(stem.with_suffix(".html"), to_html(document).encode())
         _save(stem.with_suffix(".pdf"), to_pdf(document))
         return stem.with_suffix(".html")
+
+    def __fe_spec__(self) -> TraceSpec:
+        return replace(
+            super().__fe_spec__(),
+            priority=Priority.READ_ALL,
+            monitors=frozenset(self._settings.result_keys()),
+            folders=(self.save_path,),
+            failures=self._failures,
+        )
 
 
 def _line(text: str) -> str:

@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from fe._core.files import PathLike
 from fe._core.keys import Keys, parse_keys
 from fe._core.secrets import mask_text
 from fe._core.seeds import get_seed
+from fe._plan.spec import Priority, TraceSpec
 from fe._report import collect, provenance, rerun
 from fe._report.data import scan_data
 from fe._report.graph import describe_phases
@@ -27,8 +29,9 @@ from fe._report.record import HTML, RECORD, Record, check_files, new_record, now
 from fe._state.describe import describe, describe_each, describe_error, is_environment
 from fe.backend._dispatch import handle_of
 from fe.schedule.schedule import all_values
+from fe.summary.system import status_of
 from fe.trace.io.savers import BestModelSaver, ModelSaver
-from fe.trace.trace import Stage, Trace
+from fe.trace.trace import Trace, say
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,12 +100,9 @@ class Traceability(Trace):
             self._code = provenance.describe_code()
         self._scratch = rerun.scratch_folder()
 
-    def _stage(self) -> Stage:
-        return Stage.REPORT
-
     def _bind(self) -> None:
         if self._scratch:
-            rerun.redirect(self.system._traces, self._scratch)
+            rerun.redirect(self.system.engine.traces, self._scratch)
 
     def on_begin(self, data: Data) -> None:
         self._begin()
@@ -121,7 +121,7 @@ class Traceability(Trace):
         with self._attempt("the start of the run"):  # What is left if the process is killed.
             write_report(self.save_path, self._record, pdf=False)
 
-    def _close(self, error: BaseException | None) -> None:
+    def on_close(self, error: BaseException | None) -> None:
         try:
             if self._run is None:
                 self._begin()
@@ -136,10 +136,10 @@ class Traceability(Trace):
         finally:
             self._run = self._earlier = None
         message = f"Report written to {self.save_path / HTML}"
-        if self.system._verbose == 2:
+        if self.system.engine.verbose == 2:
             print(f"FastEstimator-{type(self).__name__}: {message}", flush=True)
         else:
-            self._say(message)
+            say(self, message)
 
     def state_dict(self) -> dict[str, Any]:
         if self._earlier or not self._run:
@@ -164,7 +164,7 @@ class Traceability(Trace):
         run: dict[str, Any] = {"status": "running", "error": None, "started": now(), "ended": None, "seconds": None}
         self._run, self._record = run, new_record(folder)
         found = self._found = self._record
-        self._describe(mode)
+        self._describe()
         if mode == "train":
             found["fit"] = run
             return
@@ -190,11 +190,14 @@ class Traceability(Trace):
             return None
         return read_record(self.save_path / RECORD)
 
-    def _describe(self, mode: str) -> None:
+    def _describe(self) -> None:
         system, record, network = self.system, self._record, self.system.network
-        epochs = None if mode == "train" else [system.epoch_idx or max(system.total_epochs, 1)]
         name = system.experiment_name
-        record |= {"name": None if name is None else str(name), "seed": get_seed(), "code": self._code}
+        record |= {
+            "name": None if name is None else str(name),
+            "seed": get_seed() if system.engine.seed is None else system.engine.seed,
+            "code": self._code,
+        }
         record["card"] = self.card and dataclasses.asdict(self.card)
         if self._code is None:
             record["problems"].append("The script could not be read.")
@@ -202,7 +205,7 @@ class Traceability(Trace):
         parts: dict[str, Callable[[], Any]] = {
             "settings": lambda: collect.describe_settings(system),
             "parts": lambda: collect.describe_parts(system),
-            "phases": lambda: describe_phases(system, epochs),
+            "phases": lambda: describe_phases(system),
             "git": lambda: provenance.describe_git(os.path.dirname(script) if script else os.getcwd()),
             "packages": provenance.describe_packages,
             "machine": lambda: provenance.describe_machine(system),
@@ -222,12 +225,12 @@ class Traceability(Trace):
 
     def _finish(self, error: BaseException | None) -> None:
         system, record, run = self.system, self._record, self._run or {}
-        status = system._status(error)
+        status = status_of(system, error)
         run |= {"status": status, "ended": now(), "seconds": round(time.monotonic() - self._clock, 1)}
         run["error"] = describe_error(error) if error and status in ("failed", "interrupted") else None
         run |= {"epoch": system.epoch_idx, "step": system.global_step}
         with self._attempt("the skipped samples"):
-            for sample in system.pipeline._skipped:
+            for sample in system.pipeline.runtime.skipped:
                 plain = {key: mask_text(item) if isinstance(item, str) else item for key, item in sample.items()}
                 record["skipped"] += [plain] if record["fit"] is run or plain not in record["skipped"] else []
         history = {}
@@ -248,14 +251,18 @@ class Traceability(Trace):
                 model["final_weights"] = hash_weights(models[model["name"]])
                 model["shortcuts"] = handle_of(models[model["name"]]).shortcuts()
         with self._attempt("the saved weights"):
-            files = [os.path.abspath(path) for trace in all_values(system._roster._items) for path in _saved_by(trace)]
+            files = [
+                os.path.abspath(path)
+                for trace in all_values(system.engine.plan.traces.given)
+                for path in _saved_by(trace)
+            ]
             record["saved"] = {path: digest for path, digest in self._hashes.of(files).items() if digest}
         with self._attempt("the resumes"):
             self._note_resumes()
 
     def _note_resumes(self) -> None:
         record, earlier = self._record, self._earlier
-        record["resumes"] = [dict(resume) for resume in getattr(self.system, "_resumes", ())]
+        record["resumes"] = [dict(resume) for resume in self.system.engine.resumes]
         if not earlier:
             return
         record["fit"]["started"] = earlier["started"]
@@ -275,6 +282,9 @@ class Traceability(Trace):
             yield
         except Exception as error:
             self._record["problems"].append(f"Could not describe {what}: {describe_error(error)}")
+
+    def __fe_spec__(self) -> TraceSpec:
+        return replace(super().__fe_spec__(), priority=Priority.REPORT, folders=(self.save_path,), bind=self._bind)
 
 
 def _marks(record: Record) -> dict[str, dict[str, Any]]:

@@ -2,12 +2,14 @@
 
 import inspect
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from fe._core.data import Data
 from fe._core.errors import warn
 from fe._core.keys import base_key, ds_key
 from fe._core.part import Part
+from fe._plan.spec import TraceSpec
 from fe._state.attributes import load_attributes, save_attributes
 from fe._state.codec import pack, unpack
 from fe.trace.metric.metric import Metric, current_ds_id, outputs_per_ds
@@ -83,8 +85,10 @@ def per_ds(clz: type[T]) -> type[T]:
             else:
                 super().load_state_dict(state)
 
-        def _higher_is_better(self, key: str) -> bool | None:
-            return super()._higher_is_better(base_key(key))
+        def __fe_spec__(self) -> TraceSpec:
+            spec = super().__fe_spec__()
+            knows = spec.higher_is_better
+            return replace(spec, higher_is_better=knows and (lambda key: knows(base_key(key))))
 
     PerDs._per_ds_class = PerDs
     for name in ("__name__", "__qualname__", "__module__", "__doc__"):
@@ -137,7 +141,7 @@ class _Copies:
         new = ds_id not in self._traces
         if new:
             trace = self._traces[ds_id] = owner.__new__(type(owner))
-            trace._per_ds_on, trace._origin = False, owner._origin
+            trace._per_ds_on, trace.__fe_origin__ = False, owner.__fe_origin__
             trace.__init__(*self._args, **self._kwargs)
         trace = self._traces[ds_id]
         if hasattr(owner, "system"):

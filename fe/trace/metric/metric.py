@@ -4,6 +4,7 @@ import copy
 import functools
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from fe._core.keys import Keys, base_key, ds_key, to_list
 from fe._core.modes import selects
 from fe._core.nest import map_leaves
 from fe._core.part import made_at
+from fe._plan.spec import TraceSpec
 from fe.trace.trace import Trace
 
 __all__ = ["Metric"]
@@ -40,7 +42,6 @@ class Metric(Trace):
     """
 
     higher_is_better: bool | None = None
-    _merges = True
 
     def __init__(
         self, inputs: Keys, outputs: Keys, mode: Keys = ("eval", "test"), ds_id: Keys = None, per_ds: bool = True
@@ -122,6 +123,9 @@ class Metric(Trace):
     def _results(self, state: State) -> dict[str, Any]:
         result = self.result(state)
         return map_leaves(_plain, result if isinstance(result, Mapping) else {self.outputs[0]: result})
+
+    def __fe_spec__(self) -> TraceSpec:
+        return replace(super().__fe_spec__(), placement="merged", higher_is_better=self._higher_is_better)
 
 
 class RowMetric(Metric):

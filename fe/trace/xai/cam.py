@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,10 @@ from fe._core.part import made_at
 from fe._display import BatchDisplay, GridDisplay
 from fe._display._values import read_image
 from fe._display.display import heat_column, samples_of
+from fe._plan.node import walk
+from fe._plan.spec import TraceSpec
 from fe.backend._dispatch import to_number
 from fe.backend._math import math_of
-from fe.op.op import walk
 from fe.op.tensorop.gradient import GradientOp
 from fe.trace.trace import Trace
 from fe.trace.xai._labels import class_names, classes_of, name_of, one_key
@@ -180,6 +182,9 @@ class GradCAM(_ActivationMaps):
         if index:
             return f"Top channel {index}"
         return "Elementwise" if self._elementwise else "Grad-CAM"
+
+    def __fe_spec__(self) -> TraceSpec:
+        return replace(super().__fe_spec__(), bind=self._bind)
 
 
 class EigenCAM(_ActivationMaps):

@@ -60,7 +60,7 @@ def test_flush_matches_one_replica():
     def flushed(strategy):
         model = tiny.mlp("tf", optimizer="adam")
         ops = tiny.regression(model, merge_grad=9)
-        flush = tiny.Hook(mode="train", on_epoch_end=lambda system, data: ops[-1].flush(system._group))
+        flush = tiny.Hook(mode="train", on_epoch_end=lambda system, data: ops[-1].flush(system.engine.group))
         return fit(strategy, lambda: model, lambda _: ops, extra=[flush])
 
     np.testing.assert_allclose(flushed(MIRRORED), flushed(None), atol=1e-5)

@@ -39,7 +39,7 @@ def pipelines(tmp_path_factory):
     found = {count: fe.Pipeline(data, num_process=count) for count in (0, 2, 4)}
     yield found
     for pipeline in found.values():
-        pipeline._release()
+        pipeline.runtime.release()
 
 
 def assert_the_same_everywhere(pipelines, op, workers=(2, 4)):

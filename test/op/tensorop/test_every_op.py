@@ -260,6 +260,6 @@ def test_forward_can_be_called_without_a_network(name, framework):
         for op in ops:
             given = read_inputs(op, data)
             data.update(name_outputs(op, given, op.forward(given, {"tape": tape} if differentiates else {})))
-            data = {key: value for key, value in data.items() if key not in op._removes()}
+            data = {key: value for key, value in data.items() if key not in op.__fe_spec__().removes}
     results = {key: array(value) for key, value in data.items()}
     close(results.get("out", weights_of(model)), CASES[name].expected(batch, W, results))

@@ -87,8 +87,8 @@ def test_a_plateau_never_raises_the_rate():
 
 def test_patience_survives_a_resume():
     model, other = mlp("torch"), mlp("torch")
-    fit(model, [*plateau(model), kept := Checkpoints(model)], epochs=7)
-    fit(other, [*plateau(other), Checkpoints(other, kept.after("train", 6, 2))], epochs=7)
+    fit(model, [*plateau(model), kept := Checkpoints()], epochs=7)
+    fit(other, [*plateau(other), Checkpoints(kept.after("train", 6, 2))], epochs=7)
     np.testing.assert_array_equal(weights(other), weights(model))
 
 

@@ -128,7 +128,7 @@ def test_mistakes_are_explained():
 def test_a_resumed_run_stops_where_an_unbroken_one_does():
     def run(resume=None):
         model = mlp("torch")
-        kept = Checkpoints(model, resume)
+        kept = Checkpoints(resume)
         made = make(model, [EarlyStopping("accuracy", patience=3), Scripted([5, 4, 4, 4, 9, 9]), kept], 6)
         made.fit(verbose=0)
         return made.system.global_step, kept

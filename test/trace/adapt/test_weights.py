@@ -133,9 +133,9 @@ def stop_at(step):
 
 def test_a_stopped_run_ends_with_the_average_and_resumes_raw():
     path, model, other = raw_path("torch", 2), mlp("torch"), mlp("torch")
-    fit(model, [stop_at(4), EMA(model, 0.75), kept := Checkpoints(model)], epochs=2)
+    fit(model, [stop_at(4), EMA(model, 0.75), kept := Checkpoints()], epochs=2)
     np.testing.assert_allclose(weights(model), average(path[:5]), atol=1e-6)
-    fit(other, [stop_at(None), EMA(other, 0.75), Checkpoints(other, kept.kept[-1])], epochs=2)
+    fit(other, [stop_at(None), EMA(other, 0.75), Checkpoints(kept.kept[-1])], epochs=2)
     np.testing.assert_allclose(weights(other), average(path), atol=1e-6)
 
 
@@ -184,7 +184,7 @@ def test_half_precision_weights_are_averaged_in_float32():
 def test_freeze_and_average_resume_exactly_from_anywhere(framework):
     def run(epochs, resume=None):
         model = mlp(framework, norm=True)
-        kept = Checkpoints(model, resume)
+        kept = Checkpoints(resume)
         traces = [Freeze(model, [FIRST, NORM], until_epoch=1), EMA(model, 0.75), kept]
         make(model, traces, epochs, merge_grad=2).fit(verbose=0, warmup=False, eager=True)
         return weights(model), kept

@@ -126,7 +126,7 @@ def test_another_file_is_left_alone(tmp_path, content):
 def test_a_resume_from_anywhere_gives_the_same_file(path):
     def run(resume=None):
         model = mlp("torch")
-        kept = Checkpoints(model, resume)
+        kept = Checkpoints(resume)
         fit(model, [CSVLogger(path), Scripted([1, np.ones(2)]), kept], epochs=2)
         return kept.kept
 

@@ -16,7 +16,7 @@ import pytest
 import tiny
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
-from resumable import StopAt, build, outcome, run
+from resumable import StopAt, build, outcome, run, seed_or_scramble
 
 import fe
 from fe.op.tensorop import LambdaOp
@@ -210,14 +210,14 @@ def test_a_model_that_makes_its_weights_late_and_a_loss_scaler_survive(framework
         return keras.Sequential([keras.layers.Dense(3)])
 
     def fit(*traces, seed=1):
-        fe.enable_deterministic(seed)
+        seed_or_scramble(seed)
         model = fe.build(lazy, "adam", mixed_precision="float16")
         rows = [{**batch, "y": batch["y"] * 30} for batch in tiny.batches(12)]  # Large enough to overflow at first.
         tiny.estimator(tiny.regression(model), rows, traces=traces).fit(warmup=warmup, verbose=0, eager=True)
         return tiny.weights(model)
 
     fit(RestoreWizard(tmp_path), StopAt(8))
-    assert np.array_equal(fit(RestoreWizard(tmp_path), seed=2), fit())
+    assert np.array_equal(fit(RestoreWizard(tmp_path), seed=None), fit())
 
 
 def test_several_data_sets_and_a_validation_split_survive(tmp_path):
@@ -232,7 +232,7 @@ def test_several_data_sets_and_a_validation_split_survive(tmp_path):
     expected = fit()
     for stop in (4, 3):
         fit(RestoreWizard(tmp_path), StopAt(stop))
-        fe.enable_deterministic(stop + 10)
+        seed_or_scramble(None)
     assert fit(RestoreWizard(tmp_path)) == expected
 
 
@@ -264,8 +264,8 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(file, harm, tmp_path)
 def test_it_does_not_start_over_when_all_are_damaged_or_newer(tmp_path):
     run("torch", [RestoreWizard(tmp_path), StopAt(2)])
     manifest = checkpoints(tmp_path)[0] / "manifest.json"
-    manifest.write_text(json.dumps({"format_version": 2, "fe_version": "9.0"}))
-    with pytest.raises(fe.CheckpointError, match=r"checkpoint format 2, from fe 9\.0.*Upgrade fe"):
+    manifest.write_text(json.dumps({"format_version": 3, "fe_version": "9.0"}))
+    with pytest.raises(fe.CheckpointError, match=r"checkpoint format 3, from fe 9\.0.*Upgrade fe"):
         run("torch", [RestoreWizard(tmp_path)])
     manifest.write_text("")
     with pytest.raises(fe.CheckpointError, match="Every checkpoint .* is damaged"):
@@ -302,15 +302,12 @@ def test_a_second_run_on_the_directory_is_refused(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 def test_a_full_disk_is_explained_and_keeps_the_last_checkpoint(tmp_path, monkeypatch):
     run("torch", [RestoreWizard(tmp_path, keep=1), StopAt(2)])
-    make = Path.mkdir
-
-    def make_full(path, *args, **kwargs):
-        make(path, *args, **kwargs)
-        if path.suffix == ".partial":
-            (path / "state.json").symlink_to("/dev/full")
+    write = Path.write_bytes
 
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "mkdir", make_full)
+        patch.setattr(
+            Path, "write_bytes", lambda path, data: write(Path("/dev/full") if "state" in path.name else path, data)
+        )
         with pytest.raises(fe.CheckpointError, match="the disk is full. The last one, fe-checkpoint-000001, is intact"):
             run("torch", [RestoreWizard(tmp_path, keep=1)])
     assert len(checkpoints(tmp_path)) == 1

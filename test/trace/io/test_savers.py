@@ -42,12 +42,12 @@ def test_the_newest_saves_are_kept_and_other_files_too(framework, tmp_path):
 
 def test_a_second_fit_and_a_resume_keep_the_same_files(tmp_path):
     model = mlp("torch")
-    kept = Checkpoints(model)
+    kept = Checkpoints()
     run = make(model, [ModelSaver(model, tmp_path, max_to_keep=2, weights_name="w.1"), kept], epochs=2)
     run.fit(verbose=0)
     run.fit(verbose=0)
     assert names(tmp_path) == ["w.1_epoch_1.pt", "w.1_epoch_2.pt"]
-    fit(model, [ModelSaver(model, tmp_path, max_to_keep=2, weights_name="w.1"), Checkpoints(model, kept.kept[-1])])
+    fit(model, [ModelSaver(model, tmp_path, max_to_keep=2, weights_name="w.1"), Checkpoints(kept.kept[-1])])
     assert names(tmp_path) == ["w.1_epoch_2.pt", "w.1_epoch_3.pt"]
 
 
@@ -116,7 +116,7 @@ def test_a_resume_never_replaces_weights_saved_after_its_checkpoint_with_worse(t
             raise KeyboardInterrupt
 
     def traces(results, hook, resume=None):
-        return [BestModelSaver(model, tmp_path, "accuracy"), Scripted(results), hook, Checkpoints(model, resume)]
+        return [BestModelSaver(model, tmp_path, "accuracy"), Scripted(results), hook, Checkpoints(resume)]
 
     model, path = mlp("torch", name="m"), tmp_path / "m_best_accuracy.pt"
     first = traces([0.1, 0.9], Hook(on_epoch_begin=crash))

@@ -203,7 +203,7 @@ def test_embeddings_by_step_and_data_set_with_awkward_labels(tmp_path):
 def test_a_resume_from_anywhere_leaves_the_same_logs(tmp_path):
     def run(epochs, resume=None):
         model = mlp("torch", name="m")
-        kept = Checkpoints(model, resume)
+        kept = Checkpoints(resume)
         fit(model, [TensorBoard(tmp_path, 1, weight_histogram_freq=STEPS, write_embeddings="y_pred"), kept], epochs)
         logs = [
             (e.step, str(e.summary), e.graph_def) for mode in ("train", "eval", ".") for e in events(tmp_path, mode)
@@ -222,10 +222,10 @@ def test_a_resume_from_anywhere_leaves_the_same_logs(tmp_path):
 
 def test_a_file_that_lost_its_end_stays_readable(tmp_path):
     model = mlp("torch")
-    fit(model, [TensorBoard(tmp_path, 1), kept := Checkpoints(model)], epochs=1)
+    fit(model, [TensorBoard(tmp_path, 1), kept := Checkpoints()], epochs=1)
     path = next(tmp_path.glob("*/train/events*"))
     path.write_bytes(path.read_bytes()[:-5])
-    fit(model, [TensorBoard(tmp_path, 1), Checkpoints(model, kept.kept[-1])], epochs=2)
+    fit(model, [TensorBoard(tmp_path, 1), Checkpoints(kept.kept[-1])], epochs=2)
     assert steps(tmp_path, "train") == {"mse": [1, 2, 3, 4, 5, 6], "mse/epoch_mean": [6]}
 
 

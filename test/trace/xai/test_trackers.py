@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from tiny import batches, estimator, mlp, regression
 
 from fe import DataError
+from fe._plan.duration import Duration
 from fe.op.tensorop.loss import MeanSquaredError
 from fe.summary import System
 from fe.trace.xai import InstanceTracker, LabelTracker
@@ -16,12 +17,13 @@ from fe.util import Data
 def run(make, epochs, size=3, resume=False):
     """Feed `epochs`, each a dict from ds_id to (keys, values). With `resume`, a new trace takes over at each batch."""
     trace = make()
-    system = trace.system = System(None, None, len(epochs), None)
-    system.mode = "eval"
-    for system.epoch_idx, epoch in enumerate(epochs, 1):
-        system.global_step = 10 * system.epoch_idx
+    system = trace.system = System(None, None, Duration(len(epochs)), None)
+    progress = system.engine.progress
+    progress.mode = "eval"
+    for progress.epoch, epoch in enumerate(epochs, 1):
+        progress.step = 10 * system.epoch_idx
         trace.on_epoch_begin(Data())
-        for system.ds_id, (keys, values) in epoch.items():
+        for progress.ds_id, (keys, values) in epoch.items():
             for at in range(0, len(keys), size):
                 trace.on_batch_end(Data({"k": np.array(keys[at : at + size]), "m": np.array(values[at : at + size])}))
                 if resume:

@@ -9,11 +9,11 @@ import numpy as np
 from fe._core.errors import check_count
 from fe._core.keys import to_list
 from fe._core.part import check_part
+from fe._plan.spec import ControlFlow
 from fe.op._control import Predicate, active_shares, check_probability, check_shares
 from fe.op.numpyop._block import Block
 from fe.op.numpyop._run import Body, MetaOp
 from fe.op.numpyop.numpyop import NumpyOp
-from fe.op.op import ControlFlow
 
 __all__ = ["Fuse", "OneOf", "Repeat", "Sometimes", "While"]
 

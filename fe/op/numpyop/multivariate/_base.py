@@ -113,13 +113,13 @@ class GeometricOp(BatchedOp):
         if not ({"bbox", "keypoints"} & self._keys.keys() or any(np.any(fill) for fill in fills)):
             return "reflect"
         # It counts as an argument, since a copy of the op for data without boxes must give the same images.
-        args, kwargs = self._arguments
+        args, kwargs = self.__fe_arguments__
         names = list(inspect.signature(type(self).__init__).parameters)[1:]
         if "border_mode" in names[len(args) :]:
-            self._arguments = args, {**kwargs, "border_mode": "constant"}
+            self.__fe_arguments__ = args, {**kwargs, "border_mode": "constant"}
         elif "border_mode" in names:
             place = names.index("border_mode")
-            self._arguments = (*args[:place], "constant", *args[place + 1 :]), kwargs
+            self.__fe_arguments__ = (*args[:place], "constant", *args[place + 1 :]), kwargs
         return "constant"
 
     def _geometry(self, size: Size, rng: SampleRandom, given: Given) -> Geometry:

@@ -5,6 +5,7 @@ from typing import Any
 
 from fe._core.errors import check_number
 from fe._core.keys import Keys
+from fe._plan.spec import OpSpec
 from fe.backend._align import along, fits, without
 from fe.backend._dispatch import to_number
 from fe.backend._math import FLOATS, Math, Tensor, math_of
@@ -37,6 +38,9 @@ class _Mix(KeywiseOp):
         x = math.floating(tensor)
         kept = along(math, math.constant(kept, x), 0, len(x.shape))
         return kept * x + (1 - kept) * math.roll(x, 1, 0)
+
+    def __fe_spec__(self) -> OpSpec:
+        return OpSpec(random=True)
 
 
 class MixUpBatch(_Mix):

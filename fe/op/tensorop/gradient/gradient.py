@@ -5,6 +5,7 @@ from typing import Any
 
 from fe._core.errors import GraphError, check_number
 from fe._core.keys import Keys, parse_keys
+from fe._plan.spec import OpSpec
 from fe.backend._dispatch import handle_of
 from fe.backend._math import FLOATS, Tensor, math_of
 from fe.backend.elementwise import clip_by_value
@@ -83,6 +84,9 @@ class GradientOp(TensorOp):
                     "Compute it from the output of a ModelOp of that model, with gradients=True."
                 )
         return results
+
+    def __fe_spec__(self) -> OpSpec:
+        return OpSpec(differentiates_twice=self._differentiates_twice)
 
 
 class FGSM(TensorOp):

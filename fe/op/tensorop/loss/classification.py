@@ -5,13 +5,13 @@ from typing import Any
 
 from fe._core.errors import check_choice
 from fe._core.keys import Keys
+from fe._plan.spec import SUM
 from fe.backend import _losses
 from fe.backend._align import sample_axes, weigh
 from fe.backend._arguments import parse_weights
 from fe.backend._entropy import FORMS, Layout, check_logits, class_axes, entropy, find_layout
 from fe.backend._labels import IGNORED, Terms
 from fe.backend._math import Math, Tensor
-from fe.op.tensorop._counts import SUM
 from fe.op.tensorop.loss.loss import Counted, LabelLoss
 
 

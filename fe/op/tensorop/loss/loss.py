@@ -5,6 +5,7 @@ from typing import Any
 
 from fe._core.errors import DataError
 from fe._core.keys import Keys, parse_keys
+from fe._plan.spec import OpSpec
 from fe.backend import _labels
 from fe.backend._align import weigh
 from fe.backend._dispatch import to_number
@@ -41,6 +42,9 @@ class LossOp(TensorOp):
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
         self.average_loss = average_loss
+
+    def __fe_spec__(self) -> OpSpec:
+        return OpSpec(is_loss=True)
 
 
 class PairLoss(LossOp):

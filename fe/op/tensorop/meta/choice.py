@@ -3,13 +3,14 @@
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from fe._plan.block import Block, Instruction
+from fe._plan.spec import ControlFlow, OpSpec
 from fe.backend._framework import Values
 from fe.backend._random import Stream
 from fe.op._control import active_shares, check_probability, check_shares
-from fe.op.op import ControlFlow
-from fe.op.tensorop._block import Block, Instruction
 from fe.op.tensorop._scope import Scope
 from fe.op.tensorop.meta.control import TensorControlOp
 from fe.schedule.schedule import all_values
@@ -61,6 +62,9 @@ class _Choice(TensorControlOp):
         data.update(result)
         for key in set().union(*(block.removes for block in blocks)):
             data.pop(key, None)
+
+    def __fe_spec__(self) -> OpSpec:
+        return replace(super().__fe_spec__(), random=True)
 
 
 class Sometimes(_Choice):

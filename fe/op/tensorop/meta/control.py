@@ -1,15 +1,16 @@
 """The base of a Network's control ops, and the plainest of them."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from fe._core.modes import Phase
+from fe._plan.block import Instruction, compile_block
+from fe._plan.node import Node, walk
+from fe._plan.spec import OpSpec
 from fe.backend._dispatch import default_framework
 from fe.backend._framework import Values
 from fe.op._control import ControlOp
-from fe.op._node import Node
-from fe.op.op import walk
-from fe.op.tensorop._block import Instruction, compile_block
 from fe.op.tensorop._scope import Call, Scope
 from fe.op.tensorop.tensorop import TensorOp
 from fe.schedule.schedule import all_values
@@ -50,6 +51,9 @@ class TensorControlOp(ControlOp, TensorOp):
     def _control(self, instruction: Instruction, data: Values, scope: Scope) -> None:
         """Run the instruction's bodies, changing `data`."""
         raise NotImplementedError
+
+    def __fe_spec__(self) -> OpSpec:
+        return replace(super().__fe_spec__(), control=self._control)
 
 
 def build_one(op: TensorOp, framework: str, device: Any) -> None:

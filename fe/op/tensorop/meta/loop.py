@@ -5,11 +5,11 @@ from typing import Any
 
 from fe._core.errors import GraphError, check_count
 from fe._core.nest import map_leaves
+from fe._plan.block import Block, Instruction
+from fe._plan.spec import ControlFlow
 from fe.backend._framework import Values
 from fe.backend._math import get_math
 from fe.op._control import Predicate
-from fe.op.op import ControlFlow
-from fe.op.tensorop._block import Block, Instruction
 from fe.op.tensorop._scope import Call, Scope
 from fe.op.tensorop.meta.control import TensorControlOp
 
@@ -35,7 +35,8 @@ class Repeat(TensorControlOp):
         super().__init__(op)
 
     def _control_flow(self) -> ControlFlow:
-        return ControlFlow(reads_after=self._predicate.keys if self._predicate else (), loops=True)
+        keys, capped = self._predicate.keys if self._predicate else (), self.max_iter is not None
+        return ControlFlow(reads_after=keys, loops=True, asks=self._predicate is not None, capped=capped)
 
     def _control(self, instruction: Instruction, data: Values, scope: Scope) -> None:
         (body,) = instruction.bodies
@@ -65,7 +66,9 @@ class While(TensorControlOp):
         super().__init__(op)
 
     def _control_flow(self) -> ControlFlow:
-        return ControlFlow(reads_before=self._predicate.keys, loops=True, may_skip=True)
+        return ControlFlow(
+            reads_before=self._predicate.keys, loops=True, may_skip=True, asks=True, capped=self.max_iter is not None
+        )
 
     def _control(self, instruction: Instruction, data: Values, scope: Scope) -> None:
         (body,) = instruction.bodies
@@ -78,7 +81,7 @@ class While(TensorControlOp):
 def _loop(predicate: Predicate, limit: int | None, body: Block, data: Values, scope: Scope) -> bool:
     """Run passes while `predicate` holds, changing `data`. Returns whether the body was entered, or traced."""
     framework = scope.call.framework
-    if scope.call.warmup and body.updates:  # A rehearsal changes no weights, so such a loop might never end.
+    if scope.call.warmup and body.updates:  # A dry run changes no weights, so such a loop might never end.
         limit = 1 if limit is None else min(limit, 1)
     together = bool(body.updates) and scope.call.group.size > 1  # Each update waits for every worker.
     entered = False

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from fe._collective import Group
+from fe._plan.spec import SUM
 from fe.backend._framework import Framework, Tensor
-from fe.op.tensorop._counts import SUM, Mixed, blend, parts_of
+from fe.op.tensorop._counts import Mixed, blend, parts_of
 
 
 class Weighing:

@@ -7,6 +7,7 @@ from fe._core.dialect import called_as_fastestimator
 from fe._core.errors import GraphError, did_you_mean
 from fe._core.keys import Keys, to_list
 from fe._core.nest import map_leaves
+from fe._plan.spec import OpSpec
 from fe.backend._dispatch import handle_of
 from fe.backend._handle import ModelHandle
 from fe.backend._input_spec import FeInputSpec
@@ -28,7 +29,7 @@ def built_handle(model: Any, op: TensorOp) -> ModelHandle:
 
 def mode_of(model: Any, ops: Sequence[TensorOp], mode: str) -> str:
     """The mode of `model` among `ops`. It is "eval" throughout if only ModelOps with `trainable=False` use it."""
-    users = [op for op in ops if not op._inner() and model in op.get_fe_models()]
+    users = [op for op in ops if not op.__fe_spec__().body and model in op.get_fe_models()]
     return "eval" if all(isinstance(op, ModelOp) and not op.trainable for op in users) else mode
 
 
@@ -94,9 +95,9 @@ class ModelOp(TensorOp):
             handle.attach(fe_input_spec=FeInputSpec(kwargs or (inputs[0] if len(inputs) == 1 else inputs), self.model))
         training = self.trainable and state.get("mode") == "train"
         try:
-            if (scope := state.get("_scope")) and scope.call.rehearsal:
+            if (scope := state.get("_scope")) and scope.call.dry_run:
                 handle.check_call(args, kwargs)
-                scope.call.rehearsal.protect(handle)
+                scope.call.dry_run.protect(handle)
             if self.gradients:
                 output, tapped = handle.call(args, kwargs, training, self.intermediate_layers, tape)
             else:
@@ -140,3 +141,6 @@ class ModelOp(TensorOp):
                 f"has {count} output{'s' * (count != 1)} for them: {self.outputs[:count]}. Give one key for each."
             )
         return values
+
+    def __fe_spec__(self) -> OpSpec:
+        return OpSpec(prepare=self._prepare)

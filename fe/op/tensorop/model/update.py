@@ -8,12 +8,13 @@ from typing import Any
 from fe._collective import ALONE, Group
 from fe._core.errors import GraphError, NonFiniteError, check_choice, check_count
 from fe._core.keys import Keys
+from fe._plan.spec import SAMPLES, SUM, OpSpec, Update
 from fe.backend._accumulator import Contribution, read_slot
 from fe.backend._dispatch import handle_of
 from fe.backend._framework import Invoke, Tensor, Values, invoke_directly
 from fe.backend._update import Updater, over_all_replicas
 from fe.backend.training import pair_gradients
-from fe.op.tensorop._counts import SAMPLES, SUM, Mixed, counted_mean, has_sum, named_count, parts_of
+from fe.op.tensorop._counts import Mixed, counted_mean, has_sum, named_count, parts_of
 from fe.op.tensorop._scope import Scope
 from fe.op.tensorop.model._weighing import Weighing
 from fe.op.tensorop.model.model import built_handle
@@ -44,7 +45,6 @@ class UpdateOp(TensorOp):
     """
 
     needs_gradients = True
-    _updates = True
 
     def __init__(
         self,
@@ -121,6 +121,14 @@ class UpdateOp(TensorOp):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._updater.load_state_dict(state)
 
+    def __fe_spec__(self) -> OpSpec:
+        merges, raises = self.merge_grad > 1, self.on_nonfinite == "raise"
+        faults = self._updater.faults.get
+        update = Update(
+            self.loss_name, self.count, merges, raises, faults, self._fault, self.flush, lambda: self.pending
+        )
+        return OpSpec(update=update, prepare=self._prepare, begin_scope=self._begin_scope)
+
     def _prepare(self) -> None:
         self._handle = handle_of(self.model)
         self._updater.prepare(self._handle)
@@ -154,9 +162,9 @@ class UpdateOp(TensorOp):
             batch.unit = zlib.crc32(repr(outline).encode()) >> 9
         again = self._closure(scope, loss, given, count) if self._needs_closure else None
         if state.get("warmup"):
-            if scope and scope.call.rehearsal:
-                scope.call.rehearsal.protect(handle)
-                scope.call.trials.setdefault(id(self), lambda: self._updater.rehearse(handle, batch, again))
+            if scope and scope.call.dry_run:
+                scope.call.dry_run.protect(handle)
+                scope.call.trials.setdefault(id(self), lambda: self._updater.try_step(handle, batch, again))
             return
         group, applied = (scope.call.group, scope.applied) if scope else (ALONE, 0)
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 
 from tensorboard.compat.proto.graph_pb2 import GraphDef
 
+from fe._plan.node import Node
 from fe.backend._dispatch import handle_of
 from fe.backend._handle import ModelHandle
-from fe.op._node import Node
 from fe.op.tensorop.model import ModelOp
 
 

@@ -105,4 +105,4 @@ class TestCase(Described):
         return text
 
     def _label(self) -> str:
-        return f"the TestCase {self.description!r}, made at {self._origin}"
+        return f"the TestCase {self.description!r}, made at {self.__fe_origin__}"

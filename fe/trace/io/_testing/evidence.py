@@ -76,12 +76,13 @@ class Evidence:
                 self._find_ledger(key)
 
     def _find_ledger(self, key: str) -> None:
-        traces = self._owner.system._roster.of_epoch(self._owner.system.epoch_idx, "test")
+        traces = self._owner.system.engine.plan.traces_of("test", self._owner.system.pass_idx)
         writers = [trace for trace in traces if key in trace.outputs]
         if writers and not isinstance(writers[-1], Metric):
             self._obstacles[key] = f"{type(writers[-1]).__name__}, which writes it, is not a fe.trace.metric.Metric"
             return
-        metric = writers[-1] if writers else SampleMean(key, key in loss_keys(self._owner))
+        metrics = [trace for trace in writers if isinstance(trace, Metric)]
+        metric = metrics[-1] if metrics else SampleMean(key, key in loss_keys(self._owner))
         shared = (ledger for ledger in self._ledgers.values() if ledger.metric is metric)
         self._ledgers[key] = next(shared, None) or Ledger(metric)
 

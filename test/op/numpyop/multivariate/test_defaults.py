@@ -7,7 +7,7 @@ from loading import assert_same, epoch_of
 
 import fe
 from fe._inference.narrowing import narrowed
-from fe.op._node import Node
+from fe._plan.node import Node
 from fe.op.numpyop import multivariate as ops
 from fe.op.numpyop._albumentations import load_albumentations
 

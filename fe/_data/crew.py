@@ -1,0 +1,246 @@
+"""Decide where tasks run, and hand them to workers in a fixed order."""
+
+import copy
+import hashlib
+import itertools
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Hashable, Iterator
+from typing import Any
+
+from fe._core.cores import cpu_count
+from fe._core.errors import warn
+from fe._core.nest import leaves
+from fe._data.feed import Feed
+from fe._data.job import Job, Result, Task
+from fe._data.pool import AHEAD, Failed, Lost, Pool, Worker
+from fe._data.shipping import dump_job
+from fe._plan.node import flatten
+from fe.op.numpyop._block import Block
+
+Runner = Callable[[Task], Result]
+Results = Generator[tuple[Task, Result], None, None]
+
+_PATIENCE = 0.5
+"""The seconds spent on loading before workers are considered, which is about what starting them costs."""
+
+_TASK_SECONDS = 3e-4
+_BYTE_SECONDS = 5e-10
+"""What it costs to have a worker run a task, and for each byte that comes back."""
+
+_MOST_WORKERS = 16
+_MOST_BYTES = 2 << 30
+"""Ops and data sets that are larger than this are copied for workers only if the user asks for workers."""
+
+
+class Crew:
+    """A Pipeline's workers.
+
+    Attributes:
+        size: The number of workers. None measures how many pay.
+    """
+
+    def __init__(self, timeout: float | None) -> None:
+        self.size: int | None = None
+        self._timeout = timeout
+        self._pool: Pool | None = None
+        self._busy = False
+        self._chosen: dict[Hashable, int] = {}
+        self._meters: dict[Hashable, _Meter] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Crew, (self._timeout,)
+
+    def release(self) -> None:
+        """End the workers."""
+        if self._pool is not None:
+            self._pool.stop()
+        self._pool = None
+
+    def results(
+        self,
+        plan: Hashable,
+        job: Job,
+        feed: Feed,
+        tasks: Iterator[Task],
+        run_here: Runner,
+        run_all_here: Callable[[Iterator[Task]], Results],
+    ) -> Results:
+        """Each task with its result, in order. Those that no worker takes go to `run_all_here`."""
+        if self.size is None and plan not in self._chosen:
+            yield from self._measure(plan, job, feed, tasks, run_here)
+        count = self._chosen.get(plan, 0) if self.size is None else self.size
+        if count and not self._busy:  # A loader that opens while another has the workers does without.
+            first = next(tasks, None)
+            if first is None:
+                return
+            tasks = itertools.chain([first], tasks)
+            self._busy = True
+            try:
+                if pool := (yield from self._start(plan, job, feed, count, tasks, run_here)):
+                    yield from self._spread(pool, job, feed, tasks, run_here)
+            except (GeneratorExit, Exception):
+                raise
+            except BaseException:  # An interrupt may have cut a message in two.
+                self.release()
+                raise
+            finally:
+                self._busy = False
+                for worker in self._pool.workers if self._pool else ():
+                    worker.cancel()
+        yield from run_all_here(tasks)
+
+    def _measure(self, plan: Hashable, job: Job, feed: Feed, tasks: Iterator[Task], run_here: Runner) -> Results:
+        """Run tasks here until it is clear how many workers would pay."""
+        meter = self._meters.setdefault(plan, _Meter())
+        for task in tasks:
+            count = meter.workers()
+            before = _fingerprint(job, feed) if count else None
+            start = time.perf_counter()
+            result = run_here(task)
+            done = time.perf_counter()
+            if count is not None:
+                # Ops or data sets that keep state would give other values in workers, and timing must change none.
+                self._chosen[plan] = count if before and before == _fingerprint(job, feed) else 0
+                yield task, result
+                return
+            yield task, result
+            meter.add(done - start, time.perf_counter() - done, result)
+
+    def _start(
+        self, plan: Hashable, job: Job, feed: Feed, count: int, tasks: Iterator[Task], run_here: Runner
+    ) -> Generator[tuple[Task, Result], None, Pool | None]:
+        """Give the workers the job, and return them. Where they were not asked for, work here while they start."""
+        if stateful := _stateful(job):
+            warn(
+                f"{stateful[0]} keeps state, and each worker changes only its own copy. The results depend on "
+                "num_process, and a resumed run may differ. Pass num_process=0."
+            )
+        if self._pool and len(self._pool.workers) != count and (self.size or len(self._pool.workers) < count):
+            self.release()
+        try:
+            pool = self._pool = self._pool or Pool(count)
+            for step in (lambda: pool.load(_portable(job, feed)), pool.confirm):
+                while self.size is None and not pool.started and not pool.answered():
+                    if (task := next(tasks, None)) is None:
+                        return None
+                    yield task, run_here(task)
+                if self._pool is not pool:
+                    return None
+                step()
+        except (Failed, Lost) as error:
+            self.release()
+            if self.size is not None:
+                raise RuntimeError(
+                    "The workers could not be given the Pipeline's ops and data set. Open files, locks and connections "
+                    f"inside the method that uses them, or pass num_process=0. The cause:\n{error.args[0]}"
+                ) from error.__cause__
+            warn(f"Loading goes on without workers, which could not be given the ops and data set:\n{error.args[0]}")
+            self._chosen[plan] = 0
+        return self._pool
+
+    def _spread(self, pool: Pool, job: Job, feed: Feed, tasks: Iterator[Task], run_here: Runner) -> Results:
+        pending: deque[tuple[Task, Worker]] = deque()
+        turns = itertools.cycle(pool.workers)
+        failure: Exception | None = None
+
+        def top_up() -> None:
+            nonlocal failure
+            try:
+                while not failure and len(pending) < AHEAD * len(pool.workers) and (task := next(tasks, None)):
+                    worker = next(turns)
+                    worker.give(task)
+                    pending.append((task, worker))
+            except Exception as error:  # It is raised when its turn comes, as it would be without workers.
+                failure = error
+
+        top_up()
+        while pending and self._pool is pool:
+            task, worker = pending.popleft()
+            result = self._collect(task, worker, job, feed, run_here)
+            top_up()
+            yield task, result
+            del result
+        for task, _ in pending:  # The workers were released meanwhile.
+            yield task, run_here(task)
+        if failure:
+            raise failure
+
+    def _collect(self, task: Task, worker: Worker, job: Job, feed: Feed, run_here: Runner) -> Any:
+        phase = job.stages[task.part].phase
+        try:
+            return worker.take(self._timeout)
+        except Lost as lost:
+            self.release()
+            what, label, position, remedy = lost.args
+            sample = (
+                feed.describe(position) if position >= 0 else f"the batch that starts with {feed.describe(task.first)}"
+            )
+            raise RuntimeError(
+                f"A Pipeline worker {what} in {label or 'the loader'}, on {sample}, in {phase}. {remedy}."
+            ) from None
+        except Failed as failed:
+            trace = failed.args[0]
+        # A sample is a pure function of its position, so it fails here too, with its own type and a live traceback.
+        run_here(task)
+        raise RuntimeError(f"A Pipeline worker failed in {phase}, on work that succeeds with num_process=0:\n{trace}")
+
+
+class _Meter:
+    """The time that tasks take in this process, and the time that their consumer takes."""
+
+    def __init__(self) -> None:
+        self._loading: list[float] = []
+        self._using: list[float] = []
+        self._spent = 0.0
+        self._bytes = 0
+
+    def add(self, loading: float, using: float, result: Result) -> None:
+        self._loading.append(loading)
+        self._using.append(using)
+        if len(self._loading) > 1:  # The first task pays for imports.
+            self._spent += loading
+        if len(self._loading) <= 2:
+            output = result.output.columns if isinstance(result.output, Block) else result.output
+            self._bytes = max(self._bytes, sum(getattr(leaf, "nbytes", 8) for leaf in leaves(output)))
+
+    def workers(self) -> int | None:
+        """How many workers pay. None while it is too early to say."""
+        count = len(self._loading)
+        if count < 2 or (self._spent < _PATIENCE and count != 50):
+            return None
+        loading, using = (sorted(times)[(count - 1) // 2] for times in (self._loading, self._using))
+        cores = cpu_count()
+        if cores < 2 or loading < 4 * (_TASK_SECONDS + self._bytes * _BYTE_SECONDS) or loading < 0.1 * using:
+            return 0
+        if self._spent < _PATIENCE:
+            return None
+        return min(cores, _MOST_WORKERS, math.ceil(1.5 * loading / max(using, 1e-6)))
+
+
+def _portable(job: Job, feed: Feed) -> Job:
+    twin = copy.copy(job)
+    twin.datasets, twin.watch = feed.sent_datasets(), None
+    return twin
+
+
+def _stateful(job: Job) -> list[str]:
+    return [node.label for stage in job.stages for node in flatten(stage.plan.nodes) if node.op.state_dict()]
+
+
+def _fingerprint(job: Job, feed: Feed) -> bytes | None:
+    """A digest of the ops and data sets that workers would get. None if they cannot or should not be sent."""
+    if _stateful(job):
+        return None
+    try:
+        header, buffers = dump_job(([stage.plan for stage in job.stages], feed.sent_datasets()))
+    except Exception as error:
+        warn(f"Workers would speed up the Pipeline, but its ops or data set cannot be sent to them: {error}")
+        return None
+    if len(header) + sum(buffer.raw().nbytes for buffer in buffers) > _MOST_BYTES:
+        return None
+    digest = hashlib.blake2b(header)
+    for buffer in buffers:
+        digest.update(buffer.raw()[: 1 << 20])
+    return digest.digest()

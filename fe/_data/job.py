@@ -1,0 +1,292 @@
+"""The work that turns chosen samples into a batch. It is the same in the user's process and in a worker."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fe._core.errors import DataError
+from fe._core.modes import Phase
+from fe._core.seeds import SampleRandom, derive
+from fe._data.collate import collate, detach
+from fe._plan.keyflow import check_keys
+from fe._plan.node import Node, reads, writes
+from fe._plan.pipeline import OpPlan
+from fe.dataset._samples import to_sample
+from fe.op.numpyop._block import Block, Column, merge, own
+from fe.op.numpyop._generators import OwnGenerator, Salts, generators_of, salts_of
+from fe.op.numpyop._run import Dropped, Program, Run, user_code
+from fe.op.numpyop.numpyop import FilteredData
+
+_SLICE_BYTES = 2 << 20
+"""Ops that take one sample at a time get few enough samples that their results stay within this, and in the cache."""
+
+
+class Piece(NamedTuple):
+    """Samples from one data set: its number in the job, their indices, and their columns if those were fetched."""
+
+    dataset: int
+    indices: np.ndarray
+    columns: dict[str, Column] | None
+
+
+class Task(NamedTuple):
+    """A stretch of an epoch.
+
+    Attributes:
+        start: The cursor before it.
+        stop: The cursor after it.
+        first: The position of its first sample.
+        pieces: Its samples.
+        paired: The pieces hold different keys of the same samples.
+        part: Which of the job's stages it goes through.
+    """
+
+    start: int
+    stop: int
+    first: int
+    pieces: Sequence[Piece]
+    paired: bool = False
+    part: int = 0
+
+
+class Result(NamedTuple):
+    """What came of a task: a batch, or a block that is still to be batched, and the samples that left it."""
+
+    output: Any
+    dropped: dict[int, Dropped]
+
+
+class Stage:
+    """The ops of one plan, ready to run.
+
+    Args:
+        plan: The ops.
+        phase: When they run.
+        keys: The keys wanted in a batch. None means all.
+        warmup: What ops get as `state["warmup"]`.
+        as_is: Each sample is handed on as a batch.
+        stacks: Samples may be fetched and transformed all at once.
+    """
+
+    def __init__(
+        self, plan: OpPlan, phase: Phase, keys: Set[str] | None, warmup: bool, as_is: bool = False, stacks: bool = True
+    ) -> None:
+        self.plan = plan
+        self.stacks = stacks
+        self.phase = phase
+        self.state = {**phase._asdict(), "warmup": warmup}
+        self.before = Program(plan.before)
+        self.required = reads(plan.before)
+        self._after = Program(plan.after, whole=True)
+        self._written_after = writes(plan.after)
+        self._options = plan.options
+        self._keys = keys
+        self._as_is = as_is
+        self._batched = None if keys is None or self._options.collate_fn else {*keys, *reads(plan.after)}
+        self.fetched = None if self._batched is None else {*self._batched, *self.required}
+
+    def transform(self, block: Block, run: Run) -> Block:
+        """Run the ops on samples, and keep the keys that are to be batched."""
+        block = self.before(block, run)
+        return block if self._batched is None or self._batched == self.fetched else block.only(self._batched)
+
+    def finish(self, block: Block, run: Run) -> dict[str, Any] | FilteredData:
+        """Batch the samples, and run the ops on batches."""
+        if self._options.collate_fn:
+            batch = self._collate_by_user(block, run)
+        elif self._as_is:
+            batch = detach(block.samples()[0])
+        else:
+
+            def name(row: int) -> str:
+                return run.describe(int(block.positions[row])) if run.describe else f"sample {row} of the batch"
+
+            pad_value, wanted = self._options.pad_value, self._batched
+            batch = {
+                key: collate(column, key, pad_value, name)
+                for key, column in block.columns.items()
+                if wanted is None or key in wanted
+            }
+            if not self.plan.after:
+                return batch
+        if self.plan.after:
+            whole = Run(self.state, self.phase, run.key, whole=True)
+            whole.watch, whole.generators = run.watch, run.generators
+            done = self._after(Block.of_one(batch, int(block.positions[0])), whole)
+            if not len(done):
+                return FilteredData(next(iter(whole.dropped.values())).replacement)
+            batch = {k: detach(v) if k in self._written_after else v for k, v in done.samples()[0].items()}
+        return {key: value for key, value in batch.items() if self._keys is None or key in self._keys}
+
+    def _collate_by_user(self, block: Block, run: Run) -> dict[str, Any]:
+        node: Any = self.plan.batch
+        if run.watch:
+            run.watch(node.label, -1)
+        try:
+            with run.each(block.positions[:1], [node.place], "collate") as seed:
+                seed(0)
+                batch = node.op.collate_fn(own(block.samples()))
+            if not isinstance(batch, Mapping):
+                raise TypeError(f"collate_fn must return a dict of keys, but returned a {type(batch).__name__}.")
+        except Exception as error:
+            node.blame(error, self.phase)
+            raise
+        check_keys(self.plan.after, batch, self.phase)
+        return detach(batch)
+
+
+class Job:
+    """Runs the tasks of one epoch.
+
+    Args:
+        stages: The ops for each part of the data.
+        datasets: The data sets that the pieces of tasks refer to.
+        key: Names the epoch's random streams.
+        skip: Drop the samples that raise.
+        refills: Return blocks, since the loader fills batches from several tasks.
+    """
+
+    def __init__(self, stages: Sequence[Stage], datasets: Sequence[Any], key: int, skip: bool, refills: bool) -> None:
+        self.stages = stages
+        self.datasets = datasets
+        self.key = key
+        self.skip = skip
+        self.refills = refills
+        self.watch: Callable[[str, int], None] | None = None
+        self._slice = 1
+        self._salts: dict[str, Salts] = {}
+        self._generators: dict[str, list[OwnGenerator]] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy looks for its generators again, since those of a class or a module do not travel with it."""
+        return {**vars(self), "_generators": None}
+
+    def settle_salts(self, known: Salts) -> None:
+        """Find the generators of the ops and data sets. See `salts_of`."""
+        self._salts = salts_of(self._holders(), known)
+
+    def _holders(self) -> dict[str, Any]:
+        holders = {self._name_of(number): dataset for number, dataset in enumerate(self.datasets)}
+        return holders | user_code([node for stage in self.stages for node in stage.plan.nodes])
+
+    def _name_of(self, number: int) -> str:
+        phase = self.stages[0].phase
+        return f"{phase.mode} data {phase.ds_id} {number}"
+
+    def start(self, part: int, describe: Callable[[int], str] | None) -> Run:
+        """What the ops of one task share."""
+        stage = self.stages[part]
+        run = Run(stage.state, stage.phase, self.key)
+        run.skip, run.watch, run.describe, run.stacks = self.skip, self.watch, describe, stage.stacks
+        if self._generators is None:
+            holders = self._holders() if self._salts else {}
+            self._generators = {
+                name: list(generators_of(holders[name], salts).values()) for name, salts in self._salts.items()
+            }
+        run.generators = self._generators
+        return run
+
+    def __call__(self, task: Task, describe: Callable[[int], str] | None = None) -> Result:
+        stage, run = self.stages[task.part], self.start(task.part, describe)
+        piece = task.pieces[0]
+        if len(task.pieces) == 1 and piece.columns is not None and not stage.before.per_sample:
+            positions = np.arange(task.first, task.first + len(piece.indices))
+            block = stage.transform(Block(dict(piece.columns), positions), run)
+        else:
+            block = join(list(self._slices(task, stage, run)), describe)
+        if self.refills:
+            return Result(block, run.dropped)
+        return Result(stage.finish(block, run) if len(block.positions) else FilteredData(), run.dropped)
+
+    def _slices(self, task: Task, stage: Stage, run: Run) -> Iterator[Block]:
+        first = task.first
+        for pieces in [task.pieces] if task.paired else [[piece] for piece in task.pieces]:
+            count, done = len(pieces[0].indices), 0
+            sliced = stage.before.per_sample or any(piece.columns is None for piece in pieces)
+            while done < count:
+                rows = slice(done, min(count, done + self._slice) if sliced else count)
+                run.largest = 0
+                block = stage.transform(self._fetch(pieces, rows, first, stage, run), run)
+                if len(block):  # Grow slowly, in case the first samples were the small ones.
+                    self._slice = max(1, min(self._slice * 8, _SLICE_BYTES // max(run.largest, 512)))
+                yield block
+                done = rows.stop
+            first += count
+
+    def _fetch(self, pieces: Sequence[Piece], rows: slice, first: int, stage: Stage, run: Run) -> Block:
+        block = Block({}, np.arange(first + rows.start, first + rows.stop))
+        for piece in pieces:
+            if piece.columns is not None:
+                block.columns.update({key: column[rows] for key, column in piece.columns.items()})
+        slow = [
+            (self.datasets[piece.dataset], piece.indices[rows].tolist()) for piece in pieces if piece.columns is None
+        ]
+        if not slow:
+            return block
+        required = [key for key in stage.required if key not in block.columns]
+        samples, kept = [], np.zeros(len(block), bool)
+        with run.each(block.positions, [self._name_of(piece.dataset) for piece in pieces], "data") as seed:
+            for row, position in enumerate(block.positions.tolist()):
+                if run.watch:
+                    run.watch("the data set", position)
+                seed(row)
+                try:
+                    items = [dataset[indices[row]] for dataset, indices in slow]
+                    if removed := [item for item in items if isinstance(item, FilteredData)]:
+                        run.dropped[position] = Dropped(removed[0].replacement)
+                        continue
+                    sample = {
+                        key: own(value) for item in items for key, value in to_sample(item, stage.fetched).items()
+                    }
+                    if missing := [key for key in required if key not in sample]:
+                        raise DataError(f"The sample has no key {missing[0]!r}, which an op reads.")
+                except Exception as error:
+                    run.fail(error, position)
+                    continue
+                run.largest = max(run.largest, sum(getattr(value, "nbytes", 0) for value in sample.values()))
+                samples.append(sample)
+                kept[row] = True
+        block = block.select(kept)
+        block.columns.update(to_columns(samples, block.positions, run.describe))
+        return block
+
+
+def to_columns(
+    samples: Sequence[Mapping[str, Any]], positions: Any, describe: Callable[[int], str] | None
+) -> dict[str, Column]:
+    """The columns of samples, which must have the same keys."""
+    _check_same_keys([sample.keys() for sample in samples], positions, describe)
+    return {key: [sample[key] for sample in samples] for key in (samples[0] if samples else ())}
+
+
+def join(blocks: Sequence[Block], describe: Callable[[int], str] | None) -> Block:
+    """One block of several, which must have the same keys."""
+    filled = [block for block in blocks if len(block)]
+    _check_same_keys([block.columns.keys() for block in filled], [block.positions[0] for block in filled], describe)
+    return merge(blocks)
+
+
+def _check_same_keys(keys: Sequence[Set[str]], positions: Any, describe: Callable[[int], str] | None) -> None:
+    for row, found in enumerate(keys):
+        if found != keys[0]:
+            names = [describe(int(positions[place])) if describe else "a sample" for place in (0, row)]
+            raise DataError(
+                f"Samples of one batch need the same keys, but only one of {names[0]} and {names[1]} has "
+                f"{sorted(set(found) ^ set(keys[0]))}. Give every sample each key, or drop those with Delete."
+            )
+
+
+def run_on_batch(
+    nodes: Sequence[Node],
+    batch: Mapping[str, Any],
+    state: Mapping[str, Any],
+    phase: Phase,
+    rng: SampleRandom | None = None,
+) -> dict[str, Any]:
+    """`batch` with the outputs of the NumpyOps `nodes`. Without `rng`, they draw from the global generators."""
+    key = None if rng is None else derive(*rng.keys[:1].tolist())
+    block = Program(nodes, whole=True)(Block.of_one(batch), Run(state, phase, key, whole=True))
+    if not len(block):
+        raise ValueError("RemoveIf cannot remove a batch that has been through the Network. Put it in the Pipeline.")
+    return block.samples()[0]

@@ -1,6 +1,0 @@
-"""Turn a Pipeline's plan into batches: sampling, fetching, batching and workers."""
-
-from fe._loader.job import run_on_batch
-from fe._loader.loader import Loader
-
-__all__ = ["Loader", "run_on_batch"]

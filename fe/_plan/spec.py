@@ -1,0 +1,210 @@
+"""What ops and traces declare of themselves. The engine reads these, and never asks which class a part is.
+
+Each part returns its declaration from `__fe_spec__`, so that no name of a user's subclass can collide with fe's.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from fe._collective import Group
+    from fe._plan.block import Instruction
+    from fe.backend._framework import Tensor, Values
+    from fe.backend._handle import ModelHandle
+    from fe.op.op import Op
+    from fe.op.tensorop._scope import Scope
+    from fe.schedule import Scheduler
+    from fe.summary import System
+
+
+SUM = "sum"
+"""In place of a count: the loss is a sum, so that of several batches is the sum of theirs."""
+
+SAMPLES = "samples"
+"""As the `count` of an UpdateOp: the loss is a mean over the batch's samples, whatever it is made of."""
+
+TALLIES = "|tallies"
+"""The key under which a step gives the total and the count of each loss."""
+
+
+class ControlFlow(NamedTuple):
+    """How a control op runs the ops that it holds."""
+
+    reads_before: Sequence[str] = ()
+    """The keys of a predicate that is asked before the body."""
+    reads_after: Sequence[str] = ()
+    """The keys of a predicate that is asked after it."""
+    loops: bool = False
+    """The body may run more than once."""
+    may_skip: bool = False
+    """The body may not run at all."""
+    picks_one: bool = False
+    """The inner ops are alternatives."""
+    asks: bool = False
+    """A predicate decides how often the body runs."""
+    capped: bool = False
+    """That predicate has a `max_iter`."""
+
+
+class Update(NamedTuple):
+    """What the engine must know of an op that steps an optimizer.
+
+    Attributes:
+        loss: The key that it minimizes.
+        counted_by: What it is told that this loss is a mean over, if anything.
+        merges: It sums the gradients of several batches.
+        raises: A batch that is not finite ends the run, rather than being skipped.
+        faults: Gives the number of such batches, as a tensor, inside a step.
+        error: Gives the error for one, from where in the run it came.
+        flush: Applies the batches that are summed but not yet applied, together with a group.
+        pending: Gives the number of those.
+    """
+
+    loss: str
+    counted_by: str | None
+    merges: bool
+    raises: bool
+    faults: "Callable[[], Tensor]"
+    error: Callable[[str], Exception]
+    flush: "Callable[[Group], None]"
+    pending: Callable[[], int]
+
+
+@dataclass(frozen=True)
+class OpSpec:
+    """The declaration of an op.
+
+    Attributes:
+        removes: The keys that are gone after it.
+        body: The ops, or schedulers of ops, that a control op holds.
+        flow: How it runs them.
+        update: Its part in changing weights.
+        is_loss: Its outputs are losses.
+        calls_user_code: It is fe's own, but runs a user's function.
+        differentiates_twice: It keeps the graph of a gradient.
+        random: Its `state_dict` is the place of a generator of its own.
+        batches: It turns samples into a batch.
+        filters: It may remove samples or batches.
+        prepare: Runs before the first step of each phase, outside any compiled step.
+        begin_scope: Runs before the forward pass of the gradient scope in which it changes weights.
+        control: Runs a control op's bodies inside a step.
+    """
+
+    removes: Sequence[str] = ()
+    body: "Sequence[Op | Scheduler[Op]]" = ()
+    flow: ControlFlow = ControlFlow()
+    update: Update | None = None
+    is_loss: bool = False
+    calls_user_code: bool = False
+    differentiates_twice: bool = False
+    random: bool = False
+    batches: bool = False
+    filters: bool = False
+    prepare: Callable[[], None] | None = None
+    begin_scope: "Callable[[Scope], None] | None" = None
+    control: "Callable[[Instruction, Values, Scope], None] | None" = None
+
+
+class Every(NamedTuple):
+    """A frequency, in train steps, in epochs, or in both. 0 is never."""
+
+    steps: int = 0
+    epochs: int = 0
+
+    @classmethod
+    def parse(cls, value: int | str | None, argument: str) -> "Every":
+        text = {"step": "1s", "batch": "1s", "epoch": "1e"}.get(str(value), "0" if value is None else str(value))
+        if not (match := re.fullmatch(r"(\d+)([se]?)", text)):
+            raise ValueError(
+                f"{argument} takes a number of steps such as 100 or '100s', a number of epochs such as '2e', "
+                f"'step', 'epoch' or None, but got {value!r}."
+            )
+        return cls(epochs=int(match[1])) if match[2] == "e" else cls(steps=int(match[1]))
+
+    def at_step(self, system: "System") -> bool:
+        return self.steps > 0 and system.global_step % self.steps == 0 and system.mode == "train"
+
+    def at_epoch(self, system: "System") -> bool:
+        return self.epochs > 0 and system.epoch_idx % self.epochs == 0
+
+    def steps_left(self, done: int) -> int | None:
+        """How many more train steps it takes, after `done` of them, until this is next due."""
+        return self.steps - done % self.steps if self.steps else None
+
+
+class Priority(IntEnum):
+    """Traces run by priority, and within one in the order of their keys."""
+
+    MEASURE = 0
+    """fe's own losses and timings."""
+    USER = 1
+    READ_ALL = 2
+    """Traces whose inputs hold "*"."""
+    REPORT = 3
+    """The history and the console."""
+
+
+class InStep(NamedTuple):
+    """How a trace does its work during a call of several steps, between which no hook can run.
+
+    Attributes:
+        rates: In place of `on_batch_begin`: given the steps' numbers, models with their learning rate for each.
+        after: Asked before each call, for what to do at the end of each of its steps.
+    """
+
+    rates: "Callable[[range], list[tuple[ModelHandle, list[float]]]] | None" = None
+    after: Callable[[], Callable[[], None] | None] | None = None
+
+
+@dataclass(frozen=True)
+class CheckpointPolicy:
+    """Where and when the engine saves a run. `RestoreWizard` explains the fields.
+
+    Attributes:
+        quiet: Nobody asked for these checkpoints, so they are mentioned only when one is used.
+    """
+
+    directory: Path
+    every: Every
+    every_minutes: float | None = None
+    keep: int = 2
+    accept_changes: bool = False
+    quiet: bool = False
+
+
+@dataclass(frozen=True)
+class TraceSpec:
+    """The declaration of a trace.
+
+    Attributes:
+        priority: When it runs within an event.
+        placement: With several workers, it runs on the "first", on "every" one with the same data, or is "merged":
+            each worker tallies its own shard of a batch, and `merge_state_dict` adds the tallies up.
+        fit_only: `evaluate` and `test` leave it out, as it steers or saves the training.
+        monitors: The inputs that it reads at an epoch's end. Those that come with each batch are averaged for it.
+        every: The train steps at which it reads the models, so that a call of several steps must end there.
+        in_step: Its work inside such a call.
+        folders: Those that it writes into. One that cannot be written is refused before step 1.
+        checkpoints: It asks for the run to be saved and resumed.
+        bind: Runs once `system` is set, before keys are checked: it settles keys that depend on the Network.
+        on_pass: Runs when a pass over the training data begins within an epoch, as under `eval_every`.
+        higher_is_better: Which way one of its outputs improves. None if it does not know.
+        failures: What the latest test found wrong, for `Estimator.test(strict=True)`.
+    """
+
+    priority: Priority = Priority.USER
+    placement: Literal["first", "every", "merged"] = "first"
+    fit_only: bool = False
+    monitors: frozenset[str] = frozenset()
+    every: Every = Every()
+    in_step: InStep = InStep()
+    folders: tuple[Path, ...] = ()
+    checkpoints: CheckpointPolicy | None = None
+    bind: Callable[[], None] | None = None
+    on_pass: Callable[[], None] | None = None
+    higher_is_better: Callable[[str], bool | None] | None = None
+    failures: Callable[[], list[str]] | None = None

@@ -1,0 +1,135 @@
+"""A setting as text that is the same in every process for the same value, and differs for another."""
+
+import ast
+import functools
+import hashlib
+import inspect
+import os
+import re
+import textwrap
+from collections.abc import Mapping
+from contextlib import suppress
+from types import CodeType, FunctionType
+from typing import Any
+
+import numpy as np
+
+from fe._core.origin import installed_folders
+from fe._core.part import Described, is_ours, made_with
+from fe._core.secrets import MASK, is_secret, mask_source
+from fe._state.describe import describe, lambda_source
+from fe.backend._dispatch import framework_name, get_framework, to_number
+
+PATH = "<a path>"
+SCALARS = (bool, int, float, str, type(None), np.generic)
+
+_LETTERS, _DEPTH, _HASHED = 160, 6, 1 << 22
+_PATH_NAME = re.compile(r"(^|_)(path|dir|directory|folder|file|filename)s?$")
+
+
+def setting_text(name: str, value: Any, names: Mapping[int, str]) -> str:
+    """The text of the setting `name`. A long one ends in a hash. `names` has the text of some objects, by their id."""
+    if isinstance(value, str | bytes) and is_secret(name) and "key" not in name:
+        return MASK
+    if isinstance(value, str) and _PATH_NAME.search(name):
+        return PATH
+    try:
+        text = _text(value, names, 0)
+    except Exception:
+        return f"<{type(value).__name__}>"
+    return mask_source(text) if len(text) <= _LETTERS else f"{mask_source(text[:2000])[:_LETTERS]}… {digest(text)}"
+
+
+def digest(content: str | bytes) -> str:
+    """A short hash."""
+    return (
+        "#" + hashlib.sha256(content.encode(errors="replace") if isinstance(content, str) else content).hexdigest()[:12]
+    )
+
+
+def _text(value: Any, names: Mapping[int, str], depth: int) -> str:
+    if isinstance(value, os.PathLike) or (isinstance(value, str) and len(value) > 1 and os.path.isabs(value)):
+        return PATH
+    if isinstance(value, SCALARS):
+        return repr(value.item() if isinstance(value, np.generic) else value)
+    if id(value) in names or depth >= _DEPTH:
+        return names.get(id(value), type(value).__name__)
+
+    def inner(item: Any) -> str:
+        return _text(item, names, depth + 1)
+
+    def call(fields: Mapping[str, Any]) -> str:
+        shown = (f"{key}={PATH if _PATH_NAME.search(key) else inner(item)}" for key, item in fields.items())
+        return f"{type(value).__name__}({', '.join(shown)})"
+
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(inner, value))}]"
+    if isinstance(value, set | frozenset):
+        return f"{{{', '.join(sorted(map(inner, value)))}}}"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{inner(key)}: {inner(item)}' for key, item in value.items())}}}"
+    owner = framework_name(value)
+    if isinstance(value, np.ndarray) or (owner and get_framework(owner).is_tensor(value)):
+        array = to_number(value)
+        if array.size <= 16 or array.dtype.kind in "OT":
+            return inner(array.tolist())
+        return f"{array.dtype.name}{list(array.shape)} {digest(array.flat[:: array.size // _HASHED + 1].tobytes())}"
+    if isinstance(value, FunctionType):
+        outer = {key: inner(item) for key, item in _constants_of(value).items()}
+        return _code(value) + (f" with {', '.join(map('='.join, outer.items()))}" if outer else "")
+    if inspect.ismethod(value):
+        return f"{inner(value.__self__)}.{value.__name__}"
+    if isinstance(value, functools.partial):
+        return call({"func": value.func, "args": value.args, **value.keywords})
+    if isinstance(value, Described):
+        return call(made_with(value))
+    if isinstance(value, type) or inspect.ismodule(value) or not hasattr(value, "__dict__"):
+        return describe(value)
+    fields = {key: item for key, item in vars(value).items() if key[0] != "_" and key not in ("name", "training")}
+    if owner:  # A loss or a layer of torch or Keras.
+        fields = {key: item for key, item in fields.items() if isinstance(item, SCALARS) and key != "built"}
+        fields |= dict(value.named_buffers(recurse=False)) if hasattr(value, "named_buffers") else {}
+    elif not (hasattr(value, "__dataclass_fields__") or callable(value)):  # It may be a client, a log or a cache.
+        fields = {key: item for key, item in fields.items() if isinstance(item, (*SCALARS, tuple, np.ndarray))}
+    return call(fields)
+
+
+def _is_library(function: FunctionType) -> bool:
+    return is_ours(function) or function.__code__.co_filename.startswith(installed_folders())
+
+
+def _code(function: FunctionType) -> str:
+    """A lambda's source, or a function's name. That of a user's function comes with a hash of its body."""
+    code = function.__code__
+    if code.co_name == "<lambda>":
+        return lambda_source(code) or f"lambda {digest(_instructions(code))}"
+    if _is_library(function):
+        return function.__name__
+    with suppress(OSError, SyntaxError):
+        return f"{function.__name__} {digest(ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(code)))))}"
+    return f"{function.__name__} {digest(_instructions(code))}"
+
+
+def _instructions(code: CodeType) -> str:
+    constants = [_instructions(item) if isinstance(item, CodeType) else _text(item, {}, 0) for item in code.co_consts]
+    return repr((code.co_code, code.co_names, constants))
+
+
+def _constants_of(function: FunctionType) -> dict[str, Any]:
+    """The defaults, enclosed values and globals of a user's function that cannot be mere notes of what it has seen."""
+    if _is_library(function):
+        return {}
+    code = function.__code__
+    found = {name: function.__globals__[name] for name in code.co_names if name in function.__globals__}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # The cell is empty.
+            found[name] = cell.cell_contents
+    found |= zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False)
+
+    def is_constant(value: Any) -> bool:
+        if isinstance(value, FunctionType):
+            return value is not function and not _is_library(value)
+        owner = None if isinstance(value, list | dict | set) else framework_name(value)
+        return isinstance(value, (*SCALARS, tuple, np.ndarray)) or bool(owner and get_framework(owner).is_tensor(value))
+
+    return {name: value for name, value in found.items() if is_constant(value) and not _PATH_NAME.search(name.lower())}

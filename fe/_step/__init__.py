@@ -1,0 +1,1 @@
+"""Running a Network's plan on batch after batch."""
