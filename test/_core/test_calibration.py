@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from fe._core.calibration import equal_mass_edges, fit_calibrator, load_calibrator
 from fe._core.errors import DataError
 
-SAMPLE = Path(__file__).with_name("calibrator_format_1.json")
+SAMPLE = Path(__file__).parents[1] / "stored/calibrators/calibrator_format_1.json"
 
 
 def test_format_1_is_still_read():

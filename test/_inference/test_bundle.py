@@ -219,7 +219,9 @@ def test_tapped_layers_slicers_and_a_model_that_is_called_twice(framework, path)
 
 
 def test_a_calibrator_travels_with_the_bundle(path, tmp_path):
-    (file := tmp_path / "calibrator.json").write_bytes((TESTS / "_core/calibrator_format_1.json").read_bytes())
+    (file := tmp_path / "calibrator.json").write_bytes(
+        (TESTS / "stored/calibrators/calibrator_format_1.json").read_bytes()
+    )
 
     def network(_):
         return [ModelOp(mlp("torch", (3, 4, 2)), "x", "logits"), tensorop.LambdaOp(served.softmax, "logits", "p")]

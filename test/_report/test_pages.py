@@ -26,7 +26,7 @@ from fe._report.record import read_record
 from fe.op.tensorop import LambdaOp
 from fe.trace.io import ModelCard, Traceability
 
-STORED = Path(__file__).with_name("record_format_1.json")
+STORED = Path(__file__).parents[1] / "stored/reports/record_format_1.json"
 SVG = "{http://www.w3.org/2000/svg}"
 
 

@@ -13,7 +13,7 @@ from fe._report.record import encode, write_files
 from fe.cli import main
 from fe.trace.io import Traceability
 
-STORED = Path(__file__).parents[1] / "_report" / "record_format_1.json"
+STORED = Path(__file__).parents[1] / "stored/reports/record_format_1.json"
 SCRIPT = """
 import os
 
@@ -130,7 +130,7 @@ def test_a_rerun_leaves_an_exported_model_alone(moved, capsys, monkeypatch):
     found["code"] |= {"command": ["-c", script], "directory": str(moved)}
     write_files(moved / "out", {"record.json": encode(found), "report.html": b"", "report.pdf": b""})
     (moved / "model.fe").write_text("in use")
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([PACKAGE, str(Path(__file__).parents[1])]))
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([PACKAGE, str(Path(__file__).parents[1] / "support")]))
     fe_says(capsys, "verify", moved / "out", "--rerun")
     assert ((moved / "exported").exists(), (moved / "model.fe").read_bytes()) == (True, b"in use")
 

@@ -18,7 +18,7 @@ import fe
 from fe.search import GoldenSection, GridSearch, OptunaSearch, PruneTrial, Search
 from fe.summary import ValWithError
 
-STORED = Path(__file__).with_name("search_format_1.json")
+STORED = Path(__file__).parents[1] / "stored/searches/search_format_1.json"
 
 
 def params(search):

@@ -19,7 +19,7 @@ from fe._engine.logs import recorder
 from fe.cli import main
 from fe.summary._history import history_path, read_runs, record_history
 
-STORED = Path(__file__).with_name("history_format_1.db")
+STORED = Path(__file__).parents[1] / "stored/history/history_format_1.db"
 RECORD = """
 import sys
 from fe._engine.logs.recorder import RunRecorder

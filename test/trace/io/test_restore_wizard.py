@@ -290,7 +290,7 @@ def test_it_keeps_the_newest_and_deletes_nothing_else(tmp_path):
 
 def test_a_second_run_on_the_directory_is_refused(tmp_path):
     code = "import sys, resumable, fe.trace.io as io; resumable.run('torch', [io.RestoreWizard(sys.argv[1])])"
-    env, errors = {**os.environ, "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'test'}"}, []
+    env, errors = {**os.environ, "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'test/support'}"}, []
 
     def intrude():
         errors.append(subprocess.run([sys.executable, "-c", code, tmp_path], env=env, capture_output=True).stderr)

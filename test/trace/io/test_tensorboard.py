@@ -231,8 +231,9 @@ def test_a_file_that_lost_its_end_stays_readable(tmp_path):
 
 def test_a_torch_run_does_not_import_tensorflow(tmp_path):
     here = Path(__file__)
+    paths = [str(here.parent), str(here.parents[2] / "support"), str(here.parents[3])]
     script = (
-        f"import sys; sys.path[:0] = {[str(here.parents[index]) for index in (0, 2, 3)]!r}\n"
+        f"import sys; sys.path[:0] = {paths!r}\n"
         f"from {here.stem} import train_lenet; train_lenet('torch', {str(tmp_path)!r})\n"
         "print({'tensorflow', 'keras'} & set(sys.modules))"
     )

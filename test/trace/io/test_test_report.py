@@ -24,7 +24,7 @@ from fe.trace.io._testing.ledger import Ledger
 from fe.trace.io._testing.pages import document_of
 from fe.trace.metric import AUC, MCC, Accuracy, CalibrationError, ConfusionMatrix, Dice, F1Score, Metric
 
-STORED = Path(__file__).with_name("test_report_format_1.json")
+STORED = Path(__file__).parents[2] / "stored/reports/test_report_format_1.json"
 
 
 def columns(size=120, seed=0):

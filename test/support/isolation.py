@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-TESTS = Path(__file__).resolve().parent
+SUPPORT = Path(__file__).resolve().parent
 
 # The first process of the namespace: it brings `lo` up, runs the command, and reaps orphans until that ends.
 _INIT = """
@@ -56,7 +56,9 @@ def run_offline(*arguments, timeout=600, env=None, cwd=None, check=True):
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # Ray then asks no cloud where it runs.
         settings = {
             **os.environ,
-            "PYTHONPATH": os.pathsep.join([str(TESTS.parent), str(TESTS), *filter(None, [os.getenv("PYTHONPATH")])]),
+            "PYTHONPATH": os.pathsep.join(
+                [str(SUPPORT.parents[1]), str(SUPPORT), *filter(None, [os.getenv("PYTHONPATH")])]
+            ),
             "HOME": home,
             "RAY_TMPDIR": home,
             "RAY_ADDRESS": None,

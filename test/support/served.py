@@ -1,6 +1,6 @@
 """Estimators to predict with and to export, and code that a bundle has to import.
 
-To store the bundles of a new format: python test/served.py test/stored/bundles
+To store the bundles of a new format: python test/support/served.py test/stored/bundles
 """
 
 import collections
