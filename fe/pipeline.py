@@ -257,8 +257,8 @@ class Pipeline:
             for name, other in by_name[mode]:
                 namesakes = [source for found, source in by_name[first] if found == name]
                 only = [source for _, source in by_name[first]]
-                for source in (namesakes or (only if len(only) == 1 else []))[:1]:
-                    check_compatible(source.dataset, other.dataset, f"{mode}_data")
+                if namesakes or len(only) == 1:
+                    check_compatible((namesakes or only)[0].dataset, other.dataset, f"{mode}_data")
         sources = all_sources(self._data)
         check_column_order(source.dataset for source in sources)
         if self.batch_size is not None and sources and all(source.in_batches for source in sources):

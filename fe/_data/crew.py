@@ -87,8 +87,9 @@ class Crew:
                 raise
             finally:
                 self._busy = False
-                for worker in self._pool.workers if self._pool else ():
-                    worker.cancel()
+                if self._pool:
+                    for worker in self._pool.workers:
+                        worker.cancel()
         yield from run_all_here(tasks)
 
     def _measure(self, plan: Hashable, job: Job, feed: Feed, tasks: Iterator[Task], run_here: Runner) -> Results:

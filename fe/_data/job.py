@@ -257,7 +257,9 @@ def to_columns(
 ) -> dict[str, Column]:
     """The columns of samples, which must have the same keys."""
     _check_same_keys([sample.keys() for sample in samples], positions, describe)
-    return {key: [sample[key] for sample in samples] for key in (samples[0] if samples else ())}
+    if not samples:
+        return {}
+    return {key: [sample[key] for sample in samples] for key in samples[0]}
 
 
 def join(blocks: Sequence[Block], describe: Callable[[int], str] | None) -> Block:

@@ -104,7 +104,9 @@ class GroupDispatcher(Dispatcher):
     def _merge_tallies(self, traces: Sequence[Trace]) -> None:
         metrics: list[Any] = [trace for trace in traces if trace in self._traces.merged]
         parts = self._system.engine.group.gather(pack([metric.state_dict() for metric in metrics]))
-        for part in parts[1:] if not self._system.engine.group.rank else ():
+        if self._system.engine.group.rank:
+            return
+        for part in parts[1:]:
             for metric, state in zip(metrics, unpack(part), strict=True):
                 metric.merge_state_dict(state)
 
@@ -117,7 +119,9 @@ class GroupDispatcher(Dispatcher):
             }
             variables = [variable for variable in handle.variables().values() if id(variable) not in alike]
             values = group.broadcast(None if group.rank else to_arrays(handle.read(variables)))
-            for variable, value in zip(variables, values, strict=True) if group.rank else ():
+            if not group.rank:
+                continue
+            for variable, value in zip(variables, values, strict=True):
                 if tuple(variable.shape) == value.shape:  # A cache may have grown with the data.
                     handle.assign([variable], [value])
 

@@ -108,8 +108,8 @@ class Job:
         plan = system.engine.plan = RunPlan(*runtimes, traces, system.engine.duration, self.modes, self.first_pass)
         if plan.fits:
             system.engine.total_epochs = plan.total_epochs
-            for item in estimator.traces if plan.duration.eval_every else ():
-                if isinstance(item, Scheduler):
+            for item in estimator.traces:
+                if plan.duration.eval_every and isinstance(item, Scheduler):
                     raise GraphError(
                         "A scheduler counts passes over the data, but under eval_every a trace's epoch may span "
                         "several. Take the trace out of it, or use train_steps_per_epoch in place of eval_every.\n"

@@ -121,8 +121,8 @@ def warn_of_idle_parts(system: System) -> None:
     pipeline, network = system.pipeline.runtime, system.network.runtime
     names = {name for _, ds_id, source in pipeline.all_sources() for name in (ds_id, *source.part_names()) if name}
     for part in (*pipeline.all_ops(), *network.all_ops(), *system.engine.traces):
-        if part.mode != {"infer"} and not getattr(part, "ops", None):
-            for name in sorted({name.removeprefix("!") for name in part.ds_id} - {"", *names} if names else ()):
+        if names and part.mode != {"infer"} and not getattr(part, "ops", None):
+            for name in sorted({name.removeprefix("!") for name in part.ds_id} - {"", *names}):
                 warn(f"No data set has the ds_id {name!r}.{did_you_mean(name, names)} {made_at(part)}")
     trains = any(op.needs_gradients or op.get_fe_loss_keys() for op in network.all_ops() if isinstance(op, TensorOp))
     if not trains and pipeline.names("train") and any(handle_of(model).optimizers() for model in network.models()):
@@ -134,7 +134,8 @@ def warn_of_idle_parts(system: System) -> None:
 
 def check_monitored(monitored: Set[str], known: Set[str]) -> None:
     """Refuse a key of `monitor_names` that no phase has."""
-    for key in sorted(monitored - known if known else ()):
+    if known and (missing := monitored - known):
+        key = min(missing)
         raise GraphError(f"monitor_names holds {key!r}, but nothing writes it in any mode.{did_you_mean(key, known)}")
 
 

@@ -92,7 +92,8 @@ def _places(item: Any, place: str) -> Iterator[tuple[str, Any]]:
     yield place, item
     if not isinstance(item, Scheduler):
         yield from places(inner_parts(item), f"{place}.")
-    for number, value in enumerate(inner_parts(item) if isinstance(item, Scheduler) else ()):
+        return
+    for number, value in enumerate(inner_parts(item)):
         yield from _places(value, place + string.ascii_lowercase[number % 26] * (number // 26 + 1))
 
 

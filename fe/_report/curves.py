@@ -53,8 +53,9 @@ def _plot(drawing: Drawing, x: float, y: float, key: str, lines: list[tuple[str,
     for name, color, points in lines:
         placed = [place(*point) for point in _thinned(points)]
         drawing.line(placed, color, stroke_width=1.3, stroke_linejoin="round")
-        for point in placed if len(placed) <= 30 else ():
-            drawing.dot(*point, color)
+        if len(placed) <= 30:
+            for point in placed:
+                drawing.dot(*point, color)
         for text in wrap(name, width - 20, 8.5):
             length = 24 + 5.2 * len(text) * (1 if text.isascii() else 2)
             y, at = (y + 11, left) if at > left and at + length > left + width else (y, at)

@@ -106,7 +106,9 @@ def _family(dataset: Any) -> list[FEDataset]:
     if not isinstance(dataset, FEDataset):
         return []
     inner = getattr(dataset, "datasets", None) or getattr(dataset, "_datasets", None)
-    return [*(found for one in (inner if isinstance(inner, list) else ()) for found in _family(one)), dataset]
+    if not isinstance(inner, list):
+        return [dataset]
+    return [*(found for one in inner for found in _family(one)), dataset]
 
 
 def _splits_of(dataset: Any) -> list[dict[str, Any]]:

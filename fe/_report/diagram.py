@@ -97,8 +97,9 @@ class _Diagram:
         for box, following in zip(boxes, [*boxes[1:], None], strict=True):
             if box.body:
                 self._straighten(box.body)
-            for wire in box.outputs if following and not following.body else ():
-                wire.straight = wire.writers == [box] and wire.readers == [following]
+            if following and not following.body:
+                for wire in box.outputs:
+                    wire.straight = wire.writers == [box] and wire.readers == [following]
 
     def _place(self, boxes: Sequence[_Box], left: float, right: float, ink: str, least: float = 0) -> None:
         """Draw `boxes` from the present height down, and to `least` so that a stage has room for its title."""

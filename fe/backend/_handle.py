@@ -329,8 +329,9 @@ class ModelHandle(ABC):
     def mark(self) -> str:
         """A hash of a few values of each weight, which tells one set of weights from another at little cost."""
         digest = hashlib.sha256()
-        for weight in self.weights().values() if self.built else ():
-            digest.update(self._sample(weight, 64))
+        if self.built:
+            for weight in self.weights().values():
+                digest.update(self._sample(weight, 64))
         return digest.hexdigest()[:16]
 
     @abstractmethod

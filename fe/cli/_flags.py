@@ -40,10 +40,8 @@ def read_arguments(
             raise UsageError(f"{owner} does not take {shown}.{did_you_mean(name, parameters)} {listed}")
         return parameters.get(name) or inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY)
 
-    values = {
-        name: _from_json(value, find(name, f"{name!r}, which {file} sets"))
-        for name, value in (_read_json(file) if file else {}).items()
-    }
+    in_file = _read_json(file) if file else {}
+    values = {name: _from_json(value, find(name, f"{name!r}, which {file} sets")) for name, value in in_file.items()}
     for flag, words in _group(flags):
         parameter = find(flag[2:].replace("-", "_"), flag)
         values[parameter.name] = _from_words(words, parameter)

@@ -64,8 +64,8 @@ def _walk(path: str, name: str, recursive: bool, above: frozenset[str]) -> Itera
     with os.scandir(path) as scan:
         entries = [entry for entry in scan if not _is_clutter(entry.name)]
     yield name, sorted(entry.path for entry in entries if not entry.is_dir())
-    for entry in entries if recursive else ():
-        if entry.is_dir():
+    for entry in entries:
+        if recursive and entry.is_dir():
             yield from _walk(entry.path, f"{name}/{entry.name}" if name else entry.name, True, above | {real})
 
 

@@ -263,10 +263,11 @@ def _written_by_reading(kind: type) -> frozenset[str]:
         name = waiting.pop()
         for member in [vars(base)[name] for base in kind.__mro__ if name in vars(base) and not is_ours(base)]:
             function = inspect.unwrap(member.fget if isinstance(member, property) and member.fget else member)
-            for code in _codes(function.__code__) if inspect.isfunction(function) else []:
-                written |= _written_by(code)
-                waiting += set(code.co_names) - seen
-                seen |= set(code.co_names)
+            if inspect.isfunction(function):
+                for code in _codes(function.__code__):
+                    written |= _written_by(code)
+                    waiting += set(code.co_names) - seen
+                    seen |= set(code.co_names)
     return frozenset(written)
 
 

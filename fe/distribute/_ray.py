@@ -106,7 +106,9 @@ class Ray(Strategy):
     def _prepare(self, job: Job) -> None:
         """Find mistakes before Ray starts, and let each model make the weights that are to be sent."""
         job.prepare()
-        for handle in map(handle_of, job.estimator.network.runtime.models() if self.num_workers > 1 else ()):
+        if self.num_workers == 1:
+            return
+        for handle in map(handle_of, job.estimator.network.runtime.models()):
             if names := [name for name, layer in handle.layers().items() if getattr(layer, "synchronized", 0) is True]:
                 warn(
                     f"synchronized=True does nothing on Ray: layer {names[0]!r} of model {handle.name!r} normalizes "

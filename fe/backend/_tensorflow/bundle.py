@@ -81,5 +81,6 @@ def _code_of(layer: Any) -> Iterator[Any]:
 def _classes_in(config: Any) -> Iterator[tuple[str, str]]:
     if isinstance(config, dict) and isinstance(config.get("module"), str) and "class_name" in config:
         yield config["module"], str(config["config" if config["class_name"] == "function" else "class_name"])
-    for item in config.values() if isinstance(config, dict) else config if isinstance(config, list) else ():
-        yield from _classes_in(item)
+    if isinstance(config, dict | list):
+        for item in config.values() if isinstance(config, dict) else config:
+            yield from _classes_in(item)

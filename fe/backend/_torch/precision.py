@@ -72,9 +72,10 @@ class _Tracking(TorchFunctionMode):
             return result
         else:
             sources = self.sources((args, kwargs))
-        for leaf in leaves(result) if sources else ():
-            if torch.is_tensor(leaf) and leaf.is_floating_point():
-                self._sources[leaf] = sources
+        if sources:
+            for leaf in leaves(result):
+                if torch.is_tensor(leaf) and leaf.is_floating_point():
+                    self._sources[leaf] = sources
         return result
 
 

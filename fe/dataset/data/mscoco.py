@@ -89,8 +89,9 @@ class _CocoDataset(FEDataset):
                 images = sorted((i["id"], i["file_name"], i["height"], i["width"]) for i in content["images"])
                 for key in keys:
                     source, counts, kept = _SOURCES[key]
-                    for item in filter(counts, content["annotations"]) if source == kind else ():
-                        found[key][item["image_id"]].append(kept(item))
+                    if source == kind:
+                        for item in filter(counts, content["annotations"]):
+                            found[key][item["image_id"]].append(kept(item))
         self._images = TextColumn.of(map(json.dumps, images))
         self._annotations = {key: TextColumn.of(json.dumps(found[key][image[0]]) for image in images) for key in keys}
         self._complete = np.array([all(found[key][image[0]] for key in keys) for image in images], bool)

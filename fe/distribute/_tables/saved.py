@@ -94,9 +94,10 @@ def _difference(saved: Sequence[Mapping[str, Any]], models: Sequence[Any]) -> st
         then, now = own["model"]["stored"], model.state_dict()
         if odd := sorted(then.keys() ^ now.keys()):
             return f"only {'the file' if odd[0] in then else 'the model'} has {odd[0]!r}"
-        for name, weight in model.named_parameters() if handle_of(model).built else ():
-            if then[name].shape != weight.shape:
-                return f"{name!r} has the shape {tuple(then[name].shape)} in it, but {tuple(weight.shape)} here"
+        if handle_of(model).built:
+            for name, weight in model.named_parameters():
+                if then[name].shape != weight.shape:
+                    return f"{name!r} has the shape {tuple(then[name].shape)} in it, but {tuple(weight.shape)} here"
         if len({own["optimizer"], _optimizer_name(model)} - {None}) > 1:
             return f"its optimizer is {own['optimizer']} weights, but this one is {_optimizer_name(model)}"
     return ""

@@ -56,7 +56,9 @@ class Schedules(Trace):
     def on_epoch_end(self, data: Data) -> None:
         system = self.system
         judged = "eval" if system.pipeline.get_ds_ids(system.epoch_idx, "eval") else "train"
-        for scheduler in self._live if self._frequency == "epoch" else ():
+        if self._frequency != "epoch":
+            return
+        for scheduler in self._live:
             if isinstance(scheduler, ReduceLROnPlateau):
                 if system.mode == judged:
                     scheduler.step(float(data[LOSS]))

@@ -44,8 +44,9 @@ class Normalize(KeywiseOp, Normalizing):
         self.mean, self.std, self.max_pixel_value = mean, std, max_pixel_value
 
     def forward(self, data: Any, state: Mapping[str, Any]) -> list[Tensor]:
-        for tensor in as_list(data) if state.get("warmup") else ():
-            self.check_range(to_number(tensor))
+        if state.get("warmup"):
+            for tensor in as_list(data):
+                self.check_range(to_number(tensor))
         return super().forward(data, state)
 
     def _apply(self, tensor: Tensor) -> Tensor:

@@ -129,8 +129,9 @@ def read_files(
         if pattern and (found := pattern.search(relative)) and found[1]:
             groups.setdefault(found[1], []).extend(runs)
             continue
-        for number, run in enumerate(runs if len(runs) > 1 else (), 1):
-            run.name = f"{run.name} (run {number})"
+        if len(runs) > 1:
+            for number, run in enumerate(runs, 1):
+                run.name = f"{run.name} (run {number})"
         summaries += runs
     if len(skipped) == len(paths):
         raise skipped[0]

@@ -206,7 +206,9 @@ class TensorBoard(Trace):
 
         for handle in self._handles():
             channels_first = get_math(handle.framework.name).channel_axis == 1
-            for name, weight in handle.weights().items() if handle.built else ():
+            if not handle.built:
+                continue
+            for name, weight in handle.weights().items():
                 tag, array = f"{handle.name}_{name}", to_number(handle.read([weight])[0])
                 if any(self._histograms):
                     yield values.histogram(tag, array)
@@ -299,8 +301,9 @@ class TensorBoard(Trace):
         self._latest, self._points, self._projected = tuple(state["latest"]), state["points"], state["projected"]
         self.on_close(None)
         self._folder = RunFolder.rewind(self.log_dir, state["files"]) if state["files"] else None
-        for mode in MODES if self._folder else ():
-            projector.rewind(self._open().path / mode, self._projected.get(mode, 0))
+        if self._folder:
+            for mode in MODES:
+                projector.rewind(self._open().path / mode, self._projected.get(mode, 0))
 
     def __fe_spec__(self) -> TraceSpec:
         return replace(super().__fe_spec__(), every=self._histograms, folders=(self.log_dir,), bind=self._bind)

@@ -107,8 +107,8 @@ class Traceability(Trace):
     def on_begin(self, data: Data) -> None:
         self._begin()
         entries = [entry for entry in self._found["data"] if entry["keys"]]
-        for key in self._groups if entries else ():
-            if not any(key in entry["groups"] for entry in entries):
+        for key in self._groups:
+            if entries and not any(key in entry["groups"] for entry in entries):
                 keys = sorted({name for entry in entries for name in entry["keys"]} - {key})
                 raise ValueError(
                     f"group={key!r} must be a key with one number or name for each sample, but no data set has such "

@@ -81,7 +81,9 @@ class Metric(Trace):
             return
         whole = self._results(self._whole_state())
         data.update(whole)
-        for ds_id in filter(None, sorted(self._states) if self.per_ds else ()):
+        if not self.per_ds:
+            return
+        for ds_id in filter(None, sorted(self._states)):
             results = self._results(self._states[ds_id]) if len(self._states) > 1 else whole
             data.update({ds_key(key, ds_id): value for key, value in results.items()})
 

@@ -102,8 +102,9 @@ class GeometricOp(BatchedOp):
         for place, role in enumerate(self._keys):
             if place not in places and place not in listed:
                 changes |= dict.fromkeys([f"{role}_in", f"{role}_out", *_PARAMETERS_OF.get(role, ())])
-        for name, keys in (("masks_in", self.inputs), ("masks_out", self.outputs)) if listed else ():
-            changes[name] = [keys[place] for place in listed if place in places] or None
+        if listed:
+            for name, keys in (("masks_in", self.inputs), ("masks_out", self.outputs)):
+                changes[name] = [keys[place] for place in listed if place in places] or None
         return changes
 
     def _border_mode(self, given: int | str | None, *fills: Any) -> int | str:

@@ -109,7 +109,9 @@ class Evidence:
 
     def _need_subgroups(self) -> None:
         for case in self._settings.cases:
-            for key in case._keys if case.aggregate and self._settings.by_of(case) else ():
+            if not (case.aggregate and self._settings.by_of(case)):
+                continue
+            for key in case._keys:
                 if key in self._obstacles:
                     raise GraphError(
                         f"{key!r} cannot be worked out for each subgroup, since {self._obstacles[key]}. "

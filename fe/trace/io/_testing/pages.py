@@ -110,9 +110,10 @@ def _of_results(results: Mapping[str, Record], record: Record) -> Iterator[Block
     yield Table(["Group", "Samples", "Key", "Value", level, "Result"], rows, (1,))
     for (key, note), names in notes.items():
         yield Paragraph(f"{key}{'' if len(names) == len(results) else ', for ' + ', '.join(names)}: {note}")
-    for key in results["All samples"]["values"] if 1 < len(results) <= _MOST_DRAWN else ():
-        if svg := _forest(results, key):
-            yield Figure(svg, f"{key} in each subgroup, with its interval. Squares mark the groups that fail.")
+    if 1 < len(results) <= _MOST_DRAWN:
+        for key in results["All samples"]["values"]:
+            if svg := _forest(results, key):
+                yield Figure(svg, f"{key} in each subgroup, with its interval. Squares mark the groups that fail.")
 
 
 def _subject(record: Record) -> list[Block]:
