@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from fe._core.calibration import load_calibrator
 from fe._core.errors import GraphError
 from fe._core.modes import Phase
 from fe._core.origin import Origin
@@ -23,6 +22,7 @@ from fe._inference.migration import arguments_of_format_1
 from fe._inference.narrowing import arguments_with
 from fe._plan.node import Node, resolve
 from fe.backend._dispatch import framework_name, get_framework, handle_of, to_number
+from fe.op._calibration import load_calibrator
 from fe.op.numpyop import NumpyOp
 from fe.op.numpyop._draws import seeding
 from fe.op.numpyop.univariate import Calibrate

@@ -4,8 +4,8 @@ import pytest
 import tensorflow as tf
 import torch
 
-from fe._core.hadamard import hadamard_codes
 from fe.layers import pytorch, tensorflow
+from fe.layers._hadamard import hadamard_codes
 
 IMAGES = np.random.default_rng(0).normal(3, 2, (2, 6, 7, 3)).astype(np.float32)
 

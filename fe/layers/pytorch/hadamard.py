@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from fe._core.errors import check_count
-from fe._core.hadamard import distance_offset, hadamard_codes
 from fe._core.keys import to_list
+from fe.layers._hadamard import distance_offset, hadamard_codes
 from fe.layers._settings import head_widths
 
 

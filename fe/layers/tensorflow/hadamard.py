@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from fe._core.hadamard import distance_offset, hadamard_codes
+from fe.layers._hadamard import distance_offset, hadamard_codes
 from fe.layers._settings import head_widths
 
 

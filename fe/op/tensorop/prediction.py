@@ -4,13 +4,13 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-from fe._core.hadamard import distance_offset, hadamard_codes
 from fe._core.keys import Keys, parse_keys
 from fe.backend._align import same_but_for_ones
 from fe.backend._math import Tensor, math_of
 from fe.backend.elementwise import clip_by_value
 from fe.backend.reduction import argmax, iwd, reduce_max
 from fe.backend.shape import gather_from_batch
+from fe.layers._hadamard import distance_offset, hadamard_codes
 from fe.op.tensorop._keywise import KeywiseOp, as_list
 from fe.op.tensorop.tensorop import TensorOp
 

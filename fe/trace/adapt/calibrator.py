@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from fe._core.calibration import Calibrator, fit_calibrator
 from fe._core.data import Data
 from fe._core.errors import DataError, check_count
 from fe._core.files import PathLike
@@ -13,6 +12,7 @@ from fe._core.keys import Keys, to_list
 from fe._core.modes import selects
 from fe._plan.spec import TraceSpec
 from fe.backend._labels import IGNORED
+from fe.op._calibration import Calibrator, fit_calibrator
 from fe.trace.metric._pairs import LabelReader, Rows
 from fe.trace.metric.metric import RowMetric, State
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from fe._core.calibration import are_probabilities
 from fe._core.errors import DataError
 from fe._core.part import made_at
 from fe.backend._dispatch import framework_name, mask_of, to_number
 from fe.backend._labels import LEAST_IN_A_ROW, MOST_IN_A_ROW, ROUNDING, check_ignore_index
+from fe.op._calibration import are_probabilities
 from fe.trace.trace import Trace
 
 _MOST_CLASSES = 2**24

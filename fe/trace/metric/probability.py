@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from fe._core.calibration import are_probabilities, equal_mass_edges
 from fe._core.data import Data
 from fe._core.errors import check_choice, check_count
 from fe._core.keys import Keys
 from fe.backend._labels import IGNORED
 from fe.backend._math import get_math
+from fe.op._calibration import are_probabilities, equal_mass_edges
 from fe.summary.summary import ValWithError
 from fe.trace.metric._pairs import LabelReader, Rows
 from fe.trace.metric.metric import RowMetric, State

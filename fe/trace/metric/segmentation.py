@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from fe._core.calibration import are_probabilities
 from fe._core.channels import ChannelAxis, check_channel_axis, find_channel_axis
 from fe._core.data import Data
 from fe._core.errors import check_choice, check_count
 from fe._core.keys import Keys, base_key, to_list
 from fe.backend._labels import IGNORED, check_ignore_index
+from fe.op._calibration import are_probabilities
 from fe.trace.metric._pairs import Pair
 from fe.trace.metric.metric import Metric, State, ratio
 

@@ -14,7 +14,7 @@ from scipy.special import expit, lambertw, log_softmax, softmax
 
 import fe
 from fe import backend as B
-from fe._core.hadamard import hadamard_codes
+from fe.layers._hadamard import hadamard_codes
 from fe.op import tensorop as T
 from fe.op.op import name_outputs, read_inputs, walk
 from fe.op.tensorop import loss as losses

@@ -4,8 +4,8 @@ from metric_runs import classified, feed, native, score
 from sklearn.datasets import load_digits
 from sklearn.naive_bayes import GaussianNB
 
-from fe._core.calibration import load_calibrator
 from fe._core.data import Data
+from fe.op._calibration import load_calibrator
 from fe.trace.adapt.calibrator import PBMCalibrator
 from fe.trace.metric import CalibrationError
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from fe._core.calibration import load_calibrator
 from fe._core.errors import DataError, check_count, check_number
-from fe._core.hadamard import hadamard_codes
 from fe._core.keys import Keys
 from fe._core.seeds import SampleRandom
+from fe.layers._hadamard import hadamard_codes
+from fe.op._calibration import load_calibrator
 from fe.op.numpyop.numpyop import NumpyOp
 from fe.op.numpyop.univariate._base import (
     ColumnOp,

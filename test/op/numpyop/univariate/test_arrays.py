@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from univariate_tools import apply, assert_near, picture
 
-from fe._core.calibration import fit_calibrator
 from fe._core.errors import DataError
+from fe.op._calibration import fit_calibrator
 from fe.op.numpyop import univariate as ops
 
 

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fe._core.calibration import equal_mass_edges, fit_calibrator, load_calibrator
 from fe._core.errors import DataError
+from fe.op._calibration import equal_mass_edges, fit_calibrator, load_calibrator
 
 SAMPLE = Path(__file__).parents[1] / "stored/calibrators/calibrator_format_1.json"
 

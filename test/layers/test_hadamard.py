@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.linalg import hadamard
 
-from fe._core.hadamard import hadamard_codes
+from fe.layers._hadamard import hadamard_codes
 
 
 def test_codes_are_rows_of_the_hadamard_matrix_with_a_first_column_that_varies():
