@@ -11,6 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from fe._core.errors import DataError
+from fe._core.formats import check_format
 
 FORMAT = 2
 
@@ -52,8 +53,7 @@ def read_archive(path: str) -> Contents:
         arrays = safetensors.numpy.load(files[_ARRAYS]) if version <= FORMAT else {}
     except (ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
         raise damaged(path, f"{type(error).__name__}: {error}") from None
-    if version > FORMAT:
-        raise DataError(f"{path} is a bundle of format {version}, but this fe reads up to format {FORMAT}. Upgrade fe.")
+    check_format(path, "bundle", version, FORMAT)
     return Contents(manifest, arrays, files)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fe._core.files import PathLike, atomic_path
+from fe._core.formats import check_format
 
 Record = dict[str, Any]
 
@@ -72,10 +73,7 @@ def read_record(path: Path) -> Record:
         raise ValueError(f"{path} is damaged, as it is not JSON: {error}.") from None
     if not isinstance(record, dict) or record.get("format") != _KIND:
         raise ValueError(f"{path} was not written by Traceability.")
-    if record.get("format_version") != FORMAT:
-        raise ValueError(
-            f"{path} has format version {record.get('format_version')!r}; this fe reads {FORMAT}. Upgrade fe."
-        )
+    check_format(path, "record", record.get("format_version"), FORMAT)
     if missing := sorted(new_record(path).keys() - record.keys()):
         raise ValueError(f"{path} is damaged: it lacks {', '.join(missing)}.")
     return record

@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from fe._core.errors import CheckpointError, warn
+from fe._core.formats import check_format
 from fe._state.codec import Arrays, decode, encode, from_bytes, to_bytes
 from fe._state.journal import Journal, chained, replay
 from fe._state.snapshot import Snapshot
@@ -116,11 +117,8 @@ class Reader:
         files, folder = self._files, name_of(number)
         try:
             manifest = self._manifest(number)
-            if (version := manifest["format_version"]) > FORMAT:
-                raise CheckpointError(
-                    f"{files.path(folder)} has checkpoint format {version}, from fe {manifest.get('fe_version')}, "
-                    f"but this fe reads formats up to {FORMAT}. Upgrade fe."
-                )
+            version = int(manifest["format_version"])
+            check_format(files.path(folder), "checkpoint", version, FORMAT, manifest.get("fe_version"), CheckpointError)
             digests = manifest["sha256"]
             changed = [
                 name for name in {_STATE, _ARRAYS, *digests} if files.digest(f"{folder}/{name}") != digests[name]

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from fe._core.errors import DataError
 from fe._core.files import PathLike, atomic_path
+from fe._core.formats import check_format
 
 _KIND = "platt-binner-marginal"
 _FORMAT = 1
@@ -75,8 +76,7 @@ def load_calibrator(path: PathLike) -> Calibrator:
             f"{path} is not a calibrator. Make one with PBMCalibrator(save_path=...), which writes JSON; "
             "pickles are not read."
         )
-    if version != _FORMAT:
-        raise DataError(f"{path} has format {version!r}, but this version of fe reads format {_FORMAT}. Upgrade fe.")
+    check_format(path, "calibrator", version, _FORMAT)
     try:
         curves = [_read_curve(entry) for entry in saved["classes"]]
         if not curves:

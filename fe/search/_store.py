@@ -11,6 +11,7 @@ import numpy as np
 
 from fe._core.errors import DataError
 from fe._core.files import atomic_path
+from fe._core.formats import check_format
 from fe._state.describe import describe
 from fe.summary.summary import ValWithError
 
@@ -99,8 +100,7 @@ def read_search(path: Path) -> dict[str, Any]:
         raise DataError(f"{path} is not valid JSON, or is damaged: {error}. {advice}") from None
     if not (isinstance(content, dict) and content.get("kind") == _KIND and isinstance(content.get("format"), int)):
         raise DataError(f"{path} is not the file of a search. {advice}")
-    if content["format"] > FORMAT:
-        raise DataError(f"{path} has format {content['format']}, but this fe knows format {FORMAT}. Upgrade fe.")
+    check_format(path, "search", content["format"], FORMAT)
     if not (isinstance(content.get("trials"), list) and all(map(_is_trial, content["trials"]))):
         raise DataError(f"{path} is damaged: each of its trials needs a param and a result. {advice}")
     return content

@@ -13,6 +13,7 @@ from typing import Any
 
 from fe._core.errors import DataError
 from fe._core.files import PathLike, atomic_path
+from fe._core.formats import check_format
 
 FORMAT = 1
 _APPLICATION_ID = int.from_bytes(b"feRH")
@@ -180,8 +181,7 @@ def _is_new(database: sqlite3.Connection, path: Path) -> bool:
         if database.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
             raise DataError(f"{path} is another program's database, not a run history. Name another file.")
         return True
-    if version > FORMAT:
-        raise DataError(f"{path} has format {version}, but this version of fe knows format {FORMAT}. Upgrade fe.")
+    check_format(path, "history", version, FORMAT)
     return False
 
 

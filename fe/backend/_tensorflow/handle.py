@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from fe._core.errors import GraphError
 from fe._core.files import atomic_path
+from fe._core.formats import check_format
 from fe._core.nest import map_leaves
 from fe.backend._framework import Tensor
 from fe.backend._handle import ModelHandle
@@ -342,8 +343,7 @@ class KerasHandle(ModelHandle):
 
         with safe_open(path, "np") as file:
             version = int((file.metadata() or {}).get("format_version", 0))
-            if version != _OPTIMIZER_FORMAT:
-                raise ValueError(f"{path} has format version {version}; this fe reads {_OPTIMIZER_FORMAT}. Upgrade fe.")
+            check_format(path, "optimizer", version, _OPTIMIZER_FORMAT)
             values = [file.get_tensor(str(position)) for position in range(len(file.keys()))]
         self._build(self.optimizer)
         if [value.shape for value in values] != [tuple(variable.shape) for variable in self.optimizer.variables]:

@@ -12,6 +12,7 @@ import safetensors.numpy
 
 from fe._core.errors import CheckpointError
 from fe._core.files import PathLike, atomic_path
+from fe._core.formats import check_format
 from fe._state.codec import Arrays, NotPlain, pack, unpack
 from fe.backend._dispatch import handle_of
 from fe.dataset._files import existing_file
@@ -62,11 +63,8 @@ def _read(path: str) -> dict[str, Any]:
             header = file.metadata() or {}
             if header.get("kind") != KIND:
                 raise CheckpointError(f"{path} was not written by TorchEstimator.save.")
-            if int(header["format_version"]) > FORMAT:
-                raise CheckpointError(
-                    f"{path} has format {header['format_version']}, from fe {header.get('fe_version')}, but this fe "
-                    f"reads formats up to {FORMAT}. Upgrade fe."
-                )
+            version = int(header["format_version"])
+            check_format(path, "TorchEstimator", version, FORMAT, header.get("fe_version"), CheckpointError)
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             if _digest(header["state"], arrays) != header["sha256"]:
                 raise ValueError("it does not match its checksum")
