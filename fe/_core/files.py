@@ -1,13 +1,66 @@
-"""Find files, and write them so that a crash leaves either the old one or the new one."""
+"""Find files, here or at a URI, and write them so that a crash leaves either the old one or the new one."""
 
+import errno
+import hashlib
 import os
+import re
 import secrets
+import shutil
+import tempfile
 import unicodedata
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import unquote
+
+from fe._core.remote import RemotePath
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 PathLike = str | os.PathLike[str]
+Location = Path | RemotePath
+"""A local path or a URI, as `as_path` gives it."""
+
+_URI = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
+_COLLAPSED_URI = re.compile(r"(s3a?|gs|gcs|az|abfss?|hdfs|https?|s?ftp|hf|file|memory):([/\\]|$)")
+
+
+def is_uri(path: object) -> bool:
+    return isinstance(path, RemotePath) or (isinstance(path, str) and bool(_URI.match(path)))
+
+
+def as_path(path: PathLike | Location, argument: str = "The path") -> Location:
+    """A `RemotePath` for a URI, and else a `Path`, as for `file://`. `argument` is its name in an error."""
+    if isinstance(path, RemotePath):
+        return path
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{argument} must be the path of a file or folder, or a URI, but got {path!r}.")
+    text = os.fspath(path)
+    if local := re.match(r"(?:file|local)://(?:localhost(?=/))?(?:/(?=[A-Za-z]:))?(.*)", text):
+        return Path(unquote(local[1])).expanduser()
+    if _URI.match(text):
+        remote = RemotePath(re.sub(r"(?<=[^/:])/+$", "", text))
+        remote.require_library()
+        return remote
+    if _COLLAPSED_URI.match(text):
+        shown = RemotePath(re.sub(r":[/\\]?", "://", text, count=1))
+        raise ValueError(f"{argument} is a URI that has lost a slash, as in a pathlib.Path. Pass the text {shown!r}.")
+    return Path(text).expanduser()
+
+
+def as_text(path: PathLike | Location) -> str:
+    """The text from which `as_path` makes `path` again. Unlike `str`, it keeps a password: never show or store it."""
+    return path.uri if isinstance(path, RemotePath) else os.fspath(path)
+
+
+def file_system(path: PathLike | Location) -> "tuple[AbstractFileSystem, str]":
+    """fsspec's file system for `path`, and the path within it, for a library such as pyarrow."""
+    import fsspec
+
+    path = as_path(path)
+    return path.resolved() if isinstance(path, RemotePath) else (fsspec.filesystem("file"), path.absolute().as_posix())
 
 
 def locate(name: str, folders: Sequence[str]) -> str:
@@ -15,32 +68,105 @@ def locate(name: str, folders: Sequence[str]) -> str:
     tidy = os.path.expanduser(name.strip().replace("\\", os.sep))
     for form in dict.fromkeys((name, tidy, unicodedata.normalize("NFC", tidy), unicodedata.normalize("NFD", tidy))):
         for folder in folders:
-            if os.path.isfile(path := os.path.join(folder, form)):
+            if _URI.match(form) or (_URI.match(folder) and not os.path.isabs(form)):
+                if (found := as_path(form) if _URI.match(form) else as_path(folder) / form).is_file():
+                    return as_text(found)
+            elif os.path.isfile(path := os.path.join(folder, form)):
                 return os.path.abspath(path)
     return ""
 
 
-def sync(path: PathLike) -> None:
-    """Wait until a file, or a folder's list of names, is on the disk."""
-    if os.name == "nt" and os.path.isdir(path):
-        return  # Windows cannot open a folder.
-    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def matching(pattern: PathLike | Location) -> list[Location]:
+    """What a pattern such as `s3://bucket/train-*.parquet` matches, sorted. `**` goes into folders."""
+    folder, names = as_path(pattern), []
+    while re.search(r"[*?[]", as_text(folder)) and folder.parent != folder and not folder.exists():
+        folder, names = folder.parent, [folder.name, *names]
+    if not names:
+        return [folder] if folder.exists() else []
+    return sorted(folder.glob("/".join(names)), key=as_text)
+
+
+def names_in(folder: Location) -> list[str]:
+    """The names of the files and folders in `folder`, which need not exist, sorted."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return sorted(path.name for path in folder.iterdir())
+    return []
+
+
+def files_under(folder: Location) -> list[str]:
+    """The files in `folder` and in its folders, sorted, by names with "/" between their parts."""
+    files, path = file_system(folder)
+    inside = path.rstrip("/") + "/"
+    return sorted(name.removeprefix(inside) for name in files.find(path) if name.startswith(inside) and name[-1] != "/")
+
+
+def size_of(path: Location) -> int:
+    return path.info()["size"] if isinstance(path, RemotePath) else path.stat().st_size
+
+
+def sha256_of(path: Location) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 @contextmanager
-def atomic_path(path: PathLike) -> Iterator[Path]:
-    """Yield a temporary path with the same suffixes, which replaces `path` once the block has written it."""
-    path = Path(path)
+def local_copy(path: PathLike | Location) -> Iterator[Path]:
+    """Yield the file as a local one of the same name: itself, or a download that lasts as long as the block."""
+    path = as_path(path)
+    if isinstance(path, Path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory(prefix="fe-") as folder:
+        files, name = path.resolved()
+        files.get_file(name, os.path.join(folder, path.name))
+        yield Path(folder, path.name)
+
+
+def sync(path: PathLike) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk. Windows and some mounts cannot do the latter."""
+    try:
+        descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if not os.path.isdir(path) or error.errno in (errno.EIO, errno.ENOSPC):
+            raise
+
+
+@contextmanager
+def atomic_path(path: PathLike | Location) -> Iterator[Path]:
+    """Yield a local path with the same suffixes, which replaces `path` once the block has written it.
+
+    A file that is replaced keeps its permissions.
+    """
+    path = as_path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(path, RemotePath):
+        with tempfile.TemporaryDirectory(prefix="fe-") as folder:
+            yield Path(folder, path.name)
+            files, name = path.resolved()
+            files.put_file(os.path.join(folder, path.name), name)
+        return
     temporary = path.with_name(f".tmp-{secrets.token_hex(4)}-{path.name}")
     try:
         yield temporary
         sync(temporary)
+        with suppress(OSError):  # There is no file yet, or the mount has no permissions.
+            shutil.copymode(path, temporary)
+            if os.name != "nt":
+                os.chown(temporary, -1, path.stat().st_gid)
         os.replace(temporary, path)
         sync(path.parent)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def write_file(path: PathLike | Location, content: bytes | str) -> None:
+    """Write a whole file, text as UTF-8."""
+    with atomic_path(path) as temporary:
+        temporary.write_bytes(content.encode() if isinstance(content, str) else content)
