@@ -85,3 +85,4 @@ class _Relayed(_Shared):
             batches: Iterator[dict[str, Any]] = iter(()) if group.rank else own
             while (batch := group.broadcast(next(batches, None))) is not None:
                 yield take_share(batch, group.rank, group.size)
+        self.ended = True
