@@ -11,8 +11,9 @@ import ray
 
 from fe._core.origin import user_origin
 from fe._state.signals import HeldSignals, leave
+from fe.distribute._payload import Failure
 from fe.distribute._relay import start_relay
-from fe.distribute._worker import GRACE_SECONDS, POLL_SECONDS, Assignment, Letter
+from fe.distribute._worker import GRACE_SECONDS, POLL_SECONDS, Assignment, Message
 
 
 class Attempt:
@@ -31,7 +32,7 @@ class Attempt:
 
     def __init__(self, on_progress: Callable[[int, int], None], warned: set[Any], signals: HeldSignals | None) -> None:
         self.outcome: bytes | None = None
-        self.error: Any = None
+        self.error: Failure | None = None
         self.loss = ""
         self._on_progress, self._warned, self._signals = on_progress, warned, signals
         self._places: Any = None
@@ -45,8 +46,8 @@ class Attempt:
             while time.monotonic() < self._deadline:
                 ended, _ = ray.wait([training], timeout=POLL_SECONDS)
                 signal = self._signals.pending if self._signals else 0
-                for letter in ray.get(relay.answer_caller.remote(signal)):
-                    self._read(letter)
+                for message in ray.get(relay.answer_caller.remote(signal)):
+                    self._read(message)
                 if ended:
                     self.loss = ray.get(training) or self.loss
                     return
@@ -67,8 +68,8 @@ class Attempt:
                 ray.wait([training], timeout=GRACE_SECONDS)
                 ray.util.remove_placement_group(self._places)  # In case Ray Train's controller has died.
 
-    def _read(self, letter: Letter) -> None:
-        kind, content = letter
+    def _read(self, message: Message) -> None:
+        kind, content = message
         if kind in ("stdout", "stderr"):
             print(content, end="", file=getattr(sys, kind), flush=True)
         elif kind == "warning" and content not in self._warned:

@@ -15,6 +15,7 @@ from types import ModuleType
 from fe._core.cores import cpu_count
 from fe._core.errors import warn
 from fe._core.imports import require
+from fe.distribute._ray_internals import ON_LOOPBACK, ensure_token, single_node
 
 _OURS = "fe_local"
 """A resource that marks a Ray which was started here."""
@@ -56,14 +57,14 @@ def local_ray(cpus: int = 0, address: str | None = None) -> Iterator[None]:
             scratch = stack.enter_context(tempfile.TemporaryDirectory(None, "fe", parent, ignore_cleanup_errors=True))
             stack.callback(ray.shutdown)
             home = os.path.expanduser("~")
-            with _on_loopback(ray, Path(scratch)):
+            with _on_loopback(Path(scratch)):
                 ray.init(
                     "local",
                     num_cpus=max(cpus, cpu_count()),
                     resources={"TPU": 0, _OURS: 1},  # Looking for TPUs asks a metadata service.
                     include_dashboard=False,
                     runtime_env={"env_vars": {"HOME": home}},
-                    _node_ip_address="127.0.0.1",
+                    **ON_LOOPBACK,
                     **quiet,
                 )
         yield
@@ -77,7 +78,7 @@ def _differs(address: str, present: str) -> bool:
 
 
 @contextmanager
-def _on_loopback(ray: ModuleType, scratch: Path) -> Iterator[None]:
+def _on_loopback(scratch: Path) -> Iterator[None]:
     """The settings with which Ray's processes are to start."""
     # Even with usage statistics off, Ray asks the clouds' metadata services where it runs, unless HOME has this file.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
@@ -96,22 +97,18 @@ def _on_loopback(ray: ModuleType, scratch: Path) -> Iterator[None]:
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
     }
-    constants = ray._private.ray_constants  # This process has read that variable already, when it imported Ray.
-    before, constants.ENABLE_RAY_CLUSTER = constants.ENABLE_RAY_CLUSTER, False
     environment = {name: os.environ.get(name) for name in settings}
     try:
         _set_environment(settings)
-        yield
+        with single_node():
+            yield
     finally:
         _set_environment(environment)
-        constants.ENABLE_RAY_CLUSTER = before
 
 
 def _token_setting() -> dict[str, str]:
     """Ray reads its access token once in a process, so that must be made, and then found, under the real HOME."""
-    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
-
-    ensure_token_if_auth_enabled()
+    ensure_token()
     usual = Path.home() / ".ray" / "auth_token"
     return {"RAY_AUTH_TOKEN_PATH": str(usual)} if usual.exists() and "RAY_AUTH_TOKEN_PATH" not in os.environ else {}
 

@@ -1,4 +1,4 @@
-"""Built models travel as their recipe and their state. What refers to one, or to a part of one, gets the new one."""
+"""Built models travel as their call of `fe.build` and their state. What refers to one, or to a part, gets the new."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -9,6 +9,7 @@ from fe._build import _construct, build
 from fe._state.codec import pack, unpack
 from fe.backend._dispatch import handle_of
 from fe.backend._handle import ModelHandle
+from fe.backend._input_spec import _Leaf
 from fe.backend._record import records
 
 Address = tuple[int, int, str, int]
@@ -57,7 +58,7 @@ class Member:
     optimizer_fn: Any
     name: str
     mixed_precision: Any
-    spec: Any
+    spec: _Leaf | None
     state: Any
     """None if the model has not made its weights yet."""
 
@@ -89,7 +90,7 @@ class Member:
 
 
 @dataclass
-class Recipe:
+class BuildCall:
     """One call of `fe.build`."""
 
     model_fn: Any
@@ -97,7 +98,7 @@ class Recipe:
     members: list[Member]
 
     @classmethod
-    def of(cls, models: dict[int, Any]) -> "Recipe":
+    def of(cls, models: dict[int, Any]) -> "BuildCall":
         record = handle_of(next(iter(models.values()))).record
         return cls(record.model_fn, record.precision, [Member.of(model) for model in models.values()])
 
@@ -120,7 +121,7 @@ class Recipe:
         return models
 
 
-def _has_weights(handle: ModelHandle, spec: Any) -> bool:
+def _has_weights(handle: ModelHandle, spec: _Leaf | None) -> bool:
     """Whether the model has its weights, if need be after a call on stand-ins for its inputs."""
     if not handle.built and spec is not None:
         given = spec.get_dummy_input()

@@ -22,7 +22,7 @@ from fe._plan.spec import TraceSpec
 from fe._state.signals import HeldSignals, leave
 from fe.backend._dispatch import handle_of
 from fe.distribute._local_ray import import_ray, is_ours, local_ray
-from fe.distribute._parcel import Sender
+from fe.distribute._payload import Sender
 from fe.summary import System
 from fe.trace.io import RestoreWizard
 
@@ -97,9 +97,10 @@ class Ray(Strategy):
             if signals:
                 stack.callback(signals.restore)
             attempt = self._see_through(sender, system, recorder, signals)
-            if attempt.error or attempt.outcome is None:
+            if attempt.error:
                 raise sender.error(attempt.error)
-            sender.take_outcome(attempt.outcome)
+            if attempt.outcome:
+                sender.take_outcome(attempt.outcome)
             if signals and signals.pending:
                 leave(signals.pending)
 
@@ -129,7 +130,7 @@ class Ray(Strategy):
         ray, resources, warned = import_ray(), self._resources(), set[Any]()
         terminal, framework = getattr(sys.stdout, "isatty", bool)(), system.network.runtime.framework().name
         path = [os.path.abspath(entry) for entry in sys.path]
-        assignment = Assignment(self.num_workers, ray.put(sender.parcel), framework, os.getcwd(), path, terminal)
+        assignment = Assignment(self.num_workers, ray.put(sender.payload), framework, os.getcwd(), path, terminal)
         for retries in range(self.max_retries + 1):
             attempt = Attempt(on_progress, warned, signals)
             attempt.run(assignment, resources, self._environment(resources))

@@ -12,7 +12,7 @@ from typing import Any
 
 import ray
 
-from fe.distribute._worker import Assignment, Letter, Orders
+from fe.distribute._worker import Assignment, Command, Message
 
 _SETTINGS = {
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
@@ -36,7 +36,7 @@ class Relay:
     """One thread waits in `train`, and the other answers the workers and the caller."""
 
     def __init__(self) -> None:
-        self._letters: collections.deque[Letter] = collections.deque()
+        self._messages: collections.deque[Message] = collections.deque()
         self._signal, self._broken = 0, False
         self._arrived: dict[int, object] = {}
         self._meetings: dict[int, list[object]] = {}
@@ -52,24 +52,24 @@ class Relay:
                 return run_workers(assignment, resources, ray.get_runtime_context().current_actor)
         return ""
 
-    def answer_worker(self, rank: int, size: int, letters: list[Letter]) -> Orders | None:
-        """Take a worker's letters. Returns its orders, or None if it is to end at once."""
+    def answer_worker(self, rank: int, size: int, messages: list[Message]) -> Command | None:
+        """Take a worker's messages. Returns its command, or None if it is to end at once."""
         with self._lock:
-            for kind, content in letters:
+            for kind, content in messages:
                 if kind == "meet":
                     self._arrived[rank] = content
                 else:
-                    self._letters.append((kind, content))
+                    self._messages.append((kind, content))
                     self._broken |= kind in ("error", "lost")
             if len(self._arrived) == size:
                 values = [self._arrived.pop(sender) for sender in range(size)]
                 self._meetings = dict(enumerate([values] * size))
-            return None if self._abandoned else Orders(self._signal, self._broken, self._meetings.pop(rank, None))
+            return None if self._abandoned else Command(self._signal, self._broken, self._meetings.pop(rank, None))
 
-    def answer_caller(self, signal: int) -> list[Letter]:
-        """Take the signal that the caller has received, or 0. Returns the workers' letters so far."""
+    def answer_caller(self, signal: int) -> list[Message]:
+        """Take the signal that the caller has received, or 0. Returns the workers' messages so far."""
         self._signal = signal
-        return [self._letters.popleft() for _ in range(len(self._letters))]
+        return [self._messages.popleft() for _ in range(len(self._messages))]
 
     def break_off(self) -> None:
         """Tell the workers that one of them is gone."""

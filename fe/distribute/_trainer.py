@@ -10,10 +10,11 @@ from typing import Any
 
 import ray
 from ray import train
+from ray.actor import ActorHandle
 from ray.train.backend import Backend
 from ray.train.v2.api import config
-from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
+from fe.distribute._ray_internals import STARTUP_FAILED, STARTUP_TIMEOUT, trainer_class
 from fe.distribute._worker import GRACE_SECONDS, Assignment, serve, wait_until_served
 
 
@@ -21,7 +22,7 @@ class NoRoom(Exception):
     """The cluster did not have the resources free within Ray Train's patience."""
 
 
-def run_workers(assignment: Assignment, resources: Mapping[str, float], relay: Any) -> str:
+def run_workers(assignment: Assignment, resources: Mapping[str, float], relay: ActorHandle) -> str:
     """Run a worker with `resources` for each rank. Returns how one died, or "" if none did."""
     never_again = config.FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0)
     with tempfile.TemporaryDirectory(prefix="fe-train-", ignore_cleanup_errors=True) as unused:
@@ -32,7 +33,7 @@ def run_workers(assignment: Assignment, resources: Mapping[str, float], relay: A
             num_workers=assignment.size, use_gpu=bool(resources.get("GPU")), resources_per_worker=dict(resources)
         )
         try:
-            _Trainer(
+            trainer_class()(
                 lambda: serve(assignment, train.get_context().get_world_rank(), relay),
                 backend_config=_GraceConfig(relay),
                 scaling_config=scaling,
@@ -40,25 +41,14 @@ def run_workers(assignment: Assignment, resources: Mapping[str, float], relay: A
             ).fit()
         except train.ControllerError as error:
             cause = type(error.controller_failure).__name__
-            if cause == "WorkerGroupStartupTimeoutError":
+            if cause == STARTUP_TIMEOUT:
                 raise NoRoom from error
-            if cause != "WorkerGroupStartupFailedError":
+            if cause != STARTUP_FAILED:
                 raise
             return str(error)
         except (train.TrainingFailedError, ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
             return str(error)
     return ""
-
-
-class _Trainer(DataParallelTrainer):
-    def _create_default_callbacks(self) -> list[Any]:
-        """Leaves out two that each start a process. One serves Ray Datasets, where fe loads its own data.
-
-        The other asks, over HTTP, whichever dashboard it finds whether this run is alive, and ends the run if another
-        Ray's says no. The caller gives the resources back in its place.
-        """
-        unwanted = ("DatasetsCallback", "PlacementGroupCleanerCallback")
-        return [made for made in super()._create_default_callbacks() if type(made).__name__ not in unwanted]
 
 
 class _Grace(Backend):
@@ -72,7 +62,7 @@ class _Grace(Backend):
 
 @dataclasses.dataclass
 class _GraceConfig(train.BackendConfig):
-    relay: Any
+    relay: ActorHandle
 
     @property
     def backend_cls(self) -> type[Backend]:

@@ -11,14 +11,16 @@ import tempfile
 import threading
 import time
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import ray
+from ray.actor import ActorHandle
 
 from fe._collective import ALONE, WorkerLost
 from fe._collective.processes import Processes
-from fe.distribute._parcel import Receiver
+from fe.distribute._payload import Payload, Receiver
 from fe.summary import System
 
 POLL_SECONDS = 0.4
@@ -28,27 +30,27 @@ GRACE_SECONDS = 30
 _SERVED = threading.Event()
 _GROUPS = {"torch": ("pytorch", "TorchGroup"), "tf": ("tensorflow", "TensorFlowGroup")}
 
-Letter = tuple[str, Any]
-"""A message to the caller: its kind and its content."""
+Message = tuple[str, Any]
+"""What a worker sends to the caller: a kind and a content."""
 
 
 class Assignment(NamedTuple):
     """The work, and the surroundings of the caller.
 
     Attributes:
-        parcel: A reference into Ray's object store.
+        payload: A reference into Ray's object store.
         terminal: Whether the caller's output goes to one.
     """
 
     size: int
-    parcel: Any
+    payload: "ray.ObjectRef[Payload]"
     framework: str
     folder: str
     path: list[str]
     terminal: bool
 
 
-class Orders(NamedTuple):
+class Command(NamedTuple):
     """What the workers are told.
 
     Attributes:
@@ -62,14 +64,14 @@ class Orders(NamedTuple):
     meeting: list[Any] | None = None
 
 
-def serve(assignment: Assignment, rank: int, relay: Any) -> None:
-    """The training function: do the part of `rank`, and meanwhile trade letters for orders with the Relay."""
+def serve(assignment: Assignment, rank: int, relay: ActorHandle) -> None:
+    """The training function: do the part of `rank`, and meanwhile send messages to the Relay and take its commands."""
     try:
-        worker, letters = _Worker(assignment, rank), [("begun", ray.util.get_current_placement_group())]
-        while orders := ray.get(relay.answer_worker.remote(rank, assignment.size, letters)):
-            if any(kind in ("done", "error", "lost") for kind, _ in letters):
+        worker, messages = _Worker(assignment, rank), [("begun", ray.util.get_current_placement_group())]
+        while command := ray.get(relay.answer_worker.remote(rank, assignment.size, messages)):
+            if any(kind in ("done", "error", "lost") for kind, _ in messages):
                 return
-            letters = worker.exchange(orders)
+            messages = worker.poll(command)
             time.sleep(POLL_SECONDS)
         raise WorkerLost("The caller has ended the run.")  # Ray Train then ends all the workers.
     finally:
@@ -86,7 +88,7 @@ class _Worker:
 
     def __init__(self, assignment: Assignment, rank: int) -> None:
         self._assignment, self._rank = assignment, rank
-        self._letters: collections.deque[Letter] = collections.deque()
+        self._messages: collections.deque[Message] = collections.deque()
         self._meetings: queue.SimpleQueue[list[Any] | None] = queue.SimpleQueue()
         self._group: Processes | None = None
         self._system: System | None = None
@@ -96,25 +98,25 @@ class _Worker:
         sys.path += [entry for entry in assignment.path if entry not in sys.path]
         self._thread = threading.Thread(target=self._work, daemon=True)
 
-    def exchange(self, orders: Orders) -> list[Letter]:
-        """Carry out `orders`, and hand over the letters so far. The first call starts the work."""
+    def poll(self, command: Command) -> list[Message]:
+        """Carry out `command`, and hand over the messages so far. The first call starts the work."""
         if self._thread.ident is None:
             self._thread.start()
-        if orders.meeting:
-            self._meetings.put(orders.meeting)
-        if orders.broken and not self._broken:
+        if command.meeting:
+            self._meetings.put(command.meeting)
+        if command.broken and not self._broken:
             self._broken = True
             self._meetings.put(None)
             if self._group:
                 self._group.interrupt()
-        system, letters = self._system, [self._letters.popleft() for _ in range(len(self._letters))]
-        if system and orders.signal:
-            system.engine.signal = orders.signal
+        system, messages = self._system, [self._messages.popleft() for _ in range(len(self._messages))]
+        if system and command.signal:
+            system.engine.signal = command.signal
         progress = [("progress", (system.epoch_idx, system.global_step))] if system and not self._rank else []
-        return [*progress, *letters]
+        return [*progress, *messages]
 
     def _work(self) -> None:
-        assignment, receiver, post = self._assignment, Receiver(), self._letters.append
+        assignment, receiver, post = self._assignment, Receiver(), self._messages.append
         sys.stdout, sys.stderr = _Stream(post, 1, assignment.terminal), _Stream(post, 2, False)
         try:
             with ExitStack() as stack:
@@ -123,7 +125,7 @@ class _Worker:
                     self._group = self._join(folder)
                     stack.callback(self._group.close)
                 warnings.showwarning = self._show_warning  # type: ignore[assignment]
-                job = receiver.open(ray.get(assignment.parcel))
+                job = receiver.open(ray.get(assignment.payload))
                 self._system = job.estimator.system
                 job.run(self._group or ALONE)
                 if self._group:
@@ -148,7 +150,7 @@ class _Worker:
         return kind.meeting(self._rank, self._assignment.size, host, os.path.join(folder, "group"), self._meet)
 
     def _meet(self, value: Any) -> list[Any]:
-        self._letters.append(("meet", value))
+        self._messages.append(("meet", value))
         if (values := self._meetings.get()) is None:
             raise WorkerLost("Another worker died or raised before the group was formed.")
         return values
@@ -156,7 +158,7 @@ class _Worker:
     def _show_warning(self, message: Any, category: type[Warning], filename: str, lineno: int, *_: Any) -> None:
         builtin = next(kind for kind in category.__mro__ if kind.__module__ == "builtins" and issubclass(kind, Warning))
         place = None if filename == threading.__file__ else (filename, lineno)  # fe's own point at what called fe.
-        self._letters.append(("warning", (str(message), builtin, place)))
+        self._messages.append(("warning", (str(message), builtin, place)))
 
 
 class _Stream(io.TextIOBase):
@@ -164,7 +166,7 @@ class _Stream(io.TextIOBase):
 
     encoding = "utf-8"
 
-    def __init__(self, post: Any, descriptor: int, terminal: bool) -> None:
+    def __init__(self, post: Callable[[Message], None], descriptor: int, terminal: bool) -> None:
         self._post, self._descriptor, self._terminal, self._held = post, descriptor, terminal, ""
 
     def write(self, text: str) -> int:

@@ -181,7 +181,7 @@ def test_a_local_ray_gets_the_settings_that_keep_it_on_loopback(monkeypatch, tmp
     monkeypatch.setattr(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", True)
     monkeypatch.setattr(_local_ray, "_token_setting", dict)
     before = dict(os.environ)
-    with _local_ray._on_loopback(ray, scratch):
+    with _local_ray._on_loopback(scratch):
         assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER and "RAY_ADDRESS" not in os.environ
         assert os.environ["RAY_USAGE_STATS_ENABLED"] == os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
         assert (Path.home() / "ray_bootstrap_config.yaml").exists()

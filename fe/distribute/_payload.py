@@ -18,7 +18,7 @@ from fe._data.shipping import dump, dump_job
 from fe._engine.job import Job
 from fe._state.attributes import defines_state, save_attributes
 from fe.backend._dispatch import handle_of
-from fe.distribute._models import Address, Member, Recipe, addresses, live_builds, parts_of
+from fe.distribute._models import Address, BuildCall, Member, addresses, live_builds, parts_of
 from fe.summary import System
 
 _SHARED_BYTES = 16 << 20
@@ -40,17 +40,17 @@ class Failure(NamedTuple):
 
 
 @dataclass
-class Parcel:
+class Payload:
     """All that a worker needs. Ray stores its arrays once, beside the pickles.
 
     Attributes:
-        recipes: The calls of `fe.build`, by their number.
+        calls: The calls of `fe.build`, by their number.
         job: The Job, and the objects that a reply refers to by position.
     """
 
     seed: int | None
     generators: Any
-    recipes: dict[int, Pickled]
+    calls: dict[int, Pickled]
     job: Pickled
 
 
@@ -58,7 +58,7 @@ class Sender:
     """The caller's side.
 
     Attributes:
-        parcel: What to send.
+        payload: What to send.
     """
 
     def __init__(self, job: Job) -> None:
@@ -72,12 +72,12 @@ class Sender:
         self._known += [part for model in estimator.network.runtime.models() for part in _flat(parts_of(model))]
         # `_known` comes last, so it holds each class, op and trace by the time that it is pickled.
         sent = self._dump((job, self._known), len(builds), "The Estimator")
-        recipes = {}
-        for number, models in reversed(list(enumerate(builds))):  # A recipe may need earlier models.
+        calls = {}
+        for number, models in reversed(list(enumerate(builds))):  # A call may need earlier models.
             if number in self._needed:
                 names = " and ".join(repr(handle_of(model).name) for model in models.values())
-                recipes[number] = self._dump(Recipe.of(models), number, f"The model_fn or optimizer_fn of {names}")
-        self.parcel = Parcel(get_seed(), _generators(estimator.system), dict(sorted(recipes.items())), sent)
+                calls[number] = self._dump(BuildCall.of(models), number, f"The model_fn or optimizer_fn of {names}")
+        self.payload = Payload(get_seed(), _generators(estimator.system), dict(sorted(calls.items())), sent)
 
     def _dump(self, value: Any, builds: int, what: str) -> Pickled:
         """Pickle `value`, with addresses in place of the parts of the models of the first `builds` calls."""
@@ -135,9 +135,9 @@ class Receiver:
         self._positions: dict[int, int] = {}
         self._known: list[Any] = []
 
-    def open(self, parcel: Parcel) -> Job:
+    def open(self, payload: Payload) -> Job:
         """Build the models again, and the Estimator around them."""
-        set_seed(parcel.seed)
+        set_seed(payload.seed)
         builds: dict[int, dict[int, Any]] = {}
         waiting: list[tuple[Member, Any]] = []
         parts: dict[tuple[int, int], dict[str, list[Any]]] = {}
@@ -150,16 +150,16 @@ class Receiver:
             found = parts[number, position][kind]
             return found[at] if at < len(found) else None  # The model is one of those that wait.
 
-        for number, recipe in parcel.recipes.items():
-            builds[number] = _load(recipe, find).make(waiting)
-        self._job, self._known = _load(parcel.job, find)
+        for number, call in payload.calls.items():
+            builds[number] = _load(call, find).make(waiting)
+        self._job, self._known = _load(payload.job, find)
         self._positions = {id(item): at for at, item in enumerate(self._known) if item is not None}
         if waiting:
             self._job.prepare()
         for member, model in waiting:
             member.load_into(model)
         self._job.estimator.network.runtime.framework()  # It applies the seed, which must come before the generators.
-        _set_generators(self._job.estimator.system, parcel.generators)
+        _set_generators(self._job.estimator.system, payload.generators)
         self._before = self._other_attributes()
         return self._job
 
