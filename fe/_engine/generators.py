@@ -21,7 +21,7 @@ class Generators:
     def set_aside(self) -> None:
         """Remember where they stand, and where the ops' own generators do, for `take_up`."""
         ops = [
-            op.state_dict() if op.__fe_spec__().random and is_ours(type(op)) else save_generators(op)
+            op.state_dict() if op.__fe_spec__().has_generator and is_ours(type(op)) else save_generators(op)
             for op in self._network.all_ops()
         ]
         self._aside = {**self._read(), "ops": ops}
@@ -32,7 +32,7 @@ class Generators:
         if aside:
             self._write(aside)
             for op, state in zip(self._network.all_ops(), aside["ops"], strict=False):
-                if op.__fe_spec__().random and is_ours(type(op)):
+                if op.__fe_spec__().has_generator and is_ours(type(op)):
                     op.load_state_dict(state)
                 else:
                     load_attributes(op, state)

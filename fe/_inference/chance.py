@@ -10,30 +10,11 @@ import numpy as np
 from fe._core.errors import GraphError
 from fe._core.keys import parse_keys
 from fe._core.modes import MODES, parse_modes
-from fe._core.part import is_ours, made_at
+from fe._core.part import made_at
 from fe._inference.narrowing import arguments_with, narrowed
 from fe._plan.node import Node, flatten
 from fe.op.numpyop._draws import seeding
 from fe.op.op import Op
-
-_RANDOM = frozenset(
-    """
-    BBoxSafeRandomCrop ChannelDropout ChannelShuffle CoarseDropout CropNonEmptyMaskIfExists CutMixBatch
-    ElasticTransform FDA Flip GaussianNoise GridDistortion HistogramMatching ISONoise MaskDropout MixUpBatch MotionBlur
-    PixelDistributionAdaptation RandomCrop RandomCropFromBorders RandomCropNearBBox RandomFog RandomGridShuffle
-    RandomRain RandomResizedCrop RandomRotate90 RandomShadow RandomShapes RandomSizedBBoxSafeCrop RandomSizedCrop
-    RandomSnow RandomSunFlare RUA
-    """.split()  # noqa: SIM905
-)
-_RANGED = frozenset(
-    """
-    Affine Albumentation Blur Brightness CLAHE Color ColorJitter Contrast CropAndPad Defocus Downscale GaussianBlur
-    HueSaturationValue ImageCompression LongestMaxSize MedianBlur MultiplicativeNoise OpticalDistortion Posterize
-    RandomBrightnessContrast RandomGamma RandomScale RGBShift Rotate Sharpness ShearX ShearY ShiftScaleRotate
-    SmallestMaxSize Solarize TranslateX TranslateY ZoomBlur
-    """.split()  # noqa: SIM905
-)
-"""Ops that draw from ranges. With one value in each, as in `LongestMaxSize(256)`, they are plain preprocessing."""
 
 _TRIALS = 16
 _SIZES = ((259, 263), (2053, 2063))
@@ -55,17 +36,11 @@ def refuse_chance(nodes: Sequence[Node]) -> None:
 
 def is_random(node: Node) -> bool:
     """Whether the op is a built-in one, or a subclass, whose result depends on a draw. Inner ops do not count."""
-    op = node.op
-    name = next(kind.__name__ for kind in type(op).__mro__ if is_ours(kind))
-    if name == "Sometimes":
-        return 0 < op.prob < 1
-    if name == "OneOf":
-        chances = zip(op.ops, op.probs, strict=True)
-        idle = [inner for inner, chance in chances if not chance]
-        return len({id(inner.op) for inner in node.body} - set(map(id, idle))) > 1
-    if name == "Albumentation" and _has_odds(_arguments(op).get("transform")):
-        return True
-    return name in _RANDOM or (name in _RANGED and _varies(node))
+    spec = node.op.__fe_spec__()
+    if spec.chances:
+        idle = {id(inner) for inner, chance in zip(spec.body, spec.chances, strict=True) if not chance}
+        return len({id(inner.op) for inner in node.body} - idle) > 1
+    return spec.draws == "always" or (spec.draws == "from_ranges" and _varies(node))
 
 
 def _arguments(op: Op) -> dict[str, Any]:
@@ -80,11 +55,6 @@ def _names_infer(op: Op) -> bool:
         if given is not None and parse_modes(given) == op.mode:
             return "infer" in parse_keys(given, "mode")
     return "infer" in op.mode and len(op.mode) != len(MODES) - 1
-
-
-def _has_odds(transform: Any) -> bool:
-    """Whether an albumentations transform is sometimes skipped. Trials alone would miss a rare one."""
-    return 0 < getattr(transform, "p", 1) < 1 or any(map(_has_odds, getattr(transform, "transforms", ())))
 
 
 def _varies(node: Node) -> bool:

@@ -219,7 +219,7 @@ def _plain(nodes: Nodes) -> Iterator[Node]:
     for node in nodes:
         if node.body and node.spec.flow == ControlFlow():
             yield from _plain(node.body)
-        elif not (isinstance(node.op, RemoveIf) or getattr(node.op, "_updates", False)):
+        elif not (isinstance(node.op, RemoveIf) or node.spec.update):
             yield node
 
 

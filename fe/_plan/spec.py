@@ -30,6 +30,8 @@ SAMPLES = "samples"
 TALLIES = "|tallies"
 """The key under which a step gives the total and the count of each loss."""
 
+Draws = Literal["never", "always", "from_ranges"]
+
 
 class ControlFlow(NamedTuple):
     """How a control op runs the ops that it holds."""
@@ -86,7 +88,10 @@ class OpSpec:
         is_loss: Its outputs are losses.
         calls_user_code: It is fe's own, but runs a user's function.
         differentiates_twice: It keeps the graph of a gradient.
-        random: Its `state_dict` is the place of a generator of its own.
+        draws: Whether its result depends on a random draw. "from_ranges" is so unless each of its ranges holds one
+            value, as in `LongestMaxSize(256)`.
+        chances: The chance of each op in `body`, if it picks one.
+        has_generator: Its `state_dict` is the place of a generator of its own.
         batches: It turns samples into a batch.
         filters: It may remove samples or batches.
         prepare: Runs before the first step of each phase, outside any compiled step.
@@ -101,7 +106,9 @@ class OpSpec:
     is_loss: bool = False
     calls_user_code: bool = False
     differentiates_twice: bool = False
-    random: bool = False
+    draws: Draws = "never"
+    chances: Sequence[float] = ()
+    has_generator: bool = False
     batches: bool = False
     filters: bool = False
     prepare: Callable[[], None] | None = None

@@ -16,9 +16,6 @@ from fe._plan.spec import ControlFlow
 Ranges = Mapping[str, str]
 """The keys that an op scaled to [0, 1]. Each has the label of a later op that may have undone that, or else ""."""
 
-_UNKNOWN = ("LambdaOp", "Albumentation")
-"""The built-in ops that run the user's code, and so may change a range."""
-
 _FIX = "Pass max_pixel_value=1 for values in [0, 1], or max_pixel_value=255"
 
 
@@ -113,13 +110,11 @@ def _after(node: Node, ranges: Ranges) -> Ranges:
     unit = op.gives_unit_range() if isinstance(op, Rescaling) else None
     if not (ranges or unit):
         return ranges
-    kept = {
-        key: doubt for key, doubt in ranges.items() if key not in op.outputs and key not in op.__fe_spec__().removes
-    }
+    kept = {key: doubt for key, doubt in ranges.items() if key not in op.outputs and key not in node.spec.removes}
     if unit is not None and is_ours(type(op)):
         return kept | dict.fromkeys(op.outputs if unit else (), "")
     if getattr(op, "get_fe_models", set)():
         return kept
-    if is_ours(type(op)) and type(op).__name__ not in _UNKNOWN:
+    if is_ours(type(op)) and not node.spec.calls_user_code:
         return kept | {new: ranges[old] for old, new in zip(op.inputs, op.outputs, strict=False) if old in ranges}
     return kept | dict.fromkeys(op.outputs if unit or ranges.keys() & op.inputs else (), node.label)

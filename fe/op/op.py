@@ -1,17 +1,19 @@
 """The base of all ops, and how their inputs and outputs travel."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from fe._core.errors import GraphError
 from fe._core.keys import Keys
 from fe._core.part import Part
-from fe._plan.spec import OpSpec
+from fe._plan.spec import Draws, OpSpec
 
 __all__ = ["Op"]
 
 
 _PLAIN = OpSpec()
+_AnOp = TypeVar("_AnOp", bound="Op")
 
 
 class Op(Part):
@@ -31,6 +33,17 @@ class Op(Part):
 
     def __fe_spec__(self) -> OpSpec:
         return _PLAIN
+
+
+def random_op(when: Draws) -> Callable[[type[_AnOp]], type[_AnOp]]:
+    """A class decorator that sets `OpSpec.draws`, for an op and its subclasses."""
+
+    def declare(kind: type[_AnOp]) -> type[_AnOp]:
+        inherited = kind.__fe_spec__
+        kind.__fe_spec__ = lambda self: replace(inherited(self), draws=when)  # type: ignore[method-assign]
+        return kind
+
+    return declare
 
 
 def read_inputs(op: Op, data: Mapping[str, Any]) -> Any:

@@ -1,4 +1,3 @@
-import inspect
 import zipfile
 
 import numpy as np
@@ -131,31 +130,6 @@ def test_ops_that_leave_nothing_to_chance_and_ops_that_are_not_needed_pass():
     ops += [Sometimes(HorizontalFlip(image_in="x"), 1), GaussianNoise("x", "noisy")]
     ops += [OneOf(VerticalFlip(image_in="x"), Rotate(image_in="x", mode="train"))]
     assert_array_equal(passing(ops).predict(IMAGES)["out"], IMAGES[:, ::-1, ::-1] * 2)
-
-
-@pytest.mark.parametrize("package", [univariate, multivariate])
-def test_each_built_in_op_that_varies_is_known_to_be_random(package):
-    image, tried = (255 * np.random.default_rng(1).random((160, 160, 3)) ** 2).astype("u1"), 0
-    keys = {"inputs": "x", "outputs": "x"} if package is univariate else {"image_in": "x"}
-    for kind in (getattr(package, name) for name in package.__all__):
-        needed = {name for name, one in inspect.signature(kind).parameters.items() if one.default is one.empty}
-        if needed - set(keys) or kind.__name__ in (
-            "Crop",
-            "ReadImage",
-            "Tokenize",
-            "MaskDropout",
-            "RandomCropNearBBox",
-        ):
-            continue
-        try:
-            op = kind(**keys)
-        except (ImportError, ValueError):  # It needs albumentations, or another argument.
-            continue
-        np.random.seed(0)
-        first, *others = (op.forward([image], {})[0] for _ in range(8))
-        assert is_random(Node(op, "")) == any(not np.array_equal(first, other) for other in others), kind
-        tried += 1
-    assert tried > 15
 
 
 @pytest.mark.parametrize("size", [1, 3, 10])

@@ -86,6 +86,9 @@ class LambdaOp(NumpyOp):
     def forward_batch(self, data: Any, state: Mapping[str, Any]) -> Any:
         return self.forward(data, state)
 
+    def __fe_spec__(self) -> OpSpec:
+        return OpSpec(calls_user_code=True)
+
 
 class Delete(NumpyOp):
     """Removes keys, so that they are neither batched nor passed on.

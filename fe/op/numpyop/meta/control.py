@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from fe._core.errors import check_count
 from fe._core.keys import to_list
 from fe._core.part import check_part
-from fe._plan.spec import ControlFlow
+from fe._plan.spec import ControlFlow, OpSpec
 from fe.op._control import Predicate, active_shares, check_probability, check_shares
 from fe.op.numpyop._block import Block
 from fe.op.numpyop._run import Body, MetaOp
@@ -56,6 +57,9 @@ class Sometimes(MetaOp):
         yield block.select(~chosen)
         yield body.run(block.select(chosen))
 
+    def __fe_spec__(self) -> OpSpec:
+        return replace(super().__fe_spec__(), draws="always" if 0 < self.prob < 1 else "never")
+
 
 class OneOf(MetaOp):
     """Runs one of several ops, drawn for each sample from those that are active in the mode.
@@ -69,8 +73,8 @@ class OneOf(MetaOp):
         ops = to_list(numpy_ops[0] if len(numpy_ops) == 1 else numpy_ops)
         for op in ops:
             check_part(op, NumpyOp, "OneOf")
+        self.probs = check_shares(probs, len(ops)) if ops else []
         super().__init__(ops)
-        self.probs = check_shares(probs, len(ops))
 
     def _control_flow(self) -> ControlFlow:
         return ControlFlow(picks_one=True)
@@ -80,6 +84,9 @@ class OneOf(MetaOp):
         choice = np.searchsorted(edges / edges[-1], body.uniform(block), side="right")
         for branch in np.unique(choice).tolist():
             yield body.run_one(block.select(choice == branch), branch)
+
+    def __fe_spec__(self) -> OpSpec:
+        return replace(super().__fe_spec__(), draws="always", chances=self.probs)
 
 
 class Repeat(MetaOp):

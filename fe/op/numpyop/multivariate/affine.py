@@ -28,6 +28,7 @@ from fe.op.numpyop.multivariate._geometry import (
     Warp,
     shift,
 )
+from fe.op.op import random_op
 
 _AxisRanges = Range | Mapping[str, Range] | None
 
@@ -46,6 +47,7 @@ def _matrices(size: Size, degrees: np.ndarray, linear: np.ndarray | None = None,
     return matrices
 
 
+@random_op("from_ranges")
 class Rotate(GeometricOp):
     """Rotate by a random angle, keeping the size.
 
@@ -90,6 +92,7 @@ class Rotate(GeometricOp):
         return Warp(_matrices(size, rng.uniform(*self._degrees)), size, self._sampling)
 
 
+@random_op("from_ranges")
 class ShiftScaleRotate(GeometricOp):
     """Scale, rotate and shift at random, keeping the size. A limit n is the range (-n, n); a pair is used as it is.
 
@@ -153,6 +156,7 @@ def _by_axis(name: str, value: _AxisRanges, neutral: float) -> list[Range]:
     ]
 
 
+@random_op("from_ranges")
 class Affine(GeometricOp):
     """Scale, shear, rotate and shift at random, in that order.
 

@@ -11,6 +11,7 @@ import numpy as np
 from fe._core.errors import DataError
 from fe._core.keys import Keys
 from fe._core.seeds import SampleRandom
+from fe._plan.spec import OpSpec
 from fe.op.numpyop._albumentations import Portable, load_albumentations
 from fe.op.numpyop.multivariate._annotations import read_rows, write_rows
 from fe.op.numpyop.multivariate._base import GeometricOp, shared
@@ -104,3 +105,12 @@ class Albumentation(GeometricOp):
         if after.ndim < before.ndim:
             after = after[..., None]
         return np.ascontiguousarray(after, None if role == "image" else before.dtype)
+
+    def __fe_spec__(self) -> OpSpec:
+        always = _has_odds(self._compose.transform)
+        return OpSpec(calls_user_code=True, draws="always" if always else "from_ranges")
+
+
+def _has_odds(transform: Any) -> bool:
+    """Whether an albumentations transform is sometimes skipped. Trials alone would miss a rare one."""
+    return 0 < getattr(transform, "p", 1) < 1 or any(map(_has_odds, getattr(transform, "transforms", ())))

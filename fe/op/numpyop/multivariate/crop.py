@@ -13,6 +13,7 @@ from fe.op.numpyop.multivariate._geometry import (
     Size,
     Window,
 )
+from fe.op.op import random_op
 
 __all__ = ["CenterCrop", "Crop", "RandomCrop", "RandomCropFromBorders"]
 
@@ -61,6 +62,7 @@ class CenterCrop(FixedSizeCrop):
         return Window([room.height // 2], [room.width // 2], self._size)
 
 
+@random_op("always")
 class RandomCrop(FixedSizeCrop):
     """Cut out `height` by `width` pixels at a random place."""
 
@@ -107,6 +109,7 @@ class Crop(GeometricOp):
         return self._window
 
 
+@random_op("always")
 class RandomCropFromBorders(GeometricOp):
     """Trim a random strip from each side, so that samples come out in different sizes.
 

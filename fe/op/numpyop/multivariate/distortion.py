@@ -18,8 +18,10 @@ from fe.op.numpyop.multivariate._geometry import (
     Remap,
     Size,
 )
+from fe.op.op import random_op
 
 
+@random_op("always")
 class ElasticTransform(GeometricOp):
     """Displace pixels by smoothed noise, on top of a random affine map (Simard et al., 2003).
 
@@ -83,6 +85,7 @@ class ElasticTransform(GeometricOp):
         return Remap(x + dx + fields[0], y + dy + fields[-1], self._sampling)
 
 
+@random_op("always")
 class GridDistortion(GeometricOp):
     """Cut the image into bands along each axis, and squeeze or stretch each band at random.
 
@@ -132,6 +135,7 @@ class GridDistortion(GeometricOp):
         return Remap(x[None], y[:, None], self._sampling)
 
 
+@random_op("from_ranges")
 class OpticalDistortion(GeometricOp):
     """Bend the image as a lens does. A limit n is the range (-n, n); a pair is used as it is.
 

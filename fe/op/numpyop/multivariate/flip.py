@@ -7,6 +7,7 @@ from fe.op.numpyop.multivariate._geometry import (
     Reflect,
     Size,
 )
+from fe.op.op import random_op
 
 
 class HorizontalFlip(GeometricOp):
@@ -23,6 +24,7 @@ class VerticalFlip(GeometricOp):
         return Reflect(vertical=True)
 
 
+@random_op("always")
 class Flip(GeometricOp):
     """Flip horizontally, vertically or both ways, with equal odds."""
 
@@ -38,6 +40,7 @@ class Transpose(GeometricOp):
         return Reflect(transpose=True)
 
 
+@random_op("always")
 class RandomRotate90(GeometricOp):
     """Rotate by 0, 90, 180 or 270 degrees, with equal odds. Oblong images come out in two shapes."""
 

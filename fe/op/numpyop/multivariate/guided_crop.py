@@ -23,8 +23,10 @@ from fe.op.numpyop.multivariate._geometry import (
     Window,
 )
 from fe.op.numpyop.multivariate.crop import FixedSizeCrop
+from fe.op.op import random_op
 
 
+@random_op("always")
 class CropNonEmptyMaskIfExists(FixedSizeCrop):
     """Cut out a random part that holds some of the mask, or any part if the mask is empty.
 
@@ -85,6 +87,7 @@ class CropNonEmptyMaskIfExists(FixedSizeCrop):
         return Window(top, left, self._size)
 
 
+@random_op("always")
 class BBoxSafeRandomCrop(GeometricOp):
     """Cut out a random part that holds all the boxes, so that samples come out in different sizes.
 
@@ -133,6 +136,7 @@ class BBoxSafeRandomCrop(GeometricOp):
         return Window.between(*self._bounds(size, rng, given), size)
 
 
+@random_op("always")
 class RandomSizedBBoxSafeCrop(BBoxSafeRandomCrop):
     """Cut out a random part that holds all the boxes, and resize it.
 
@@ -169,6 +173,7 @@ class RandomSizedBBoxSafeCrop(BBoxSafeRandomCrop):
         return Scale(self._size, self._interpolation, [Rect.between(*self._bounds(size, rng, given), size)])
 
 
+@random_op("always")
 class RandomCropNearBBox(GeometricOp):
     """Cut out a box whose sides have each been shifted at random, so that samples come out in different sizes.
 

@@ -22,6 +22,7 @@ from fe.op.numpyop.multivariate._geometry import (
     Size,
     Window,
 )
+from fe.op.op import random_op
 
 
 class PadIfNeeded(GeometricOp):
@@ -68,6 +69,7 @@ class PadIfNeeded(GeometricOp):
         return Pad(rows // 2, columns - columns // 2, rows - rows // 2, columns // 2, self._border)
 
 
+@random_op("from_ranges")
 class CropAndPad(GeometricOp):
     """Pad each side by a positive amount, or crop it by a negative one. At least one pixel remains.
 

@@ -23,6 +23,7 @@ from fe.op.numpyop.multivariate._geometry import (
     Size,
 )
 from fe.op.numpyop.multivariate._pixels import fill_for
+from fe.op.op import random_op
 
 
 @dataclass
@@ -38,6 +39,7 @@ class _Swap(Geometry):
         return result
 
 
+@random_op("always")
 class RandomGridShuffle(GeometricOp):
     """Cut the image into tiles and shuffle them. Where the grid does not divide it, tiles swap with their own size.
 
@@ -111,6 +113,7 @@ def _number_objects(mask: np.ndarray) -> tuple[np.ndarray, int]:
     return objects, total
 
 
+@random_op("always")
 class MaskDropout(GeometricOp):
     """Erase random objects from the image and its masks. An object is a patch of one label, not 0, in `mask_in`.
 

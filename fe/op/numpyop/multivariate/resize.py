@@ -11,6 +11,7 @@ from fe._core.seeds import SampleRandom
 from fe.op.numpyop.multivariate._arguments import Range, parse_interpolation, parse_range
 from fe.op.numpyop.multivariate._base import GeometricOp, Given, shared
 from fe.op.numpyop.multivariate._geometry import Geometry, Scale, Size
+from fe.op.op import random_op
 
 
 def _times(size: Size, factor: float) -> Size:
@@ -87,6 +88,7 @@ class _SideResize(GeometricOp):
         return Scale(_times(size, self._lengths[choice] / self._side(size)), self._interpolation)
 
 
+@random_op("from_ranges")
 class LongestMaxSize(_SideResize):
     """Enlarge or shrink until the longer side is `max_size`, keeping the aspect ratio.
 
@@ -99,6 +101,7 @@ class LongestMaxSize(_SideResize):
         return max(size)
 
 
+@random_op("from_ranges")
 class SmallestMaxSize(_SideResize):
     """Enlarge or shrink until the shorter side is `max_size`, keeping the aspect ratio.
 
@@ -111,6 +114,7 @@ class SmallestMaxSize(_SideResize):
         return min(size)
 
 
+@random_op("from_ranges")
 class RandomScale(GeometricOp):
     """Resize by a random factor, so that samples come out in different sizes.
 

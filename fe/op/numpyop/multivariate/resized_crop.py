@@ -20,6 +20,7 @@ from fe.op.numpyop.multivariate._geometry import (
     Scale,
     Size,
 )
+from fe.op.op import random_op
 
 _ATTEMPTS = 10
 
@@ -29,6 +30,7 @@ def _placed(height: int, width: int, size: Size, down: float, across: float) -> 
     return Rect(int(down * (size.height - height + 1)), int(across * (size.width - width + 1)), height, width)
 
 
+@random_op("always")
 class RandomResizedCrop(GeometricOp):
     """Cut out a part of random area and shape, and resize it: the usual augmentation for ImageNet.
 
@@ -88,6 +90,7 @@ class RandomResizedCrop(GeometricOp):
         return _placed(max(height, 1), max(width, 1), size, 0.5, 0.5)
 
 
+@random_op("always")
 class RandomSizedCrop(GeometricOp):
     """Cut out a part of random height and fixed shape at a random place, and resize it.
 

@@ -15,6 +15,7 @@ from fe.op.numpyop.univariate._image import (
     WrappedOp,
     recast,
 )
+from fe.op.op import random_op
 
 
 def _as_given(reference: Any) -> Any:
@@ -44,6 +45,7 @@ class _Adaptation(WrappedOp):
         return {self._held.transform.metadata_key: [reference]}
 
 
+@random_op("always")
 class FDA(_Adaptation):
     """Fourier domain adaptation: take a reference's amplitudes at low frequencies. Needs the albumentations extra.
 
@@ -68,6 +70,7 @@ class FDA(_Adaptation):
         self._wrap("FDA", beta_limit=check_limits("beta_limit", beta_limit, 0, 0.5, start=0))
 
 
+@random_op("always")
 class HistogramMatching(_Adaptation):
     """Give each channel the histogram of a reference's. Needs the albumentations extra.
 
@@ -92,6 +95,7 @@ class HistogramMatching(_Adaptation):
         self._wrap("HistogramMatching", blend_ratio=check_limits("blend_ratio", blend_ratio, 0, 1))
 
 
+@random_op("always")
 class PixelDistributionAdaptation(_Adaptation):
     """Map the image's colors linearly onto the spread of a reference's. Needs the albumentations extra.
 

@@ -11,6 +11,7 @@ from fe.op.numpyop.univariate._base import (
 from fe.op.numpyop.univariate._image import (
     StrengthOp,
 )
+from fe.op.op import random_op
 
 __all__ = ["ShearX", "ShearY", "TranslateX", "TranslateY"]
 
@@ -37,6 +38,7 @@ class _Shear(StrengthOp):
         self._limits = check_spread("shear_coef", shear_coef)
 
 
+@random_op("from_ranges")
 class ShearX(_Shear):
     """Slide rows sideways, in proportion to their distance from the middle. Bare places are 0.
 
@@ -48,6 +50,7 @@ class ShearX(_Shear):
         return warp(image, [(1, self._amount(random), 0), (0, 1, 0)])
 
 
+@random_op("from_ranges")
 class ShearY(_Shear):
     """Slide columns up or down, in proportion to their distance from the middle. Bare places are 0.
 
@@ -67,6 +70,7 @@ class _Translate(StrengthOp):
         self._limits = check_spread("shift_limit", shift_limit)
 
 
+@random_op("from_ranges")
 class TranslateX(_Translate):
     """Shift the image sideways by whole pixels. Bare places are 0.
 
@@ -78,6 +82,7 @@ class TranslateX(_Translate):
         return warp(image, [(1, 0, -round(self._amount(random) * image.shape[1])), (0, 1, 0)])
 
 
+@random_op("from_ranges")
 class TranslateY(_Translate):
     """Shift the image up or down by whole pixels. Bare places are 0.
 

@@ -17,6 +17,7 @@ from fe.op.numpyop.univariate._image import (
     ImageOp,
     WrappedOp,
 )
+from fe.op.op import random_op
 
 
 def _kernel_sizes(blur_limit: Any) -> range:
@@ -32,6 +33,7 @@ def _pick(sizes: Sequence[int], random: np.random.Generator) -> int:
     return sizes[int(random.integers(len(sizes)))]
 
 
+@random_op("from_ranges")
 class Blur(ImageOp):
     """Average over a square of random size or, if `advanced`, over a random generalized Gaussian.
 
@@ -88,6 +90,7 @@ class Blur(ImageOp):
         return cv2.filter2D(image, -1, kernel / kernel.sum())
 
 
+@random_op("from_ranges")
 class GaussianBlur(ImageOp):
     """Blur with a Gaussian of random size and width.
 
@@ -120,6 +123,7 @@ class GaussianBlur(ImageOp):
         return cv2.GaussianBlur(image, (size, size), random.uniform(*self._sigma))
 
 
+@random_op("from_ranges")
 class MedianBlur(ImageOp):
     """Take the median over a square of random size.
 
@@ -142,6 +146,7 @@ class MedianBlur(ImageOp):
         return median_filter(image.astype(np.float64), (size, size, 1), mode="nearest")
 
 
+@random_op("always")
 class MotionBlur(WrappedOp):
     """Smear along a line of random length and direction. Needs the albumentations extra.
 
@@ -157,6 +162,7 @@ class MotionBlur(WrappedOp):
         self._wrap("MotionBlur", blur_limit=(sizes[0], sizes[-1]))
 
 
+@random_op("from_ranges")
 class Defocus(WrappedOp):
     """Blur with a disc, as a lens does when out of focus. Needs the albumentations extra.
 
@@ -182,6 +188,7 @@ class Defocus(WrappedOp):
         )
 
 
+@random_op("from_ranges")
 class ZoomBlur(WrappedOp):
     """Average ever larger crops of the centre, as when zooming during an exposure. Needs the albumentations extra.
 

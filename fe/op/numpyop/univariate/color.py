@@ -17,6 +17,7 @@ from fe.op.numpyop.univariate._image import (
     luminance,
     to_unit,
 )
+from fe.op.op import random_op
 
 _SEPIA = np.array([[0.393, 0.769, 0.189], [0.349, 0.686, 0.168], [0.272, 0.534, 0.131]], np.float32)
 
@@ -51,6 +52,7 @@ class ToSepia(ImageOp):
         return cv2.transform(image, _SEPIA)
 
 
+@random_op("always")
 class ChannelShuffle(ImageOp):
     """Put the channels in a random order."""
 
@@ -58,6 +60,7 @@ class ChannelShuffle(ImageOp):
         return image[..., random.permutation(image.shape[2])]
 
 
+@random_op("from_ranges")
 class RGBShift(ImageOp):
     """Add a random amount to each of red, green and blue.
 
@@ -86,6 +89,7 @@ class RGBShift(ImageOp):
         return from_unit(to_unit(self, image) + shift.astype(np.float32), image.dtype)
 
 
+@random_op("from_ranges")
 class HueSaturationValue(ImageOp):
     """Add random amounts to hue, saturation and value. Gray pixels stay gray.
 

@@ -18,6 +18,7 @@ from fe.op.numpyop.univariate._image import (
     StrengthOp,
     luminance,
 )
+from fe.op.op import random_op
 
 _SMOOTH = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
 
@@ -48,6 +49,7 @@ class _Enhance(StrengthOp):
         raise NotImplementedError
 
 
+@random_op("from_ranges")
 class Brightness(_Enhance):
     """Scale brightness by a random factor from `1 - limit` to `1 + limit`, where 0 is black."""
 
@@ -56,6 +58,7 @@ class Brightness(_Enhance):
         return 0
 
 
+@random_op("from_ranges")
 class Contrast(_Enhance):
     """Scale contrast by a random factor from `1 - limit` to `1 + limit`, where 0 is the image's mean gray."""
 
@@ -64,6 +67,7 @@ class Contrast(_Enhance):
         return luminance(image).mean()
 
 
+@random_op("from_ranges")
 class Color(_Enhance):
     """Scale saturation by a random factor from `1 - limit` to `1 + limit`, where 0 is a gray image."""
 
@@ -74,6 +78,7 @@ class Color(_Enhance):
         return cv2.merge([luminance(image)] * image.shape[2]).reshape(image.shape)
 
 
+@random_op("from_ranges")
 class Sharpness(_Enhance):
     """Scale sharpness by a random factor from `1 - limit` to `1 + limit`, where 0 is a smoothed image."""
 
@@ -89,6 +94,7 @@ def _check_factor(name: str, value: Any) -> tuple[float, float]:
     return check_limits(name, value, 0)
 
 
+@random_op("from_ranges")
 class ColorJitter(ImageOp):
     """Change brightness, contrast, saturation and hue by random amounts, in a random order.
 
@@ -128,6 +134,7 @@ class ColorJitter(ImageOp):
         return image
 
 
+@random_op("from_ranges")
 class RandomBrightnessContrast(ImageOp):
     """Compute `(1 + contrast) * x + brightness * white` for a random contrast and brightness.
 

@@ -18,8 +18,10 @@ from fe.op.numpyop.univariate._image import (
     full_scale,
     to_unit,
 )
+from fe.op.op import random_op
 
 
+@random_op("always")
 class GaussianNoise(ImageOp):
     """Add normal noise to every value.
 
@@ -49,6 +51,7 @@ class GaussianNoise(ImageOp):
         return from_unit(to_unit(self, image) + noise / scale, image.dtype)
 
 
+@random_op("from_ranges")
 class MultiplicativeNoise(ImageOp):
     """Multiply by random factors.
 
@@ -78,6 +81,7 @@ class MultiplicativeNoise(ImageOp):
         return image * random.uniform(*self._limits, np.where(self._varies, image.shape, 1)).astype(np.float32)
 
 
+@random_op("always")
 class ISONoise(WrappedOp):
     """Add the grain of a camera's sensor to an RGB image. Needs the albumentations extra.
 
@@ -105,6 +109,7 @@ class ISONoise(WrappedOp):
         )
 
 
+@random_op("from_ranges")
 class Downscale(ImageOp):
     """Lose detail by shrinking the image by a random factor and enlarging it again.
 
@@ -135,6 +140,7 @@ class Downscale(ImageOp):
         return np.dstack([resize(resize(channel, small), size) for channel in np.moveaxis(image, 2, 0)])
 
 
+@random_op("from_ranges")
 class ImageCompression(ImageOp):
     """Encode the image at a random quality from 1 to 100, and decode it again.
 

@@ -17,7 +17,7 @@ from fe.op.numpyop.univariate._image import (
     ImageOp,
     as_images,
 )
-from fe.op.op import Op
+from fe.op.op import Op, random_op
 
 
 def _check_fill(fill_value: Any) -> np.ndarray:
@@ -50,6 +50,7 @@ def _pixels(limits: tuple[float, float], side: int) -> list[int]:
     return [min(max(int(limit * side if limit < 1 else limit), 1), side) for limit in limits]
 
 
+@random_op("always")
 class CoarseDropout(ColumnOp):
     """Fill random rectangles, which lie wholly inside the image.
 
@@ -104,6 +105,7 @@ class CoarseDropout(ColumnOp):
         return images.reshape(batch.shape)
 
 
+@random_op("always")
 class ChannelDropout(ColumnOp):
     """Fill randomly chosen channels.
 
@@ -138,6 +140,7 @@ class ChannelDropout(ColumnOp):
         return np.where(dropped[:, None, None], _fill_for(self, self._fill, images), images).reshape(batch.shape)
 
 
+@random_op("always")
 class RandomShapes(ImageOp):
     """Lay see-through rectangles, ellipses and triangles over the image.
 

@@ -23,7 +23,7 @@ from fe.op.numpyop.univariate._image import (
 from fe.op.numpyop.univariate.affine import ShearX, ShearY, TranslateX, TranslateY, warp
 from fe.op.numpyop.univariate.enhance import Brightness, Color, Contrast, Sharpness
 from fe.op.numpyop.univariate.tone import AutoContrast, Equalize
-from fe.op.op import name_outputs, read_inputs
+from fe.op.op import name_outputs, random_op, read_inputs
 
 _TOP_LEVEL = 30
 _MOST_OPS = 5
@@ -87,6 +87,7 @@ def _chosen_names(choices: Sequence[str]) -> list[str]:
     return [name for name in names if f"!{name}" not in choices and "!defaults" not in choices]
 
 
+@random_op("always")
 class RUA(SampleOp):
     """Random unidimensional augmentation: apply randomly chosen ops, whose number and strength both follow `level`.
 

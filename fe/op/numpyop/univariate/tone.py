@@ -22,6 +22,7 @@ from fe.op.numpyop.univariate._image import (
     recast,
     white,
 )
+from fe.op.op import random_op
 
 
 class AutoContrast(ImageOp):
@@ -44,6 +45,7 @@ class InvertImg(ColumnOp):
         return white(self, as_images(self, batch)) - batch
 
 
+@random_op("from_ranges")
 class Solarize(ImageOp):
     """Invert the values that are at least `threshold`.
 
@@ -64,6 +66,7 @@ class Solarize(ImageOp):
         return np.where(image >= threshold, top - image, image)
 
 
+@random_op("from_ranges")
 class Posterize(ImageOp):
     """Keep the highest bits of each 8-bit value.
 
@@ -86,6 +89,7 @@ class Posterize(ImageOp):
         return image & (0xFF00 >> random.integers(self._least, self._most + 1)).astype(np.uint8)
 
 
+@random_op("from_ranges")
 class RandomGamma(ImageOp):
     """Raise values, taken as fractions of white, to a random power.
 
@@ -105,6 +109,7 @@ class RandomGamma(ImageOp):
         return image ** (random.uniform(*self._limits) / 100)
 
 
+@random_op("from_ranges")
 class CLAHE(ImageOp):
     """Equalize lightness tile by tile, with a limit on contrast.
 

@@ -12,12 +12,14 @@ from fe.op.numpyop.univariate._base import (
 from fe.op.numpyop.univariate._image import (
     WrappedOp,
 )
+from fe.op.op import random_op
 
 
 class _Weather(WrappedOp):
     _channels = (3,)
 
 
+@random_op("always")
 class RandomFog(_Weather):
     """Add fog. Needs the albumentations extra.
 
@@ -42,6 +44,7 @@ class RandomFog(_Weather):
         self._wrap("RandomFog", fog_coef_range=thickness, alpha_coef=alpha_coef)
 
 
+@random_op("always")
 class RandomRain(_Weather):
     """Add streaks of rain. Needs the albumentations extra.
 
@@ -92,6 +95,7 @@ class RandomRain(_Weather):
         return super()._edit(image, random)
 
 
+@random_op("always")
 class RandomShadow(_Weather):
     """Darken random polygons. Needs the albumentations extra.
 
@@ -118,6 +122,7 @@ class RandomShadow(_Weather):
         self._wrap("RandomShadow", shadow_roi=shadow_roi, num_shadows_limit=count, shadow_dimension=shadow_dimension)
 
 
+@random_op("always")
 class RandomSnow(_Weather):
     """Bleach the darker pixels, as snow would. Needs the albumentations extra.
 
@@ -142,6 +147,7 @@ class RandomSnow(_Weather):
         self._wrap("RandomSnow", snow_point_range=amount, brightness_coeff=brightness_coeff)
 
 
+@random_op("always")
 class RandomSunFlare(_Weather):
     """Add a sun, and a line of flares through it. Needs the albumentations extra.
 

@@ -40,7 +40,7 @@ class _Mix(KeywiseOp):
         return kept * x + (1 - kept) * math.roll(x, 1, 0)
 
     def __fe_spec__(self) -> OpSpec:
-        return OpSpec(random=True)
+        return OpSpec(draws="always", has_generator=True)
 
 
 class MixUpBatch(_Mix):

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from fe._core.keys import to_list
 from fe._plan.block import Block, Instruction
 from fe._plan.spec import ControlFlow, OpSpec
 from fe.backend._framework import Values
@@ -64,7 +65,7 @@ class _Choice(TensorControlOp):
             data.pop(key, None)
 
     def __fe_spec__(self) -> OpSpec:
-        return replace(super().__fe_spec__(), random=True)
+        return replace(super().__fe_spec__(), has_generator=True)
 
 
 class Sometimes(_Choice):
@@ -87,6 +88,9 @@ class Sometimes(_Choice):
     def _control(self, instruction: Instruction, data: Values, scope: Scope) -> None:
         self._choose([instruction.bodies[0], None], [self.prob, 1 - self.prob], data, scope)
 
+    def __fe_spec__(self) -> OpSpec:
+        return replace(super().__fe_spec__(), draws="always" if 0 < self.prob < 1 else "never")
+
 
 class OneOf(_Choice):
     """Runs one of several ops on each batch. Those that are not active in a phase are left out of the draw.
@@ -97,8 +101,9 @@ class OneOf(_Choice):
     """
 
     def __init__(self, *tensor_ops: Any, probs: Sequence[float] | None = None) -> None:
-        super().__init__(tensor_ops[0] if len(tensor_ops) == 1 else tensor_ops)
-        self.probs = check_shares(probs, len(self.ops))
+        ops = to_list(tensor_ops[0] if len(tensor_ops) == 1 else tensor_ops)
+        self.probs = check_shares(probs, len(ops)) if ops else []
+        super().__init__(ops)
 
     def _control_flow(self) -> ControlFlow:
         return ControlFlow(picks_one=True)
@@ -106,3 +111,6 @@ class OneOf(_Choice):
     def _control(self, instruction: Instruction, data: Values, scope: Scope) -> None:
         listed, active = [list(all_values([item])) for item in self.ops], [node.op for node in instruction.node.body]
         self._choose(instruction.bodies, active_shares(listed, self.probs, active), data, scope)
+
+    def __fe_spec__(self) -> OpSpec:
+        return replace(super().__fe_spec__(), draws="always", chances=self.probs)
