@@ -1,4 +1,4 @@
-"""The protocol of a group, and how a batch is shared out in one."""
+"""The protocol of a group, and how a batch is sharded in one."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -9,12 +9,26 @@ from fe._core.nest import get_batch_size
 if TYPE_CHECKING:
     from fe.backend._handle import ModelHandle
 
-SAMPLES = "|samples"
-"""A key of fe's own in a worker's share of a batch: how many of its samples count."""
+
+class Shard(dict[str, Any]):
+    """One worker's part of a batch.
+
+    Attributes:
+        samples: How many of its samples count. An empty part is stood in for by the whole batch, with 0 here.
+    """
+
+    def __init__(self, values: Mapping[str, Any], samples: int) -> None:
+        super().__init__(values)
+        self.samples = samples
+
+
+def samples_in(batch: Mapping[str, Any]) -> int:
+    """How many samples of a batch, or of a shard, count."""
+    return batch.samples if isinstance(batch, Shard) else get_batch_size(batch)
 
 
 class WorkerLost(ConnectionError):
-    """An exchange between workers failed, because another of them died or raised."""
+    """A collective failed, because another worker died or raised."""
 
 
 class Group:
@@ -23,14 +37,14 @@ class Group:
     Attributes:
         rank: This process's number, from 0.
         size: The number of processes.
-        replicas: The number of shares of a batch. It exceeds `size` where one process drives several devices.
+        replicas: The number of shards of a batch. It exceeds `size` where one process drives several devices.
     """
 
     rank = 0
     size = 1
     replicas = 1
 
-    def sum(self, tensors: Sequence[Any]) -> list[Any]:
+    def all_reduce(self, tensors: Sequence[Any]) -> list[Any]:
         """Each dense tensor added up over all replicas. It works inside a compiled step."""
         return list(tensors)
 
@@ -58,17 +72,17 @@ class Group:
 ALONE = Group()
 
 
-def share_of(count: int, rank: int, size: int) -> range:
+def shard_of(count: int, rank: int, size: int) -> range:
     """The rows of `count` that belong to `rank`. Earlier ranks get the remainder, so rank 0 has the most."""
     each, extra = divmod(count, size)
     start = rank * each + min(rank, extra)
     return range(start, start + each + (rank < extra))
 
 
-def take_share(batch: Mapping[str, Any], rank: int, size: int) -> dict[str, Any]:
-    """One worker's part of a whole batch. An empty part is stood in for by the whole, which then counts for nothing."""
+def take_shard(batch: Mapping[str, Any], rank: int, size: int) -> Shard:
+    """One worker's part of a whole batch."""
     count = get_batch_size(batch)
-    rows = share_of(count, rank, size)
+    rows = shard_of(count, rank, size)
 
     def cut(value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -76,4 +90,4 @@ def take_share(batch: Mapping[str, Any], rank: int, size: int) -> dict[str, Any]
         has_rows = isinstance(value, list | tuple) or len(getattr(value, "shape", ())) > 0
         return value[rows.start : rows.stop] if rows and has_rows and len(value) == count else value
 
-    return {**cut(batch), SAMPLES: len(rows)}
+    return Shard(cut(batch), len(rows))

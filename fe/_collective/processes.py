@@ -1,4 +1,4 @@
-"""What groups of several processes share, whichever framework carries their messages."""
+"""What groups of several processes have in common, whichever framework carries their messages."""
 
 import pickle
 from abc import ABC, abstractmethod
@@ -11,7 +11,7 @@ from fe._collective.group import Group
 
 BUCKET_BYTES = 8 << 20
 _HEAD = 1 << 10
-"""Every message starts with this many bytes, which hold its length. Most fit into them, and take one exchange."""
+"""Every message starts with this many bytes, which hold its length. Most fit into them, and take one collective."""
 
 
 class Processes(Group, ABC):
@@ -25,7 +25,7 @@ class Processes(Group, ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Leave the group. An exchange that waits for this process then fails."""
+        """Leave the group. A collective that waits for this process then fails."""
 
     def interrupt(self) -> None:
         """From another thread, end the wait for a worker that has left, if the framework would not notice."""

@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Any
 
-from fe._collective import SAMPLES, Group, share_of, take_share
+from fe._collective import Group, Shard, shard_of, take_shard
 from fe._core.modes import Phase
 from fe._data.crew import Crew
 from fe._data.feed import IndexFeed
@@ -30,7 +30,7 @@ class _Shared(Loader):
         self._group = group
 
     def _rows(self, start: int, stop: int) -> range:
-        return share_of(stop - start, self._group.rank, self._group.size)
+        return shard_of(stop - start, self._group.rank, self._group.size)
 
 
 class _Split(_Shared):
@@ -49,7 +49,7 @@ class _Split(_Shared):
         with closing(super()._run()) as batches:
             for batch in batches:
                 count, start = len(self._rows(start, self._position)), self._position
-                yield {**batch, SAMPLES: count}
+                yield Shard(batch, count)
 
 
 class _Pooled(_Split):
@@ -69,7 +69,7 @@ class _Pooled(_Split):
     def _run(self) -> Batches:
         with closing(Loader._run(self)) as batches:
             for batch in batches:
-                yield take_share(batch, self._group.rank, self._group.size)
+                yield take_shard(batch, self._group.rank, self._group.size)
 
 
 class _Relayed(_Shared):
@@ -84,5 +84,5 @@ class _Relayed(_Shared):
         with closing(super()._run()) as own:
             batches: Iterator[dict[str, Any]] = iter(()) if group.rank else own
             while (batch := group.broadcast(next(batches, None))) is not None:
-                yield take_share(batch, group.rank, group.size)
+                yield take_shard(batch, group.rank, group.size)
         self.ended = True

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fe._collective import SAMPLES
 from fe._core.data import Data
 from fe._core.keys import WILDCARD
-from fe._engine.gathering import join_shares, to_arrays
+from fe._engine.gathering import join_shards, to_arrays
 from fe._engine.order import Hooks, fire, hooks, keys_read
 from fe._engine.profile import LoadTimer
 from fe._state.codec import pack, unpack
@@ -45,6 +44,9 @@ class GroupDispatcher(Dispatcher):
     sends out the rates, the stop flag and what the `every_worker` traces read, and the other ranks run those.
     """
 
+    _samples = 0
+    """The size of this worker's shard of the present batch."""
+
     def event(self, traces: Sequence[Trace], name: str) -> Event:
         system = self._system
         of_batch = name in ("on_batch_begin", "on_batch_end")
@@ -58,7 +60,9 @@ class GroupDispatcher(Dispatcher):
 
         def event(values: Any = None) -> None:
             data = Data(values and HostView(values, framework))
-            if not of_batch or values[SAMPLES]:
+            if name == "on_batch_begin":
+                self._samples = values.samples
+            if not of_batch or self._samples:
                 fire(local, data, system)
             if name == "on_epoch_end":
                 self._merge_tallies(traces)
@@ -66,19 +70,19 @@ class GroupDispatcher(Dispatcher):
                 data = self._whole(values, wanted, data) if of_batch else data
                 self._lead_and_follow(central, following, passed_on, data)
             if name == "on_epoch_end" and system.mode == "train":
-                self._share_statistics()
+                self._broadcast_statistics()
 
         return event
 
     def _whole(self, values: Mapping[str, Any], keys: set[str], own: Data) -> Data:
         """The data of the whole batch, from this worker's `values` and what its metrics wrote."""
         system = self._system
-        share = {key: values[key] for key in keys if key in values}
-        parts = system.engine.group.gather((values[SAMPLES], to_arrays(share), to_arrays(own.read_per_instance_logs())))
-        counts, shares, logs = zip(*(part for part in parts if part[0]), strict=True)
-        system.engine.latest.samples, system.engine.latest.values = sum(counts), join_shares(shares, counts)
+        shard = {key: values[key] for key in keys if key in values}
+        parts = system.engine.group.gather((self._samples, to_arrays(shard), to_arrays(own.read_per_instance_logs())))
+        counts, shards, logs = zip(*(part for part in parts if part[0]), strict=True)
+        system.engine.latest.samples, system.engine.latest.values = sum(counts), join_shards(shards, counts)
         data = Data(HostView(system.engine.latest.values, system.network.runtime.framework()))
-        for key, value in join_shares(logs, counts).items():
+        for key, value in join_shards(logs, counts).items():
             data.write_per_instance_log(key, value)
         return data
 
@@ -110,8 +114,8 @@ class GroupDispatcher(Dispatcher):
             for metric, state in zip(metrics, unpack(part), strict=True):
                 metric.merge_state_dict(state)
 
-    def _share_statistics(self) -> None:
-        """Give every worker rank 0's batch-norm statistics and other buffers, which followed its share of the data."""
+    def _broadcast_statistics(self) -> None:
+        """Give every worker rank 0's batch-norm statistics and other buffers, which followed its shard of the data."""
         group = self._system.engine.group
         for handle in map(handle_of, self._system.network.runtime.models()):
             alike = {*map(id, handle.weights().values()), *map(id, handle.generators())} - {

@@ -4,8 +4,8 @@ import itertools
 import time
 from collections.abc import Sequence
 
+from fe._collective import samples_in
 from fe._core.modes import Phase
-from fe._core.nest import get_batch_size
 from fe._engine.calls import calls_of
 from fe._engine.checkpoints import Checkpoints
 from fe._engine.dispatch import Dispatcher
@@ -161,7 +161,7 @@ class Loop:
             for batch in calls.batches(batches):
                 progress.batch += 1
                 progress.step += trains
-                latest.samples = get_batch_size(batch)
+                latest.samples = samples_in(batch)
                 before(batch)
                 latest.values, latest.ahead = calls.take(batch)
                 after(latest.values)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager
 from typing import Any
 
-from fe._collective import take_share
+from fe._collective import take_shard
 from fe._core.attributes import attributes_kept
 from fe._core.data import Data
 from fe._core.errors import DataError, GraphError, did_you_mean, warn
@@ -166,4 +166,4 @@ def _trial_loader(system: System, plan: PhasePlan) -> Iterator[Loader]:
 
 def _shard(system: System, batch: Batch) -> Batch:
     group = system.engine.group
-    return take_share(batch, group.rank, group.size) if group.size > 1 else batch
+    return take_shard(batch, group.rank, group.size) if group.size > 1 else batch

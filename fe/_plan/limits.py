@@ -13,7 +13,7 @@ def check_limits(plan: NetworkPlan, framework: Framework, group: Group, compiled
     """Raise a GraphError for the first op that cannot run in this way."""
     xla = compiled and framework.compiles_steps
     if xla and group.replicas > 1:
-        raise GraphError("XLA cannot compile the exchange between replicas or workers. Leave out compile=True.")
+        raise GraphError("XLA cannot compile the all-reduce between replicas or workers. Leave out compile=True.")
     for node in flatten(plan.nodes):
         if xla and node.spec.flow.asks and not node.spec.flow.capped:
             raise _refusal(node, "needs max_iter under compile=True, as XLA must know the most passes. Give it one")

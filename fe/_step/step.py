@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from fe._collective import ALONE, SAMPLES, Group
+from fe._collective import ALONE, Group, samples_in
 from fe._core.modes import Phase
-from fe._core.nest import get_batch_size, map_leaves
+from fe._core.nest import map_leaves
 from fe._data import run_on_batch
 from fe._plan.network import NetworkPlan
 from fe._plan.node import reads
@@ -21,6 +21,7 @@ from fe.backend._handle import ModelHandle
 from fe.op.tensorop._scope import Call, DryRun, run_scope
 from fe.op.tensorop._tallies import PieceTallies
 
+SAMPLES = "|samples"
 _RATE, _FAULTS, _ALARM = "|rate ", "|faults", "|alarm"
 """Keys of fe's own, which travel in and out of a compiled step beside the user's."""
 
@@ -163,7 +164,7 @@ class Step:
     def _choose(self, batch: Mapping[str, Any]) -> Values:
         inputs = {key: batch[key] for key in self._plan.block.needs if key in batch}
         if self.compiled.counts_samples:
-            inputs[SAMPLES] = float(batch[SAMPLES] if SAMPLES in batch else get_batch_size(batch))
+            inputs[SAMPLES] = float(samples_in(batch))
         return inputs
 
     def _feed(self, inputs: Values) -> Values:

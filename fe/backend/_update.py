@@ -28,7 +28,9 @@ def over_all_replicas(
     # Buckets go by size, of which a graph may have lost track.
     reshape = get_math(framework.name).reshape
     dense = [g if g.shape == v.shape else reshape(g, v.shape) for v, g in zip(variables, dense, strict=True)]
-    flags, loss, *sums = group.sum([framework.to_tensor(np.array(found, np.float32)), framework.detach(loss), *dense])
+    flags, loss, *sums = group.all_reduce(
+        [framework.to_tensor(np.array(found, np.float32)), framework.detach(loss), *dense]
+    )
     if not (all(found) or framework.is_traced(flags)):  # Another worker's data may have reached other weights.
         found = list(to_number(flags) > 0)
     return loss, [total if present else None for total, present in zip(sums, found, strict=True)]

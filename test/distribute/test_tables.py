@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fe
-from fe._collective import SAMPLES, Group
+from fe._collective import Group, samples_in
 from fe._core.modes import Phase
 from fe.distribute._tables import parquet
 from fe.distribute._tables.columns import Column, Selection
@@ -34,7 +34,7 @@ def loader_of(pipeline, rank=0, size=1, epoch=1):
 
 
 def ids(loader):
-    return [batch["id"][: batch.get(SAMPLES), 0].tolist() for batch in loader]
+    return [batch["id"][: samples_in(batch), 0].tolist() for batch in loader]
 
 
 def write(folder, sizes, group_size):

@@ -60,7 +60,7 @@ class TorchGroup(Processes):
         self._host = None
         _leave()
 
-    def sum(self, tensors: Sequence[Any]) -> list[Any]:
+    def all_reduce(self, tensors: Sequence[Any]) -> list[Any]:
         totals: list[Any] = [None] * len(tensors)
         with torch.no_grad():
             sent = []

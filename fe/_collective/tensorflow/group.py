@@ -59,7 +59,7 @@ class TensorFlowGroup(Processes):
     def is_loss(self, error: BaseException) -> bool:
         return isinstance(error, _LOSSES) or (isinstance(error, tf.errors.OpError) and "Collective" in error.message)
 
-    def sum(self, tensors: Sequence[Any]) -> list[Any]:
+    def all_reduce(self, tensors: Sequence[Any]) -> list[Any]:
         totals: list[Any] = [None] * len(tensors)
         sizes = [tensor.shape.num_elements() for tensor in tensors]
         lengths = [size * tensor.dtype.size for size, tensor in zip(sizes, tensors, strict=True)]
@@ -99,6 +99,6 @@ class TensorFlowGroup(Processes):
         return tf.device(f"/job:worker/replica:0/task:{self.rank}/device:{device}:0")
 
     def _keys(self, kind: str, tensor: Any, device: str) -> dict[str, int]:
-        """Workers trace at different times, so an exchange is named by what it carries and not by a count."""
+        """Workers trace at different times, so a collective is named by what it carries and not by a count."""
         instance = (1 << 30) + derive(kind, tensor.dtype.name, tensor.shape[0]) % (1 << 30)
         return {"group_size": self.size, "group_key": _GROUP_KEYS[device], "instance_key": instance}

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from fe._collective import SAMPLES, Group, share_of
+from fe._collective import Group, shard_of
 from fe.backend._framework import Invoke, Values
 from fe.backend._handle import ModelHandle
 from fe.backend._tensorflow.masks import packed, unpacked
@@ -28,7 +28,7 @@ class Replicas(Group):
                 "For several machines, use fe.distribute.Ray."
             )
 
-    def sum(self, tensors: Sequence[Any]) -> list[Any]:
+    def all_reduce(self, tensors: Sequence[Any]) -> list[Any]:
         return list(tf.distribute.get_replica_context().all_reduce("SUM", list(tensors)))
 
     def once(self, action: Callable[[], None]) -> None:
@@ -41,13 +41,13 @@ class Replicas(Group):
             count = max(sizes, key=sizes.count, default=1)
             if count is None:
                 raise TypeError("Replicas need to know the batch size.")  # The step is then traced for this one.
-            shares = [share_of(count, rank, self.replicas) for rank in range(self.replicas)]
+            shards = [shard_of(count, rank, self.replicas) for rank in range(self.replicas)]
             parts = self._strategy.experimental_distribute_values_from_function(
-                lambda context: _cut(inputs, shares[context.replica_id_in_sync_group], count)
+                lambda context: _cut(inputs, shards[context.replica_id_in_sync_group], count)
             )
             on_replica = tf.autograph.experimental.do_not_convert(lambda part: packed(step(unpacked(part), invoke)))
             results = self._strategy.experimental_local_results(self._strategy.run(on_replica, args=(parts,)))
-            counted = [len(share) for share in shares if share]
+            counted = [len(shard) for shard in shards if shard]
             return unpacked(tf.nest.map_structure(lambda *values: _join(values, counted), *results[: len(counted)]))
 
         return run
@@ -85,12 +85,12 @@ class Replicas(Group):
 
 
 def _cut(inputs: Values, rows: range, count: int) -> Values:
-    """One replica's rows. An empty share is stood in for by the whole batch, which then counts for nothing."""
+    """One replica's rows. An empty shard is stood in for by the whole batch, which then counts for nothing."""
 
     def cut(tensor: Any) -> Any:
         return tensor[rows.start : rows.stop] if rows and tensor.shape.rank and tensor.shape[0] == count else tensor
 
-    return tf.nest.map_structure(cut, packed({**inputs, SAMPLES: tf.constant(len(rows), tf.float32)}))
+    return tf.nest.map_structure(cut, packed({**inputs, "|samples": tf.constant(len(rows), tf.float32)}))
 
 
 def _join(values: Sequence[Any], counts: Sequence[int]) -> Any:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fe._collective import share_of
+from fe._collective import shard_of
 from fe._core.seeds import derive
 
 
@@ -41,7 +41,7 @@ class Lanes:
             draws = np.random.default_rng(derive(key, "groups"))
             self._groups, first = draws.permutation(len(sizes)), int(draws.integers(self._total))
         self._edges = np.cumsum([0, *np.asarray(sizes)[self._groups]])
-        self._slots = [share_of(batch_size, lane, count) for lane in range(count)]
+        self._slots = [shard_of(batch_size, lane, count) for lane in range(count)]
         batches, rest = divmod(self._total, batch_size)
         self._lengths = [batches * len(slots) + len(range(slots.start, min(slots.stop, rest))) for slots in self._slots]
         self._starts = (first + np.cumsum([0, *self._lengths])).tolist()

@@ -188,7 +188,7 @@ def _as_share(value: Any, loss: Any, target: Any, call: Any) -> Any:
     if weighted:
         counted = target[target != loss.ignore_index]
         weight = (weight * len(counted) if weights is None else weights[counted].sum().float()) * (samples > 0)
-    all_samples, all_weight = call.group.sum([samples, weight])
+    all_samples, all_weight = call.group.all_reduce([samples, weight])
     factor = (weight / all_weight if weighted else weight) * all_samples / samples.clamp(min=1)
     # A share whose labels are all ignored has the mean 0 / 0.
     return torch.where(weight > 0, value, 0) * factor

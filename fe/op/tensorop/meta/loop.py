@@ -122,7 +122,7 @@ def _whole_batch_means(values: Values, call: Call) -> Values:
     framework = call.framework
     kinds = {key: framework.describe(value) for key, value in values.items() if framework.is_tensor(value)}
     keys = [key for key, (shape, dtype) in kinds.items() if not shape and "float" in dtype]
-    count, *totals = call.group.sum(
+    count, *totals = call.group.all_reduce(
         framework.scaled([framework.ones((), "float32"), *map(values.get, keys)], call.samples)
     )
     return dict(zip(keys, framework.scaled(totals, 1 / count), strict=True)) if keys else {}
@@ -131,4 +131,4 @@ def _whole_batch_means(values: Values, call: Call) -> Values:
 def _any_worker(answer: Any, call: Call) -> Any:
     math = get_math(call.framework.name)
     vote = call.framework.ones((), "float32") * math.convert(math.convert(answer, "bool"), "float32")
-    return call.group.sum(call.framework.scaled([call.framework.mean(vote)], call.samples))[0] > 0
+    return call.group.all_reduce(call.framework.scaled([call.framework.mean(vote)], call.samples))[0] > 0

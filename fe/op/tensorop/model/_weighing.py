@@ -35,7 +35,7 @@ class Weighing:
         where, one = self._framework.where, self._framework.ones((), "float32")
         present = where(one * self.samples > 0, one, 0.0)  # The stand-in for an empty share counts for nothing.
         own = [present * count for count in (self.samples, *counts)]
-        wholes = group.sum(own)
+        wholes = group.all_reduce(own)
         shares = [part / where(whole > 0, whole, 1.0) for part, whole in zip(own, wholes, strict=True)]
         self.samples, self.sample_share, self._shares = wholes[0], shares[0], shares[1:]
         self.share = present if self.summed else shares[1]
