@@ -12,7 +12,7 @@ def map_leaves(fn: Callable[[Any], Any], value: Any) -> Any:
     """`value` with the same nesting, and `fn` applied to each leaf."""
     if isinstance(value, _CONTAINERS):
         items = [map_leaves(fn, item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        return type(value)(*items) if hasattr(value, "_asdict") else type(value)(items)
     if isinstance(value, Mapping):
         return {key: map_leaves(fn, item) for key, item in value.items()}
     return fn(value)

@@ -50,10 +50,6 @@ class Display(ABC):
         if verbose:
             print(f"Saved to {path}")
 
-    def _to_array(self) -> np.ndarray:
-        """The picture as (H, W, 3) uint8."""
-        return _output.to_array(self.prepare())
-
     def _repr_png_(self) -> bytes:
         return _output.to_png(self.prepare())
 

@@ -26,6 +26,7 @@ from fe.op._calibration import load_calibrator
 from fe.op.numpyop import NumpyOp
 from fe.op.numpyop._draws import seeding
 from fe.op.numpyop.univariate import Calibrate
+from fe.op.numpyop.univariate.label import calibrator_file
 from fe.op.op import Op
 from fe.op.tensorop import TensorOp
 from fe.op.tensorop.meta.control import build_one
@@ -168,9 +169,8 @@ class Encoder:
         if isinstance(part, ModelOp) and part.intermediate_layers and _takes(kind, "intermediate_layers"):
             places = [self.layers.get(id(layer)) for layer in part.intermediate_layers]
             changes["intermediate_layers"] = [Tagged({"$": "layer", "place": place}) for place in places]
-        if kind is Calibrate and isinstance(part._source, str):
-            part._load(part._source)
-            self.files[name := f"files/{len(self.files)}"] = Path(part._source).read_bytes()
+        if type(part) is Calibrate and (file := calibrator_file(part)):
+            self.files[name := f"files/{len(self.files)}"] = Path(file).read_bytes()
             changes["calibration_fn"] = Tagged({"$": "calibrator", "name": name})
         args, kwargs = arguments_with(part, **changes)
         if isinstance(part, Op) and part.__fe_spec__().body:
@@ -244,7 +244,7 @@ class Decoder:
     def __init__(
         self, phase: Phase, arrays: Mapping[str, np.ndarray], files: Mapping[str, bytes], trust: bool, version: int
     ) -> None:
-        self._version = version
+        self._format = version
         self.parts: list[Part] = []
         self._attributes: list[tuple[Part, Any, Any]] = []
         self._phase, self._arrays, self._files, self._trust = phase, arrays, files, trust
@@ -315,7 +315,7 @@ class Decoder:
         if not (isinstance(kind, type) and issubclass(kind, Op | Slicer)):
             raise ValueError(f"{path} is not an op")
         args, kwargs = self.value(value["args"]), {name: self.value(item) for name, item in value["kwargs"].items()}
-        part = kind(*args, **(arguments_of_format_1(kind, args, kwargs) if self._version == 1 else kwargs))
+        part = kind(*args, **(arguments_of_format_1(kind, args, kwargs) if self._format == 1 else kwargs))
         part.load_state_dict(self.value(value["state"]))
         for steps, item in self.value(value.get("attributes", [])):
             if len(steps) > 1 and is_ours(kind):

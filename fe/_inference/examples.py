@@ -9,6 +9,7 @@ import numpy as np
 from fe._core.modes import Phase
 from fe._inference.recipe import DATA_MODES
 from fe.dataset._composed import Grouped
+from fe.dataset._lineage import class_labels_of
 from fe.dataset._reading import Readings, readings_of
 from fe.dataset._samples import to_sample
 from fe.op.numpyop._draws import seeding
@@ -60,7 +61,7 @@ def schema_of(samples: Sequence[Sample]) -> Schema:
 def class_names_of(pipeline: Any, phase: Phase) -> list[str] | None:
     """The class folders of the data in the order of their labels, if those count from 0."""
     for source in reversed(list(_sources(pipeline, phase))):
-        if labels := getattr(source.dataset, "_class_labels", None):
+        if labels := class_labels_of(source.dataset):
             with suppress(TypeError, ValueError):
                 return parse_class_names(labels)
     return None

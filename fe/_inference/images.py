@@ -16,10 +16,10 @@ from fe.op.numpyop.univariate import ReadImage
 _FLAGS = {(): "gray", (1,): "gray", (3,): "color", (4,): "unchanged"}
 
 
-def image_readers(recipe: Recipe) -> dict[str, Node]:
+def image_readers(recipe: Recipe) -> dict[str, ReadImage]:
     """The keys of the data whose files a ReadImage opens, with that op."""
     return {
-        key: node
+        key: node.op
         for place, node in reversed(list(enumerate(recipe.before)))
         if isinstance(node.op, ReadImage)
         for key in node.op.inputs

@@ -28,8 +28,8 @@ from fe._plan.node import reads
 from fe._plan.pipeline import PipelinePlan
 from fe.backend._dispatch import to_number
 from fe.backend._framework import Framework
-from fe.dataset import FEDataset
 from fe.dataset._composed import filters_in
+from fe.dataset._lineage import take_columns
 from fe.dataset._reading import Readings
 from fe.dataset._samples import to_sample
 from fe.op.numpyop._draws import seeding
@@ -216,7 +216,7 @@ def _arrays(key: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
 def _kept(dataset: Any, rows: range, keep: Sequence[str]) -> dict[str, np.ndarray]:
     if not keep:
         return {}
-    columns = dataset._take(np.asarray(rows), keep) if isinstance(dataset, FEDataset) else None
+    columns = take_columns(dataset, np.asarray(rows), keep)
     if columns is None:
         samples = samples_at(dataset, rows)
         columns = {key: [sample[key] for sample in samples] for key in keep}

@@ -9,6 +9,7 @@ from fe._core.seeds import SampleRandom, derive
 from fe._inference.examples import Sample, schema_of
 from fe._inference.images import image_readers
 from fe._inference.predictor import Predictor
+from fe.op.numpyop.univariate._base import convert
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -21,9 +22,7 @@ def record(predictor: Predictor, sample: Sample) -> dict[str, Any]:
     It starts at the data if the ops accept made-up samples, and otherwise at the Network.
     """
     recipe = predictor.recipe
-    pixels = {
-        key: node.op._convert(sample[key]) for key, node in image_readers(recipe).items() if _is_path(sample, key)
-    }
+    pixels = {key: convert(op, sample[key]) for key, op in image_readers(recipe).items() if _is_path(sample, key)}
     test = {"start": "data", "inputs": schema_of([{key: pixels.get(key, sample[key]) for key in recipe.inputs}])}
     try:
         first = _outputs(predictor, test)

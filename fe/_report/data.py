@@ -21,9 +21,9 @@ from fe.backend._dispatch import loaded_frameworks
 from fe.dataset._columns import to_column
 from fe.dataset._composed import ExtendDataset, Grouped, stream_of
 from fe.dataset._composed import describe as file_of
+from fe.dataset._lineage import class_labels_of, family, holds_labels, splits_of, table_files, take_columns
 from fe.dataset._samples import to_sample
 from fe.dataset._summary import _describe_split, summarize
-from fe.dataset.dataset import FEDataset
 from fe.op.numpyop._draws import seeding
 from fe.op.tensorop.model import ModelOp
 from fe.summary import System
@@ -75,7 +75,7 @@ def scan_data(system: System, groups: Sequence[str], limit: int | None, hashes: 
         for ds_id, source in dict.fromkeys(named_sources(data))
         for dataset in _leaves(source.dataset)
     ]
-    grouped_by = {split["group"] for *_, dataset in found for split in _splits_of(dataset)} - {None}
+    grouped_by = {split["group"] for *_, dataset in found for split in splits_of(dataset)} - {None}
     reader = _Reader(system, {"group", *groups, *grouped_by}, limit, hashes)
     scans: list[Scan] = []
     with ExitStack() as stack:
@@ -99,20 +99,6 @@ def _leaves(dataset: Any) -> list[Any]:
     if not isinstance(dataset, Grouped | ExtendDataset):
         return [dataset]
     return list({id(leaf): leaf for inner in dataset.datasets for leaf in _leaves(inner)}.values())
-
-
-def _family(dataset: Any) -> list[FEDataset]:
-    """`dataset` and those that it draws from, as far as they are fe's."""
-    if not isinstance(dataset, FEDataset):
-        return []
-    inner = getattr(dataset, "datasets", None) or getattr(dataset, "_datasets", None)
-    if not isinstance(inner, list):
-        return [dataset]
-    return [*(found for one in inner for found in _family(one)), dataset]
-
-
-def _splits_of(dataset: Any) -> list[dict[str, Any]]:
-    return [split for member in _family(dataset) for split in member._splits]
 
 
 def _model_inputs(system: System) -> set[str]:
@@ -145,7 +131,7 @@ class _Reader:
         if source.stream or stream_of(dataset):
             entry["note"] = "It can only be read in order, so it has no fingerprint and is not checked for leakage."
             return
-        entry["splits"] = [_describe_split(split) for split in _splits_of(dataset)]
+        entry["splits"] = [_describe_split(split) for split in splits_of(dataset)]
         rows = source.rows()
         if rows is None:
             rows = np.arange(len(dataset))
@@ -154,7 +140,7 @@ class _Reader:
         entry["size"] = len(rows)
         if self._limit and len(rows) > self._limit:
             rows = rows[np.linspace(0, len(rows) - 1, self._limit).astype(np.int64)]
-        tables = [path for member in _family(dataset) for path in _table_files(member)]
+        tables = [path for member in family(dataset) for path in table_files(member)]
         entry["files"] = self._hashes.of(tables)
         digests: dict[str, Any] = {}
         folders: dict[str, list[str] | None] = {}
@@ -183,9 +169,9 @@ class _Reader:
         by_key = {key: digest.hexdigest() for key, digest in sorted(digests.items())}
         entry["fingerprint"] = hashlib.sha256(json.dumps(by_key).encode()).hexdigest()
         entry["read"], entry["groups"] = len(scan.rows), sorted(self._groups & scan.singles.keys())
-        names = {repr(label): name for name, label in (getattr(dataset, "_class_labels", None) or {}).items()}
+        names = {repr(label): name for name, label in class_labels_of(dataset).items()}
         for key, digest in by_key.items():
-            named = names if key == getattr(dataset, "_label_key", key) else {}
+            named = names if holds_labels(dataset, key) else {}
             classes = None if key in self._groups else _class_counts(scan.singles.get(key), named)
             entry["keys"][key] = {
                 **_form(forms[key]),
@@ -201,7 +187,7 @@ class _Reader:
     def _folders_of(self, key: str, values: Any, dataset: Any) -> list[str] | None:
         """Where the files of a key lie, if its values are paths: an op opens them, or most of the first are files."""
         names = [name for value in values[:20] for name in _names(value)]
-        folders = [*self._folders.get(key, ()), "", *(getattr(one, "parent_path", "") for one in _family(dataset))]
+        folders = [*self._folders.get(key, ()), "", *(getattr(one, "parent_path", "") for one in family(dataset))]
         if names and (key in self._folders or 2 * sum(os.path.isfile(locate(n, folders)) for n in names) > len(names)):
             return folders
         return None
@@ -223,20 +209,12 @@ class _Reader:
         ]
 
 
-def _table_files(dataset: FEDataset) -> list[str]:
-    """The files that a table was loaded from."""
-    given = getattr(dataset, "_path", None)
-    paths = [path for path in (given if isinstance(given, list) else [given]) if isinstance(path, str)]
-    inside = [os.path.join(folder, name) for path in paths for folder, _, names in os.walk(path) for name in names]
-    return [os.path.abspath(path) for path in (*paths, *sorted(inside)) if os.path.isfile(path)]
-
-
 def _batches(dataset: Any, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Mapping[str, Any]]]:
     """The indices and the columns of the samples at `rows`, a few at a time. Those that raise are left out."""
     start, count = 0, 20
     while start < len(rows):
         indices, start = rows[start : start + count], start + count
-        batch = dataset._take(indices) if isinstance(dataset, FEDataset) else None
+        batch = take_columns(dataset, indices)
         if batch is None:
             samples = {}
             with seeding() as reseed:

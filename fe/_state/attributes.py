@@ -19,7 +19,7 @@ from fe._state.codec import is_plain, pack, unpack
 from fe.backend._dispatch import framework_name, get_framework, to_number
 from fe.backend._handle import ModelHandle
 
-_FIXED = {"system", "per_ds", "__fe_origin__", "__fe_arguments__", "_per_ds_on", "_per_ds_copies"}
+_FIXED = {"system", "per_ds", "__fe_origin__", "__fe_arguments__", "__fe_per_ds_on__", "__fe_per_ds_copies__"}
 _GENERATORS = ("Random", "Generator", "RandomState", "SeedGenerator")
 _NO_STATE = {"training", "built", "name", "model_name", "mixed_precision", "optimizer", "current_optimizer", "compiled"}
 _NO_STATE |= {"supports_jit", "steps_per_execution", "stop_training", "_build_shapes_dict", "_build_at_init"}

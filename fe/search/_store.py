@@ -73,7 +73,7 @@ _DECODERS: dict[str, Any] = {
     "$path": Path,
     "$float": float,
     "$tuple": tuple,
-    "$bounded": ValWithError._make,
+    "$bounded": lambda parts: ValWithError(*parts),
     "$dict": dict,
     "$array": lambda parts: np.array(*parts),
 }

@@ -69,9 +69,9 @@ def _join(slicers: Sequence[Slicer], pieces: Iterable[Mapping[str, Any]], origin
         for key, slicer in owners.items():
             with _naming(key, slicer):
                 if key in piece and not index:
-                    joiners[key] = slicer._joiner(key, original)
+                    joiners[key] = slicer.__fe_joiner__(key, original)
                     if mask_of(piece[key]) is not None:
-                        joiners[key] = _Masked(joiners[key], slicer._joiner(key, original))
+                        joiners[key] = _Masked(joiners[key], slicer.__fe_joiner__(key, original))
                 if (key in piece) != (key in joiners):
                     raise DataError(f"Only some of the pieces hold {key!r}, so it cannot be joined.")
                 if key in piece:

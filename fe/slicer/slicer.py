@@ -49,7 +49,11 @@ class Slicer(Part):
             raise ValueError(f"{name} has no keys to slice or unslice, so it would do nothing. Give it at least one.")
         if self.slice_inputs and kind._slice_batch is Slicer._slice_batch:
             raise TypeError(f"To slice {self.slice_inputs}, {name} must define _slice_batch(self, batch).")
-        if self.unslice_inputs and kind._unslice_batch is Slicer._unslice_batch and kind._joiner is Slicer._joiner:
+        if (
+            self.unslice_inputs
+            and kind._unslice_batch is Slicer._unslice_batch
+            and kind.__fe_joiner__ is Slicer.__fe_joiner__
+        ):
             raise TypeError(
                 f"To unslice {self.unslice_inputs}, {name} must define _unslice_batch(self, slices, key). "
                 "If it only slices, pass unslice=None."
@@ -77,7 +81,7 @@ class Slicer(Part):
         """The value of `key` for the whole batch, from its value for each piece."""
         raise NotImplementedError
 
-    def _joiner(self, key: str, original: Mapping[str, Any]) -> Joiner:
+    def __fe_joiner__(self, key: str, original: Mapping[str, Any]) -> Joiner:
         """What joins the pieces of `key`, given the batch before it was cut."""
         return _Collected(lambda pieces: self._unslice_batch(pieces, key))
 
@@ -137,7 +141,7 @@ class MeanUnslicer(Slicer):
     def __init__(self, unslice: Keys, mode: Keys = None, ds_id: Keys = None) -> None:
         super().__init__(None, unslice, mode, ds_id)
 
-    def _joiner(self, key: str, original: Mapping[str, Any]) -> Joiner:
+    def __fe_joiner__(self, key: str, original: Mapping[str, Any]) -> Joiner:
         return _Mean()
 
 

@@ -139,7 +139,7 @@ class SlidingSlicer(Slicer):
             return np.pad(values, missing, constant_values=as_filler(self._pad_val, values.dtype, "pad_val"))
         return np.pad(values, missing, _PADDING[self._pad_mode])
 
-    def _joiner(self, key: str, original: Mapping[str, Any]) -> Joiner:
+    def __fe_joiner__(self, key: str, original: Mapping[str, Any]) -> Joiner:
         shape = self._shape or (_WHOLE,) * len(self._window)
         shapes, _ = _cuts.get(self, (set(), True))
         _cuts[self] = shapes, True

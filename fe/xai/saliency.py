@@ -146,6 +146,11 @@ class SaliencyNet:
                 restore()
 
 
+def pairs_of(net: SaliencyNet) -> dict[str, tuple[str, str]]:
+    """For the key of each mask, those of its input and its output."""
+    return net._pairs
+
+
 class _Probe:
     """A model and one batch. Every gradient is that of the class predicted for this batch, whatever is done to it."""
 

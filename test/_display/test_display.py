@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from fe import DataError
+from fe._display._output import to_array
 from fe.backend._dispatch import get_framework
 from fe.util import BatchDisplay, GridDisplay, ImageDisplay
 
@@ -18,7 +19,7 @@ TAB10 = np.array(matplotlib.colormaps["tab10"].colors) * 255
 
 def shown(display, shape=(5, 6), cell=0):
     """The colour that was drawn in the middle of each of an image's pixels."""
-    axes, picture = display.prepare().axes[cell], display._to_array()
+    axes, picture = display.prepare().axes[cell], to_array(display.prepare())
     assert picture.dtype == np.uint8
     x, y = axes.transData.transform(np.indices(shape).reshape(2, -1)[::-1].T).astype(int).T
     return picture[len(picture) - 1 - y, x].reshape(*shape, 3).astype(int)

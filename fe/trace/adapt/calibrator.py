@@ -14,7 +14,7 @@ from fe._plan.spec import TraceSpec
 from fe.backend._labels import IGNORED
 from fe.op._calibration import Calibrator, fit_calibrator
 from fe.trace.metric._pairs import LabelReader, Rows
-from fe.trace.metric.metric import RowMetric, State
+from fe.trace.metric.metric import RowMetric, State, whole_state
 
 
 class PBMCalibrator(RowMetric):
@@ -80,9 +80,9 @@ class PBMCalibrator(RowMetric):
         return fit_calibrator(hits, probabilities, num_bins)
 
     def on_epoch_end(self, data: Data) -> None:
-        if not self._states:
+        if not self.__fe_states__:
             return
-        state = self._whole_state()
+        state = whole_state(self)
         calibrator = self.result(state)
         data.write_without_log(self.outputs[0], calibrator(np.concatenate(state["probabilities"])))
         if self.save_path is not None and (self._save_if_key is None or data[self._save_if_key] == 0):

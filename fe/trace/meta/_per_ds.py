@@ -35,23 +35,23 @@ def per_ds(clz: type[T]) -> type[T]:
 
     def leads(trace: Any) -> bool:
         """Whether this decorator, rather than one on a subclass, runs the copies of `trace`."""
-        return trace._per_ds_class is PerDs and trace._per_ds_on and not issubclass(clz, Metric)
+        return trace.__fe_per_ds_class__ is PerDs and trace.__fe_per_ds_on__ and not issubclass(clz, Metric)
 
     def hook(name: str) -> Any:
         def run(self: Any, data: Data) -> None:
             before = dict(data) if leads(self) else None
             getattr(base, name)(self, data)
             if before is not None:
-                self._per_ds_copies.run(self, name, before, data)
+                self.__fe_per_ds_copies__.run(self, name, before, data)
 
         return run
 
     class PerDs(base):
-        _per_ds_on: bool
+        __fe_per_ds_on__: bool
 
         def __new__(cls, *args: Any, **kwargs: Any) -> Any:
             trace = super().__new__(cls, *args, **kwargs)
-            trace._per_ds_copies, trace._per_ds_on = _Copies(args, kwargs), True
+            trace.__fe_per_ds_copies__, trace.__fe_per_ds_on__ = _Copies(args, kwargs), True
             return trace
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -62,7 +62,9 @@ def per_ds(clz: type[T]) -> type[T]:
             else:
                 wanted = kwargs.pop("per_ds", True)
             super().__init__(*args, **kwargs)
-            self.per_ds = self._per_ds_on = self._per_ds_on and getattr(self, "per_ds", True) and bool(wanted)
+            self.per_ds = self.__fe_per_ds_on__ = (
+                self.__fe_per_ds_on__ and getattr(self, "per_ds", True) and bool(wanted)
+            )
 
         on_begin, on_end = hook("on_begin"), hook("on_end")
         on_epoch_begin, on_epoch_end = hook("on_epoch_begin"), hook("on_epoch_end")
@@ -74,11 +76,11 @@ def per_ds(clz: type[T]) -> type[T]:
 
         def state_dict(self) -> dict[str, Any]:
             own = _attributes(self) if clz.state_dict is Part.state_dict else super().state_dict()
-            return {"all": own, **self._per_ds_copies.state_dict()} if leads(self) else own
+            return {"all": own, **self.__fe_per_ds_copies__.state_dict()} if leads(self) else own
 
         def load_state_dict(self, state: Mapping[str, Any]) -> None:
             if leads(self):
-                self._per_ds_copies.load_state_dict(self, state)
+                self.__fe_per_ds_copies__.load_state_dict(self, state)
                 state = state["all"]
             if clz.state_dict is Part.state_dict:
                 load_attributes(self, unpack(pack(state)))
@@ -90,7 +92,7 @@ def per_ds(clz: type[T]) -> type[T]:
             knows = spec.higher_is_better
             return replace(spec, higher_is_better=knows and (lambda key: knows(base_key(key))))
 
-    PerDs._per_ds_class = PerDs
+    PerDs.__fe_per_ds_class__ = PerDs
     for name in ("__name__", "__qualname__", "__module__", "__doc__"):
         setattr(PerDs, name, getattr(clz, name))
     return PerDs
@@ -141,7 +143,7 @@ class _Copies:
         new = ds_id not in self._traces
         if new:
             trace = self._traces[ds_id] = owner.__new__(type(owner))
-            trace._per_ds_on, trace.__fe_origin__ = False, owner.__fe_origin__
+            trace.__fe_per_ds_on__, trace.__fe_origin__ = False, owner.__fe_origin__
             trace.__init__(*self._args, **self._kwargs)
         trace = self._traces[ds_id]
         if hasattr(owner, "system"):

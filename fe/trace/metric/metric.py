@@ -50,7 +50,7 @@ class Metric(Trace):
         if not self.outputs:
             raise ValueError(f"{type(self).__name__} needs a name to log its result under, but got {outputs!r}.")
         self.per_ds = per_ds
-        self._states: dict[str, State] = {}
+        self.__fe_states__: dict[str, State] = {}
 
     def measure(self, data: Data) -> State:
         """The state of one batch. It is kept, so it must not share memory with the batch."""
@@ -62,7 +62,7 @@ class Metric(Trace):
             if isinstance(value, list):
                 total[name].extend(value)
             else:
-                self._check_alike(name, np.shape(total[name]), np.shape(value))
+                _check_alike(self, name, np.shape(total[name]), np.shape(value))
                 total[name] = total[name] + value
         return total
 
@@ -71,63 +71,42 @@ class Metric(Trace):
         raise NotImplementedError(f"{type(self).__name__} must define result(self, state).")
 
     def on_epoch_begin(self, data: Data) -> None:
-        self._states = {}
+        self.__fe_states__ = {}
 
     def on_batch_end(self, data: Data) -> None:
-        self._add(current_ds_id(self), self.measure(data))
+        _add(self, current_ds_id(self), self.measure(data))
 
     def on_epoch_end(self, data: Data) -> None:
-        if not self._states:
+        if not self.__fe_states__:
             return
-        whole = self._results(self._whole_state())
+        whole = results_of(self, whole_state(self))
         data.update(whole)
         if not self.per_ds:
             return
-        for ds_id in filter(None, sorted(self._states)):
-            results = self._results(self._states[ds_id]) if len(self._states) > 1 else whole
+        for ds_id in filter(None, sorted(self.__fe_states__)):
+            results = results_of(self, self.__fe_states__[ds_id]) if len(self.__fe_states__) > 1 else whole
             data.update({ds_key(key, ds_id): value for key, value in results.items()})
 
     def get_outputs(self, ds_ids: str | Iterable[str] | None) -> list[str]:
         return outputs_per_ds(self, ds_ids if self.per_ds else None, self.outputs)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"states": copy.deepcopy(self._states)}
+        return {"states": copy.deepcopy(self.__fe_states__)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._states = {}
+        self.__fe_states__ = {}
         self.merge_state_dict(state)
 
     def merge_state_dict(self, state: Mapping[str, Any]) -> None:
         """Add what another instance, with the same arguments, has seen of this epoch: pass its `state_dict()`."""
         for ds_id, part in state["states"].items():
-            self._add(ds_id, copy.deepcopy(dict(part)))
-
-    def _higher_is_better(self, key: str) -> bool | None:
-        return self.higher_is_better if base_key(key) in self.outputs else None
-
-    def _check_alike(self, name: str, shape: tuple[int, ...], other: tuple[int, ...]) -> None:
-        if shape != other:
-            raise DataError(
-                f"{type(self).__name__} cannot add up batches of {self.inputs} that differ in their number of classes "
-                f"or channels: {name!r} has shape {shape}, then {other}. If the data sets differ, give each its own "
-                f"metric, with ds_id and output_name.\n{made_at(self)}"
-            )
-
-    def _add(self, ds_id: str, part: State) -> None:
-        part = map_leaves(_plain, part)
-        self._states[ds_id] = self.merge(self._states[ds_id], part) if ds_id in self._states else part
-
-    def _whole_state(self) -> State:
-        # Sorted, so that floats add up in the same order after a resume.
-        first, *others = (self._states[ds_id] for ds_id in sorted(self._states))
-        return functools.reduce(self.merge, others, copy.deepcopy(first)) if others else first
-
-    def _results(self, state: State) -> dict[str, Any]:
-        result = self.result(state)
-        return map_leaves(_plain, result if isinstance(result, Mapping) else {self.outputs[0]: result})
+            _add(self, ds_id, copy.deepcopy(dict(part)))
 
     def __fe_spec__(self) -> TraceSpec:
-        return replace(super().__fe_spec__(), placement="merged", higher_is_better=self._higher_is_better)
+        def higher_is_better(key: str) -> bool | None:
+            return self.higher_is_better if base_key(key) in self.outputs else None
+
+        return replace(super().__fe_spec__(), placement="merged", higher_is_better=higher_is_better)
 
 
 class RowMetric(Metric):
@@ -140,12 +119,39 @@ class RowMetric(Metric):
                 continue
             chunks = total[name]
             for chunk in value:
-                self._check_alike(name, chunks[-1].shape[1:], chunk.shape[1:])
+                _check_alike(self, name, chunks[-1].shape[1:], chunk.shape[1:])
                 chunks.append(chunk)
                 # Joining chunks of like size keeps their number logarithmic, and so a checkpoint quick.
                 while len(chunks) > 1 and 2 * len(chunks[-1]) >= len(chunks[-2]):
                     chunks[-2:] = [np.concatenate(chunks[-2:])]
         return total
+
+
+def whole_state(metric: Metric) -> State:
+    """The state of all the data that `metric` has seen in this epoch, which must be some."""
+    # Sorted, so that floats add up in the same order after a resume.
+    first, *others = (metric.__fe_states__[ds_id] for ds_id in sorted(metric.__fe_states__))
+    return functools.reduce(metric.merge, others, copy.deepcopy(first)) if others else first
+
+
+def results_of(metric: Metric, state: State) -> dict[str, Any]:
+    """The score of a state, by output key."""
+    result = metric.result(state)
+    return map_leaves(_plain, result if isinstance(result, Mapping) else {metric.outputs[0]: result})
+
+
+def _add(metric: Metric, ds_id: str, part: State) -> None:
+    states, part = metric.__fe_states__, map_leaves(_plain, part)
+    states[ds_id] = metric.merge(states[ds_id], part) if ds_id in states else part
+
+
+def _check_alike(metric: Metric, name: str, shape: tuple[int, ...], other: tuple[int, ...]) -> None:
+    if shape != other:
+        raise DataError(
+            f"{type(metric).__name__} cannot add up batches of {metric.inputs} that differ in their number of classes "
+            f"or channels: {name!r} has shape {shape}, then {other}. If the data sets differ, give each its own "
+            f"metric, with ds_id and output_name.\n{made_at(metric)}"
+        )
 
 
 def current_ds_id(trace: Trace) -> str:

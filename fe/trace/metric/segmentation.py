@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from fe._core.channels import ChannelAxis, check_channel_axis, find_channel_axis
 from fe._core.data import Data
 from fe._core.errors import check_choice, check_count
 from fe._core.keys import Keys, base_key, to_list
+from fe._plan.spec import TraceSpec
 from fe.backend._labels import IGNORED, check_ignore_index
 from fe.op._calibration import are_probabilities
 from fe.trace.metric._pairs import Pair
@@ -104,8 +106,8 @@ class Dice(Metric):
                 results[f"{key}_std"] = math.sqrt(np.maximum(mean_square - mean**2, 0))
         return results
 
-    def _higher_is_better(self, key: str) -> bool | None:
-        return True if base_key(key) in self._means else None
+    def __fe_spec__(self) -> TraceSpec:
+        return replace(super().__fe_spec__(), higher_is_better=lambda key: base_key(key) in self._means or None)
 
     def _masks(self, pair: Pair) -> tuple[np.ndarray, np.ndarray]:
         """Both as (samples, channels, pixels)."""

@@ -16,6 +16,7 @@ from fe.backend._math import get_math
 from fe.trace.trace import Trace
 from fe.trace.xai._labels import class_names, classes_of, name_of, one_key
 from fe.xai import SaliencyNet
+from fe.xai.saliency import pairs_of
 
 _DEFAULT_SAMPLES = 5
 
@@ -115,7 +116,7 @@ class Saliency(Trace):
             else BatchDisplay(image=self._pictures(value), title=key)
             for key, value in classes.items()
         ]
-        for name, (source, score) in self._net._pairs.items():
+        for name, (source, score) in pairs_of(self._net).items():
             if name in plain:
                 images = self._pictures(batch[source])
                 columns.append(BatchDisplay(image=images, title=source))

@@ -5,6 +5,7 @@ from tiny import Hook
 
 import fe
 from fe import util
+from fe._display._output import to_array
 from fe._display.curves import CurveDisplay
 from fe.dataset import NumpyDataset
 from fe.op.tensorop import LambdaOp
@@ -27,7 +28,7 @@ def files(folder):
 
 
 def assert_shows(path, display):
-    np.testing.assert_array_equal(Image.open(path).convert("RGB"), display._to_array())
+    np.testing.assert_array_equal(Image.open(path).convert("RGB"), to_array(display.prepare()))
 
 
 @pytest.mark.parametrize(

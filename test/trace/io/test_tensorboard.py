@@ -19,6 +19,7 @@ from tensorboard.compat.proto.graph_pb2 import GraphDef
 from tiny import Hook, batches, dataset, estimator, mlp, regression
 
 import fe
+from fe._display._output import to_array
 from fe._display.display import ImageDisplay
 from fe.dataset import NumpyDataset
 from fe.op.numpyop.univariate import ExpandDims, Minmax
@@ -165,7 +166,7 @@ def test_a_display_that_a_trace_writes_in_eval(tmp_path):
     writer = Hook(outputs="shown", mode="eval", on_epoch_end=lambda _, data: data.write_without_log("shown", display))
     fit(mlp("torch"), [TensorBoard(tmp_path, write_images="shown"), writer], epochs=1)
     ((_, value),) = written(tmp_path, "eval")["shown"]
-    np.testing.assert_array_equal(pixels(value.image.encoded_image_string), display._to_array())
+    np.testing.assert_array_equal(pixels(value.image.encoded_image_string), to_array(display.prepare()))
 
 
 def test_the_graph_follows_keys_into_control_ops(tmp_path):

@@ -62,12 +62,12 @@ def test_batches_with_other_classes_are_refused():
 
 def test_directions():
     for name in ("Accuracy", "AUC", "BleuScore", "Dice", "F1Score", "MCC", "Precision", "Recall"):
-        assert getattr(metric, name)("y", "p", output_name="m")._higher_is_better("m|a") is True
-    assert metric.MeanAveragePrecision(2)._higher_is_better("AP50") is True
-    assert MeanAbsoluteError("y", "p")._higher_is_better("mae") is False
-    assert metric.CalibrationError("y", "p")._higher_is_better("calibration_error") is False
-    assert metric.ConfusionMatrix("y", "p", 2)._higher_is_better("confusion_matrix") is None
-    assert Dice("y", "p", include_std=True)._higher_is_better("Dice_std") is None
+        assert getattr(metric, name)("y", "p", output_name="m").__fe_spec__().higher_is_better("m|a") is True
+    assert metric.MeanAveragePrecision(2).__fe_spec__().higher_is_better("AP50") is True
+    assert MeanAbsoluteError("y", "p").__fe_spec__().higher_is_better("mae") is False
+    assert metric.CalibrationError("y", "p").__fe_spec__().higher_is_better("calibration_error") is False
+    assert metric.ConfusionMatrix("y", "p", 2).__fe_spec__().higher_is_better("confusion_matrix") is None
+    assert Dice("y", "p", include_std=True).__fe_spec__().higher_is_better("Dice_std") is None
 
 
 def test_a_users_metric_may_merge_in_its_own_way():

@@ -97,3 +97,8 @@ class SampleOp(NumpyOp):
 
     def _convert(self, value: Any) -> Any:
         raise NotImplementedError
+
+
+def convert(op: SampleOp, value: Any) -> Any:
+    """What `op` makes of one value of one key, apart from any `forward` of a subclass."""
+    return op._convert(value)

@@ -145,3 +145,11 @@ class Calibrate(NumpyOp):
         if self._loaded is None or self._loaded[0] != version:
             self._loaded = version, load_calibrator(path)
         return self._loaded[1]
+
+
+def calibrator_file(op: Calibrate) -> str | None:
+    """The file that `op` reads, once it is known to hold a calibrator. None if `op` was given a function."""
+    if callable(op._source):
+        return None
+    op._load(op._source)
+    return op._source

@@ -8,6 +8,8 @@ import numpy as np
 from PIL import Image
 
 from fe._core.errors import DataError
+from fe._display._output import to_array
+from fe._display.display import Display
 from fe.backend._dispatch import to_number
 from fe.backend._math import math_of
 
@@ -17,8 +19,8 @@ _LONGEST_WEIGHT_SIDE = 256
 
 def to_pictures(value: Any, key: str, batched: bool, limit: int) -> list[np.ndarray]:
     """Up to `limit` uint8 pictures of shape (H, W, C). Unless `batched`, the value may also be a single picture."""
-    if hasattr(value, "_to_array"):
-        return [value._to_array()]
+    if isinstance(value, Display):
+        return [to_array(value.prepare())]
     if isinstance(value, list | tuple):
         return [picture for item in value[:limit] for picture in to_pictures(item, key, False, limit)][:limit]
     array = to_number(value)

@@ -15,7 +15,7 @@ from fe._state.describe import describe_error
 from fe.backend._dispatch import mask_of, to_number
 from fe.summary.summary import ValWithError
 from fe.trace.metric.classification import _ClassCounts
-from fe.trace.metric.metric import Metric, RowMetric, State
+from fe.trace.metric.metric import Metric, RowMetric, State, results_of
 
 Scorer = Callable[[np.ndarray], dict[str, Any]]
 """The results for some units of samples, given how many times each unit is drawn."""
@@ -120,7 +120,7 @@ class Ledger:
         }
 
         def scorer(times: np.ndarray) -> dict[str, Any]:
-            return self.metric._results({name: total(times[owner]) for name, total in totals.items()})
+            return results_of(self.metric, {name: total(times[owner]) for name, total in totals.items()})
 
         return scorer
 
@@ -137,7 +137,7 @@ class Ledger:
             return functools.reduce(self.metric.merge, (map_leaves(copy.copy, state) for state in states))
 
         totals = list(map(merged, blocks))
-        return lambda times: self.metric._results(merged([totals[i] for i in np.repeat(range(len(totals)), times)]))
+        return lambda times: results_of(self.metric, merged([totals[i] for i in np.repeat(range(len(totals)), times)]))
 
 
 def _resampled(scorer: Scorer, times: np.ndarray) -> dict[str, Any]:

@@ -1,0 +1,47 @@
+"""What reports and predictions ask of a data set, which need not be one of fe's."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from fe.dataset.dataset import FEDataset
+
+
+def family(dataset: object) -> list[FEDataset]:
+    """`dataset` and those that it draws from, as far as they are fe's."""
+    if not isinstance(dataset, FEDataset):
+        return []
+    inner = getattr(dataset, "datasets", None) or getattr(dataset, "_datasets", None)
+    if not isinstance(inner, list):
+        return [dataset]
+    return [*(found for one in inner for found in family(one)), dataset]
+
+
+def splits_of(dataset: object) -> list[dict[str, Any]]:
+    """The record of each split that `dataset`, or one that it draws from, has been through."""
+    return [split for member in family(dataset) for split in member._splits]
+
+
+def class_labels_of(dataset: object) -> dict[Any, Any]:
+    """The label of each named class. Empty if it has none."""
+    return getattr(dataset, "_class_labels", None) or {}
+
+
+def holds_labels(dataset: object, key: str) -> bool:
+    """Whether `key` may hold the labels of `class_labels_of`."""
+    return key == getattr(dataset, "_label_key", key)
+
+
+def table_files(dataset: FEDataset) -> list[str]:
+    """The files that a table was loaded from."""
+    given = getattr(dataset, "_path", None)
+    paths = [path for path in (given if isinstance(given, list) else [given]) if isinstance(path, str)]
+    inside = [os.path.join(folder, name) for path in paths for folder, _, names in os.walk(path) for name in names]
+    return [os.path.abspath(path) for path in (*paths, *sorted(inside)) if os.path.isfile(path)]
+
+
+def take_columns(dataset: object, indices: np.ndarray, keys: Iterable[str] | None = None) -> dict[str, Any] | None:
+    """The samples at `indices` as columns, in one read. None if they must be read one by one."""
+    return dataset._take(indices, keys) if isinstance(dataset, FEDataset) else None
