@@ -8,6 +8,7 @@ from fe.dataset.csv_dataset import CSVDataset
 from fe.dataset.dataset import FEDataset, InMemoryDataset
 from fe.dataset.dir_dataset import DirDataset, LabeledDirDataset, SiameseDirDataset
 from fe.dataset.numpy_dataset import NumpyDataset
+from fe.dataset.source import Order, Reader, Samples, Shard, Source
 from fe.dataset.table_dataset import ParquetDataset, PickleDataset
 
 if TYPE_CHECKING:
@@ -27,9 +28,14 @@ __all__ = [
     "LabeledDirDataset",
     "NumpyDataset",
     "OpDataset",
+    "Order",
     "ParquetDataset",
     "PickleDataset",
+    "Reader",
+    "Samples",
+    "Shard",
     "SiameseDirDataset",
+    "Source",
 ]
 
 __getattr__ = lazy_names(
