@@ -132,3 +132,29 @@ def _draw_groups(
         return float(((np.bincount(classes[rows], minlength=len(target)) - target) ** 2 / (target + 1e-9)).sum())
 
     return min((draw() for _ in range(_GROUP_DRAWS)), key=misfit)
+
+
+def deal(count: int, seed: int, classes: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+    """For each row, the one of `count` folds that holds it out. `classes` and `groups` number each row's, from 0.
+
+    Groups are dealt roughly from large to small, each to the fold that has the least of its classes so far.
+    """
+    rng = np.random.default_rng(seed)
+    if groups is None:
+        folds = np.empty(len(classes), np.int64)
+        folds[_shuffled_by(classes, rng)] = np.arange(len(classes)) % count
+        return folds
+    sizes, class_sizes = np.bincount(groups), np.bincount(classes)
+    pairs, counts = np.unique(groups.astype(np.int64) * len(class_sizes) + classes, return_counts=True)
+    owners, kinds = np.divmod(pairs, len(class_sizes))
+    edges = np.searchsorted(owners, np.arange(len(sizes) + 1)).tolist()
+    shares = counts / class_sizes[kinds]
+    loads, totals, folds = np.zeros((len(class_sizes), count)), np.zeros(count), np.empty(len(sizes), np.int64)
+    for group in np.argsort(-sizes * rng.uniform(1, 2, len(sizes)), kind="stable").tolist():
+        own = slice(edges[group], edges[group + 1])
+        # Rounding keeps the last bits of a sum, which differ between machines, from deciding a tie.
+        costs = (shares[own, None] * loads[kinds[own]]).sum(0).round(9)
+        fold = folds[group] = np.lexsort((totals, costs))[0]
+        loads[kinds[own], fold] += counts[own]
+        totals[fold] += sizes[group]
+    return folds[groups]

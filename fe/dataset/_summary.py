@@ -68,6 +68,14 @@ def _listed(items: Mapping[Any, Any]) -> str:
 def _describe_split(split: Mapping[str, Any]) -> str:
     arguments = list(map(str, split["fractions"]))
     arguments += [f"{name}={split[name]!r}" for name in ("seed", "stratify", "group") if split[name] is not None]
+    if "folds" in split:
+        side, call = (
+            "training" if split["part"] is None else "held-out",
+            ", ".join([str(split["folds"]), *arguments[1:]]),
+        )
+        return (
+            f"the {side} part of fold {split['fold'] + 1} of folds({call}): {split['size']} of {split['parent_size']}"
+        )
     part = "what was left by" if split["part"] is None else f"part {split['part'] + 1} of"
     return f"{part} split({', '.join(arguments)}): {split['size']} of {split['parent_size']}"
 

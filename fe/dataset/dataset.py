@@ -75,6 +75,17 @@ class FEDataset:
             dataset._splits = [*dataset._splits, {**record, "part": number, "size": len(rows)}]
         return children[0] if len(children) == 1 else children
 
+    def folds(
+        self, count: int = 5, *, seed: int | None = None, stratify: str | None = None, group: str | None = None
+    ) -> list[tuple[Self, Self]]:
+        """`count` pairs of (training, held-out) data sets, which hold out each sample once. This one stays as it is.
+
+        `stratify` and `group` are as for `split`. Without a `seed`, every call in every process gives the same folds.
+        """
+        from fe.dataset._folds import make_folds  # It knows the data sets that are built on this class.
+
+        return make_folds(self, count, seed, stratify, group)
+
     def summary(self) -> DatasetSummary:
         """The size, each key's shape, dtype and class counts, and the split history.
 
