@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fe._collective import share_of
+from fe._collective import shard_of
 
 __all__ = ["Order", "Reader", "Samples", "Shard", "Source"]
 
@@ -44,7 +44,7 @@ class Shard:
 
     def rows(self, count: int) -> range:
         """This rank's rows of a global batch of `count`. A rank that is left with none takes all, to keep in step."""
-        return share_of(count, self.rank, self.ranks) or range(count)
+        return shard_of(count, self.rank, self.ranks) or range(count)
 
 
 @dataclass(slots=True)
