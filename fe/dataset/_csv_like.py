@@ -1,15 +1,18 @@
 """A CSV file that is read as the training data was."""
 
-import os
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from fe._core.files import as_path
 from fe.dataset._columns import Column, Reading
-from fe.dataset._csv_layout import NUMBER, Layout, TextTable, read_table
-from fe.dataset._csv_values import Notation, Values, check_sizes, parse_columns, parse_text
+from fe.dataset._csv_fields import Layout
+from fe.dataset._csv_layout import NUMBER, TextTable, read_table
+from fe.dataset._csv_values import Notation, Values, parse_columns, parse_text
+from fe.dataset._files import folder_of
 from fe.dataset._reading import Readings
 from fe.dataset.csv_dataset import CSVDataset, converted_column
 
@@ -21,14 +24,23 @@ class CSVLike(CSVDataset):
         path: The file.
         readings: How to read the columns that are known.
         inferred: Given the file's columns, those whose types are to be worked out if unknown. The others are text.
+        layout: How the file is laid out, as far as that is known.
     """
 
-    def __init__(self, path: str, readings: Readings, inferred: Callable[[Sequence[str]], Collection[str]]) -> None:
-        self._path, self.parent_path = path, os.path.dirname(path)
+    def __init__(
+        self,
+        path: str,
+        readings: Readings,
+        inferred: Callable[[Sequence[str]], Collection[str]],
+        layout: Layout | None = None,
+    ) -> None:
+        self._path, self.parent_path = path, folder_of(path)
         known = {name: Reading(whole.dtype) for whole in readings.values() for name in whole.parts}
         known |= {name: reading for name, reading in readings.items() if not reading.parts}
-        table = read_table(path, Layout(header=0 if any(map(NUMBER.fullmatch, known)) else "infer"))
-        check_sizes(table, path)
+        layout = layout or Layout()
+        if layout.header == "infer" and layout.names is None and any(map(NUMBER.fullmatch, known)):
+            layout = replace(layout, header=0)
+        table, path = read_table(path, layout), str(as_path(path))
         self._lines, self._texts = table.lines, table.columns
         columns = {name: _read(name, known[name], table, path) for name in table.columns if name in known}
         unsettled = [name for name, column in columns.items() if column is None]
@@ -41,7 +53,7 @@ class CSVLike(CSVDataset):
 
     def as_written(self, name: str) -> np.ndarray:
         """A column as text, or as numbers if each of those is spelt as Python spells it."""
-        texts = self._texts[name]
+        texts = self._texts[name].to_pylist()
         for kind in (int, float):
             with suppress(ValueError, OverflowError):
                 values = np.array(list(map(kind, texts)), kind)

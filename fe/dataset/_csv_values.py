@@ -1,5 +1,6 @@
 """Work out whether a CSV column holds whole numbers, floats, booleans or text, and convert it."""
 
+import itertools
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -12,10 +13,17 @@ import pyarrow.compute as pc
 from fe._core.errors import DataError, warn
 from fe._core.keys import to_list
 from fe.dataset._columns import ArrayColumn, Column, ObjectColumn, to_column
-from fe.dataset._csv_layout import MAX_FIELD_BYTES, TextTable, too_long
+from fe.dataset._csv_fields import bytes_of, literal
+from fe.dataset._csv_layout import TextTable
+from fe.dataset._reading import reading_of
 
-# Words that stand for a missing number. In a column of text they are text.
-_MISSING = r"(?i)^(|[-+]?nan|n/?a|#n/a|#n/a n/a|#na|<na>|null|none|-?1\.#(ind|qnan))$"
+_NAN_WORDS = ("nan", "-nan", "+nan", "1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan")
+_MISSING = [
+    "".join(letters)
+    for word in ("", "null", "none", "na", "n/a", "#na", "#n/a", "#n/a n/a", "<na>", *_NAN_WORDS)
+    for letters in itertools.product(*({letter, letter.upper()} for letter in word))
+]
+"""The words that stand for a missing number, in any case. In a column of text they are text."""
 _NUMBER_LIKE = r"^[-+(]?[$€£¥]? ?[-+]?(\d+|\d{1,3}([., ]\d{3})+)([.,]\d+)?[\s\x{a0}]?[-%$€£¥)]?$"
 _BLIND_GROUPING = "\u00a0\u202f'\u2019"  # Marks between thousands that can be nothing else.
 _ASCII_FORMS = {0x2212: "-", **{point: chr(point - 0xFEE0) for point in range(0xFF0B, 0xFF1A)}}
@@ -28,23 +36,19 @@ class Notation(NamedTuple):
     grouping: str
 
     def matches(self, texts: pa.Array) -> np.ndarray:
-        point, group = _one_of(self.decimal), _one_of(self.grouping)
+        point, group = f"[{literal(self.decimal)}]", f"[{literal(self.grouping)}]"
         whole = rf"\d+|[1-9]\d{{0,2}}({group}\d{{2,3}})*{group}\d{{3}}" if self.grouping else r"\d+"
         return _matches(texts, rf"(?i)^[-+]?((({whole})({point}\d*)?|{point}\d+)(e[-+]?\d+)?|inf(inity)?)$")
 
     def parse(self, texts: pa.Array) -> np.ndarray | None:
-        """The numbers, or None if they are whole and too long for int64, as identifiers are."""
-        texts = pc.replace_substring_regex(texts, r"^\+" + (f"|{_one_of(self.grouping)}" if self.grouping else ""), "")
-        if not _matches(texts, r"^-?\d+$").all():
-            return pc.replace_substring(texts, self.decimal, ".").cast(pa.float64()).to_numpy()
-        try:
-            return texts.cast(pa.int64()).to_numpy()
-        except pa.ArrowInvalid:
-            return None
+        """The numbers that it `matches`, or None if they are whole and too long for int64, as identifiers are."""
+        for mark in self.grouping:
+            texts = _replaced(texts, mark, "")
+        return _cast(_replaced(_replaced(texts, "+", ""), self.decimal, "."))
 
 
-_POINT = Notation(".", "," + _BLIND_GROUPING)
-_COMMA = Notation(",", ". " + _BLIND_GROUPING)
+POINT = Notation(".", "," + _BLIND_GROUPING)
+COMMA = Notation(",", ". " + _BLIND_GROUPING)
 
 
 @dataclass
@@ -73,35 +77,51 @@ class Parsed(NamedTuple):
     """That of its numbers, if it was given or they show it."""
 
 
-class _Cells:
+class Cells:
     """One column's text, with the cells that may be numbers picked out."""
 
-    def __init__(self, name: str, texts: list[str], options: Values) -> None:
-        self.name = name
-        self.raw = pa.array(texts, pa.large_string())
-        trimmed = pc.utf8_trim_whitespace(self.raw)
+    def __init__(self, name: str, texts: pa.Array, options: Values) -> None:
+        self.name, self.raw = name, texts
+        is_bare = _is_bare(texts)
+        self.trimmed = trimmed = texts if is_bare else pc.utf8_trim_whitespace(texts)
         marks = options.na_values.get(name) if isinstance(options.na_values, Mapping) else options.na_values
         self.no_text = self.no_number = np.zeros(len(texts), bool)
         if options.na_filter and to_list(marks):
             self.no_text = self.no_number = _matches(trimmed, "|".join(map(_spellings, to_list(marks))))
         if options.na_filter and options.keep_default_na is not False:
-            self.no_number = self.no_number | _matches(trimmed, _MISSING)
-            self.no_text = self.no_number if options.keep_default_na else self.no_text | _matches(trimmed, "^$")
-        self.trimmed = trimmed
-        self.present = _plain_numerals(trimmed.filter(pa.array(~self.no_number)))
+            empty = pc.binary_length(trimmed).to_numpy() == 0
+            words = empty if is_bare else _flags(pc.is_in(trimmed, pa.array(_MISSING, pa.large_string())))
+            self.no_number = self.no_number | words
+            self.no_text = self.no_number if options.keep_default_na else self.no_text | empty
+        self.present = trimmed.filter(~self.no_number) if self.no_number.any() else trimmed
+        self.bare: np.ndarray | None = None
+        """The numbers, if pyarrow reads them as they stand."""
 
     def notations(self, candidates: list[Notation], is_number: bool) -> list[Notation]:
         """Those in which every cell is a number. A leading zero marks an identifier, such as a postcode."""
-        candidates = [notation for notation in candidates if notation.matches(self.present[:100]).all()]
-        if not candidates or not len(self.present) or (not is_number and _matches(self.present, r"^[-+]?0\d").any()):
+        start = _plain_numerals(self.present[:100])
+        candidates = [notation for notation in candidates if notation.matches(start).all()]
+        if not candidates or not len(start):
             return []
-        return [notation for notation in candidates if notation.matches(self.present).all()]
+        self.bare = _cast(self.present) if _is_bare(self.present) else None
+        self.present = self.present if self.bare is not None else _plain_numerals(self.present)
+        if not is_number and _has_leading_zero(self.present):
+            return []
+        return [one for one in candidates if self._is_bare_in(one) or one.matches(self.present).all()]
+
+    def numbers(self, notation: Notation) -> np.ndarray | None:
+        return self.bare if self._is_bare_in(notation) else notation.parse(self.present)
+
+    def _is_bare_in(self, notation: Notation) -> bool:
+        return self.bare is not None and (notation.decimal == "." or self.bare.dtype.kind == "i")
 
     def text(self) -> Parsed:
         if not self.no_text.any():
             return Parsed(to_column(self.raw), self.no_text)
-        pairs = zip(self.raw.to_pylist(), self.no_text.tolist(), strict=True)
-        return Parsed(to_column([np.nan if missing else text for text, missing in pairs]), self.no_text)
+        cells = self.raw.to_numpy(zero_copy_only=False)
+        cells[self.no_text] = np.nan
+        reading = reading_of(to_column(self.raw.filter(~self.no_text)))
+        return Parsed(ObjectColumn(cells.tolist()).read_as(reading) if reading else to_column(cells), self.no_text)
 
     def spread(self, values: np.ndarray) -> Parsed:
         """The values of the cells that are present, with NaN for the others."""
@@ -118,18 +138,9 @@ class _Cells:
         return f"line {table.lines[~self.no_number][first]}: {self.present[first].as_py()[:40]!r}"
 
 
-def check_sizes(table: TextTable, path: str) -> None:
-    """Refuse a field whose characters are within the limit while its bytes are not."""
-    for texts in table.columns.values():
-        if max(map(len, texts)) > MAX_FIELD_BYTES // 4:
-            for line, text in zip(table.lines, texts, strict=True):
-                if len(text.encode()) > MAX_FIELD_BYTES:
-                    raise too_long(path, line)
-
-
 def parse_text(name: str, table: TextTable, options: Values) -> Parsed:
     """A column that is known to be text."""
-    return _Cells(name, table.columns[name], options).text()
+    return Cells(name, table.columns[name], options).text()
 
 
 def parse_columns(
@@ -145,17 +156,17 @@ def parse_columns(
     The columns `numbers` are known to hold no text, and a `notation` is known to be the file's.
     """
     notation = notation or options.notation()
-    candidates = [notation] if notation else [_POINT, _COMMA]
-    columns = [_Cells(name, table.columns[name], options) for name in names]
+    candidates = [notation] if notation else [POINT, COMMA]
+    columns = [Cells(name, table.columns[name], options) for name in names]
     fitting = [cells.notations(candidates, cells.name in numbers) for cells in columns]
     proven = {notations[0] for notations in fitting if len(notations) == 1}
     if len(candidates) > 1 and table.delimiter != ";":  # Elsewhere, 8,20 is as likely to be a list of labels.
-        proven.discard(_COMMA)
+        proven.discard(COMMA)
     shown = notation or (next(iter(proven)) if len(proven) == 1 else None)
     parsed = {}
     for cells, notations in zip(columns, fitting, strict=True):
         chosen = notation if notations and notation else _choose(cells, notations, proven, table, path)
-        values = chosen.parse(cells.present) if chosen else _booleans(cells.present)
+        values = cells.numbers(chosen) if chosen else booleans(cells.present)
         if values is None and cells.name in numbers:
             values = _no_numbers(cells, candidates[0], table, path)
         if values is None and not chosen:
@@ -165,7 +176,7 @@ def parse_columns(
     return parsed
 
 
-def _no_numbers(cells: _Cells, notation: Notation, table: TextTable, path: str) -> np.ndarray:
+def _no_numbers(cells: Cells, notation: Notation, table: TextTable, path: str) -> np.ndarray:
     """The values of a column that should hold numbers but gave none. It must be blank."""
     if not len(cells.present):
         return np.empty(0)
@@ -178,44 +189,74 @@ def _no_numbers(cells: _Cells, notation: Notation, table: TextTable, path: str) 
 
 
 def _choose(
-    cells: _Cells, notations: list[Notation], proven: set[Notation], table: TextTable, path: str
+    cells: Cells, notations: list[Notation], proven: set[Notation], table: TextTable, path: str
 ) -> Notation | None:
     if len(notations) < 2:
         return next((notation for notation in notations if notation in proven), None)
-    marked = _matches(cells.present, "[.,]")
-    if not marked.any():
-        return _POINT
+    content = bytes_of(cells.present)
+    if b"." not in content and b"," not in content:
+        return POINT
     if len(proven) == 1:
         return next(iter(proven))
     if table.delimiter == ";":
+        marked = _matches(cells.present, "[.,]")
         raise DataError(
             f"{path}, {cells.line_of(marked, table)} in column {cells.name!r} could be a fraction or a number of "
             "thousands. Pass decimal='.' or decimal=',', and thousands if the file marks them."
         )
-    return None if _matches(cells.present, ",").any() else _POINT
+    return None if b"," in content else POINT
+
+
+def _is_bare(texts: pa.Array) -> bool:
+    """Whether the cells hold nothing but digits, signs, points and exponents."""
+    return not any(bytes_of(part).translate(None, b"0123456789+-.eE") for part in (texts[:100], texts))
+
+
+def _cast(texts: pa.Array) -> np.ndarray | None:
+    """The cells as int64 if all are whole, else as float64. None if pyarrow cannot make that of them."""
+    is_whole = not any(bytes_of(part).translate(None, b"0123456789+-") for part in (texts[:100], texts))
+    try:
+        return texts.cast(pa.int64() if is_whole else pa.float64()).to_numpy()
+    except pa.ArrowInvalid:
+        return None
+
+
+def _replaced(texts: pa.Array, mark: str, by: str) -> pa.Array:
+    return pc.replace_substring(texts, mark, by) if mark != by and mark.encode() in bytes_of(texts) else texts
+
+
+def _has_leading_zero(texts: pa.Array) -> bool:
+    """Whether some cell starts as 007 or -01 does."""
+    data, sizes = np.frombuffer(bytes_of(texts) + b"  ", np.uint8), pc.binary_length(texts).to_numpy()
+    ends = np.cumsum(sizes)
+    starts = ends - sizes
+    starts += (data[starts] == ord("-")) | (data[starts] == ord("+"))
+    return bool(((data[starts] == ord("0")) & (data[starts + 1] - ord("0") < 10) & (ends - starts > 1)).any())
 
 
 def _plain_numerals(texts: pa.Array) -> pa.Array:
     """Respell typeset minus signs, full-width digits, and the negatives of accounts: (1.50) and 1.50-."""
-    if not _matches(texts[:100], r"\p{Nd}").any():
-        return texts
-    if not pc.all(pc.string_is_ascii(texts)).as_py():
+    if not bytes_of(texts).isascii():
         texts = pa.array([text.translate(_ASCII_FORMS) for text in texts.to_pylist()], pa.large_string())
-    if _matches(texts, r"[-)]$").any():
-        for pattern in (r"^\(([\d.,]*[.,]\d+)\)$", r"^([\d.,]*[.,]\d+)-$"):
+    for end, pattern in ((")", r"^\(([\d.,]*[.,]\d+)\)$"), ("-", r"^([\d.,]*[.,]\d+)-$")):
+        if pc.any(pc.ends_with(texts, end)).as_py():
             texts = pc.replace_substring_regex(texts, pattern, r"-\1")
     return texts
 
 
-def _booleans(texts: pa.Array) -> np.ndarray | None:
-    if not len(texts) or not _matches(texts, "(?i)^(true|false)$").all():
+def booleans(texts: pa.Array) -> np.ndarray | None:
+    words = pa.array(["false", "true"], pa.large_string())
+    if not len(texts) or pc.index_in(pc.ascii_lower(texts[:100]), words).null_count:
         return None
-    return _matches(texts, "(?i)^true$")
+    places = pc.index_in(pc.ascii_lower(texts), words)
+    return None if places.null_count else places.to_numpy().astype(bool)
 
 
-def _warn_if_numeric(cells: _Cells, candidates: list[Notation], table: TextTable, path: str) -> None:
+def _warn_if_numeric(cells: Cells, candidates: list[Notation], table: TextTable, path: str) -> None:
     """Say why a column that is mostly numbers became text, unless it is one of identifiers."""
     if _matches(cells.present[:1000], _NUMBER_LIKE).sum() <= len(cells.present[:1000]) / 2:
+        return
+    if bytes_of(cells.present).isdigit():
         return
     odd = ~candidates[0].matches(cells.present)
     odd = odd if odd.any() else _matches(cells.present, ",")
@@ -227,12 +268,10 @@ def _warn_if_numeric(cells: _Cells, candidates: list[Notation], table: TextTable
         )
 
 
-def _warn_if_padded(cells: _Cells, table: TextTable, path: str) -> None:
+def _warn_if_padded(cells: Cells, table: TextTable, path: str) -> None:
     """Text is kept as it is typed, so "cat " would quietly be another class than "cat"."""
-    padded = pc.not_equal(cells.raw, cells.trimmed)
-    if not pc.any(padded).as_py():
-        return
-    twins = pc.and_(padded, pc.is_in(cells.trimmed, cells.raw)).to_numpy(zero_copy_only=False) & ~cells.no_text
+    padded = pc.binary_length(cells.raw).to_numpy() != pc.binary_length(cells.trimmed).to_numpy()
+    twins = padded & _flags(pc.is_in(cells.trimmed, cells.raw)) & ~cells.no_text if padded.any() else padded
     if twins.any():
         row = int(twins.argmax())
         warn(
@@ -243,15 +282,15 @@ def _warn_if_padded(cells: _Cells, table: TextTable, path: str) -> None:
 
 
 def _matches(texts: pa.Array, pattern: str) -> np.ndarray:
-    return pc.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)
+    return _flags(pc.match_substring_regex(texts, pattern))
+
+
+def _flags(flags: pa.Array) -> np.ndarray:
+    return flags.to_numpy(zero_copy_only=False)
 
 
 def _spellings(mark: Any) -> str:
     """A pattern for one of `na_values`. -9 also stands for -9.0, and the reverse."""
     if whole := re.fullmatch(r"(-?\d+)(\.0*)?", str(mark)):
         return rf"^{whole[1]}([.,]0*)?$"
-    return "^" + "".join(map(_one_of, str(mark))) + "$"
-
-
-def _one_of(characters: str) -> str:
-    return "[" + "".join(rf"\x{{{ord(character):x}}}" for character in characters) + "]"
+    return f"^{literal(str(mark))}$"

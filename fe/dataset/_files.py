@@ -1,11 +1,13 @@
-"""Check the paths that users give, and list the files of a folder without its clutter."""
+"""Check the paths and URIs that users give, and list the files of a folder without its clutter."""
 
 import os
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from fe._core.errors import DataError, did_you_mean
-from fe._core.files import PathLike
+from fe._core.files import PathLike, as_path, as_text, files_under, names_in
 from fe._core.keys import to_list
+from fe._core.remote import RemotePath
 
 _CLUTTER = frozenset(
     {
@@ -17,19 +19,25 @@ _CLUTTER = frozenset(
 
 def existing_path(path: PathLike) -> str:
     """`path` made absolute, so that it outlasts a change of directory. If it is not there, name what is near it."""
-    path = os.path.abspath(os.path.expanduser(path))
-    if not os.path.exists(path):
-        folder, name = os.path.split(path)
-        hint = did_you_mean(name, os.listdir(folder)) if os.path.isdir(folder) else f" Nor does {folder}."
-        raise FileNotFoundError(f"{path} does not exist.{hint}")
-    return path
+    found = as_path(path)
+    found = found if isinstance(found, RemotePath) else Path(os.path.abspath(found))
+    if not found.exists():
+        folder = found.parent
+        hint = did_you_mean(found.name, names_in(folder)) if folder.is_dir() else f" Nor does {folder}."
+        raise FileNotFoundError(f"{found} does not exist.{hint}")
+    return as_text(found)
 
 
 def existing_file(path: PathLike) -> str:
     """Like `existing_path`, for a file."""
-    if os.path.isdir(path := existing_path(path)):
-        raise IsADirectoryError(f"{path} is a folder. Name a file in it, or use DirDataset for a folder of samples.")
-    return path
+    if (found := as_path(existing_path(path))).is_dir():
+        raise IsADirectoryError(f"{found} is a folder. Name a file in it, or use DirDataset for a folder of samples.")
+    return as_text(found)
+
+
+def folder_of(path: str) -> str:
+    """The path or the URI of the folder that holds a file."""
+    return as_text(as_path(path).parent)
 
 
 def list_files(
@@ -39,12 +47,13 @@ def list_files(
 
     The order is the same on every system. Hidden files and those that operating systems leave behind are skipped.
     """
-    root = existing_path(root_dir)
-    if not os.path.isdir(root):
+    root = as_path(existing_path(root_dir))
+    if not root.is_dir():
         raise NotADirectoryError(f"root_dir must be a folder, but {root} is a file.")
     endings = tuple(ending.lower().lstrip("*") for ending in to_list(file_extension))
     found, others = {}, set()
-    for folder, paths in _walk(root, "", recursive, frozenset()):
+    listed = _listed(root, recursive) if isinstance(root, RemotePath) else _walk(str(root), "", recursive, frozenset())
+    for folder, paths in listed:
         if kept := [path for path in paths if not endings or path.lower().endswith(endings)]:
             found[folder] = kept
         else:
@@ -54,7 +63,16 @@ def list_files(
             raise DataError(f"{root} has no files that end in {file_extension!r}. Its files end in {sorted(others)}.")
         hint = "" if recursive else " To look in its subfolders, pass recursive_search=True."
         raise DataError(f"{root} has no files, so the data set would be empty.{hint}")
-    return root, dict(sorted(found.items()))
+    return as_text(root), dict(sorted(found.items()))
+
+
+def _listed(root: RemotePath, recursive: bool) -> Iterable[tuple[str, list[str]]]:
+    """What `_walk` gives, from one listing of a store."""
+    folders: dict[str, list[str]] = {}
+    for name in files_under(root):
+        if (recursive or "/" not in name) and not any(map(_is_clutter, name.split("/"))):
+            folders.setdefault(name.rpartition("/")[0], []).append(as_text(root / name))
+    return folders.items()
 
 
 def _walk(path: str, name: str, recursive: bool, above: frozenset[str]) -> Iterator[tuple[str, list[str]]]:

@@ -1,96 +1,88 @@
-"""Read a text file whose compression and encoding are not known."""
+"""Read the bytes or the text of a file, which may be compressed."""
 
-import bz2
-import codecs
-import gzip
-import io
+import json
 import lzma
-import re
 import zipfile
 import zlib
-from contextlib import suppress
-from itertools import islice
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
 
 from fe._core.errors import DataError
+from fe._core.files import Location, PathLike, as_path, size_of
 
-_BOMS = {  # UTF-32's comes first, as it starts with UTF-16's.
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-_NOT_TEXT = {
-    b"PK\x03\x04": "a spreadsheet or an archive of several files. Save the table as CSV",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the table as CSV",
-    b"PAR1\x15": "a Parquet file. Read it with ParquetDataset",
-    b"ARROW1\0": "an Arrow file. Read it with pyarrow, and pass the table to NumpyDataset",
-    b"SQLite format 3\0": "a SQLite database. Export the table as CSV",
-    b"\x89HDF": "an HDF5 file. Export the table as CSV",
-    b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it first",
-    b"\x04\x22\x4d\x18": "compressed with LZ4. Unpack it first",
-    b"7z\xbc\xaf": "a 7-Zip archive. Unpack it first",
-    b"Rar!\x1a": "a RAR archive. Unpack it first",
-}
+_HELD = 2**26  # The bytes that are unpacked into memory before it is known that the file keeps to its limit.
 
 
-def read_text(path: str, encoding: str | None, errors: str) -> str:
-    """The file's text, without a byte-order mark or an end-of-file mark. A given `encoding` wins over detection."""
-    return _decode(_read_bytes(path), path, encoding, errors).lstrip("\ufeff").removesuffix("\x1a")
+def unpack_limit(packed_size: int) -> int:
+    """The most bytes that a compressed file of this size may unpack to."""
+    return max(2**28, 200 * packed_size)
 
 
-def _read_bytes(path: str) -> bytes:
-    with open(path, "rb") as file:
-        data = file.read()
-    try:
-        if data.startswith(b"\x1f\x8b"):
-            data = gzip.decompress(data)
-        elif re.match(rb"BZh\d1AY&SY", data):
-            data = bz2.decompress(data)
-        elif data.startswith(b"\xfd7zXZ\0"):
-            data = lzma.decompress(data)
-        elif data.startswith(b"PK\x03\x04"):
-            with zipfile.ZipFile(io.BytesIO(data)) as archive:
-                names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
-                data = archive.read(names[0]) if len(names) == 1 else data
-    except RuntimeError as error:  # It has a password, or a method that Python lacks.
-        raise DataError(f"{path} is a zip file that Python cannot unpack ({error}). Unpack it first.") from error
-    except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
-        raise DataError(f"{path} is compressed, but is damaged or cut short ({error}). Copy it again.") from error
-    for magic, what in _NOT_TEXT.items():
-        if data.startswith(magic):
-            raise DataError(f"{path} is not text but {what}.")
-    return data
-
-
-def _decode(data: bytes, path: str, encoding: str | None, errors: str) -> str:
-    encoding = encoding or _guess_encoding(data, errors)
+def read_text(path: PathLike | Location, encoding: str | None = None, errors: str = "strict") -> str:
+    """The file's text, without a byte-order mark or an end-of-file mark. Without an `encoding` it must be Unicode."""
+    path = as_path(path)
+    data = read_bytes(path)
+    encoding = encoding or json.detect_encoding(data)
     try:
         text = data.decode(encoding, errors)
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        before, fault = error.object[: error.start].decode(encoding, "replace"), error.object[error.start : error.end]
+    else:
+        if "\0" not in text:
+            return text.lstrip("\ufeff").removesuffix("\x1a")
+        before, fault = text.partition("\0")[0], b"\0"
+    line = before.count("\n") + 1
+    raise DataError(
+        f"{path}, line {line}: the bytes {fault!r} are not {encoding} text. Save the file as UTF-8, or name its "
+        "encoding, such as encoding='cp1252' for Excel in Western languages. The name of a compressed file must end "
+        "in .gz, .bz2, .xz or .zip. Save a workbook as CSV, and read Parquet with ParquetDataset."
+    )
+
+
+def read_bytes(path: PathLike | Location) -> bytes:
+    """The file's content, unpacked if the ending of its name is that of a compression."""
+    path = as_path(path)
+    with path.open("rb") as packed, unpacked(packed, path) as file:
+        if file is packed:
+            return file.read()
+        if len(data := file.read(_HELD)) < _HELD:
+            return data
+        size, limit = len(data), unpack_limit(size_of(path))
+        while block := file.read(2**20):
+            _check_size(size := size + len(block), limit, path)
+        file.seek(0)
+        return file.read()
+
+
+@contextmanager
+def unpacked(packed: IO[bytes], path: Location) -> Iterator[IO[bytes]]:
+    """Yield the open file `path` as a stream that undoes its compression, and name any damage that the block meets."""
+    from fsspec.compression import compr
+    from fsspec.utils import infer_compression
+
+    kind = infer_compression(path.name)
+    try:
+        with _only_member(packed, path) if kind == "zip" else compr[kind](packed, mode="rb") as file:
+            yield file
+    except (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        if not kind or isinstance(error, ConnectionError | TimeoutError) or getattr(error, "errno", None):
+            raise  # The disk or the server is at fault, not the file.
         raise DataError(
-            f"{path}, line {line}: the bytes {data[error.start : error.end]!r} are not {encoding} text. Save the file "
-            "as UTF-8, or name its encoding, such as encoding='cp1251' or encoding='shift_jis'."
-        ) from None
-    if (place := text.find("\0")) >= 0:
-        line = text.count("\n", 0, place) + 1
-        raise DataError(f"{path}, line {line}: a zero byte. The file is not {encoding} text, or it is damaged.")
-    return text
+            f"{path} cannot be unpacked as {kind}: it is damaged, cut short, locked or wrongly named ({error}). "
+            "Copy it again, or unpack it first."
+        ) from error
 
 
-def _guess_encoding(data: bytes, errors: str) -> str:
-    for bom, encoding in _BOMS.items():
-        if data.startswith(bom):
-            return encoding
-    even, odd = data[0:1000:2].count(0), data[1:1000:2].count(0)
-    if abs(even - odd) > len(data[:1000]) / 8:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    with suppress(UnicodeDecodeError):
-        data.decode("utf-8", errors)
-        return "utf-8"
-    # Western text has lone accents. Runs of them mean another script, or UTF-8 with a damaged byte.
-    runs = [run[0] for run in islice(re.finditer(rb"[\x80-\xff]+", data), 10_000)]
-    foreign = sum(len(run) for run in runs if len(run) > 2) > sum(map(len, runs)) / 2
-    utf8 = sum(run.decode("utf-8", "ignore").encode() == run for run in runs) > len(runs) / 10
-    return "utf-8" if foreign or utf8 else "cp1252"
+def _only_member(packed: IO[bytes], path: Location) -> IO[bytes]:
+    archive = zipfile.ZipFile(packed)
+    members = [one for one in archive.infolist() if not one.is_dir() and "__MACOSX" not in one.filename]
+    if len(members) != 1:
+        raise DataError(f"{path} holds {len(members)} files, not one. Unpack it, and name the one to read.")
+    _check_size(members[0].file_size, unpack_limit(size_of(path)), path)
+    return archive.open(members[0])
+
+
+def _check_size(size: int, limit: int, path: Location) -> None:
+    if size > limit:
+        raise DataError(f"{path} unpacks past its limit of {limit:,} bytes. If you trust it, unpack it first.")

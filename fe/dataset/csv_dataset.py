@@ -1,24 +1,24 @@
 """A data set from a CSV file."""
 
-import csv
 import dataclasses
 import inspect
 import io
-import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fe._core.errors import DataError, did_you_mean
-from fe._core.files import PathLike
+from fe._core.files import PathLike, as_path
 from fe._core.keys import to_list
 from fe._core.origin import user_frame
-from fe.dataset._columns import ArrayColumn, Column, Reading, to_column
-from fe.dataset._csv_layout import Layout, TextTable, read_table
-from fe.dataset._files import existing_file
+from fe.dataset._columns import ArrayColumn, Column, ObjectColumn, Reading, to_column
+from fe.dataset._files import existing_file, folder_of
 from fe.dataset._reading import reading_of
 from fe.dataset.dataset import InMemoryDataset
+
+if TYPE_CHECKING:
+    from fe.dataset._csv_layout import TextTable
 
 _FOR_PANDAS = (
     *("usecols", "index_col", "dtype", "converters", "true_values", "false_values"),
@@ -36,11 +36,12 @@ _DEFAULT_DELIMITER = _Unspecified(",")
 class CSVDataset(InMemoryDataset):
     """A sample for each row of a CSV file, with the column names as keys.
 
-    The encoding, the delimiter and the decimal mark are detected, and titles above the header and blank rows are
-    skipped. A row with too many or too few fields is refused, by its line. What you pass wins over detection.
+    The text is Unicode unless you pass `encoding`. The delimiter and the decimal mark are detected, and titles
+    above the header and blank rows are skipped. A row with too many or too few fields is refused, by its line. What
+    you pass wins over detection.
 
     Args:
-        file_path: The file, which may be compressed with gzip, bzip2, xz or zip.
+        file_path: The file or its URI. One whose name ends in .gz, .bz2, .xz or .zip is unpacked.
         delimiter: What stands between fields. If it is not passed, comma, tab, semicolon and bar are tried.
         include_if: Which rows to keep: a dict of the value or values that columns may have, a function whose
             parameters are named after columns, or an expression for `pandas.DataFrame.query`.
@@ -60,13 +61,13 @@ class CSVDataset(InMemoryDataset):
         fill_na: Any = "pandas_default",
         **kwargs: Any,
     ) -> None:
-        self._path = path = existing_file(file_path)
-        self.parent_path = os.path.dirname(path)
+        self._path = existing_file(file_path)
+        self.parent_path, path = folder_of(self._path), str(as_path(self._path))
         if not isinstance(delimiter, _Unspecified):
             if "sep" in kwargs:
                 raise TypeError("delimiter and sep mean the same. Pass one of them.")
             kwargs["sep"] = delimiter
-        columns, self._lines = _read(path, fill_na, kwargs)
+        columns, self._lines = _read(self._path, fill_na, kwargs)
         if include_if is not None:
             rows = np.flatnonzero(_included(include_if, columns, len(self._lines)))
             if not rows.size:
@@ -76,18 +77,20 @@ class CSVDataset(InMemoryDataset):
         self._set_columns(columns, path)
 
     def _describe(self, index: int) -> str:
-        return f"{self._path}, line {self._lines[self._source_rows(index)]}"
+        return f"{as_path(self._path)}, line {self._lines[self._source_rows(index)]}"
 
 
-def _read(path: str, fill_na: Any, options: dict[str, Any]) -> tuple[dict[str, Column], np.ndarray]:
-    from fe.dataset._csv_values import Parsed, Values, check_sizes, parse_columns, parse_text
+def _read(file: str, fill_na: Any, options: dict[str, Any]) -> tuple[dict[str, Column], np.ndarray]:
+    from fe.dataset._csv_fields import Layout
+    from fe.dataset._csv_layout import read_table
+    from fe.dataset._csv_values import Parsed, Values, parse_columns, parse_text
 
     layout_names, value_names = ([field.name for field in dataclasses.fields(kind)] for kind in (Layout, Values))
     known = ["sep", *layout_names, *value_names, *_FOR_PANDAS]
     for name in sorted(options.keys() - set(known)):
         raise TypeError(f"CSVDataset does not take {name!r}.{did_you_mean(name, known)} It takes {', '.join(known)}.")
-    table = read_table(path, Layout(options.pop("sep", None), **_pop(options, layout_names)))
-    check_sizes(table, path)
+    table = read_table(file, Layout(options.pop("sep", None), **_pop(options, layout_names)))
+    path = str(as_path(file))
     written = _pop(options, value_names)
     names, converted, texts, conversions = list(table.columns), {}, set(), {}
     if options:
@@ -110,7 +113,7 @@ def _read(path: str, fill_na: Any, options: dict[str, Any]) -> tuple[dict[str, C
         column, missing, _ = parsed[name]
         filled = _filled(column, missing, fills[name]) if name in fills else column
         conversion = conversions.get(name)
-        reading = reading_of(filled if missing.all() else column) or Reading("object")
+        reading = (reading_of(filled) if missing.all() else column.reading or reading_of(column)) or Reading("object")
         columns[name] = filled.read_as(
             reading._replace(
                 fill=(fills[name],) if name in fills else (),
@@ -123,7 +126,7 @@ def _read(path: str, fill_na: Any, options: dict[str, Any]) -> tuple[dict[str, C
     return columns, table.lines
 
 
-def _conversion(name: str, table: TextTable, options: Mapping[str, Any], kind: str) -> dict[str, Any]:
+def _conversion(name: str, table: "TextTable", options: Mapping[str, Any], kind: str) -> dict[str, Any]:
     """The arguments by which pandas made values of this `kind` of a column, if it took more than a type."""
     from pandas.tseries.api import guess_datetime_format
 
@@ -132,13 +135,13 @@ def _conversion(name: str, table: TextTable, options: Mapping[str, Any], kind: s
     if name in by_name:
         return {"converters": {name: by_name[name]}}
     if kind == "M":  # pandas takes the format from the first row, so another file would get its own.
-        first = next(filter(str.strip, table.columns[name]), "")
+        first = next(filter(str.strip, table.columns[name].to_pylist()), "")
         written = options.get("date_format") or guess_datetime_format(first, bool(options.get("dayfirst")))
         return {"parse_dates": [name], "date_format": written, "dayfirst": options.get("dayfirst")}
     return {key: options[key] for key in ("true_values", "false_values") if key in options and kind == "b"}
 
 
-def converted_column(name: str, table: TextTable, path: str, options: dict[str, Any]) -> Column:
+def converted_column(name: str, table: "TextTable", path: str, options: dict[str, Any]) -> Column:
     """A column as pandas reads it with `options`."""
     series = _through_pandas(table._replace(columns={name: table.columns[name]}), path, options)[name]
     if "parse_dates" in options and series.dtype.kind != "M" and series.notna().any():
@@ -150,14 +153,13 @@ def _pop(options: dict[str, Any], names: list[str]) -> dict[str, Any]:
     return {name: options.pop(name) for name in names if name in options}
 
 
-def _through_pandas(table: TextTable, path: str, options: dict[str, Any]) -> Any:
+def _through_pandas(table: "TextTable", path: str, options: dict[str, Any]) -> Any:
     """The table as pandas reads it once it is clean."""
     import pandas as pd
+    import pyarrow.csv
 
-    clean = io.StringIO()
-    writer = csv.writer(clean, quoting=csv.QUOTE_ALL)
-    writer.writerow(table.columns)
-    writer.writerows(zip(*table.columns.values(), strict=True))
+    clean = io.BytesIO()
+    pyarrow.csv.write_csv(pyarrow.table(table.columns), clean)
     clean.seek(0)
     for argument in ("dtype", "converters"):
         if isinstance(options.get(argument), Mapping):
@@ -203,7 +205,10 @@ def _fills(fill_na: Any, names: list[str]) -> dict[str, Any]:
 def _filled(column: Column, missing: np.ndarray, fill: Any) -> Column:
     if not missing.any():
         return column
-    return to_column([fill if empty else column.get(row) for row, empty in enumerate(missing.tolist())])
+    if isinstance(column, ArrayColumn) and column.plain and type(fill) in (int, float) and not missing.all():
+        return ArrayColumn(np.where(missing, fill, column.values), plain=True)
+    cells = column.values if isinstance(column, ObjectColumn) else map(column.get, range(len(column)))
+    return to_column([fill if empty else cell for cell, empty in zip(cells, missing.tolist(), strict=True)])
 
 
 def _check_columns(names: list[str], columns: Mapping[str, Any], argument: str) -> None:

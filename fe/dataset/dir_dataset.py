@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from fe._core.errors import DataError, check_count, did_you_mean, warn
-from fe._core.files import PathLike
+from fe._core.files import PathLike, as_path
+from fe._core.secrets import mask_text
 from fe.dataset._columns import factorize, to_column
 from fe.dataset._files import list_files
 from fe.dataset._summary import DatasetSummary
@@ -19,15 +20,15 @@ class _PathDataset(InMemoryDataset):
     _path_key: str
 
     def _describe(self, index: int) -> str:
-        return str(self._columns[self._path_key].get(self._rows_of(self._path_key, index)))
+        return mask_text(str(self._columns[self._path_key].get(self._rows_of(self._path_key, index))))
 
 
 class DirDataset(_PathDataset):
     """A sample for each file in a folder, in sorted order. Hidden files and the likes of `Thumbs.db` are skipped.
 
     Args:
-        root_dir: The folder.
-        data_key: The key of the file's absolute path.
+        root_dir: The folder, or its URI.
+        data_key: The key of the file's absolute path or URI.
         file_extension: Keep only files with this ending, or one of these, in upper or lower case.
         recursive_search: Whether to look in subfolders too.
     """
@@ -51,8 +52,8 @@ class LabeledDirDataset(_PathDataset):
     Hidden files and the likes of `Thumbs.db` are skipped.
 
     Args:
-        root_dir: The folder that holds the class folders.
-        data_key: The key of the file's absolute path.
+        root_dir: The folder that holds the class folders, or its URI.
+        data_key: The key of the file's absolute path or URI.
         label_key: The key of its label.
         label_mapping: The label of each class. A folder that is not listed takes the label of one that holds it.
             By default the classes are numbered from 0 in sorted order.
@@ -202,14 +203,14 @@ def _read_classes(
     root_dir: PathLike, label_mapping: Mapping[str, Any] | None, file_extension: str | Iterable[str] | None
 ) -> tuple[list[str], list[Any], dict[str, Any]]:
     """The paths, the label of each, and the label of each class."""
-    root, folders = list_files(root_dir, file_extension)
+    root, folders = as_path(root_dir).absolute(), list_files(root_dir, file_extension)[1]
     if loose := folders.pop("", None):
         if not folders:
             raise DataError(
                 f"{root} holds files but no class folders. Put each class in a folder of its own, or use DirDataset "
                 "for files without labels."
             )
-        warn(f"Files that are in no class folder were left out: {len(loose)} in all, such as {loose[0]}.")
+        warn(f"Files that are in no class folder were left out: {len(loose)} in all, such as {as_path(loose[0])}.")
     if label_mapping is None:
         mapping = {name: label for label, name in enumerate(sorted(set(map(_class_name, folders))))}
     elif isinstance(label_mapping, Mapping):

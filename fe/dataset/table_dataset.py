@@ -1,23 +1,26 @@
 """Data sets from tables saved as Parquet or as a pickle."""
 
-import os
 import pickle
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fe._core.errors import DataError, did_you_mean
-from fe._core.files import PathLike
+from fe._core.files import PathLike, as_path, file_system, is_uri, local_copy
 from fe._core.keys import Keys, parse_keys, to_list
-from fe.dataset._files import existing_file, existing_path
+from fe.dataset._files import existing_file, existing_path, folder_of
 from fe.dataset.dataset import InMemoryDataset
 from fe.dataset.numpy_dataset import columns_of
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 class ParquetDataset(InMemoryDataset):
     """A sample for each row of a Parquet table, which is read into memory. Lists of numbers become arrays.
 
     Args:
-        file_path: A file, a list of files, or a folder of them, which may be partitioned as `key=value`.
+        file_path: A file, a list of files, or a folder of them, which may be partitioned as `key=value`. Each may be
+            a URI.
         columns: The columns to read. By default, all of them.
         filters: Which rows to read, as for `pyarrow.parquet.read_table`: `[("split", "=", "train")]`.
 
@@ -27,25 +30,37 @@ class ParquetDataset(InMemoryDataset):
 
     def __init__(self, file_path: PathLike | Iterable[PathLike], columns: Keys = None, filters: Any = None) -> None:
         import pyarrow as pa
-        import pyarrow.parquet as pq
 
         self._path = paths = [existing_path(path) for path in to_list(file_path)]
         if not paths:
             raise DataError("file_path lists no files, so the data set would be empty.")
-        source = ", ".join(paths)
-        self.parent_path = paths[0] if os.path.isdir(paths[0]) else os.path.dirname(paths[0])
+        self.parent_path = paths[0] if as_path(paths[0]).is_dir() else folder_of(paths[0])
+        tables = [read_parquet(path, columns, filters) for path in paths]
+        shown = [str(as_path(path)) for path in paths]
+        for place, table in enumerate(tables):
+            if table.column_names != tables[0].column_names:
+                tables[place] = table.select(_same_columns(tables[0].column_names, table.column_names, shown[place]))
+        source = ", ".join(shown)
         try:
-            tables = []
-            for path in paths:
-                source = path
-                files = pq.ParquetDataset(path, filters=filters, partitioning="hive" if os.path.isdir(path) else None)
-                tables.append(files.read(_chosen(files.schema.names, columns, path)))
-                if tables[-1].column_names != tables[0].column_names:
-                    tables[-1] = tables[-1].select(_same_columns(tables[0].column_names, tables[-1].column_names, path))
             table = pa.concat_tables(tables, promote_options="permissive")
-        except (pa.ArrowException, OSError) as error:
+        except pa.ArrowException as error:
             raise DataError(f"{source} cannot be read as a Parquet table: {error}") from error
         self._set_columns(columns_of(table, source), source)
+
+
+def read_parquet(path: PathLike, columns: Keys = None, filters: Any = None) -> "pa.Table":
+    """A Parquet file or a folder of them, here or at a URI. The arguments are those of `ParquetDataset`."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    place = as_path(path)
+    system, inside = file_system(place) if is_uri(place) else (None, str(place))
+    partitioning = "hive" if place.is_dir() else None
+    try:
+        files = pq.ParquetDataset(inside, system, filters=filters, partitioning=partitioning)
+        return files.read(_chosen(files.schema.names, columns, str(place)))
+    except (pa.ArrowException, OSError) as error:
+        raise DataError(f"{place} cannot be read as a Parquet table: {error}") from error
 
 
 def _chosen(names: list[str], columns: Keys, path: str) -> list[str]:
@@ -68,7 +83,7 @@ class PickleDataset(InMemoryDataset):
     Loading a pickle runs whatever code its author put in it. Use this only on files that you trust.
 
     Args:
-        file_path: The file, as `DataFrame.to_pickle` or `pickle.dump` wrote it.
+        file_path: The file or its URI, as `DataFrame.to_pickle` or `pickle.dump` wrote it.
 
     Attributes:
         parent_path: The file's folder, to which paths in the table are usually relative.
@@ -77,10 +92,11 @@ class PickleDataset(InMemoryDataset):
     def __init__(self, file_path: PathLike) -> None:
         import pandas as pd
 
-        self._path = path = existing_file(file_path)
-        self.parent_path = os.path.dirname(path)
+        self._path = existing_file(file_path)
+        self.parent_path, path = folder_of(self._path), str(as_path(self._path))
         try:
-            data = pd.read_pickle(path)
+            with local_copy(self._path) as file:
+                data = pd.read_pickle(file)
         except (pickle.UnpicklingError, EOFError) as error:
             raise DataError(f"{path} is not a pickle, or is cut short ({error}). Save it again.") from error
         try:

@@ -1,18 +1,23 @@
 import bz2
+import contextlib
 import csv
 import gzip
 import io
 import lzma
+import re
+import subprocess
+import sys
+import warnings
 import zipfile
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from fe import DataError
 from fe.dataset import CSVDataset
-from fe.dataset._csv_layout import MAX_FIELD_BYTES
+from fe.dataset._csv_fields import MAX_FIELD_BYTES
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -23,9 +28,10 @@ NAN = float("nan")
 
 @pytest.fixture(scope="module")
 def load(tmp_path_factory):
-    path = tmp_path_factory.mktemp("csv") / "table.csv"
+    folder = tmp_path_factory.mktemp("csv")
 
-    def load(content, **options):
+    def load(content, ending="", **options):
+        path = folder / f"table.csv{ending}"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         return CSVDataset(path, **options)
 
@@ -66,16 +72,95 @@ SAME = {
     "full-width digits": CLEAN.replace("1.5", "１．５"),
     "negatives in brackets": CLEAN.replace("-0.25", "(0.25)"),
     "minus after the number": CLEAN.replace("-0.25", "0.25-"),
-    "gzip": gzip.compress(CLEAN.encode()),
-    "bzip2": bz2.compress(CLEAN.encode()),
-    "xz": lzma.compress(CLEAN.encode()),
-    "zip": zipped("a.csv", "__MACOSX/._a.csv"),
 }
 
 
 @pytest.mark.parametrize("name", SAME)
 def test_reads_like_the_clean_file(load, name):
     assert shown(load(SAME[name])) == repr(COLUMNS)
+
+
+@pytest.mark.parametrize(
+    ("ending", "content"),
+    [
+        (".gz", gzip.compress(CLEAN.encode())),
+        (".GZ", gzip.compress(CLEAN[:20].encode()) + gzip.compress(CLEAN[20:].encode())),
+        (".bz2", bz2.compress(CLEAN.encode("utf-16"))),
+        (".xz", lzma.compress(CLEAN.encode())),
+        (".zip", zipped("a.csv", "__MACOSX/._a.csv")),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_compressed_file_is_known_by_its_ending(load, ending, content):
+    assert shown(load(content, ending)) == repr(COLUMNS)
+
+
+@pytest.mark.parametrize("ending", [".gz", ".zip"])
+def test_a_file_over_the_memory_allowed_for_a_first_look_is_read_whole(load, monkeypatch, ending):
+    monkeypatch.setattr("fe.dataset._text_file._HELD", 8)
+    assert shown(load(gzip.compress(CLEAN.encode()) if ending == ".gz" else zipped("a.csv"), ending)) == repr(COLUMNS)
+
+
+CAPPED = """
+import resource, sys
+import fsspec.compression
+import fe.dataset._csv_values
+from fe.dataset import CSVDataset
+with open("/proc/self/statm") as sizes:
+    cap = int(sizes.read().split()[0]) * resource.getpagesize() + 200 * 2**20
+resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+for path in sys.argv[1:]:
+    try:
+        CSVDataset(path)
+    except fe.DataError as error:
+        print(error)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It caps the memory as Linux does.")
+def test_a_file_that_unpacks_past_the_limit_is_refused_in_little_memory(tmp_path):
+    rows = b"0,0\n" * 2**20
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(rows) * 300)
+    (tmp_path / "a.csv.xz").write_bytes(lzma.compress(rows, preset=0) * 1000)
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive, archive.open("a.csv", "w") as file:
+        file.writelines([rows] * 65)
+    run = subprocess.run([sys.executable, "-c", CAPPED, *tmp_path.iterdir()], capture_output=True, text=True)
+    assert run.stdout.count("unpacks past its limit of 268,435,456 bytes") == 3, run.stdout + run.stderr
+
+
+@given(
+    texts=st.lists(st.text('a,"\r\n #', max_size=5), min_size=1, max_size=8),
+    gaps=st.lists(st.sampled_from(["", "\r\n", " \r\n", ",\r\n", ",,,\r\n", '"odd\r\nrow"\r\n']), min_size=8),
+    options=st.sampled_from([{}, {"comment": "#"}, {"skipinitialspace": True}, {"escapechar": "!"}]),
+    delimiter=st.sampled_from(",§"),
+)
+def test_each_row_knows_its_line(load, texts, gaps, options, delimiter):
+    content, lines = f"n{delimiter}t\r\n", []
+    for number, (text, gap) in enumerate(zip(texts, gaps, strict=False)):
+        lines.append(len(content.splitlines()) + 1)
+        content += (
+            f'{number}{delimiter}"' + f"{number}{text}.".replace('"', '""') + '"\r\n' + gap.replace(",", delimiter)
+        )
+    table = load(content, delimiter=delimiter, header=0, on_bad_lines="skip", dtype={"t": str}, **options)
+    assert table["t"] == [f"{number}{text}." for number, text in enumerate(texts)]
+    assert [int(table._describe(row).rpartition(" ")[2]) for row in range(len(table))] == lines
+
+
+@given(st.text("019+-.eEx", min_size=1, max_size=5))
+def test_a_late_cell_is_a_number_only_if_python_reads_it_as_one(load, cell):
+    expected = cell
+    for kind in (float, int):
+        with contextlib.suppress(ValueError):
+            expected = cell if re.match(r"[-+]?0\d", cell) else kind(cell)
+    assume(not re.fullmatch(r"[\d.]*\.\d+-", cell))  # A negative of accounts.
+    with warnings.catch_warnings(action="ignore"):
+        assert repr(load("a,b\n" + "1,x\n" * 101 + f"{cell},x\n")[101]["a"]) == repr(expected)
+
+
+def test_a_quoted_line_break_between_two_blocks_is_kept(load, monkeypatch):
+    monkeypatch.setattr("fe.dataset._csv_fields.MAX_FIELD_BYTES", 20)
+    for pad in range(9):
+        assert load("n,t\n" + "1" * pad + '1,"a\r\nb"\n' * 12)["t"] == ["a\r\nb"] * 12
 
 
 @given(
@@ -183,9 +268,16 @@ def test_doubts_are_voiced(load, content, message, column):
         ("a,b\n1,привет\n".encode("cp1251"), {}, "line 2.*name its encoding"),
         ("a\ncafé\n".encode() + b"x\xe9\n", {}, "line 3.*not utf-8"),
         (CLEAN.encode("cp1252"), {"encoding": "utf-8"}, "line 2.*not utf-8"),
-        (CLEAN + "\0\0\0\0", {}, "line 4: a zero byte"),
-        (zipped("a.xml", "b.xml"), {}, "Save the table as CSV"),
-        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], {}, "cut short"),
+        (CLEAN + "\0\0\0\0", {}, "line 4: .*x00.* not utf-8 text"),
+        (CLEAN.encode("cp1252"), {}, "line 2.*encoding='cp1252'"),
+        (zipped("a.xml", "b.xml"), {}, "Save a workbook as CSV"),
+        (zipped("a.csv", "b.csv"), {"ending": ".zip"}, "holds 2 files"),
+        (gzip.compress(CLEAN.encode(), mtime=0), {}, "must end in .gz"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], {"ending": ".gz"}, "cut short"),
+        (CLEAN, {"ending": ".xz"}, "wrongly named"),
+        ("a,b\n" + "1,x\n" * 200 + '2,"y\n3,z\n', {}, "line 202: a quote is not closed"),
+        ("a,b\n" + "1,x\n" * 200 + '2,"y\n3,"z"\n', {}, "line 202: a quote is not closed"),
+        ("a,b\n1,x,\n2,y,z\n", {}, "line 3: the row has 3 fields"),
         (CLEAN, {"dtype": {"name": float}}, "café"),
         (CLEAN, {"include_if": {"id": "1"}}, "leaves .* empty"),
     ],
