@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fe._core.errors import DataError, warn
+from fe._core.files import as_path, is_uri, local_copy
 from fe._core.integrity import is_valid_file
 from fe._data.source import Source
 from fe._inference.examples import rows_of
@@ -17,7 +18,7 @@ from fe._inference.tables import Expected, Written, open_csv, open_dataset, open
 from fe.backend._dispatch import framework_name, to_number
 from fe.dataset import GeneratorDataset, InMemoryDataset, NumpyDataset
 from fe.dataset._composed import Grouped
-from fe.dataset._files import existing_path, list_files
+from fe.dataset._files import existing_path, folder_of, list_files
 from fe.dataset._samples import to_sample
 from fe.dataset.numpy_dataset import is_table
 from fe.op.numpyop._block import own
@@ -55,7 +56,8 @@ def open_data(data: Any, expected: Expected, keep: Sequence[str], batch_size: in
     """Open `data`, in any form that `Estimator.predict` takes."""
     if isinstance(data, str | os.PathLike):
         path = existing_path(data)
-        suffixes = [suffix.lower() for suffix in Path(path).suffixes[-2:]] if os.path.isfile(path) else []
+        place = as_path(path)
+        suffixes = Path(place.name.lower()).suffixes[-2:] if place.is_file() else []
         if _TEXT_TABLES.intersection(suffixes) or suffixes[-1:] in ([".parquet"], [".pq"]):
             reader = open_csv if _TEXT_TABLES.intersection(suffixes) else open_parquet
             return _whole(*reader(path, expected, keep))
@@ -117,31 +119,43 @@ def _from_columns(columns: Mapping[str, Any], expected: Expected) -> NumpyDatase
 
 
 def _from_files(path: str, key: str, expected: Expected) -> NumpyDataset:
-    root, paths = os.path.dirname(path), [path]
-    if os.path.isdir(path):
+    root, paths = folder_of(path), [path]
+    if as_path(path).is_dir():
         root, folders = list_files(path, None)
         paths = [file for files in folders.values() for file in files]
         if key in expected.images or expected.schema().get(key, {}).get("dtype", "str") != "str":
-            is_image = {file: file.lower().endswith(_IMAGES) or looks_like_image(file) for file in paths}
+            is_image = {file: file.lower().endswith(_IMAGES) or _starts_as_image(file) for file in paths}
             paths, others = ([file for file in paths if is_image[file] is wanted] for wanted in (True, False))
             if not paths:
-                raise DataError(f"{root} has no images, only files such as {os.path.basename(others[0])}.")
+                raise DataError(f"{as_path(root)} has no images, only files such as {as_path(others[0]).name}.")
             if others:
-                warn(f"Files that are not images were left out: {len(others)} in all, such as {others[0]}.")
-    return NumpyDataset({FILE: [Path(file).relative_to(root).as_posix() for file in paths], key: paths})
+                warn(f"Files that are not images were left out: {len(others)} in all, such as {as_path(others[0])}.")
+    return NumpyDataset({FILE: [_name_under(root, file) for file in paths], key: paths})
+
+
+def _starts_as_image(path: str) -> bool:
+    with local_copy(path) as file:
+        return looks_like_image(str(file))
+
+
+def _name_under(root: str, path: str) -> str:
+    if is_uri(path):
+        return path.removeprefix(f"{root}/") if path.startswith(f"{root}/") else as_path(path).name
+    return Path(path).relative_to(root).as_posix()
 
 
 def _load_arrays(path: str) -> Any:
     try:
-        if not is_valid_file(path):
-            raise ValueError("it is empty or cut short")
-        loaded = np.load(path, mmap_mode="r", allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return loaded
-        with loaded:
-            return loaded["arr_0"] if loaded.files == ["arr_0"] else dict(loaded)
+        with local_copy(path) as file:
+            if not is_valid_file(file):
+                raise ValueError("it is empty or cut short")
+            loaded = np.load(file, mmap_mode=None if is_uri(path) else "r", allow_pickle=False)
+            if isinstance(loaded, np.ndarray):
+                return loaded
+            with loaded:
+                return loaded["arr_0"] if loaded.files == ["arr_0"] else dict(loaded)
     except ValueError as error:
-        raise DataError(f"{path} cannot be read as arrays of numbers or text: {error}.") from None
+        raise DataError(f"{as_path(path)} cannot be read as arrays of numbers or text: {error}.") from None
 
 
 def _samples_of(items: Iterable[Any], in_batches: bool, expected: Expected) -> Iterator[dict[str, Any]]:

@@ -16,6 +16,7 @@ from fe.dataset._columns import Reading, are_names
 from fe.dataset._reading import Readings, conformed, vector_of
 from fe.dataset._samples import keys_of
 from fe.dataset.numpy_dataset import columns_of
+from fe.dataset.table_dataset import read_parquet
 from fe.op.numpyop._block import objects
 
 Written = dict[str, np.ndarray]
@@ -66,10 +67,9 @@ def open_csv(path: str, expected: Expected, keep: Sequence[str]) -> tuple[Any, W
 
 def open_parquet(path: str, expected: Expected, keep: Sequence[str]) -> tuple[Any, Written]:
     """A Parquet file as a data set, and its columns `keep`."""
-    import pyarrow.parquet as pq
-
     table = ParquetDataset(path)
-    written = _as_written(table, pq.read_table(path, columns=[key for key in keep if key in keys_of(table)]), keep)
+    kept = [key for key in keep if key in keys_of(table)]
+    written = _as_written(table, read_parquet(path, kept), keep) if kept else {}
     _complete_paths(table, expected)
     return _matched(table, expected, keep), written
 

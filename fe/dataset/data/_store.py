@@ -15,7 +15,7 @@ from pathlib import Path, PureWindowsPath
 from typing import IO, NamedTuple
 
 from fe._core.errors import DataError
-from fe._core.files import PathLike, atomic_path
+from fe._core.files import PathLike, as_path, atomic_path
 
 _TIMEOUTS = (5, 60)  # Seconds to connect, and to wait for the next bytes.
 _DAMAGE: tuple[type[Exception], ...] = (
@@ -39,7 +39,10 @@ class Store:
     def __init__(self, name: str, root_dir: PathLike | None) -> None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fe")
         self.name = name
-        self.root = Path(root_dir or os.environ.get("FE_DATA_DIR") or cache).expanduser().absolute()
+        root = as_path(root_dir or os.environ.get("FE_DATA_DIR") or cache, "root_dir")
+        if not isinstance(root, Path):
+            raise ValueError(f"{name} is kept in a local folder, but root_dir or FE_DATA_DIR is the URI {root}.")
+        self.root = root.absolute()
         self.folder = self.root / name
         # Data sets use the same file names, so a root that they all share is not searched for loose files.
         self.places = [self.folder, self.root] if root_dir else [self.folder]
