@@ -11,10 +11,10 @@ from fe._core.keys import Keys, parse_keys, to_list
 from fe._core.modes import MODES, Phase
 from fe._core.nest import map_leaves
 from fe._core.part import check_part
-from fe._data.job import Stage
+from fe._data.entry import all_sources, named_sources, split_side, to_sources
+from fe._data.job import Transform
 from fe._data.loader import Loader
 from fe._data.runtime import PipelineRuntime, plan_ops
-from fe._data.source import all_sources, named_sources, split_side, to_sources
 from fe._data.timing import benchmark
 from fe._plan.node import walk
 from fe.backend._dispatch import get_framework
@@ -22,8 +22,8 @@ from fe.dataset._adapt import check_compatible
 from fe.dataset._composed import BatchDataset
 from fe.dataset._reading import check_column_order
 from fe.dataset._samples import to_sample
-from fe.op.numpyop._block import Block
-from fe.op.numpyop._run import Run
+from fe.op.numpyop._block import SampleBlock
+from fe.op.numpyop._run import OpContext
 from fe.op.numpyop.numpyop import FilteredData, NumpyOp
 from fe.schedule.schedule import Scheduler, all_values
 
@@ -149,10 +149,10 @@ class Pipeline:
         check_choice("target_type", target_type, ("np", "torch", "tf"))
         phase = Phase(check_choice("mode", mode, MODES), check_count("epoch", epoch), ds_id or "")
         sample = to_sample(data)
-        stage = Stage(plan_ops(self.ops, phase, 1), phase, None, warmup=False)
+        stage = Transform(plan_ops(self.ops, phase, 1), phase, None, warmup=False)
         stage.plan.check(sample, phase, self.ops)
-        run = Run(stage.state, phase, None)
-        block = stage.transform(Block.of_one(sample), run)
+        run = OpContext(stage.state, phase, None)
+        block = stage.transform(SampleBlock.of_one(sample), run)
         batch = stage.finish(block, run) if len(block) else FilteredData(run.dropped[0].replacement)
         if target_type == "np" or isinstance(batch, FilteredData):
             return batch

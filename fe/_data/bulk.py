@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from fe._core.nest import leaves
-from fe._data.feed import Feed
-from fe._data.job import Job, Result, Task
+from fe._data.job import LoadJob, Result, Task
+from fe._data.readers import Feed
 
 _MOST_BYTES = 1 << 20
 _MOST_BATCHES = 32
 
 
-def can_load_in_bulk(job: Job) -> bool:
+def can_load_in_bulk(job: LoadJob) -> bool:
     """Whether each of the job's batches is nothing but its samples, after ops that take them stacked."""
     stage, options = job.stages[0], job.stages[0].plan.options
     plain = not (stage.plan.after or options.collate_fn) and options.pad_value is None and bool(stage.plan.batch_size)

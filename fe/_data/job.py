@@ -13,9 +13,9 @@ from fe._plan.keyflow import check_keys
 from fe._plan.node import Node, reads, writes
 from fe._plan.pipeline import OpPlan
 from fe.dataset._samples import to_sample
-from fe.op.numpyop._block import Block, Column, merge, own
+from fe.op.numpyop._block import Column, SampleBlock, merge, own
 from fe.op.numpyop._generators import OwnGenerator, Salts, generators_of, salts_of
-from fe.op.numpyop._run import Dropped, Program, Run, user_code
+from fe.op.numpyop._run import Dropped, OpChain, OpContext, user_code
 from fe.op.numpyop.numpyop import FilteredData
 
 _SLICE_BYTES = 2 << 20
@@ -57,7 +57,7 @@ class Result(NamedTuple):
     dropped: dict[int, Dropped]
 
 
-class Stage:
+class Transform:
     """The ops of one plan, ready to run.
 
     Args:
@@ -76,9 +76,9 @@ class Stage:
         self.stacks = stacks
         self.phase = phase
         self.state = {**phase._asdict(), "warmup": warmup}
-        self.before = Program(plan.before)
+        self.before = OpChain(plan.before)
         self.required = reads(plan.before)
-        self._after = Program(plan.after, whole=True)
+        self._after = OpChain(plan.after, whole=True)
         self._written_after = writes(plan.after)
         self._options = plan.options
         self._keys = keys
@@ -86,12 +86,12 @@ class Stage:
         self._batched = None if keys is None or self._options.collate_fn else {*keys, *reads(plan.after)}
         self.fetched = None if self._batched is None else {*self._batched, *self.required}
 
-    def transform(self, block: Block, run: Run) -> Block:
+    def transform(self, block: SampleBlock, run: OpContext) -> SampleBlock:
         """Run the ops on samples, and keep the keys that are to be batched."""
         block = self.before(block, run)
         return block if self._batched is None or self._batched == self.fetched else block.only(self._batched)
 
-    def finish(self, block: Block, run: Run) -> dict[str, Any] | FilteredData:
+    def finish(self, block: SampleBlock, run: OpContext) -> dict[str, Any] | FilteredData:
         """Batch the samples, and run the ops on batches."""
         if self._options.collate_fn:
             batch = self._collate_by_user(block, run)
@@ -111,15 +111,15 @@ class Stage:
             if not self.plan.after:
                 return batch
         if self.plan.after:
-            whole = Run(self.state, self.phase, run.key, whole=True)
+            whole = OpContext(self.state, self.phase, run.key, whole=True)
             whole.watch, whole.generators = run.watch, run.generators
-            done = self._after(Block.of_one(batch, int(block.positions[0])), whole)
+            done = self._after(SampleBlock.of_one(batch, int(block.positions[0])), whole)
             if not len(done):
                 return FilteredData(next(iter(whole.dropped.values())).replacement)
             batch = {k: detach(v) if k in self._written_after else v for k, v in done.samples()[0].items()}
         return {key: value for key, value in batch.items() if self._keys is None or key in self._keys}
 
-    def _collate_by_user(self, block: Block, run: Run) -> dict[str, Any]:
+    def _collate_by_user(self, block: SampleBlock, run: OpContext) -> dict[str, Any]:
         node: Any = self.plan.batch
         if run.watch:
             run.watch(node.label, -1)
@@ -136,7 +136,7 @@ class Stage:
         return detach(batch)
 
 
-class Job:
+class LoadJob:
     """Runs the tasks of one epoch.
 
     Args:
@@ -147,7 +147,9 @@ class Job:
         refills: Return blocks, since the loader fills batches from several tasks.
     """
 
-    def __init__(self, stages: Sequence[Stage], datasets: Sequence[Any], key: int, skip: bool, refills: bool) -> None:
+    def __init__(
+        self, stages: Sequence[Transform], datasets: Sequence[Any], key: int, skip: bool, refills: bool
+    ) -> None:
         self.stages = stages
         self.datasets = datasets
         self.key = key
@@ -174,10 +176,10 @@ class Job:
         phase = self.stages[0].phase
         return f"{phase.mode} data {phase.ds_id} {number}"
 
-    def start(self, part: int, describe: Callable[[int], str] | None) -> Run:
+    def start(self, part: int, describe: Callable[[int], str] | None) -> OpContext:
         """What the ops of one task share."""
         stage = self.stages[part]
-        run = Run(stage.state, stage.phase, self.key)
+        run = OpContext(stage.state, stage.phase, self.key)
         run.skip, run.watch, run.describe, run.stacks = self.skip, self.watch, describe, stage.stacks
         if self._generators is None:
             holders = self._holders() if self._salts else {}
@@ -192,14 +194,14 @@ class Job:
         piece = task.pieces[0]
         if len(task.pieces) == 1 and piece.columns is not None and not stage.before.per_sample:
             positions = np.arange(task.first, task.first + len(piece.indices))
-            block = stage.transform(Block(dict(piece.columns), positions), run)
+            block = stage.transform(SampleBlock(dict(piece.columns), positions), run)
         else:
             block = join(list(self._slices(task, stage, run)), describe)
         if self.refills:
             return Result(block, run.dropped)
         return Result(stage.finish(block, run) if len(block.positions) else FilteredData(), run.dropped)
 
-    def _slices(self, task: Task, stage: Stage, run: Run) -> Iterator[Block]:
+    def _slices(self, task: Task, stage: Transform, run: OpContext) -> Iterator[SampleBlock]:
         first = task.first
         for pieces in [task.pieces] if task.paired else [[piece] for piece in task.pieces]:
             count, done = len(pieces[0].indices), 0
@@ -214,8 +216,8 @@ class Job:
                 done = rows.stop
             first += count
 
-    def _fetch(self, pieces: Sequence[Piece], rows: slice, first: int, stage: Stage, run: Run) -> Block:
-        block = Block({}, np.arange(first + rows.start, first + rows.stop))
+    def _fetch(self, pieces: Sequence[Piece], rows: slice, first: int, stage: Transform, run: OpContext) -> SampleBlock:
+        block = SampleBlock({}, np.arange(first + rows.start, first + rows.stop))
         for piece in pieces:
             if piece.columns is not None:
                 block.columns.update({key: column[rows] for key, column in piece.columns.items()})
@@ -262,7 +264,7 @@ def to_columns(
     return {key: [sample[key] for sample in samples] for key in samples[0]}
 
 
-def join(blocks: Sequence[Block], describe: Callable[[int], str] | None) -> Block:
+def join(blocks: Sequence[SampleBlock], describe: Callable[[int], str] | None) -> SampleBlock:
     """One block of several, which must have the same keys."""
     filled = [block for block in blocks if len(block)]
     _check_same_keys([block.columns.keys() for block in filled], [block.positions[0] for block in filled], describe)
@@ -288,7 +290,7 @@ def run_on_batch(
 ) -> dict[str, Any]:
     """`batch` with the outputs of the NumpyOps `nodes`. Without `rng`, they draw from the global generators."""
     key = None if rng is None else derive(*rng.keys[:1].tolist())
-    block = Program(nodes, whole=True)(Block.of_one(batch), Run(state, phase, key, whole=True))
+    block = OpChain(nodes, whole=True)(SampleBlock.of_one(batch), OpContext(state, phase, key, whole=True))
     if not len(block):
         raise ValueError("RemoveIf cannot remove a batch that has been through the Network. Put it in the Pipeline.")
     return block.samples()[0]

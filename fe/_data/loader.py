@@ -10,13 +10,13 @@ from fe._core.errors import DataError, GraphError, check_count, warn
 from fe._core.modes import Phase
 from fe._core.seeds import derive
 from fe._data.bulk import can_load_in_bulk, in_bulk
-from fe._data.crew import Crew
-from fe._data.feed import Feed, GroupFeed, IndexFeed, StreamFeed
-from fe._data.job import Job, Result, Stage, Task, join
-from fe._data.source import Source
+from fe._data.entry import DataEntry
+from fe._data.job import LoadJob, Result, Task, Transform, join
+from fe._data.manager import WorkerManager
+from fe._data.readers import Feed, GroupFeed, IndexFeed, StreamFeed
 from fe._plan.pipeline import PipelinePlan
 from fe.dataset._composed import Grouped, filters_in
-from fe.op.numpyop._block import Block
+from fe.op.numpyop._block import SampleBlock
 from fe.op.numpyop._generators import Salts
 from fe.op.numpyop._run import Dropped
 from fe.op.numpyop.numpyop import FilteredData
@@ -65,16 +65,16 @@ class Loader:
         ended: Whether the last batch is known to have been handed out.
     """
 
-    def __init__(self, plan: PipelinePlan, phase: Phase, request: Request, crew: Crew | None) -> None:
-        self._plan, self._phase, self.request, self._crew = plan, phase, request, crew
-        source: Source = plan.source  # type: ignore[assignment]
+    def __init__(self, plan: PipelinePlan, phase: Phase, request: Request, manager: WorkerManager | None) -> None:
+        self._plan, self._phase, self.request, self._manager = plan, phase, request, manager
+        source: DataEntry = plan.source  # type: ignore[assignment]
         key = derive(request.seed, phase.mode, phase.ds_id, phase.epoch)
         stages, feed = _open(source, plan, phase, request, derive(key, "order") if request.shuffle else None)
         filters = [op for stage in stages for op in stage.plan.filters] + filters_in(source.dataset)
         drops = bool(filters) or request.max_skipped is not None
         self._feed = feed
         self._stream = feed if isinstance(feed, StreamFeed) else None
-        self._job = Job(stages, feed.datasets, key, request.max_skipped is not None, drops and feed.by_sample)
+        self._job = LoadJob(stages, feed.datasets, key, request.max_skipped is not None, drops and feed.by_sample)
         self._job.settle_salts(request.salts)
         self._drop_last = plan.ops.options.drops_last_in(phase.mode)
         self._replaces = phase.mode == "train"
@@ -177,9 +177,9 @@ class Loader:
                     yield from in_bulk(self._feed, self._tasks, run_here, task.stop, self._end)
                     return
 
-        if self._crew is None:
+        if self._manager is None:
             return run_all_here(self._tasks(self._position))
-        return self._crew.results(
+        return self._manager.results(
             self._plan, self._job, self._feed, self._tasks(self._position), run_here, run_all_here
         )
 
@@ -215,7 +215,7 @@ class Loader:
 
     def _refill(self, results: Results) -> Batches:
         """Fill each batch with the samples that are left of several tasks."""
-        held: list[Block] = []
+        held: list[SampleBlock] = []
         count, position, spent = 0, self._position, self._spent
         for task, (block, dropped) in results:
             taken = row = 0
@@ -237,7 +237,7 @@ class Loader:
             held.append(block.select(slice(taken, row)))
         yield from self._hand_out(held, count, position, spent)
 
-    def _hand_out(self, held: list[Block], count: int, position: int, spent: int) -> Batches:
+    def _hand_out(self, held: list[SampleBlock], count: int, position: int, spent: int) -> Batches:
         batch: Any = FilteredData(replacement=False)
         if count == self._feed.stride or (count and not self._drop_last):
             describe = self._feed.describe
@@ -302,8 +302,8 @@ class Loader:
 
 
 def _open(
-    source: Source, plan: PipelinePlan, phase: Phase, request: Request, order: int | None
-) -> tuple[list[Stage], Feed]:
+    source: DataEntry, plan: PipelinePlan, phase: Phase, request: Request, order: int | None
+) -> tuple[list[Transform], Feed]:
     grouped = isinstance(source.dataset, Grouped)
     splits = source.in_batches and not grouped and bool(plan.ops.before or plan.ops.batch)
     as_is = not grouped and not splits and (source.in_batches or plan.batch_size is None)
@@ -311,7 +311,7 @@ def _open(
     if source.in_batches and (options.batch_size or (options.drops_last_in(phase.mode) and not grouped)):
         warn(f"A {type(source.dataset).__name__} forms its own batches: Batch's batch_size and drop_last do not apply.")
     stages = [
-        Stage(ops, phase._replace(ds_id=ds_id), request.keys, request.warmup, as_is, request.stacks)
+        Transform(ops, phase._replace(ds_id=ds_id), request.keys, request.warmup, as_is, request.stacks)
         for ds_id, ops in plan.parts or [(phase.ds_id, plan.ops)]
     ]
     if source.stream:

@@ -16,8 +16,8 @@ from typing import IO, Any
 
 from fe._core.origin import user_frame
 from fe._data.job import Task
-from fe._data.shared import SharedFile, Spans, Status, end_of, load, receive, send
-from fe._data.shipping import dump, dump_job
+from fe._data.pickling import dump, dump_job
+from fe._data.shm import SharedFile, Spans, Status, end_of, load, receive, send
 
 AHEAD = 2
 """The tasks that each worker is given ahead of need."""

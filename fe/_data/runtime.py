@@ -11,10 +11,10 @@ from fe._core.errors import GraphError
 from fe._core.modes import Phase
 from fe._core.part import made_at
 from fe._core.seeds import get_seed
-from fe._data.crew import Crew
+from fe._data.entry import DataEntry, named_sources
 from fe._data.loader import Loader, Request
-from fe._data.sharing import shared_loader
-from fe._data.source import Source, named_sources
+from fe._data.manager import WorkerManager
+from fe._data.shards import sharded_loader
 from fe._plan.duration import PassLength
 from fe._plan.node import resolve, walk
 from fe._plan.pipeline import OpPlan, PipelinePlan
@@ -38,7 +38,7 @@ class PipelineRuntime:
     """Reads the ops, the batch size and the number of workers from `pipeline` each time, as a script may change them.
 
     Attributes:
-        data: By mode, the data as it was given, with a Source in place of each data set.
+        data: By mode, the data as it was given, with a DataEntry in place of each data set.
         max_skipped: The share of samples that may raise and be skipped. None lets the first error through.
         own_seed: The seed of a script that has set none.
         skipped: The samples that were skipped: mode, epoch, ds_id, index, file, op and error.
@@ -57,7 +57,7 @@ class PipelineRuntime:
         self.data, self.shuffle, self.max_skipped = data, shuffle, max_skipped
         self.own_seed = secrets.randbits(63)
         self.skipped: list[dict[str, Any]] = []
-        self.crew = Crew(worker_timeout)
+        self.manager = WorkerManager(worker_timeout)
         self._restored_seed: int | None = None
         self._salts: Salts = {}
         self._drained = 0
@@ -70,7 +70,7 @@ class PipelineRuntime:
     def all_ops(self) -> list[NumpyOp]:
         return walk(self._pipeline.ops)
 
-    def all_sources(self) -> list[tuple[str, str, Source]]:
+    def all_sources(self) -> list[tuple[str, str, DataEntry]]:
         """Each data set of any epoch, with its mode and ds_id."""
         return [(mode, *pair) for mode, data in self.data.items() for pair in named_sources(data)]
 
@@ -78,7 +78,7 @@ class PipelineRuntime:
         """The ds_ids that `mode` has in any epoch."""
         return list(dict.fromkeys(name for name, _ in named_sources(self.data.get(mode))))
 
-    def sources(self, mode: str, epoch: int) -> dict[str, Source]:
+    def sources(self, mode: str, epoch: int) -> dict[str, DataEntry]:
         """The data sets of `mode` in `epoch`, by ds_id."""
         data = current_value(self.data.get(mode), epoch)
         found = {
@@ -170,10 +170,12 @@ class PipelineRuntime:
             self._whole_batches,
             self._salts,
         )
-        self.crew.size = self._pipeline.num_process
-        crew = None if in_process or self._pipeline.num_process == 0 else self.crew
+        self.manager.size = self._pipeline.num_process
+        manager = None if in_process or self._pipeline.num_process == 0 else self.manager
         return (
-            shared_loader(plan, phase, request, crew, group) if group.size > 1 else Loader(plan, phase, request, crew)
+            sharded_loader(plan, phase, request, manager, group)
+            if group.size > 1
+            else Loader(plan, phase, request, manager)
         )
 
     def drain_skipped(self) -> list[dict[str, Any]]:
@@ -183,7 +185,7 @@ class PipelineRuntime:
 
     def release(self) -> None:
         """After a run: end the workers, which start again when they are needed, and any pass that was left midway."""
-        self.crew.release()
+        self.manager.release()
         for _, _, source in self.all_sources():
             source.release()
 

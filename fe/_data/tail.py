@@ -1,7 +1,7 @@
 """The short last batch of an epoch."""
 
-from fe._data.feed import IndexFeed
 from fe._data.loader import Loader
+from fe._data.readers import IndexFeed
 from fe.dataset._composed import filters_in
 
 

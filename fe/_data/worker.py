@@ -11,9 +11,9 @@ import traceback
 import warnings
 from typing import IO, Any
 
-from fe._data.job import Job
-from fe._data.shared import SharedFile, Spans, Status, end_of, load, receive, send
-from fe._data.shipping import dump
+from fe._data.job import LoadJob
+from fe._data.pickling import dump
+from fe._data.shm import SharedFile, Spans, Status, end_of, load, receive, send
 
 _PR_SET_PDEATHSIG = 1
 
@@ -60,7 +60,7 @@ class _Worker:
         self._status = Status(files[0])
         self._job_file = files[1]
         self._slots = files[2:]
-        self._job: Job
+        self._job: LoadJob
 
     def take_job(self, header: bytes, spans: Spans, folder: str, path: list[str], environment: dict[str, str]) -> None:
         self._status.report("loading the ops and the data set", -2)

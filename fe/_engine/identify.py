@@ -9,7 +9,7 @@ import numpy as np
 from fe._core.modes import selects
 from fe._core.part import Described, Part, is_ours, made_with
 from fe._core.seeds import get_seed
-from fe._data.source import Source
+from fe._data.entry import DataEntry
 from fe._engine.parts import RunParts
 from fe._plan.node import walk
 from fe._state.attributes import defines_state, save_attributes, save_layer_attributes
@@ -40,7 +40,7 @@ def identify(system: System, parts: RunParts, data: bool = True) -> Identity:
     )
 
 
-def data_facts(system: System, sources: Mapping[str, Source]) -> dict[str, str]:
+def data_facts(system: System, sources: Mapping[str, DataEntry]) -> dict[str, str]:
     """What decides the batches of the training and its evaluations."""
     pipeline = system.pipeline
     facts: dict[str, str] = {}

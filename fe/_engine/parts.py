@@ -7,8 +7,8 @@ from typing import Any
 from fe._core.errors import CheckpointError
 from fe._core.part import Part, made_at
 from fe._core.seeds import derive
+from fe._data.entry import DataEntry
 from fe._data.runtime import PipelineRuntime
-from fe._data.source import Source
 from fe._engine.generators import Generators
 from fe._plan.node import places
 from fe._state.attributes import defines_state, load_attributes, save_attributes, save_layer_attributes
@@ -131,8 +131,8 @@ class RunParts:
         self._plan.pipeline.skipped[:], system.engine.resumes = lists["skipped"], lists["resume"]
 
 
-def _named_sources(pipeline: PipelineRuntime) -> dict[str, Source]:
-    named: dict[str, Source] = {}
+def _named_sources(pipeline: PipelineRuntime) -> dict[str, DataEntry]:
+    named: dict[str, DataEntry] = {}
     for mode, ds_id, source in pipeline.all_sources():
         first = name = f"{mode} data" + f" {ds_id!r}" * bool(ds_id)
         for number in range(2, len(named) + 2):  # A scheduler may give several under one ds_id.
@@ -144,7 +144,7 @@ def _named_sources(pipeline: PipelineRuntime) -> dict[str, Source]:
 class _SourceState:
     """A data set's split and place, and its keys, so that a resume need not read a sample for those."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: DataEntry) -> None:
         self._source = source
 
     def state_dict(self) -> State:

@@ -12,7 +12,7 @@ import numpy as np
 from fe._core.errors import DataError, warn
 from fe._core.files import as_path, is_uri, local_copy
 from fe._core.integrity import is_valid_file
-from fe._data.source import Source
+from fe._data.entry import DataEntry
 from fe._inference.examples import rows_of
 from fe._inference.tables import Expected, Written, open_csv, open_dataset, open_parquet, open_table
 from fe.backend._dispatch import framework_name, to_number
@@ -75,7 +75,7 @@ def open_data(data: Any, expected: Expected, keep: Sequence[str], batch_size: in
         raise TypeError(f"A {type(data).__name__} mixes data sets, so its rows have no order. Predict each of them.")
     if not (hasattr(data, "__getitem__") or isinstance(data, Iterable)):
         raise TypeError(f"data takes an array, a dict, a table, a data set or a path, but got a {type(data).__name__}.")
-    source = Source(data, "data")
+    source = DataEntry(data, "data")
     if not source.stream:
         return _whole(*open_dataset(_as_table(source.dataset, expected), expected, keep))
     items = (data[index] for index in range(len(data))) if isinstance(data, GeneratorDataset) else data

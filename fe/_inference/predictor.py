@@ -13,9 +13,9 @@ from fe._core.errors import DataError, GraphError, check_count, did_you_mean
 from fe._core.keys import Keys, parse_keys, unique
 from fe._core.nest import get_batch_size
 from fe._core.seeds import derive
-from fe._data.crew import Crew
+from fe._data.entry import DataEntry
 from fe._data.loader import Loader, Request
-from fe._data.source import Source
+from fe._data.manager import WorkerManager
 from fe._inference.chance import refuse_chance
 from fe._inference.examples import Sample, Schema, class_names_of, examples_of, schema_of, training_readings
 from fe._inference.images import image_readers, taking_files, taking_pixels
@@ -147,8 +147,8 @@ class Predictor:
     def _results(
         self, recipe: Recipe, opened: Opened, keep: Sequence[str], size: int, strict: bool
     ) -> Iterator[Predictions]:
-        step, crew = self.stepper(recipe), Crew(None)
-        crew.size = self.num_process
+        step, manager = self.stepper(recipe), WorkerManager(None)
+        manager.size = self.num_process
         written = opened.as_written
         runner = Rows(lambda batch: self._run(step, batch, recipe, dataset), strict)
         alone = recipe.batch.op.pad_value is not None and not self.pads
@@ -157,7 +157,7 @@ class Predictor:
                 if recipe.op_plan(size).filters or filters_in(dataset):
                     raise DataError(_REMOVED)
                 seed = derive(recipe.seed, number) if number else recipe.seed
-                workers = crew if len(dataset) > size and self.num_process != 0 else None
+                workers = manager if len(dataset) > size and self.num_process != 0 else None
                 with closing(_loader(recipe, dataset, 1 if alone else size, seed, workers)) as loader:
                     batches = iter(loader)
                     for start in range(0, len(dataset), size):
@@ -174,7 +174,7 @@ class Predictor:
                         }
                         yield Predictions({**copies, **outputs}, self.class_names, keep)
         finally:
-            crew.release()
+            manager.release()
 
     def _run(self, step: Callable[[Any], Any], batch: Mapping[str, Any], recipe: Recipe, dataset: Any) -> Any:
         try:
@@ -198,10 +198,10 @@ def samples_at(dataset: Any, indices: Sequence[int]) -> list[Sample]:
     return samples
 
 
-def _loader(recipe: Recipe, dataset: Any, size: int, seed: int, crew: Crew | None) -> Loader:
+def _loader(recipe: Recipe, dataset: Any, size: int, seed: int, manager: WorkerManager | None) -> Loader:
     keys = recipe.network_plan().batch_keys() if recipe.keys else None
-    plan = PipelinePlan(Source(dataset, "data"), recipe.op_plan(size))
-    return Loader(plan, recipe.phase, Request(seed, keys=keys), crew)
+    plan = PipelinePlan(DataEntry(dataset, "data"), recipe.op_plan(size))
+    return Loader(plan, recipe.phase, Request(seed, keys=keys), manager)
 
 
 def _arrays(key: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:

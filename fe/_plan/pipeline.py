@@ -11,7 +11,7 @@ from fe._plan.keyflow import check_keys
 from fe._plan.node import Node, flatten, walk
 
 if TYPE_CHECKING:
-    from fe._data.source import Source
+    from fe._data.entry import DataEntry
     from fe.op.numpyop.numpyop import Batch, RemoveIf
 
 
@@ -73,7 +73,7 @@ class PipelinePlan:
         parts: For an InterleaveDataset, the ds_id and the plan of each data set in it.
     """
 
-    source: "Source | None"
+    source: "DataEntry | None"
     ops: OpPlan
     parts: tuple[tuple[str, OpPlan], ...] = ()
 

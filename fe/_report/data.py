@@ -13,7 +13,7 @@ import numpy as np
 
 from fe._core.files import locate
 from fe._core.secrets import mask_source
-from fe._data.source import Source, named_sources
+from fe._data.entry import DataEntry, named_sources
 from fe._plan.node import walk
 from fe._report.hashes import FileHashes, digest_each, digest_of, sha
 from fe._state.describe import describe_error
@@ -126,7 +126,7 @@ class _Reader:
                 for key in op.inputs:
                     self._folders[key].append(os.path.expanduser(folder))
 
-    def read(self, scan: Scan, source: Source) -> None:
+    def read(self, scan: Scan, source: DataEntry) -> None:
         entry, dataset = scan.entry, scan.dataset
         if source.stream or stream_of(dataset):
             entry["note"] = "It can only be read in order, so it has no fingerprint and is not checked for leakage."

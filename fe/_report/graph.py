@@ -12,15 +12,15 @@ from fe._core.attributes import attributes_kept
 from fe._core.modes import Phase, selects
 from fe._core.seeds import host_rng_kept
 from fe._data import Loader
-from fe._data.source import Source
+from fe._data.entry import DataEntry
 from fe._plan.node import Node, walk
 from fe._state.describe import arguments_of, describe_error
 from fe.backend._dispatch import framework_name, get_framework, handle_of
 from fe.dataset._composed import Grouped
 from fe.dataset._samples import to_sample
-from fe.op.numpyop._block import Block, own
+from fe.op.numpyop._block import SampleBlock, own
 from fe.op.numpyop._draws import seeding
-from fe.op.numpyop._run import Program, Run
+from fe.op.numpyop._run import OpChain, OpContext
 from fe.summary import System
 
 Specs = dict[str, dict[str, Any] | None]
@@ -157,7 +157,7 @@ def _specs(values: Mapping[str, Any]) -> Specs:
     return {key: spec_of(value) for key, value in values.items()}
 
 
-def _first_sample(source: Source, part: int, seed: int) -> dict[str, Any]:
+def _first_sample(source: DataEntry, part: int, seed: int) -> dict[str, Any]:
     """One of the first samples that can be read. Of data that comes in batches, the first row."""
     if source.stream:
         item: dict[str, Any] = next(iter(source.stream.peek(source.stream.consumed, 1, seed)), {})
@@ -189,9 +189,9 @@ def _follow(nodes: Sequence[Node], values: Mapping[str, Any], phase: Phase, seen
                 values |= result
             continue
         try:
-            run = Run({**phase._asdict(), "warmup": True}, phase, 0, whole)
+            run = OpContext({**phase._asdict(), "warmup": True}, phase, 0, whole)
             inputs = {key: own(values[key]) for key in node.op.inputs}
-            results = Program([node], whole)(Block.of_one(inputs), run).samples() or [{}]
+            results = OpChain([node], whole)(SampleBlock.of_one(inputs), run).samples() or [{}]
         except Exception:  # This sample may be one that never reaches the op.
             inputs, results = {}, [{}]
             values = {key: value for key, value in values.items() if key not in node.op.outputs}

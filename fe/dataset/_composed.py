@@ -13,7 +13,7 @@ from fe._core.modes import MODES
 from fe._core.seeds import derive, fresh_seed
 from fe._plan.node import walk
 from fe.dataset._adapt import as_dataset
-from fe.dataset._order import Group, Order, subkey
+from fe.dataset._order import Permutation, Picks, subkey
 from fe.dataset._samples import is_indexed, keys_of, to_sample
 from fe.dataset._split import default_seed
 from fe.dataset._stream import GeneratorDataset, Stream
@@ -28,7 +28,7 @@ class Layout(NamedTuple):
     """One run through a data set that decides its own batches: their number, and the samples of each."""
 
     size: int
-    group: Callable[[int], Group]
+    group: Callable[[int], Picks]
 
 
 class Composed(FEDataset):
@@ -172,13 +172,13 @@ class BatchDataset(Grouped):
         return [rows.tolist() for _, rows in self._own_layout().group(self._position(batch_idx)).picks]
 
     def _layout(self, key: int | None, batch_sizes: Sequence[int | None]) -> Layout:
-        orders = [Order(len(dataset), subkey(key, number)) for number, dataset in enumerate(self.datasets)]
+        orders = [Permutation(len(dataset), subkey(key, number)) for number, dataset in enumerate(self.datasets)]
         chances = None if self.probability is None else np.array(self.probability) / sum(self.probability)
         shares = np.array(self.num_samples) if chances is None else chances * self.num_samples[0]
         size = max(math.ceil(len(dataset) / share - 1e-9) for dataset, share in zip(self.datasets, shares, strict=True))
         edges: list[np.ndarray] = []
 
-        def group(number: int) -> Group:
+        def group(number: int) -> Picks:
             if chances is not None and not edges:
                 counts = np.random.default_rng(derive(key or 0, "shares")).multinomial(
                     self.num_samples[0], chances, size
@@ -186,12 +186,12 @@ class BatchDataset(Grouped):
                 edges.append(np.cumsum([np.zeros_like(counts[0]), *counts], axis=0))
             starts, stops = edges[0][number : number + 2] if edges else (shares * number, shares * (number + 1))
             spans = zip(self.datasets, orders, starts.tolist(), stops.tolist(), strict=True)
-            return Group([(dataset, order.take(start, stop)) for dataset, order, start, stop in spans], self._paired)
+            return Picks([(dataset, order.take(start, stop)) for dataset, order, start, stop in spans], self._paired)
 
         return Layout(size, group)
 
     def _single_pass(self, key: int | None, batch_sizes: Sequence[int | None], whole: Sequence[bool]) -> Layout:
-        orders = [Order(len(dataset), subkey(key, number)) for number, dataset in enumerate(self.datasets)]
+        orders = [Permutation(len(dataset), subkey(key, number)) for number, dataset in enumerate(self.datasets)]
         lengths = list(map(len, self.datasets))
         size = self.num_samples[0] if self._paired else sum(self.num_samples)
         total = max(lengths) if self._paired else sum(lengths)
@@ -204,9 +204,9 @@ class BatchDataset(Grouped):
             owners = np.repeat(np.arange(len(lengths)), lengths)[np.argsort(np.concatenate(turns), kind="stable")]
             edges = np.stack([np.searchsorted(np.flatnonzero(owners == n), cuts) for n in range(len(lengths))], axis=1)
 
-        def group(number: int) -> Group:
+        def group(number: int) -> Picks:
             spans = zip(self.datasets, orders, *edges[number : number + 2].tolist(), strict=True)
-            return Group([(dataset, order.take(start, stop)) for dataset, order, start, stop in spans], self._paired)
+            return Picks([(dataset, order.take(start, stop)) for dataset, order, start, stop in spans], self._paired)
 
         return Layout(len(cuts) - 1, group)
 
@@ -249,7 +249,7 @@ class InterleaveDataset(Grouped):
         turns = self._turns
         rounds = max(1, min(part.size // turns.count(number) for number, part in enumerate(parts)))
 
-        def group(number: int) -> Group:
+        def group(number: int) -> Picks:
             done, place = divmod(number, len(turns))
             turn = turns[place]
             inner = done * turns.count(turn) + turns[:place].count(turn)
@@ -268,7 +268,7 @@ class InterleaveDataset(Grouped):
         rounds = max(math.ceil(part.size / self._turns.count(number)) for number, part in enumerate(parts))
         steps = [(turn, inner) for turn in self._turns * rounds if (inner := next(left[turn], None)) is not None]
 
-        def group(number: int) -> Group:
+        def group(number: int) -> Picks:
             turn, inner = steps[number]
             return parts[turn].group(inner)._replace(part=turn)
 
@@ -283,14 +283,14 @@ def _count_batches(total: int, size: int, whole: bool) -> int:
 
 
 def _plain_pass(dataset: Any, size: int, key: int | None, whole: bool) -> Layout:
-    order, total = Order(len(dataset), key), len(dataset)
+    order, total = Permutation(len(dataset), key), len(dataset)
     count = _count_batches(total, size, whole)
-    return Layout(count, lambda n: Group([(dataset, order.take(n * size, min(total, (n + 1) * size)))]))
+    return Layout(count, lambda n: Picks([(dataset, order.take(n * size, min(total, (n + 1) * size)))]))
 
 
 def _plain_layout(dataset: Any, size: int, key: int | None) -> Layout:
-    order = Order(len(dataset), key)
-    return Layout(max(1, len(dataset) // size), lambda n: Group([(dataset, order.take(n * size, (n + 1) * size))]))
+    order = Permutation(len(dataset), key)
+    return Layout(max(1, len(dataset) // size), lambda n: Picks([(dataset, order.take(n * size, (n + 1) * size))]))
 
 
 class ExtendDataset(Composed):

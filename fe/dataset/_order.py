@@ -7,7 +7,7 @@ import numpy as np
 from fe._core.seeds import derive
 
 
-class Order:
+class Permutation:
     """The index of the sample at each position of an endless run through a data set.
 
     Args:
@@ -41,7 +41,7 @@ def subkey(key: int | None, tag: int | str) -> int | None:
     return None if key is None else derive(key, tag)
 
 
-class Group(NamedTuple):
+class Picks(NamedTuple):
     """The samples of one batch.
 
     Attributes:

@@ -14,7 +14,7 @@ import numpy as np
 from fe._core.errors import warn
 from fe._core.part import Part
 from fe._core.seeds import get_seed, host_rng_state, set_host_rng_state, set_seed
-from fe._data.shipping import dump, dump_job
+from fe._data.pickling import dump, dump_job
 from fe._engine.job import Job
 from fe._state.attributes import defines_state, save_attributes
 from fe.backend._dispatch import handle_of

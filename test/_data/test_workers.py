@@ -18,7 +18,7 @@ from loading import Draw, Reads, assert_same, epoch_of, flat_labels, numbers
 import fe
 from fe._core.modes import Phase
 from fe._core.seeds import set_seed
-from fe._data import crew
+from fe._data import manager
 from fe.dataset import BatchDataset, GeneratorDataset, InterleaveDataset, NumpyDataset
 from fe.op.numpyop import Batch, LambdaOp, NumpyOp, RemoveIf
 from fe.op.numpyop.meta import Sometimes
@@ -164,7 +164,7 @@ def test_measuring_picks_workers_only_for_costly_ops_without_state(monkeypatch):
         def forward(self, data, state):
             self.calls += 1
 
-    monkeypatch.setattr(crew, "_PATIENCE", 0.05)
+    monkeypatch.setattr(manager, "_PATIENCE", 0.05)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1}, raising=False)
     slow = LambdaOp(lambda: time.sleep(0.02))
 
@@ -173,16 +173,16 @@ def test_measuring_picks_workers_only_for_costly_ops_without_state(monkeypatch):
         for epoch in range(1, 200):  # It loads in this process for as long as the workers take to start.
             batches = epoch_of(pipeline, epoch=epoch)
             assert sorted(flat_labels(batches)) == list(range(12))
-            if (others := pids(batches) - {os.getpid()}) or pipeline.runtime.crew._pool is None:
+            if (others := pids(batches) - {os.getpid()}) or pipeline.runtime.manager._pool is None:
                 return others
         pytest.fail("The workers were started but never used.")
 
     assert run(numbers(12), slow)
     assert not run(numbers(12), slow, Counts())
     assert not run(Reads(12), slow)
-    meter = crew._Meter()
+    meter = manager._Meter()
     for _ in range(50):
-        meter.add(2e-5, 1e-4, crew.Result({"x": np.ones(9)}, {}))
+        meter.add(2e-5, 1e-4, manager.Result({"x": np.ones(9)}, {}))
     assert meter.workers() == 0
 
 

@@ -14,9 +14,9 @@ from fe._core.errors import DataError
 from fe._core.files import PathLike
 from fe._core.modes import Phase
 from fe._core.seeds import derive
-from fe._data.feed import Feed, IndexFeed
 from fe._data.job import Piece, Task
 from fe._data.loader import Loader
+from fe._data.readers import Feed, IndexFeed
 from fe._data.runtime import PipelineRuntime
 from fe.dataset._files import existing_path
 from fe.dataset.dataset import FEDataset

@@ -12,7 +12,7 @@ Column = np.ndarray | list[Any]
 _IMMUTABLE = (str, bytes, int, float, np.generic, type(None))
 
 
-class Block:
+class SampleBlock:
     """One column per key, and the position in the epoch of each row, in ascending order."""
 
     __slots__ = ("columns", "positions")
@@ -22,25 +22,25 @@ class Block:
         self.positions = positions
 
     @classmethod
-    def of_one(cls, sample: Mapping[str, Any], position: int = 0) -> "Block":
+    def of_one(cls, sample: Mapping[str, Any], position: int = 0) -> "SampleBlock":
         """A block of one sample."""
         return cls({key: [value] for key, value in sample.items()}, np.array([position]))
 
     def __len__(self) -> int:
         return len(self.positions)
 
-    def select(self, rows: np.ndarray | slice) -> "Block":
+    def select(self, rows: np.ndarray | slice) -> "SampleBlock":
         """The rows picked by a slice or a mask."""
         if isinstance(rows, slice):
-            return Block({key: column[rows] for key, column in self.columns.items()}, self.positions[rows])
+            return SampleBlock({key: column[rows] for key, column in self.columns.items()}, self.positions[rows])
         if rows.all():
-            return Block(dict(self.columns), self.positions)
+            return SampleBlock(dict(self.columns), self.positions)
         picked = np.flatnonzero(rows)
-        return Block({key: _pick(column, picked) for key, column in self.columns.items()}, self.positions[picked])
+        return SampleBlock({key: _pick(column, picked) for key, column in self.columns.items()}, self.positions[picked])
 
-    def only(self, keys: Iterable[str]) -> "Block":
+    def only(self, keys: Iterable[str]) -> "SampleBlock":
         """The columns among `keys`."""
-        return Block({key: column for key, column in self.columns.items() if key in keys}, self.positions)
+        return SampleBlock({key: column for key, column in self.columns.items() if key in keys}, self.positions)
 
     def samples(self, keys: Iterable[str] | None = None) -> list[dict[str, Any]]:
         """A dict per row, of all keys or of those among `keys`."""
@@ -68,7 +68,7 @@ def stack(column: Column) -> np.ndarray | None:
     return np.array(arrays)
 
 
-def merge(blocks: Sequence[Block]) -> Block:
+def merge(blocks: Sequence[SampleBlock]) -> SampleBlock:
     """The rows of all `blocks`, by position, with the keys that they all have."""
     blocks = [block for block in blocks if len(block)] or blocks[:1]
     if len(blocks) == 1:
@@ -79,7 +79,7 @@ def merge(blocks: Sequence[Block]) -> Block:
     for key in blocks[0].columns:
         if all(key in block.columns for block in blocks):
             columns[key] = _scatter([block.columns[key] for block in blocks], places, len(positions))
-    return Block(columns, positions)
+    return SampleBlock(columns, positions)
 
 
 def own(value: Any) -> Any:

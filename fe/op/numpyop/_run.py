@@ -16,7 +16,7 @@ from fe._plan.node import Node, flatten, reads, sure_writes, writes
 from fe.backend._dispatch import get_framework, to_number
 from fe.op._control import ControlOp, Predicate
 from fe.op._ranges import Normalizing, follow_ranges
-from fe.op.numpyop._block import Block, merge, own, stack
+from fe.op.numpyop._block import SampleBlock, merge, own, stack
 from fe.op.numpyop._draws import LazyRandom, seeding
 from fe.op.numpyop._generators import OwnGenerator
 from fe.op.numpyop.numpyop import Batch, BatchedOp, Delete, FilteredData, NumpyOp, runs_on_batches, truth
@@ -34,7 +34,7 @@ class Dropped(NamedTuple):
     error: str = ""
 
 
-class Run:
+class OpContext:
     """What the ops of one pass over a block share.
 
     Attributes:
@@ -118,7 +118,7 @@ class MetaOp(ControlOp, NumpyOp):
         if any(isinstance(node.op, Batch) for node in flatten(self._direct_body({}))):
             raise ValueError(f"{type(self).__name__} cannot hold a Batch op. Put it in the Pipeline's own list of ops.")
 
-    def _route(self, block: Block, body: "Body") -> Iterator[Block]:
+    def _route(self, block: SampleBlock, body: "Body") -> Iterator[SampleBlock]:
         """Send the rows of `block` through `body`, or past it, and yield each row once."""
         raise NotImplementedError
 
@@ -133,14 +133,14 @@ class MetaOp(ControlOp, NumpyOp):
         run = _direct_run(state, whole)
         if body := self._direct_body(state):
             control = _Control(Node(self, "op 1", body), whole)
-            block = merge(list(self._route(Block.of_one(sample), Body(control, run, ()))))
+            block = merge(list(self._route(SampleBlock.of_one(sample), Body(control, run, ()))))
             if not len(block):
                 return FilteredData(run.dropped[0].replacement)
             sample = block.samples()[0]
         return [sample.get(key) for key in self.outputs]
 
 
-class Program:
+class OpChain:
     """Nodes, grouped once into the steps that run them.
 
     Args:
@@ -149,7 +149,7 @@ class Program:
     """
 
     def __init__(self, nodes: Sequence[Node], whole: bool = False) -> None:
-        self._steps: list[Callable[[Block, Run, Passes], Block]] = []
+        self._steps: list[Callable[[SampleBlock, OpContext, Passes], SampleBlock]] = []
         for kind, group in itertools.groupby(nodes, _kind):
             if kind is _Each:
                 self._steps.append(_Each(tuple(group)))
@@ -159,7 +159,7 @@ class Program:
                 self._steps += [kind(node, whole) for node in group]
         self.per_sample = any(_kind(node) is _Each for node in flatten(nodes))
 
-    def __call__(self, block: Block, run: Run, passes: Passes = ()) -> Block:
+    def __call__(self, block: SampleBlock, run: OpContext, passes: Passes = ()) -> SampleBlock:
         """Run the ops. The block's dict of columns is changed; its arrays are not."""
         for step in self._steps:
             if not len(block.positions):
@@ -200,7 +200,7 @@ class _Remove:
     def __init__(self, node: Node) -> None:
         self._keys = node.spec.removes
 
-    def __call__(self, block: Block, run: Run, passes: Passes) -> Block:
+    def __call__(self, block: SampleBlock, run: OpContext, passes: Passes) -> SampleBlock:
         for key in self._keys:
             block.columns.pop(key, None)
         return block
@@ -216,7 +216,7 @@ class _Each:
         self._writes = writes(nodes)
         self._trusted = all(trusted for _, _, trusted in self._nodes)
 
-    def __call__(self, block: Block, run: Run, passes: Passes) -> Block:
+    def __call__(self, block: SampleBlock, run: OpContext, passes: Passes) -> SampleBlock:
         samples = block.samples(self._reads)
         kept = np.zeros(len(block), bool)
         places = self._places
@@ -235,7 +235,7 @@ class _Each:
             block.columns[key] = [sample[key] for sample in samples]
         return block
 
-    def _forward(self, sample: dict[str, Any], position: int, run: Run, passes: Passes) -> bool:
+    def _forward(self, sample: dict[str, Any], position: int, run: OpContext, passes: Passes) -> bool:
         for node, label, trusted in self._nodes:
             op = node.op
             if run.watch:
@@ -272,7 +272,7 @@ class _Stacked:
         self._whole = whole
         self._each = _Each([node])
 
-    def __call__(self, block: Block, run: Run, passes: Passes) -> Block:
+    def __call__(self, block: SampleBlock, run: OpContext, passes: Passes) -> SampleBlock:
         op = self._node.op
         if isinstance(op, Normalizing) and run.state.get("warmup"):
             self._check_ranges(block, run)
@@ -295,7 +295,7 @@ class _Stacked:
         block.columns.update(outputs)
         return block
 
-    def _check_ranges(self, block: Block, run: Run) -> None:
+    def _check_ranges(self, block: SampleBlock, run: OpContext) -> None:
         for key in self._node.op.inputs:
             try:
                 self._node.op.check_range(np.concatenate([np.ravel(value) for value in block.columns[key]]))
@@ -309,13 +309,13 @@ class _Control:
 
     def __init__(self, node: Node, whole: bool) -> None:
         self.node = node
-        self.body = Program(node.body, whole)
-        self.branches = [Program([inner], whole) for inner in node.body] if node.spec.flow.picks_one else []
+        self.body = OpChain(node.body, whole)
+        self.branches = [OpChain([inner], whole) for inner in node.body] if node.spec.flow.picks_one else []
         self._touches = {*reads([node]), *writes([node])}
         self._sure = sure_writes([node])
         self._removes = {key for inner in flatten([node]) for key in inner.spec.removes} - sure_writes(node.body)
 
-    def __call__(self, block: Block, run: Run, passes: Passes) -> Block:
+    def __call__(self, block: SampleBlock, run: OpContext, passes: Passes) -> SampleBlock:
         # A key that only some samples may have is dropped, so that a batch's keys never depend on chance.
         keys = (block.columns.keys() - self._removes) | self._sure
         pieces = self.node.op._route(block.only(self._touches), Body(self, run, passes))
@@ -330,25 +330,25 @@ class _Control:
 class Body:
     """What a meta op steers: the ops that it holds, in one run."""
 
-    def __init__(self, control: _Control, run: Run, passes: Passes) -> None:
+    def __init__(self, control: _Control, run: OpContext, passes: Passes) -> None:
         self._control = control
         self._run = run
         self._passes = passes
         self.ops = [node.op for node in control.node.body]
 
-    def uniform(self, block: Block) -> np.ndarray:
+    def uniform(self, block: SampleBlock) -> np.ndarray:
         """The meta op's own draw in [0, 1) for each row."""
         return self._run.draw(block.positions, self._control.node.place, *self._passes).uniform()
 
-    def run(self, block: Block, number: int = 0) -> Block:
+    def run(self, block: SampleBlock, number: int = 0) -> SampleBlock:
         """`block` after all the ops, in the loop's pass `number`."""
         return self._control.body(block, self._run, (*self._passes, number))
 
-    def run_one(self, block: Block, branch: int) -> Block:
+    def run_one(self, block: SampleBlock, branch: int) -> SampleBlock:
         """`block` after the op numbered `branch`."""
         return self._control.branches[branch](block, self._run, self._passes)
 
-    def ask(self, predicate: Predicate, block: Block, number: int) -> tuple[Block, Block]:
+    def ask(self, predicate: Predicate, block: SampleBlock, number: int) -> tuple[SampleBlock, SampleBlock]:
         """The rows for which `predicate` holds before pass `number`, and those for which it does not."""
         node, run = self._control.node, self._run
         yes, no = np.zeros((2, len(block)), bool)
@@ -365,9 +365,9 @@ class Body:
         return block.select(yes), block.select(no)
 
 
-def _direct_run(state: Mapping[str, Any], whole: bool) -> Run:
+def _direct_run(state: Mapping[str, Any], whole: bool) -> OpContext:
     phase = Phase(state.get("mode", "infer"), state.get("epoch", 1), state.get("ds_id", ""))
-    return Run(state, phase, int(state["_rng"].bits()[0]) if "_rng" in state else None, whole)
+    return OpContext(state, phase, int(state["_rng"].bits()[0]) if "_rng" in state else None, whole)
 
 
 def forward_numpyop(
@@ -397,7 +397,7 @@ def forward_numpyop(
             nodes.append(Node(op, f"op {number}", body))
     run = _direct_run(state, batched is not None)
     given = {key: to_number(data[key]) if batched else data[key] for key in reads(nodes) if key in data}
-    block = Program(follow_ranges(nodes, {})[0], run.whole)(Block.of_one({**data, **given}), run)
+    block = OpChain(follow_ranges(nodes, {})[0], run.whole)(SampleBlock.of_one({**data, **given}), run)
     if not len(block):
         return FilteredData(run.dropped[0].replacement)
     result = block.samples()[0]

@@ -12,7 +12,7 @@ from fe._core.keys import to_list
 from fe._core.part import check_part
 from fe._plan.spec import ControlFlow, OpSpec
 from fe.op._control import Predicate, active_shares, check_probability, check_shares
-from fe.op.numpyop._block import Block
+from fe.op.numpyop._block import SampleBlock
 from fe.op.numpyop._run import Body, MetaOp
 from fe.op.numpyop.numpyop import NumpyOp
 
@@ -31,7 +31,7 @@ class Fuse(MetaOp):
     def __init__(self, ops: Ops) -> None:
         super().__init__(ops)
 
-    def _route(self, block: Block, body: Body) -> Iterator[Block]:
+    def _route(self, block: SampleBlock, body: Body) -> Iterator[SampleBlock]:
         yield body.run(block)
 
 
@@ -52,7 +52,7 @@ class Sometimes(MetaOp):
     def _control_flow(self) -> ControlFlow:
         return ControlFlow(may_skip=True)
 
-    def _route(self, block: Block, body: Body) -> Iterator[Block]:
+    def _route(self, block: SampleBlock, body: Body) -> Iterator[SampleBlock]:
         chosen = body.uniform(block) < self.prob
         yield block.select(~chosen)
         yield body.run(block.select(chosen))
@@ -79,7 +79,7 @@ class OneOf(MetaOp):
     def _control_flow(self) -> ControlFlow:
         return ControlFlow(picks_one=True)
 
-    def _route(self, block: Block, body: Body) -> Iterator[Block]:
+    def _route(self, block: SampleBlock, body: Body) -> Iterator[SampleBlock]:
         edges = np.cumsum(active_shares([[op] for op in self.ops], self.probs, body.ops))
         choice = np.searchsorted(edges / edges[-1], body.uniform(block), side="right")
         for branch in np.unique(choice).tolist():
@@ -110,7 +110,7 @@ class Repeat(MetaOp):
     def _control_flow(self) -> ControlFlow:
         return ControlFlow(reads_after=self._predicate.keys if self._predicate else (), loops=self.repeat != 1)
 
-    def _route(self, block: Block, body: Body) -> Iterator[Block]:
+    def _route(self, block: SampleBlock, body: Body) -> Iterator[SampleBlock]:
         limit = self.max_iter if callable(self.repeat) else self.repeat
         return _loop(body.run(block), body, self._predicate, 1, limit)
 
@@ -132,11 +132,13 @@ class While(MetaOp):
     def _control_flow(self) -> ControlFlow:
         return ControlFlow(reads_before=self._predicate.keys, loops=True, may_skip=True)
 
-    def _route(self, block: Block, body: Body) -> Iterator[Block]:
+    def _route(self, block: SampleBlock, body: Body) -> Iterator[SampleBlock]:
         return _loop(block, body, self._predicate, 0, self.max_iter)
 
 
-def _loop(block: Block, body: Body, predicate: Predicate | None, done: int, limit: int | None) -> Iterator[Block]:
+def _loop(
+    block: SampleBlock, body: Body, predicate: Predicate | None, done: int, limit: int | None
+) -> Iterator[SampleBlock]:
     for number in itertools.count(done):
         if number == limit or not len(block):
             break

@@ -9,13 +9,13 @@ import numpy as np
 from fe._core.errors import DataError
 from fe._core.nest import get_batch_size
 from fe._core.seeds import derive
-from fe._data.job import Piece, Stage, Task, to_columns
-from fe._data.source import Source
+from fe._data.entry import DataEntry
+from fe._data.job import Piece, Task, Transform, to_columns
 from fe.dataset._composed import Grouped, describe, stream_of
-from fe.dataset._order import Group, Order, subkey
+from fe.dataset._order import Permutation, Picks, subkey
 from fe.dataset._stream import GeneratorDataset, Stream
 from fe.dataset.dataset import FEDataset
-from fe.op.numpyop._block import Block, Column
+from fe.op.numpyop._block import Column, SampleBlock
 
 _GROUP_STRIDE = 1 << 24
 """Where the data forms its own batches, the positions of each start at a multiple of this."""
@@ -38,7 +38,7 @@ class Feed:
     datasets: Sequence[Any] = ()
     origin: Any = 0
 
-    def __init__(self, stages: Sequence[Stage]) -> None:
+    def __init__(self, stages: Sequence[Transform]) -> None:
         self._stages = stages
 
     def task(self, start: int, stop: int) -> Task | None:
@@ -86,14 +86,14 @@ class Feed:
 class IndexFeed(Feed):
     """Samples by index, in an order that the shuffle `key` decides."""
 
-    def __init__(self, source: Source, stages: Sequence[Stage], key: int | None, length: int | None) -> None:
+    def __init__(self, source: DataEntry, stages: Sequence[Transform], key: int | None, length: int | None) -> None:
         super().__init__(stages)
         self.datasets = [source.dataset]
         self._rows = source.rows()
         count = len(source.dataset if self._rows is None else self._rows)
         if not count:
             raise DataError(f"The {type(source.dataset).__name__} is empty: a data set needs at least one sample.")
-        self._order = Order(count, key)
+        self._order = Permutation(count, key)
         self.size = length or count
         self.stride = stages[0].plan.batch_size or 1
         self.by_sample = True
@@ -124,7 +124,7 @@ class GroupFeed(Feed):
     """
 
     def __init__(
-        self, source: Source, stages: Sequence[Stage], seed: int, key: int | None, length: int | None, once: bool
+        self, source: DataEntry, stages: Sequence[Transform], seed: int, key: int | None, length: int | None, once: bool
     ) -> None:
         super().__init__(stages)
         self._grouped: Grouped = source.dataset
@@ -198,14 +198,14 @@ class GroupFeed(Feed):
         found = found[row :: len(group.picks[0][1])] if group.paired else [found[row]]
         return found[0][1], ", ".join(filter(None, (describe(dataset, index) for dataset, index in found)))
 
-    def _group(self, number: int) -> Group:
+    def _group(self, number: int) -> Picks:
         cycle, number = divmod(number, self._layout.size)
         if cycle != self._cycle:
             self._cycle, self._layout = cycle, self._grouped._layout(subkey(self._key, cycle), self._sizes)
         return self._layout.group(number)
 
 
-def _wanted(items: Sequence[dict[str, Any]], stage: Stage) -> list[dict[str, Any]]:
+def _wanted(items: Sequence[dict[str, Any]], stage: Transform) -> list[dict[str, Any]]:
     keys = stage.fetched
     return [{key: value for key, value in item.items() if keys is None or key in keys} for item in items]
 
@@ -226,7 +226,7 @@ class StreamFeed(Feed):
         splits: The items are batches, whose samples go through ops.
     """
 
-    def __init__(self, source: Source, stages: Sequence[Stage], seed: int, splits: bool) -> None:
+    def __init__(self, source: DataEntry, stages: Sequence[Transform], seed: int, splits: bool) -> None:
         super().__init__(stages)
         self.stream: Stream = source.stream  # type: ignore[assignment]
         self.origin = 0 if self.stream.restarts else self.stream.consumed
@@ -277,7 +277,7 @@ def _split(batch: Mapping[str, Any], count: int) -> dict[str, Column]:
     columns: dict[str, Column] = {}
     for key, value in batch.items():
         if isinstance(value, Mapping):
-            columns[key] = Block(_split(value, count), np.arange(count)).samples()
+            columns[key] = SampleBlock(_split(value, count), np.arange(count)).samples()
         elif (isinstance(value, list | tuple) or np.ndim(value)) and len(value) == count:
             columns[key] = value.copy() if isinstance(value, np.ndarray) else list(value)
         else:

@@ -12,12 +12,12 @@ from typing import Any
 from fe._core.cores import cpu_count
 from fe._core.errors import warn
 from fe._core.nest import leaves
-from fe._data.feed import Feed
-from fe._data.job import Job, Result, Task
+from fe._data.job import LoadJob, Result, Task
+from fe._data.pickling import dump_job
 from fe._data.pool import AHEAD, Failed, Lost, Pool, Worker
-from fe._data.shipping import dump_job
+from fe._data.readers import Feed
 from fe._plan.node import flatten
-from fe.op.numpyop._block import Block
+from fe.op.numpyop._block import SampleBlock
 
 Runner = Callable[[Task], Result]
 Results = Generator[tuple[Task, Result], None, None]
@@ -34,7 +34,7 @@ _MOST_BYTES = 2 << 30
 """Ops and data sets that are larger than this are copied for workers only if the user asks for workers."""
 
 
-class Crew:
+class WorkerManager:
     """A Pipeline's workers.
 
     Attributes:
@@ -50,7 +50,7 @@ class Crew:
         self._meters: dict[Hashable, _Meter] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Crew, (self._timeout,)
+        return WorkerManager, (self._timeout,)
 
     def release(self) -> None:
         """End the workers."""
@@ -61,7 +61,7 @@ class Crew:
     def results(
         self,
         plan: Hashable,
-        job: Job,
+        job: LoadJob,
         feed: Feed,
         tasks: Iterator[Task],
         run_here: Runner,
@@ -92,7 +92,7 @@ class Crew:
                         worker.cancel()
         yield from run_all_here(tasks)
 
-    def _measure(self, plan: Hashable, job: Job, feed: Feed, tasks: Iterator[Task], run_here: Runner) -> Results:
+    def _measure(self, plan: Hashable, job: LoadJob, feed: Feed, tasks: Iterator[Task], run_here: Runner) -> Results:
         """Run tasks here until it is clear how many workers would pay."""
         meter = self._meters.setdefault(plan, _Meter())
         for task in tasks:
@@ -110,7 +110,7 @@ class Crew:
             meter.add(done - start, time.perf_counter() - done, result)
 
     def _start(
-        self, plan: Hashable, job: Job, feed: Feed, count: int, tasks: Iterator[Task], run_here: Runner
+        self, plan: Hashable, job: LoadJob, feed: Feed, count: int, tasks: Iterator[Task], run_here: Runner
     ) -> Generator[tuple[Task, Result], None, Pool | None]:
         """Give the workers the job, and return them. Where they were not asked for, work here while they start."""
         if stateful := _stateful(job):
@@ -141,7 +141,7 @@ class Crew:
             self._chosen[plan] = 0
         return self._pool
 
-    def _spread(self, pool: Pool, job: Job, feed: Feed, tasks: Iterator[Task], run_here: Runner) -> Results:
+    def _spread(self, pool: Pool, job: LoadJob, feed: Feed, tasks: Iterator[Task], run_here: Runner) -> Results:
         pending: deque[tuple[Task, Worker]] = deque()
         turns = itertools.cycle(pool.workers)
         failure: Exception | None = None
@@ -168,7 +168,7 @@ class Crew:
         if failure:
             raise failure
 
-    def _collect(self, task: Task, worker: Worker, job: Job, feed: Feed, run_here: Runner) -> Any:
+    def _collect(self, task: Task, worker: Worker, job: LoadJob, feed: Feed, run_here: Runner) -> Any:
         phase = job.stages[task.part].phase
         try:
             return worker.take(self._timeout)
@@ -203,7 +203,7 @@ class _Meter:
         if len(self._loading) > 1:  # The first task pays for imports.
             self._spent += loading
         if len(self._loading) <= 2:
-            output = result.output.columns if isinstance(result.output, Block) else result.output
+            output = result.output.columns if isinstance(result.output, SampleBlock) else result.output
             self._bytes = max(self._bytes, sum(getattr(leaf, "nbytes", 8) for leaf in leaves(output)))
 
     def workers(self) -> int | None:
@@ -220,17 +220,17 @@ class _Meter:
         return min(cores, _MOST_WORKERS, math.ceil(1.5 * loading / max(using, 1e-6)))
 
 
-def _portable(job: Job, feed: Feed) -> Job:
+def _portable(job: LoadJob, feed: Feed) -> LoadJob:
     twin = copy.copy(job)
     twin.datasets, twin.watch = feed.sent_datasets(), None
     return twin
 
 
-def _stateful(job: Job) -> list[str]:
+def _stateful(job: LoadJob) -> list[str]:
     return [node.label for stage in job.stages for node in flatten(stage.plan.nodes) if node.op.state_dict()]
 
 
-def _fingerprint(job: Job, feed: Feed) -> bytes | None:
+def _fingerprint(job: LoadJob, feed: Feed) -> bytes | None:
     """A digest of the ops and data sets that workers would get. None if they cannot or should not be sent."""
     if _stateful(job):
         return None

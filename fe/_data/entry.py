@@ -19,7 +19,7 @@ from fe.op.numpyop._generators import generators_of
 from fe.schedule.schedule import Scheduler
 
 
-class Source:
+class DataEntry:
     """A data set, or one side of its validation split.
 
     Attributes:
@@ -77,14 +77,14 @@ class Source:
         """What decides the validation split. Without a seed it is a constant, so that all processes split alike."""
         return (get_seed() or 0) if self.saved_split_seed is None else self.saved_split_seed
 
-    def side(self, share: float, held_out: bool) -> "Source":
+    def side(self, share: float, held_out: bool) -> "DataEntry":
         """The `share` of the samples that is held out for validation, or the rest."""
         if self.stream or self.length or isinstance(self.dataset, Grouped):
             raise TypeError(
                 f"validation_split picks samples by index, which a {type(self.given).__name__} does not allow. "
                 "Split the data yourself, and pass eval_data."
             )
-        source = Source(self.given, "train_data")
+        source = DataEntry(self.given, "train_data")
         source._held_out = (share, held_out)
         source.rows()
         return source
@@ -143,14 +143,14 @@ class Source:
 
 
 def to_sources(data: Any, name: str, named: bool = False) -> Any:
-    """`data`, with the same schedulers and names, and a Source in place of each data set."""
+    """`data`, with the same schedulers and names, and a DataEntry in place of each data set."""
     if data is None:
         return None
     if isinstance(data, Scheduler):
         return _Schedule(data, lambda value: to_sources(value, name, named))
     data = as_dataset(data)
     if not isinstance(data, Mapping) or not data or named:
-        return Source(data, name)
+        return DataEntry(data, name)
     for ds_id in data:
         if not isinstance(ds_id, str) or ds_id.startswith("!") or "|" in ds_id:
             raise ValueError(f"{name} names a data set {ds_id!r}. A ds_id is a string with no '|' or leading '!'.")
@@ -176,7 +176,7 @@ class _Schedule(Scheduler[Any]):
 
 
 def split_side(data: Any, share: float, held_out: bool) -> Any:
-    """One side of the validation split of each Source in `data`."""
+    """One side of the validation split of each DataEntry in `data`."""
     if isinstance(data, dict):
         return {name: split_side(item, share, held_out) for name, item in data.items()}
     if isinstance(data, Scheduler):
@@ -184,8 +184,8 @@ def split_side(data: Any, share: float, held_out: bool) -> Any:
     return None if data is None else data.side(share, held_out)
 
 
-def named_sources(data: Any, name: str = "") -> list[tuple[str, Source]]:
-    """Each Source in `data`, with its ds_id."""
+def named_sources(data: Any, name: str = "") -> list[tuple[str, DataEntry]]:
+    """Each DataEntry in `data`, with its ds_id."""
     if isinstance(data, dict):
         return [pair for key, item in data.items() for pair in named_sources(item, key)]
     if isinstance(data, Scheduler):
@@ -193,6 +193,6 @@ def named_sources(data: Any, name: str = "") -> list[tuple[str, Source]]:
     return [] if data is None else [(name, data)]
 
 
-def all_sources(data: Any) -> list[Source]:
-    """Each Source in `data`."""
+def all_sources(data: Any) -> list[DataEntry]:
+    """Each DataEntry in `data`."""
     return [source for _, source in named_sources(data)]

@@ -6,27 +6,31 @@ from typing import Any
 
 from fe._collective import Group, Shard, shard_of, take_shard
 from fe._core.modes import Phase
-from fe._data.crew import Crew
-from fe._data.feed import IndexFeed
 from fe._data.job import Result, Task, join
 from fe._data.loader import Batches, Loader, Request
+from fe._data.manager import WorkerManager
+from fe._data.readers import IndexFeed
 from fe._plan.pipeline import PipelinePlan
 
 
-def shared_loader(plan: PipelinePlan, phase: Phase, request: Request, crew: Crew | None, group: Group) -> Loader:
+def sharded_loader(
+    plan: PipelinePlan, phase: Phase, request: Request, manager: WorkerManager | None, group: Group
+) -> Loader:
     """The loader whose batches, over all of `group`, are those of one worker alone. All must read it in step."""
-    loader = _Split(plan, phase, request, crew, group)
+    loader = _Split(plan, phase, request, manager, group)
     if not isinstance(loader._feed, IndexFeed) or plan.batch_size is None:
-        return _Relayed(plan, phase, request, crew, group)
+        return _Relayed(plan, phase, request, manager, group)
     options = plan.ops.options
     if loader._job.refills or plan.ops.after or options.collate_fn or options.pad_value is not None:
-        return _Pooled(plan, phase, request, crew, group)
+        return _Pooled(plan, phase, request, manager, group)
     return loader
 
 
 class _Shared(Loader):
-    def __init__(self, plan: PipelinePlan, phase: Phase, request: Request, crew: Crew | None, group: Group) -> None:
-        super().__init__(plan, phase, request, crew)
+    def __init__(
+        self, plan: PipelinePlan, phase: Phase, request: Request, manager: WorkerManager | None, group: Group
+    ) -> None:
+        super().__init__(plan, phase, request, manager)
         self._group = group
 
     def _rows(self, start: int, stop: int) -> range:
@@ -55,8 +59,10 @@ class _Split(_Shared):
 class _Pooled(_Split):
     """Each worker loads its own samples. They are then pooled, as removing or padding one bears on the whole batch."""
 
-    def __init__(self, plan: PipelinePlan, phase: Phase, request: Request, crew: Crew | None, group: Group) -> None:
-        super().__init__(plan, phase, request, crew, group)
+    def __init__(
+        self, plan: PipelinePlan, phase: Phase, request: Request, manager: WorkerManager | None, group: Group
+    ) -> None:
+        super().__init__(plan, phase, request, manager, group)
         self._job.refills = True
 
     def _results(self) -> Generator[tuple[Task, Result], None, None]:
