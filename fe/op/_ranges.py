@@ -36,7 +36,12 @@ class Normalizing(Rescaling):
         return False
 
     def check_range(self, values: np.ndarray) -> None:
-        """Refuse floats that belie the white which this op was not told, but takes. It is for warm-up."""
+        """Refuse values that belie the white which this op was not told, but takes. It is for warm-up."""
+        if values.dtype == np.uint16 and self.max_pixel_value is None and (values > 255).any():
+            raise GraphError(
+                f"Normalize would take white to be 255, but gets 16-bit values up to {values.max()}. Pass the value "
+                "of white as max_pixel_value, such as 65535 or 4095."
+            )
         if values.dtype.kind != "f" or not values.size:
             return
         low, high = values.min(), values.max()

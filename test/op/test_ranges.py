@@ -91,6 +91,14 @@ def test_warm_up_refuses_floats_that_belie_the_choice(framework):
             made.check()
 
 
+def test_warm_up_asks_for_the_white_of_16_bit_images(framework):
+    deep = X.astype(np.uint16) * 257
+    for ops, network_ops in (([Normalize("x", "x")], []), ([], [tensorop.Normalize("x", "x")])):
+        with pytest.raises(fe.GraphError, match="16-bit values up to .* max_pixel_value"):
+            estimator(ops, network_ops, deep, framework).check()
+    estimator([Normalize("x", "x", max_pixel_value=65535)], [], deep, framework).check()
+
+
 @pytest.mark.filterwarnings("error::UserWarning:fe")
 @pytest.mark.parametrize("place", ["pipeline", "network", "network alone"])
 def test_training_predicting_and_a_bundle_agree(framework, place, tmp_path):
