@@ -138,6 +138,21 @@ def check_logits(math: Math, y_pred: Tensor, axis: int | None, name: str) -> Non
     )
 
 
+def check_totals(math: Math, y_pred: Tensor, axis: int, name: str) -> None:
+    """Raise if the loss could be lowered by raising every class at once. This reads `y_pred`, so is for warm-up.
+
+    A row may add up to less than 1, as some of a softmax's classes do, unless it comes from a sigmoid.
+    """
+    totals = np.exp(to_number(math.log_probabilities(math.precise(y_pred), axis, False))).sum(axis)
+    excess = abs(totals - 1) if math.activation_behind(y_pred) == "sigmoid" else totals - 1
+    if (wrong := totals[excess > 0.02]).size:
+        raise ValueError(
+            f"{name} adds up to {wrong[0]:.3g} over its classes, on axis {axis}, but must add up to 1. End the model "
+            "with a softmax on that axis, or pass its logits with from_logits=True. To score each class on its own, "
+            "as a sigmoid does, give one-hot targets and form='binary'."
+        )
+
+
 def _are_distributions(values: np.ndarray, axis: int) -> bool:
     if not values.size or values.shape[axis] < 2 or not (values >= 0).all():
         return False

@@ -9,7 +9,7 @@ from fe._plan.spec import SUM
 from fe.backend import _losses
 from fe.backend._align import sample_axes, weigh
 from fe.backend._arguments import parse_weights
-from fe.backend._entropy import FORMS, Layout, check_logits, class_axes, entropy, find_layout
+from fe.backend._entropy import FORMS, Layout, check_logits, check_totals, class_axes, entropy, find_layout
 from fe.backend._labels import IGNORED, Terms
 from fe.backend._math import Math, Tensor
 from fe.op.tensorop.loss.loss import Counted, LabelLoss
@@ -100,6 +100,8 @@ class CrossEntropy(LabelLoss):
                 f"The prediction {self.inputs[0]!r} comes from a sigmoid, which scores each class on its own, but the "
                 "shapes call for the categorical loss. Pass form='binary', or end the model with a softmax."
             )
+        if form != "binary":
+            check_totals(math, y_pred, axis, f"The prediction {self.inputs[0]!r}")
 
     def _loss(self, math: Math, y_pred: Tensor, y_true: Tensor, weights: Tensor | None) -> Counted:
         layout = self._layout_of(math, y_pred, y_true)

@@ -230,3 +230,28 @@ def test_a_graph_refuses_a_later_label_in_a_test_too(compiled):
     pipeline = fe.Pipeline(test_data=dataset(rows), batch_size=2, num_process=0)
     with pytest.raises(fe.DataError, match="ignore_index"):
         fe.Estimator(pipeline, fe.Network(ops, compile=compiled), 1, monitor_names="ce").test(verbose=0)
+
+
+@pytest.mark.parametrize("library", ["torch", "tf"])
+@pytest.mark.parametrize(
+    ("scores", "total"),
+    [(expit(LOGITS + 2), r"2\.\d+"), (softmax(LOGITS, -1), None), (softmax(LOGITS, -1) / 2, None)],
+    ids=["each class on its own", "softmax", "part of a softmax"],
+)
+def test_class_indices_are_not_scored_by_rows_that_could_all_rise_at_once(library, scores, total):
+    network = fe.Network([CrossEntropy(("p", "y"), "ce", class_axis=-1)], framework=library)
+    made = fe.Estimator(fe.Pipeline({"p": scores, "y": LABELS}, batch_size=4), network, 1, monitor_names="ce")
+    if total and library == "torch":
+        with pytest.raises(ValueError, match=f"adds up to {total} over its classes, on axis 2"):
+            made.check()
+        return
+    shares = scores / scores.sum(-1, keepdims=True) if library == "tf" else scores
+    expected = -np.log((shares * ONE_HOT).sum(-1)).mean()
+    assert made.fit(verbose=0).history["train"]["ce"][1] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_torch_sigmoid_is_refused_for_class_indices_even_while_its_rows_are_small():
+    scores = torch.tensor(LOGITS - 9, requires_grad=True).sigmoid()
+    op = CrossEntropy(("p", "y"), "ce", class_axis=-1)
+    with pytest.raises(ValueError, match="must add up to 1"):
+        op.forward([scores, torch.tensor(LABELS)], {"mode": "train", "warmup": True})
