@@ -43,6 +43,10 @@ class Stepping(ABC):
         if kept:
             handle.apply([weights[at] for at in kept], [gradients[at] for at in kept], condition)
 
+    def refuse_recomputing(self, handle: ModelHandle) -> Callable[[], None]:
+        """Make a backward pass raise if it runs again what the model has computed so far. Returns what ends that."""
+        return lambda: None
+
     def needs_closure(self, handle: ModelHandle) -> bool:
         """Whether the current optimizer must be able to take the loss again during its step."""
         return False

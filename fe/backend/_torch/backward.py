@@ -1,11 +1,13 @@
 """A whole `backward()`, for the graphs in which `torch.autograd.grad` would leave something undone."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
 
+from fe._core.errors import GraphError
 from fe.backend._framework import Tensor
 
 _PURE = ("fe.", "torch._functorch.", "torch._dynamo.", "torch._library.")
@@ -46,3 +48,23 @@ def whole_backward(
     finally:
         for leaf, gradient in before.values():
             leaf.grad = gradient
+
+
+def refuse_recomputing(model: torch.nn.Module, name: str) -> Callable[[], None]:
+    """Make a checkpoint raise if it runs a layer of `model` again for an earlier call. Returns what ends that."""
+    now = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+
+    def refuse(layer: torch.nn.Module, inputs: Any) -> None:
+        node = None if torch.compiler.is_compiling() else torch._C._current_autograd_node()
+        if node is not None and node._sequence_nr() < now:
+            raise GraphError(
+                f"This gradient passes through checkpointed layers of model {name!r}, which would be run again after "
+                "an UpdateOp has changed their weights. Give that UpdateOp defer=True, or move it after this op."
+            )
+
+    layers = [layer for layer in model.modules() if not isinstance(layer, torch.jit.ScriptModule)]
+    trained = [layer for layer in layers if any(weight.requires_grad for weight in layer.parameters())]
+    hooks = ExitStack()
+    for layer in trained:
+        hooks.enter_context(layer.register_forward_pre_hook(refuse))
+    return hooks.close

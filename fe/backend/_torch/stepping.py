@@ -12,7 +12,7 @@ from fe._core.seeds import host_rng_kept
 from fe.backend._framework import Tensor
 from fe.backend._handle import ModelHandle
 from fe.backend._stepping import Evaluate, Evaluation, Stepping
-from fe.backend._torch.backward import python_functions, whole_backward
+from fe.backend._torch.backward import python_functions, refuse_recomputing, whole_backward
 from fe.backend._torch.optimizer import step_hooks, weights_of
 
 _NEEDS_CLOSURE: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
@@ -46,6 +46,9 @@ class TorchStepping(Stepping):
         if target.requires_grad and (self._whole or any(w._post_accumulate_grad_hooks for w in weights)):
             return whole_backward(target, weights, retain, [w for model in models for w in model.parameters()])
         return handle.framework.pure_gradients(target, weights, retain)  # type: ignore[attr-defined]
+
+    def refuse_recomputing(self, handle: ModelHandle) -> Callable[[], None]:
+        return refuse_recomputing(handle.model, handle.name)
 
     def needs_closure(self, handle: ModelHandle) -> bool:
         optimizer = handle.optimizer

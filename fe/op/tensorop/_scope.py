@@ -110,6 +110,7 @@ class Scope:
         noted: The counts that the op that is running has noted.
         applied: How many updates have been applied.
         trail: The ops that have run, if an optimizer will want them run again.
+        undo: What to call when it ends.
     """
 
     def __init__(self, call: Call, tape: Any, models: Sequence[Any] = ()) -> None:
@@ -118,6 +119,7 @@ class Scope:
         self.noted: dict[str, Any] = {}
         self.trail: list[Ran] | None = None
         self.waiting: list[Callable[[], None]] = []
+        self.undo: list[Callable[[], None]] = []
         self.deferred: dict[str, list[Callable[[], None]]] = {}
         self.statistics: dict[int, list[Any]] = {}
         mode, epoch, ds_id = call.phase
@@ -260,8 +262,12 @@ def _run_detached(block: Block, data: Values, call: Call) -> Values:
         for node in block.updates:
             if node.spec.begin_scope:
                 node.spec.begin_scope(scope)
-        scope.run(block, data)
-        scope.apply_deferred()
+        try:
+            scope.run(block, data)
+            scope.apply_deferred()
+        finally:
+            for undo in scope.undo:
+                undo()
     del scope.state["_scope"]  # Or a cycle would keep the step's tensors until a collection.
     return {key: _detached(data[key], framework) for key in block.gives if key in data}
 

@@ -165,6 +165,8 @@ class UpdateOp(TensorOp):
             if scope and scope.call.dry_run:
                 scope.call.dry_run.protect(handle)
                 scope.call.trials.setdefault(id(self), lambda: self._updater.try_step(handle, batch, again))
+            if scope and scope.retain and not self.defer:
+                scope.waiting.append(lambda: scope.undo.append(self._updater.stepping.refuse_recomputing(handle)))
             return
         group, applied = (scope.call.group, scope.applied) if scope else (ALONE, 0)
 

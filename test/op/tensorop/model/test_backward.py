@@ -234,3 +234,42 @@ def test_the_trial_step_leaves_no_mark(framework, optimizer):
         estimator(regression(model), ROWS).fit(warmup=model is tried, eager=True, verbose=0)
     np.testing.assert_array_equal(weights(tried), weights(untried))
     assert len(calls) == 6 * (framework == "torch")
+
+
+class Critic(nn.Module):
+    """One layer, under a checkpoint of the given kind unless that is None."""
+
+    def __init__(self, reentrant):
+        super().__init__()
+        self.layer, self.reentrant = nn.Sequential(nn.Linear(3, 3), nn.Tanh()), reentrant
+
+    def forward(self, x):
+        return self.layer(x) if self.reentrant is None else checkpoint(self.layer, x, use_reentrant=self.reentrant)
+
+
+def adversaries(reentrant, way):
+    """An Estimator that updates a critic and then the model before it, and that model."""
+    torch.manual_seed(0)
+    maker, critic = fe.build(lambda: nn.Linear(3, 3), sgd("torch")), fe.build(lambda: Critic(reentrant), sgd("torch"))
+    judge, loss = ModelOp(critic, "made", "score"), LambdaOp(lambda score: score.abs().mean(), "score", "fooled")
+    update = UpdateOp(critic, "mse", defer=way == "deferred")
+    rest = {"adjacent": [loss, update], "called again": [update, judge, loss]}.get(way, [update, loss])
+    ops = [ModelOp(maker, "x", "made"), judge, MeanSquaredError(("score", "y"), "mse"), *rest]
+    return fe.Estimator(fe.Pipeline(ROWS[0], batch_size=8), fe.Network([*ops, UpdateOp(maker, "fooled")]), 2), maker
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpoint_is_never_run_again_at_weights_that_have_changed(reentrant):
+    made, _ = adversaries(reentrant, "stale")
+    with pytest.raises(fe.GraphError, match="checkpointed layers of model .* defer=True"):
+        made.check()
+    assert not any(layer._forward_pre_hooks for model in made.network.models for layer in model.modules())
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("way", ["deferred", "adjacent", "called again"])
+def test_a_checkpointed_critic_gives_the_gradients_of_a_plain_one(reentrant, way):
+    (made, maker), (plain, twin) = adversaries(reentrant, way), adversaries(None, way)
+    made.fit(verbose=0)
+    plain.fit(verbose=0)
+    torch.testing.assert_close(maker.state_dict(), twin.state_dict())
