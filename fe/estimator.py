@@ -2,7 +2,7 @@
 
 import datetime
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from fe._core.errors import CriteriaError, check_choice, check_count
@@ -20,7 +20,7 @@ from fe.backend._dispatch import loaded_frameworks
 from fe.network import Network
 from fe.pipeline import Pipeline
 from fe.schedule import Scheduler
-from fe.schedule.schedule import all_values
+from fe.schedule.schedule import OneOrMany, all_values
 from fe.summary import Summary, System
 from fe.summary._history import record_history
 from fe.trace import Trace
@@ -76,7 +76,7 @@ class Estimator(InferenceMethods):
         epochs: int | None = None,
         train_steps_per_epoch: int | None = None,
         eval_steps_per_epoch: int | None = None,
-        traces: Trace | Scheduler[Any] | Iterable[Any] | None = None,
+        traces: OneOrMany[Trace] = None,
         log_steps: int | None = 100,
         eval_log_steps: Sequence[int] = (),
         monitor_names: Keys = None,

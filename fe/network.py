@@ -13,8 +13,11 @@ from fe._step.runtime import NetworkRuntime
 from fe._step.values import convert
 from fe.backend._dispatch import MODULES
 from fe.backend._framework import Tuning
+from fe.op.numpyop import NumpyOp
+from fe.op.tensorop import TensorOp
 from fe.pipeline import Pipeline
-from fe.schedule.schedule import Scheduler, current_values
+from fe.schedule.schedule import OneOrMany, Scheduler, current_values
+from fe.slicer import Slicer
 
 __all__ = ["BaseNetwork", "Network", "build"]
 
@@ -40,9 +43,9 @@ class Network:
 
     def __init__(
         self,
-        ops: Any,
-        pops: Any = None,
-        slicers: Any = None,
+        ops: OneOrMany[TensorOp],
+        pops: OneOrMany[NumpyOp] = None,
+        slicers: OneOrMany[Slicer] = None,
         *,
         framework: str | None = None,
         compile: bool = False,

@@ -1,7 +1,7 @@
 """The Pipeline: data sets and NumpyOps in, batches out."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ from fe.dataset._samples import to_sample
 from fe.op.numpyop._block import SampleBlock
 from fe.op.numpyop._run import OpContext
 from fe.op.numpyop.numpyop import FilteredData, NumpyOp
-from fe.schedule.schedule import Scheduler, all_values
+from fe.schedule.schedule import OneOrMany, Scheduler, all_values
 
 _DATA_MODES = ("train", "eval", "test")
 
@@ -62,7 +62,7 @@ class Pipeline:
         eval_data: Any = None,
         test_data: Any = None,
         batch_size: int | Mapping[str, Any] | Scheduler[Any] | None = None,
-        ops: NumpyOp | Scheduler[Any] | Sequence[Any] | None = None,
+        ops: OneOrMany[NumpyOp] = None,
         num_process: int | None = None,
         *,
         validation_split: float | None = None,

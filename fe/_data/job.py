@@ -1,7 +1,7 @@
 """The work that turns chosen samples into a batch. It is the same in the user's process and in a worker."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -120,7 +120,7 @@ class Transform:
         return {key: value for key, value in batch.items() if self._keys is None or key in self._keys}
 
     def _collate_by_user(self, block: SampleBlock, run: OpContext) -> dict[str, Any]:
-        node: Any = self.plan.batch
+        node = cast(Node, self.plan.batch)
         if run.watch:
             run.watch(node.label, -1)
         try:

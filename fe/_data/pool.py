@@ -169,7 +169,7 @@ class Pool:
             self.stop()
             raise Failed(f"A process could not be started: {error}") from error
 
-    def load(self, job: Any) -> None:
+    def load(self, job: object) -> None:
         """Let all workers start to load a job. Raises `Failed` if it cannot be sent."""
         try:
             header, buffers = dump_job(job)

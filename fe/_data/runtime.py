@@ -21,7 +21,7 @@ from fe._plan.pipeline import OpPlan, PipelinePlan
 from fe.op._ranges import Ranges, follow_ranges
 from fe.op.numpyop._generators import Salts
 from fe.op.numpyop.numpyop import Batch, NumpyOp
-from fe.schedule.schedule import current_value
+from fe.schedule.schedule import Scheduled, current_value
 
 if TYPE_CHECKING:
     from fe.pipeline import Pipeline
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _DEFAULT_BATCH = Batch()
 
 
-def plan_ops(ops: Sequence[Any], phase: Phase, batch_size: int | None) -> OpPlan:
+def plan_ops(ops: Sequence[Scheduled[NumpyOp]], phase: Phase, batch_size: int | None) -> OpPlan:
     """The plan of those of a Pipeline's `ops` that are active in `phase`."""
     return OpPlan.of(follow_ranges(resolve(ops, phase, "pipeline op "), {})[0], phase, batch_size, _DEFAULT_BATCH)
 

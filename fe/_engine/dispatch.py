@@ -1,7 +1,7 @@
 """Calling the traces' hooks, on one worker or on several."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from fe._core.data import Data
 from fe._core.keys import WILDCARD
@@ -12,6 +12,7 @@ from fe._state.codec import pack, unpack
 from fe._step.values import HostView
 from fe.backend._dispatch import handle_of
 from fe.summary import System
+from fe.trace.metric.metric import Metric
 from fe.trace.trace import Trace
 
 Event = Callable[..., None]
@@ -106,7 +107,7 @@ class GroupDispatcher(Dispatcher):
                 handle.set_rates(values)
 
     def _merge_tallies(self, traces: Sequence[Trace]) -> None:
-        metrics: list[Any] = [trace for trace in traces if trace in self._traces.merged]
+        metrics = [cast(Metric, trace) for trace in traces if trace in self._traces.merged]
         parts = self._system.engine.group.gather(pack([metric.state_dict() for metric in metrics]))
         if self._system.engine.group.rank:
             return

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from fe._core.part import is_ours
+from fe._core.part import Part, is_ours
 from fe.backend._dispatch import framework_name, to_number
 from fe.backend._handle import ModelHandle
 
@@ -36,7 +36,7 @@ def attributes_of(owner: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(owner).items() if name not in _BOOKKEEPING}
 
 
-def class_settings(part: Any) -> dict[str, Any]:
+def class_settings(part: Part) -> dict[str, Any]:
     """The numbers and texts that a user's op takes from its classes, where a script may have changed them."""
     names = {name for kind in type(part).__mro__ if not is_ours(kind) for name in vars(kind) if name[0] != "_"}
     values = {name: inspect.getattr_static(part, name) for name in sorted(names - vars(part).keys())}

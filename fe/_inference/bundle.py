@@ -120,7 +120,7 @@ class Bundle:
             slicers=tuple(decoder.value(manifest["slicers"])),
             **stages,
         )
-        ops, pops = ([node.op for node in nodes] for nodes in (recipe.nodes, recipe.pops))
+        ops, pops = [node.op for node in recipe.nodes], [node.op for node in recipe.pops]
         network = Network(ops, pops, recipe.slicers, framework=self.framework)
         recipe = replace(recipe, keys=tuple(self.keys), inputs=tuple(self.inputs))
         readings = {key: Reading(**fields) for key, fields in decoder.value(manifest["readings"]).items()}

@@ -161,7 +161,7 @@ class Encoder:
         self.arrays[name := str(len(self.arrays))] = np.array(array, order="C")
         return Tagged({"$": "array", "name": name, "scalar": scalar})
 
-    def _part(self, part: Any) -> Any:
+    def _part(self, part: Op | Slicer) -> Tagged:
         kind = type(part)
         changes = _swapped(part)
         made_with = arguments_with(part, **changes)
@@ -182,7 +182,7 @@ class Encoder:
         self.parts.append(part)
         return encoded
 
-    def _attributes(self, part: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[list[Any]]:
+    def _attributes(self, part: Part, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[list[Any]]:
         """Pairs of a path and a value, which bring a new op to where `part` is."""
         with seeding():
             twin = type(part)(*args, **kwargs)
@@ -219,7 +219,7 @@ class Encoder:
         return op if resolve([op], self._phase, "") else idle
 
 
-def _swapped(part: Any) -> dict[str, Any]:
+def _swapped(part: Part) -> dict[str, Any]:
     """The functions and models that have taken the place of a built-in op's arguments of the same name."""
     names = inspect.signature(type(part)).parameters if is_ours(type(part)) else ()
     return {name: vars(part)[name] for name in ("fn", "model") if name in names and callable(vars(part).get(name))}
@@ -309,7 +309,7 @@ class Decoder:
                 return self._part(value)
         raise ValueError(f"it holds a value of the unknown kind {value['$']!r}")
 
-    def _part(self, value: Mapping[str, Any]) -> Any:
+    def _part(self, value: Mapping[str, Any]) -> Op | Slicer:
         path = value["class"]
         kind = _import(path) if path.startswith(("fe.op.", "fe.slicer.", "fe.slicer:")) else self.reference(path)
         if not (isinstance(kind, type) and issubclass(kind, Op | Slicer)):

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from fe._core.modes import Phase
+from fe._data.source import Source
 from fe._inference.recipe import DATA_MODES
 from fe.dataset._composed import Grouped
 from fe.dataset._lineage import class_labels_of
 from fe.dataset._reading import Readings, readings_of
 from fe.dataset._samples import to_sample
 from fe.op.numpyop._draws import seeding
+from fe.pipeline import Pipeline
 
 Sample = dict[str, Any]
 Schema = dict[str, dict[str, Any]]
@@ -21,7 +23,7 @@ Schema = dict[str, dict[str, Any]]
 EXAMPLES = 6
 
 
-def examples_of(pipeline: Any, phase: Phase) -> list[Sample]:
+def examples_of(pipeline: Pipeline, phase: Phase) -> list[Sample]:
     """A few samples, spread over the data that is most like what will be predicted. Empty if there is none."""
     for source in _sources(pipeline, phase):
         if source.stream:
@@ -58,7 +60,7 @@ def schema_of(samples: Sequence[Sample]) -> Schema:
     return schema
 
 
-def class_names_of(pipeline: Any, phase: Phase) -> list[str] | None:
+def class_names_of(pipeline: Pipeline, phase: Phase) -> list[str] | None:
     """The class folders of the data in the order of their labels, if those count from 0."""
     for source in reversed(list(_sources(pipeline, phase))):
         if labels := class_labels_of(source.dataset):
@@ -67,7 +69,7 @@ def class_names_of(pipeline: Any, phase: Phase) -> list[str] | None:
     return None
 
 
-def training_readings(pipeline: Any, phase: Phase, wanted: Callable[[str], bool]) -> Readings:
+def training_readings(pipeline: Pipeline, phase: Phase, wanted: Callable[[str], bool]) -> Readings:
     """How the `wanted` columns were read: in the training data, or failing that in the other data."""
     return readings_of((source.dataset for source in _sources(pipeline, phase, DATA_MODES[::-1])), wanted)
 
@@ -85,7 +87,7 @@ def parse_class_names(names: Any) -> list[str]:
     return listed
 
 
-def _sources(pipeline: Any, phase: Phase, modes: Sequence[str] = DATA_MODES) -> Iterator[Any]:
+def _sources(pipeline: Pipeline, phase: Phase, modes: Sequence[str] = DATA_MODES) -> Iterator[Source]:
     """The data sets of the phase's ds_id, and then the others."""
     found = [pair for mode in modes for pair in pipeline.runtime.sources(mode, phase.epoch).items()]
     return (source for _, source in sorted(found, key=lambda pair: pair[0] != phase.ds_id))

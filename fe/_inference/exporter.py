@@ -29,9 +29,12 @@ from fe._report.rerun import output_file
 from fe.backend._dispatch import backend_module, handle_of
 from fe.dataset._reading import Readings, readings_of
 from fe.op.tensorop.model import ModelOp
+from fe.pipeline import Pipeline
 
 
-def export(predictor: Predictor, pipeline: Any, path: PathLike, keys: Keys, class_names: Any, example: Any) -> Path:
+def export(
+    predictor: Predictor, pipeline: Pipeline, path: PathLike, keys: Keys, class_names: Any, example: Any
+) -> Path:
     """See `Estimator.export`."""
     path, wanted = Path(os.path.expanduser(path)), parse_keys(keys, "keys")
     if path.is_dir():
@@ -91,7 +94,9 @@ def export(predictor: Predictor, pipeline: Any, path: PathLike, keys: Keys, clas
     return path
 
 
-def _examples(predictor: Predictor, pipeline: Any, example: Any, keys: Sequence[str]) -> tuple[list[Sample], Readings]:
+def _examples(
+    predictor: Predictor, pipeline: Pipeline, example: Any, keys: Sequence[str]
+) -> tuple[list[Sample], Readings]:
     """A few samples, and how their columns were read. The example tells that of the keys that training does not."""
     readings = predictor.readings
     if example is None:

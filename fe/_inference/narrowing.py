@@ -4,21 +4,24 @@ import copy
 import inspect
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
-from fe._core.part import is_ours
+from fe._core.part import Part, is_ours
 from fe._plan.node import Node
 from fe.op.numpyop.multivariate._base import GeometricOp
 from fe.op.numpyop.univariate._base import ColumnOp, SampleOp
+from fe.op.op import Op
 from fe.op.tensorop._keywise import KeywiseOp
+from fe.slicer import Slicer
 
+_APart = TypeVar("_APart", bound=Part)
 _KEYS = ("inputs", "outputs", "in_list", "out_list", "slice_inputs", "unslice_inputs")
 
 # The same narrowed part is handed out again, so that a step compiled for it is too.
 _made: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()
 
 
-def arguments_with(part: Any, **changes: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def arguments_with(part: Part, **changes: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The arguments that made `part`, with some of them replaced. A change to None leaves a keyword out."""
     args, kwargs = part.__fe_arguments__
     names = list(inspect.signature(type(part).__init__).parameters)[1:]
@@ -44,7 +47,7 @@ def narrowed(node: Node, wanted: Callable[[str, str], bool]) -> Node | None:
     return Node(_following(known[places], op), node.place) if known[places] else None
 
 
-def narrowed_slicer(slicer: Any, sliced: Collection[str], joined: Collection[str]) -> Any:
+def narrowed_slicer(slicer: Slicer, sliced: Collection[str], joined: Collection[str]) -> Slicer | None:
     """The slicer with only these keys to cut and to join. None if that leaves it nothing to do."""
     cut = tuple(key for key in slicer.slice_inputs if key in sliced)
     join = tuple(key for key in slicer.unslice_inputs if key in joined)
@@ -58,13 +61,13 @@ def narrowed_slicer(slicer: Any, sliced: Collection[str], joined: Collection[str
     return _following(known[cut, join], slicer)
 
 
-def _following(part: Any, whole: Any) -> Any:
+def _following(part: _APart, whole: _APart) -> _APart:
     """`part`, with the settings that `whole` has now."""
     vars(part).update({name: value for name, value in vars(whole).items() if name[0] != "_" and name not in _KEYS})
     return part
 
 
-def _cut(op: Any, places: Sequence[int]) -> Any:
+def _cut(op: Op, places: Sequence[int]) -> Op | None:
     if isinstance(op, GeometricOp):
         changes = op.arguments_for(places)
     else:

@@ -32,8 +32,10 @@ from fe.dataset._composed import filters_in
 from fe.dataset._lineage import take_columns
 from fe.dataset._reading import Readings
 from fe.dataset._samples import to_sample
+from fe.network import Network
 from fe.op.numpyop._draws import seeding
 from fe.op.tensorop.meta.control import build_one
+from fe.pipeline import Pipeline
 
 _REMOVED = (
     "Samples may be removed on their way to the Network, so the results would not line up with the data. "
@@ -58,7 +60,7 @@ class Predictor:
     """
 
     recipe: Recipe
-    network: Any
+    network: Network
     schema: Callable[[], Schema]
     class_names: list[str] | None
     num_process: int | None = None
@@ -68,7 +70,7 @@ class Predictor:
     vetted: bool = False
 
     @classmethod
-    def of(cls, pipeline: Any, network: Any, epoch: int, ds_id: str | None) -> "Predictor":
+    def of(cls, pipeline: Pipeline, network: Network, epoch: int, ds_id: str | None) -> "Predictor":
         """The predictor of a Pipeline and a Network."""
         recipe = Recipe.of(pipeline, network, epoch, ds_id)
         schema = functools.cache(lambda: schema_of(examples_of(pipeline, recipe.phase)))

@@ -10,12 +10,17 @@ from fe._core.modes import Phase
 from fe._core.part import made_at
 from fe._inference.narrowing import narrowed, narrowed_slicer
 from fe._plan.network import NetworkPlan
-from fe._plan.node import Node, flatten, reads, sure_writes, walk, writes
+from fe._plan.node import AnOp, Node, flatten, reads, sure_writes, walk, writes
 from fe._plan.pipeline import OpPlan
 from fe._plan.spec import ControlFlow
-from fe.op.numpyop import Batch, Delete, RemoveIf
+from fe.network import Network
+from fe.op.numpyop import Batch, Delete, NumpyOp, RemoveIf
+from fe.op.op import Op
+from fe.op.tensorop import TensorOp
+from fe.pipeline import Pipeline
+from fe.slicer import Slicer
 
-Nodes = tuple[Node, ...]
+Nodes = tuple[Node[AnOp], ...]
 
 DATA_MODES = ("test", "eval", "train")
 _BATCH_SIZE = 32
@@ -42,17 +47,17 @@ class Recipe:
     phase: Phase
     seed: int
     batch_size: int
-    before: Nodes
-    batch: Node
-    after: Nodes
-    nodes: Nodes
-    pops: Nodes
-    slicers: tuple[Any, ...]
+    before: Nodes[NumpyOp]
+    batch: Node[Batch]
+    after: Nodes[NumpyOp]
+    nodes: Nodes[TensorOp]
+    pops: Nodes[NumpyOp]
+    slicers: tuple[Slicer, ...]
     keys: tuple[str, ...] = ()
     inputs: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, pipeline: Any, network: Any, epoch: int, ds_id: str | None) -> Self:
+    def of(cls, pipeline: Pipeline, network: Network, epoch: int, ds_id: str | None) -> Self:
         """All that a Pipeline and a Network do in infer mode, apart from removing samples and changing weights."""
         phase = Phase("infer", epoch, _choose_ds_id(pipeline, network, epoch, ds_id))
         ops = pipeline.runtime.plan(phase).ops
@@ -72,7 +77,7 @@ class Recipe:
             slicers,
         )
 
-    def all_nodes(self) -> Nodes:
+    def all_nodes(self) -> Nodes[Op]:
         """The ops of every stage, in order."""
         return (*self.before, *self.after, *self.nodes, *self.pops)
 
@@ -137,7 +142,7 @@ class Recipe:
         leaves = (node for node in flatten(self.nodes) if not node.body)
         return list({id(model): model for node in leaves for model in node.op.get_fe_models()}.values())
 
-    def _model_nodes(self) -> list[Node]:
+    def _model_nodes(self) -> list[Node[TensorOp]]:
         return [node for node in self.nodes if node.op.get_fe_models()]
 
 
@@ -223,7 +228,7 @@ def _plain(nodes: Nodes) -> Iterator[Node]:
             yield node
 
 
-def _choose_ds_id(pipeline: Any, network: Any, epoch: int, ds_id: str | None) -> str:
+def _choose_ds_id(pipeline: Pipeline, network: Network, epoch: int, ds_id: str | None) -> str:
     """The data set whose ops run. It must be named if the ops differ between data sets."""
     parts = [*walk(pipeline.ops), *network.runtime.all_ops()]
     named = sorted({name.removeprefix("!") for part in parts for name in part.ds_id})
@@ -232,7 +237,7 @@ def _choose_ds_id(pipeline: Any, network: Any, epoch: int, ds_id: str | None) ->
         return check_choice("ds_id", ds_id, unique([*with_data, *named, ""]))
     choices = with_data or [*named, ""]
 
-    def parts_for(name: str) -> Any:
+    def parts_for(name: str) -> object:
         phase = Phase("infer", epoch, name)
         return pipeline.runtime.plan(phase).ops.nodes, network.runtime.parts(phase)
 

@@ -2,14 +2,22 @@
 
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 from fe._core.modes import Phase
+from fe._core.part import Part
 from fe._plan.block import Block, compile_block, takes_gradients
 from fe._plan.keyflow import KeyFlow
 from fe._plan.node import Node, flatten, reads, walk, writes
 from fe._plan.slicing import check_slicers
 from fe._plan.spec import SAMPLES, SUM, TALLIES
+from fe.schedule.schedule import Scheduled
+
+if TYPE_CHECKING:
+    from fe.op.numpyop import NumpyOp
+    from fe.op.op import Op
+    from fe.op.tensorop import TensorOp
+    from fe.slicer import Slicer
 
 
 @dataclass(frozen=True)
@@ -27,9 +35,9 @@ class NetworkPlan:
     """
 
     mode: str
-    nodes: tuple[Node, ...]
-    pops: tuple[Node, ...]
-    slicers: tuple[Any, ...]
+    nodes: tuple[Node["TensorOp"], ...]
+    pops: tuple[Node["NumpyOp"], ...]
+    slicers: tuple["Slicer", ...]
     wanted: frozenset[str]
     block: Block = field(compare=False)
     records: bool = field(compare=False)
@@ -38,11 +46,11 @@ class NetworkPlan:
     def of(
         cls,
         mode: str,
-        nodes: tuple[Node, ...],
-        pops: tuple[Node, ...],
-        slicers: Sequence[Any],
+        nodes: tuple[Node["TensorOp"], ...],
+        pops: tuple[Node["NumpyOp"], ...],
+        slicers: Sequence["Slicer"],
         wanted: Set[str] | None,
-        listed: Sequence[Any] = (),
+        listed: Sequence[Scheduled["Op"]] = (),
     ) -> "NetworkPlan":
         """The plan that keeps `wanted`, or every key for None. `listed` are the ops of all phases."""
         unsliced = [key for slicer in slicers for key in slicer.unslice_inputs]
@@ -69,7 +77,7 @@ class NetworkPlan:
         return {*self.block.needs, *sliced} | ({*self.wanted, *reads(self.pops)} - self.block.surely_gives - {TALLIES})
 
     def check(
-        self, available: Iterable[str], phase: Phase, listed: Sequence[Any], needed: Set[str] = frozenset()
+        self, available: Iterable[str], phase: Phase, listed: Sequence[Part], needed: Set[str] = frozenset()
     ) -> KeyFlow:
         """Follow the keys of a batch through the plan. Those in `needed` must come out, if it writes them."""
         flow = KeyFlow(available, phase, listed)
@@ -81,7 +89,7 @@ class NetworkPlan:
         return flow
 
 
-def _tallied(nodes: Sequence[Node], listed: Sequence[Any], wanted: Set[str]) -> dict[str, str | None]:
+def _tallied(nodes: Sequence[Node], listed: Sequence[Scheduled["Op"]], wanted: Set[str]) -> dict[str, str | None]:
     """The wanted keys that `nodes` write, each with its UpdateOp's `count`. An active UpdateOp has the last word."""
     updates = [op.__fe_spec__().update for op in (*walk(listed), *(node.op for node in flatten(nodes)))]
     names = {update.loss: update.counted_by for update in updates if update and update.counted_by}

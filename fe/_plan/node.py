@@ -4,16 +4,21 @@ import functools
 import string
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from fe._core.modes import Phase
 from fe._core.part import is_active, made_at
 from fe._plan.spec import OpSpec
-from fe.schedule.schedule import Scheduler, all_values, current_values
+from fe.schedule.schedule import Scheduled, Scheduler, all_values, current_values
+
+if TYPE_CHECKING:
+    from fe.op.op import Op
+
+AnOp = TypeVar("AnOp", bound="Op", covariant=True)
 
 
 @dataclass(frozen=True)
-class Node:
+class Node(Generic[AnOp]):
     """An op that is active in some phase. Two phases that resolve to equal nodes can share their compiled step.
 
     Attributes:
@@ -22,9 +27,9 @@ class Node:
         body: The active ops inside it, if it is a control op.
     """
 
-    op: Any
+    op: AnOp
     place: str
-    body: tuple["Node", ...] = ()
+    body: tuple["Node[AnOp]", ...] = ()
 
     def __eq__(self, other: object) -> bool:  # By the op's identity, since a user's op may define equality.
         return isinstance(other, Node) and other.op is self.op and (other.place, other.body) == (self.place, self.body)
@@ -51,9 +56,9 @@ class Node:
             error.add_note(f"Raised by {self.label} in {phase}{detail}.\n{made_at(self.op)}")
 
 
-def resolve(items: Iterable[Any], phase: Phase, prefix: str) -> tuple[Node, ...]:
+def resolve(items: Iterable[Scheduled[AnOp]], phase: Phase, prefix: str) -> tuple[Node[AnOp], ...]:
     """The nodes of the ops and schedulers in `items` that are active in `phase`, numbered from 1 after `prefix`."""
-    nodes = []
+    nodes: list[Node[AnOp]] = []
     for number, item in enumerate(items, 1):
         ops = current_values([item], phase.epoch)
         for inner_number, op in enumerate(ops, 1):
@@ -65,7 +70,7 @@ def resolve(items: Iterable[Any], phase: Phase, prefix: str) -> tuple[Node, ...]
     return tuple(nodes)
 
 
-def walk(items: Sequence[Any]) -> list[Any]:
+def walk(items: Sequence[Scheduled[AnOp]]) -> list[AnOp]:
     """Every op in a list of ops and schedulers, those inside control ops too, outermost first and once each."""
     return all_values(found for op in all_values(items) for found in (op, *walk(op.__fe_spec__().body)))
 
@@ -97,7 +102,7 @@ def _places(item: Any, place: str) -> Iterator[tuple[str, Any]]:
         yield from _places(value, place + string.ascii_lowercase[number % 26] * (number // 26 + 1))
 
 
-def flatten(nodes: Sequence[Node]) -> Iterator[Node]:
+def flatten(nodes: Sequence[Node[AnOp]]) -> Iterator[Node[AnOp]]:
     """`nodes` and all the nodes inside them, outermost first."""
     for node in nodes:
         yield node

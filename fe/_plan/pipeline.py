@@ -2,17 +2,19 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fe._core.errors import GraphError
 from fe._core.modes import Phase
 from fe._core.part import made_at
 from fe._plan.keyflow import check_keys
 from fe._plan.node import Node, flatten, walk
+from fe.schedule.schedule import Scheduled
 
 if TYPE_CHECKING:
     from fe._data.entry import DataEntry
-    from fe.op.numpyop.numpyop import Batch, RemoveIf
+    from fe.op.numpyop.numpyop import Batch, NumpyOp, RemoveIf
+    from fe.op.op import Op
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,9 @@ class OpPlan:
         options: The Batch op, or one with the defaults.
     """
 
-    before: tuple[Node, ...]
-    batch: Node | None
-    after: tuple[Node, ...]
+    before: tuple[Node["NumpyOp"], ...]
+    batch: Node["Batch"] | None
+    after: tuple[Node["NumpyOp"], ...]
     batch_size: int | None
     options: "Batch" = field(compare=False)
 
@@ -58,7 +60,7 @@ class OpPlan:
         """The ops that may remove samples or batches."""
         return [node.op for node in flatten(self.nodes) if node.spec.filters]
 
-    def check(self, available: Iterable[str], phase: Phase, ops: Sequence[Any]) -> set[str]:
+    def check(self, available: Iterable[str], phase: Phase, ops: Sequence[Scheduled["Op"]]) -> set[str]:
         """Check the keys that the ops read, and return the batch's. What follows a collate_fn cannot be known."""
         return check_keys(self.before if self.options.collate_fn else self.nodes, available, phase, walk(ops))
 

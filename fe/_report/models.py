@@ -13,6 +13,7 @@ from fe._report.graph import spec_of, spec_text
 from fe._state.describe import describe, describe_each, describe_error
 from fe.backend._dispatch import handle_of, to_number
 from fe.backend._handle import ModelHandle
+from fe.network import Network
 
 _PASSES = 60
 """The most forward passes spent on finding which of a model's layers it never calls."""
@@ -31,12 +32,12 @@ def hash_weights(model: Any) -> str | None:
     return digest.hexdigest()
 
 
-def hash_models(network: Any) -> dict[str, str | None]:
+def hash_models(network: Network) -> dict[str, str | None]:
     """The hash of each model of a Network, by name."""
     return {name: hash_weights(model) for name, model in named_models(network).items()}
 
 
-def named_models(network: Any) -> dict[str, Any]:
+def named_models(network: Network) -> dict[str, Any]:
     """The models by name. Namesakes are numbered."""
     found: dict[str, Any] = {}
     for number, model in enumerate(network.runtime.models(), 1):
@@ -45,7 +46,7 @@ def named_models(network: Any) -> dict[str, Any]:
     return found
 
 
-def describe_model(name: str, model: Any, network: Any) -> dict[str, Any]:
+def describe_model(name: str, model: Any, network: Network) -> dict[str, Any]:
     """The model as it is now. It is run on a dummy input for its shapes, which leaves no mark."""
     handle = handle_of(model)
     weights = handle.weights() if handle.built else {}

@@ -17,6 +17,7 @@ from typing import Any
 import fe
 from fe._core.secrets import mask_arguments, mask_source
 from fe._report.record import hash_file
+from fe.summary import System
 
 _LETTERS = 200_000
 
@@ -98,7 +99,7 @@ def describe_packages() -> dict[str, str]:
     return {"python": platform.python_version(), **dict(sorted({**found, "fe-estimator": fe.__version__}.items()))}
 
 
-def describe_machine(system: Any) -> dict[str, Any]:
+def describe_machine(system: System) -> dict[str, Any]:
     """The operating system, the processor, the memory and the GPUs."""
     processor, memory = platform.machine(), None
     with suppress(OSError):

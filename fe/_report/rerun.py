@@ -9,10 +9,13 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from fe._core.secrets import MASK
 from fe._report.record import FILES, RECORD, Record, hash_file, read_record
+
+if TYPE_CHECKING:
+    from fe.trace.trace import Trace
 
 _VARIABLE = "FE_RERUN_FOLDER"
 _OUTPUTS = ("save_dir", "save_path", "log_dir")
@@ -24,7 +27,7 @@ def scratch_folder() -> Path | None:
     return Path(folder) if (folder := os.environ.get(_VARIABLE)) else None
 
 
-def redirect(traces: Iterable[Any], scratch: Path) -> None:
+def redirect(traces: Iterable["Trace"], scratch: Path) -> None:
     """Point the files and folders of traces into `scratch`, so that they neither replace the run's nor resume it."""
     for trace in traces:
         is_own = any(kind.__module__.startswith("fe.trace.io.") for kind in type(trace).__mro__)

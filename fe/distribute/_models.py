@@ -9,7 +9,7 @@ from fe._build import _construct, build
 from fe._state.codec import pack, unpack
 from fe.backend._dispatch import handle_of
 from fe.backend._handle import ModelHandle
-from fe.backend._input_spec import _Leaf
+from fe.backend._input_spec import FeInputSpec
 from fe.backend._record import records
 
 Address = tuple[int, int, str, int]
@@ -58,7 +58,7 @@ class Member:
     optimizer_fn: Any
     name: str
     mixed_precision: Any
-    spec: _Leaf | None
+    spec: FeInputSpec | None
     state: Any
     """None if the model has not made its weights yet."""
 
@@ -121,7 +121,7 @@ class BuildCall:
         return models
 
 
-def _has_weights(handle: ModelHandle, spec: _Leaf | None) -> bool:
+def _has_weights(handle: ModelHandle, spec: FeInputSpec | None) -> bool:
     """Whether the model has its weights, if need be after a call on stand-ins for its inputs."""
     if not handle.built and spec is not None:
         given = spec.get_dummy_input()

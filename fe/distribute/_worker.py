@@ -13,7 +13,7 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import ray
 from ray.actor import ActorHandle
@@ -68,7 +68,7 @@ def serve(assignment: Assignment, rank: int, relay: ActorHandle) -> None:
     """The training function: do the part of `rank`, and meanwhile send messages to the Relay and take its commands."""
     try:
         worker, messages = _Worker(assignment, rank), [("begun", ray.util.get_current_placement_group())]
-        while command := ray.get(relay.answer_worker.remote(rank, assignment.size, messages)):
+        while command := cast(Command | None, ray.get(relay.answer_worker.remote(rank, assignment.size, messages))):
             if any(kind in ("done", "error", "lost") for kind, _ in messages):
                 return
             messages = worker.poll(command)

@@ -30,12 +30,13 @@ from fe.distribute._tables.opening import Opener, Table
 from fe.distribute._tables.parquet import TablePipeline
 from fe.distribute._tables.statistics import Statistics, take_statistics
 from fe.estimator import Estimator
-from fe.schedule.schedule import all_values
+from fe.schedule.schedule import OneOrMany, Scheduled, all_values
 from fe.summary import Summary
 from fe.trace import Trace
 
 if TYPE_CHECKING:
     from fe.distribute.pytorch._table_ops import TableNetwork
+    from fe.distribute.pytorch._table_schedules import Schedules
 
 __all__ = ["TorchEstimator"]
 
@@ -141,7 +142,7 @@ class TorchEstimator:
         max_retries: int = 3,
         info: Mapping[str, Any] | None = None,
         *,
-        traces: Any = None,
+        traces: OneOrMany[Trace] = None,
     ) -> list[Any]:
         """Train for `num_epochs` more epochs, and return a dict of statistics for each.
 
@@ -170,7 +171,7 @@ class TorchEstimator:
         max_retries: int = 3,
         info: Mapping[str, Any] | None = None,
         *,
-        traces: Any = None,
+        traces: OneOrMany[Trace] = None,
     ) -> list[Any]:
         """Like `fit`, for Spark DataFrames. Spark writes them as Parquet, which the workers stream.
 
@@ -193,7 +194,7 @@ class TorchEstimator:
         max_retries: int = 3,
         info: Mapping[str, Any] | None = None,
         *,
-        traces: Any = None,
+        traces: OneOrMany[Trace] = None,
     ) -> Any:
         """Go over the data once, and return `val_loss`, `num_samples` and the traces' metrics. See `fit`."""
         call = _Call(num_steps, profile, reduce_results, max_retries, info, traces)
@@ -210,7 +211,7 @@ class TorchEstimator:
         max_retries: int = 3,
         info: Mapping[str, Any] | None = None,
         *,
-        traces: Any = None,
+        traces: OneOrMany[Trace] = None,
     ) -> Any:
         """Like `evaluate`, for a Spark DataFrame. See `fit_on_spark`."""
         call = _Call(num_steps, profile, reduce_results, max_retries, info, traces, fs_directory, compression)
@@ -305,7 +306,7 @@ class TorchEstimator:
         return take_statistics(self.summary, call.profile, call.reduce_results, after=done if fits else 0)
 
     def _open(
-        self, given: Mapping[str, tuple[str, Any]], opener: Opener, traces: Sequence[Any], call: "_Call"
+        self, given: Mapping[str, tuple[str, Any]], opener: Opener, traces: Sequence[Scheduled[Trace]], call: "_Call"
     ) -> dict[str, Table]:
         tables: dict[str, Table] = {}
         like = self._layout
@@ -360,7 +361,7 @@ class TorchEstimator:
 
         return TableNetwork(self._blueprint.models, self._losses, layout)
 
-    def _schedules_trace(self) -> list[Any]:
+    def _schedules_trace(self) -> list["Schedules"]:
         from fe.distribute.pytorch._table_schedules import Schedules
 
         creator, models = self._scheduler_creator, self._blueprint.models
@@ -376,7 +377,7 @@ class _Call:
     reduce_results: bool
     max_retries: int
     info: Mapping[str, Any] | None
-    traces: Any
+    traces: OneOrMany[Trace]
     directory: PathLike | None = None
     compression: str | None = None
 
@@ -395,7 +396,7 @@ def _dict(name: str, value: Any) -> Mapping[str, Any]:
     return {} if value is None else value
 
 
-def _traces(given: Any) -> list[Any]:
+def _traces(given: OneOrMany[Trace]) -> list[Scheduled[Trace]]:
     traces = to_list(given)
     for trace in all_values(traces):
         check_part(trace, Trace, "traces")

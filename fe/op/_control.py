@@ -11,7 +11,7 @@ from fe._core.part import check_part
 from fe._plan.node import Node, reads, resolve, writes
 from fe._plan.spec import ControlFlow, OpSpec
 from fe.op.op import Op
-from fe.schedule.schedule import all_values
+from fe.schedule.schedule import OneOrMany, Scheduled, all_values
 
 
 class Predicate:
@@ -38,7 +38,7 @@ class ControlOp(Op):
     A subclass sets what its `_control_flow` needs before it calls this constructor.
     """
 
-    def __init__(self, ops: Any, kind: type[Op]) -> None:
+    def __init__(self, ops: OneOrMany[Op], kind: type[Op]) -> None:
         self.ops = to_list(ops)
         inner = all_values(self.ops)
         if not inner:
@@ -67,7 +67,7 @@ class ControlOp(Op):
         return resolve(self.ops, Phase(state["mode"], state.get("epoch", 1), state.get("ds_id", "")), "inner op ")
 
 
-def _all_nodes(items: Sequence[Any]) -> tuple[Node, ...]:
+def _all_nodes(items: Sequence[Scheduled[Op]]) -> tuple[Node, ...]:
     return tuple(
         Node(op, f"inner op {n}", _all_nodes(op.__fe_spec__().body)) for n, op in enumerate(all_values(items), 1)
     )
@@ -89,7 +89,7 @@ def check_shares(probs: Sequence[float] | None, count: int) -> list[float]:
     return [float(prob) for prob in probs]
 
 
-def active_shares(listed: Sequence[Sequence[Any]], probs: Sequence[float], active: Sequence[Any]) -> list[float]:
+def active_shares(listed: Sequence[Sequence[Op]], probs: Sequence[float], active: Sequence[Op]) -> list[float]:
     """The chance of each `active` op, where `listed` has the ops that each of `probs` is for. One may recur."""
     shares = [
         sum(prob for ops, prob in zip(listed, probs, strict=True) if any(other is op for other in ops))

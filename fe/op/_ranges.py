@@ -12,6 +12,7 @@ from fe._core.errors import GraphError
 from fe._core.part import is_ours, made_at
 from fe._plan.node import Node
 from fe._plan.spec import ControlFlow
+from fe.op.op import Op
 
 Ranges = Mapping[str, str]
 """The keys that an op scaled to [0, 1]. Each has the label of a later op that may have undone that, or else ""."""
@@ -86,9 +87,9 @@ def _follow_control(node: Node, ranges: Ranges) -> tuple[Node, Ranges]:
     return node, {key: max(other.get(key, node.label) for other in ends) for end in ends for key in end}
 
 
-def _settle(node: Node, ranges: Ranges) -> Node:
-    op: Any = node.op
-    if not isinstance(node.op, Normalizing) or op.max_pixel_value is not None or ranges.keys().isdisjoint(op.inputs):
+def _settle(node: Node[Op], ranges: Ranges) -> Node:
+    op = node.op
+    if not isinstance(op, Normalizing) or op.max_pixel_value is not None or ranges.keys().isdisjoint(op.inputs):
         return node
     key = next(key for key in op.inputs if key in ranges)
     if doubt := max(ranges.get(name, "") for name in op.inputs):
@@ -102,7 +103,7 @@ def _settle(node: Node, ranges: Ranges) -> Node:
     raise GraphError(f"{node.label} cannot tell which value is white: {cause}. {_FIX}.\n{made_at(op)}")
 
 
-def _for_unit_range(op: Any) -> Any:
+def _for_unit_range(op: Op) -> Op:
     args, kwargs = op.__fe_arguments__
     _, *named = inspect.signature(type(op).__init__).bind(op, *args, **kwargs).arguments.items()
     twin = _copies.setdefault(op, object.__new__(type(op)))

@@ -1,7 +1,7 @@
 """Schedulers vary a data set, batch size, op, optimizer or trace by epoch."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from fe._core.errors import check_count
 from fe._core.part import Described
@@ -9,18 +9,26 @@ from fe._core.part import Described
 __all__ = ["EpochScheduler", "RepeatScheduler", "Scheduler"]
 
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 
 
-class Scheduler(Described, Generic[T]):
+class Scheduler(Described, Generic[T_co]):
     """A value that depends on the epoch. None means absent."""
 
-    def get_current_value(self, epoch: int) -> T | None:
+    def get_current_value(self, epoch: int) -> T_co | None:
         """The value for `epoch`, counted from 1."""
         raise NotImplementedError(f"{type(self).__name__} must define get_current_value(epoch).")
 
-    def get_all_values(self) -> list[T | None]:
+    def get_all_values(self) -> list[T_co | None]:
         """Every value that `get_current_value` can return."""
         raise NotImplementedError(f"{type(self).__name__} must define get_all_values().")
+
+
+Scheduled: TypeAlias = T | Scheduler[T | Sequence[T]] | None
+"""An item of a list of ops, slicers or traces."""
+
+OneOrMany: TypeAlias = Scheduled[T] | Iterable[Scheduled[T]]
+"""An argument that takes such a list, or one item by itself."""
 
 
 class EpochScheduler(Scheduler[T]):

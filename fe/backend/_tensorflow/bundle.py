@@ -12,6 +12,8 @@ from typing import Any
 
 import keras
 
+from fe.backend._tensorflow.handle import KerasHandle
+
 _FILE = "model.keras"
 _OWN = ("keras", "builtins")
 _SETTINGS = (keras.initializers.Initializer, keras.regularizers.Regularizer, keras.constraints.Constraint)
@@ -23,7 +25,7 @@ def watching(model: Any) -> AbstractContextManager[None]:
 
 
 def dump(
-    handle: Any, calls: None, taps: Sequence[Any], refer: Callable[[Any], str]
+    handle: KerasHandle, calls: None, taps: Sequence[Any], refer: Callable[[Any], str]
 ) -> tuple[dict[str, Any], dict[str, bytes], list[int]]:
     """A description of the model, its files, and where the layers `taps` stand among those of the restored model."""
     layers = list(handle.layers().values())

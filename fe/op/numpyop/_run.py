@@ -20,7 +20,8 @@ from fe.op.numpyop._block import SampleBlock, merge, own, stack
 from fe.op.numpyop._draws import LazyRandom, seeding
 from fe.op.numpyop._generators import OwnGenerator
 from fe.op.numpyop.numpyop import Batch, BatchedOp, Delete, FilteredData, NumpyOp, runs_on_batches, truth
-from fe.op.op import name_outputs, read_inputs
+from fe.op.op import Op, name_outputs, read_inputs
+from fe.schedule.schedule import OneOrMany
 
 Passes = tuple[int, ...]
 """Which pass each enclosing loop is in. Every pass draws its own random numbers."""
@@ -113,7 +114,7 @@ class _RowSeeder(AbstractContextManager[Callable[[int], None]]):
 class MetaOp(ControlOp, NumpyOp):
     """A NumpyOp that decides which samples go through the ops that it holds."""
 
-    def __init__(self, ops: Any) -> None:
+    def __init__(self, ops: OneOrMany[NumpyOp]) -> None:
         super().__init__(ops, NumpyOp)
         if any(isinstance(node.op, Batch) for node in flatten(self._direct_body({}))):
             raise ValueError(f"{type(self).__name__} cannot hold a Batch op. Put it in the Pipeline's own list of ops.")
@@ -178,7 +179,7 @@ def _kind(node: Node) -> Any:
     return _Stacked if runs_on_batches(node.op) and node.op.inputs else _Each
 
 
-def _is_trusted(op: Any) -> bool:
+def _is_trusted(op: Op) -> bool:
     """Whether `op` runs only built-in code, which neither writes in place nor draws from the global generators."""
     if isinstance(op, BatchedOp):
         return type(op).forward is BatchedOp.forward and type(op).forward_batch is BatchedOp.forward_batch

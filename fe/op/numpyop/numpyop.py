@@ -177,7 +177,7 @@ class Batch(NumpyOp):
             raise TypeError(f"pad_value must be one number or string, but got {pad_value!r}.")
         self.batch_size = None if batch_size is None else check_count("batch_size", batch_size)
         self.drop_last = drop_last
-        self.pad_value = pad_value
+        self.pad_value: Any = pad_value
         self.collate_fn = None if collate_fn is None else _check_function(collate_fn, "collate_fn")
         self._negated = any(name.startswith("!") for name in parse_keys(mode, "mode"))
 

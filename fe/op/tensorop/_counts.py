@@ -10,6 +10,7 @@ from fe._core.errors import GraphError
 from fe._plan.spec import SAMPLES, SUM
 from fe.backend._framework import Framework, Tensor, Values
 from fe.backend._math import FLOATS, get_math
+from fe.op.tensorop.tensorop import TensorOp
 
 
 class Part(NamedTuple):
@@ -58,7 +59,7 @@ def _is_float(framework: Framework, value: Any) -> bool:
 
 
 def pass_counts_on(
-    framework: Framework, counts: dict[str, Any], noted: Mapping[str, Any], op: Any, data: Values, outputs: Values
+    framework: Framework, counts: dict[str, Any], noted: Mapping[str, Any], op: TensorOp, data: Values, outputs: Values
 ) -> None:
     """Give each of `outputs` the count that `op` noted, or that follows from its inputs in `data`, or none."""
     inputs = [] if counts.keys().isdisjoint(op.inputs) else [Part(data[key], counts.get(key)) for key in op.inputs]

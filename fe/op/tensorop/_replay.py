@@ -5,18 +5,18 @@ from typing import Any, NamedTuple
 
 from fe._core.nest import leaves
 from fe.backend._framework import Values
-from fe.op.op import Op
+from fe.op.tensorop.tensorop import TensorOp
 
 
 class Ran(NamedTuple):
     """One call of an op, with what it read and wrote by key."""
 
-    op: Any
+    op: TensorOp
     inputs: Values
     outputs: Values
 
 
-def replay(trail: Sequence[Ran], wanted: Sequence[Any], run: Callable[[Op, Values], Values]) -> list[Any]:
+def replay(trail: Sequence[Ran], wanted: Sequence[Any], run: Callable[[TensorOp, Values], Values]) -> list[Any]:
     """The values `wanted` at the present weights. Ops that no weight bears on keep their results, and so their draws.
 
     Values are followed by identity, so that overwritten keys and control ops need no thought: loops and branches go

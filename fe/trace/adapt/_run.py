@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from fe._core.keys import base_key
+from fe.network import Network
 from fe.trace.trace import Trace
 
 
@@ -27,7 +28,7 @@ def from_batches(trace: Trace, keys: Iterable[str]) -> list[str]:
     return [key for key in keys if key not in known and base_key(key) not in known]
 
 
-def network_of(trace: Trace) -> Any:
+def network_of(trace: Trace) -> Network | None:
     """The Network of the run that `trace` is in, or None."""
     return getattr(getattr(trace, "system", None), "network", None)
 

@@ -17,6 +17,7 @@ from fe._core.modes import MODES, Phase
 from fe._plan.node import resolve
 from fe._plan.spec import Every, TraceSpec
 from fe.backend._dispatch import handle_of, to_number
+from fe.backend._handle import ModelHandle
 from fe.backend._math import get_math
 from fe.trace.adapt._run import from_batches, loss_keys, network_of
 from fe.trace.io._cells import as_text, per_sample
@@ -198,7 +199,7 @@ class TensorBoard(Trace):
     def _tag(self, key: str) -> str:
         return ds_key(key, getattr(self.system, "ds_id", None) or "")
 
-    def _handles(self) -> list[Any]:
+    def _handles(self) -> list[ModelHandle]:
         return sorted(map(handle_of, getattr(network_of(self), "models", ())), key=lambda handle: handle.name)
 
     def _weights(self) -> Iterator[Any]:

@@ -33,12 +33,12 @@ def per_ds(clz: type[T]) -> type[T]:
     signature = inspect.signature(clz.__init__)
     base: Any = clz
 
-    def leads(trace: Any) -> bool:
+    def leads(trace: "PerDs") -> bool:
         """Whether this decorator, rather than one on a subclass, runs the copies of `trace`."""
         return trace.__fe_per_ds_class__ is PerDs and trace.__fe_per_ds_on__ and not issubclass(clz, Metric)
 
     def hook(name: str) -> Any:
-        def run(self: Any, data: Data) -> None:
+        def run(self: "PerDs", data: Data) -> None:
             before = dict(data) if leads(self) else None
             getattr(base, name)(self, data)
             if before is not None:
@@ -48,6 +48,8 @@ def per_ds(clz: type[T]) -> type[T]:
 
     class PerDs(base):
         __fe_per_ds_on__: bool
+        __fe_per_ds_copies__: _Copies
+        __fe_per_ds_class__: type
 
         def __new__(cls, *args: Any, **kwargs: Any) -> Any:
             trace = super().__new__(cls, *args, **kwargs)

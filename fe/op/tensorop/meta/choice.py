@@ -14,11 +14,12 @@ from fe.backend._random import Stream
 from fe.op._control import active_shares, check_probability, check_shares
 from fe.op.tensorop._scope import Scope
 from fe.op.tensorop.meta.control import TensorControlOp
-from fe.schedule.schedule import all_values
+from fe.op.tensorop.tensorop import TensorOp
+from fe.schedule.schedule import OneOrMany, all_values
 
 
 class _Choice(TensorControlOp):
-    def __init__(self, ops: Any) -> None:
+    def __init__(self, ops: OneOrMany[TensorOp]) -> None:
         super().__init__(ops)
         self._stream = Stream()
 
@@ -76,7 +77,7 @@ class Sometimes(_Choice):
         prob: The chance that it runs.
     """
 
-    def __init__(self, tensor_op: Any, prob: float = 0.5) -> None:
+    def __init__(self, tensor_op: OneOrMany[TensorOp], prob: float = 0.5) -> None:
         self.prob = check_probability(prob)
         super().__init__(tensor_op)
         # When the body does not run, its outputs keep the values that they had.
@@ -100,7 +101,7 @@ class OneOf(_Choice):
         probs: The chance of each, summing to 1. By default they are equal.
     """
 
-    def __init__(self, *tensor_ops: Any, probs: Sequence[float] | None = None) -> None:
+    def __init__(self, *tensor_ops: OneOrMany[TensorOp], probs: Sequence[float] | None = None) -> None:
         ops = to_list(tensor_ops[0] if len(tensor_ops) == 1 else tensor_ops)
         self.probs = check_shares(probs, len(ops)) if ops else []
         super().__init__(ops)

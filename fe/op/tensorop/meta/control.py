@@ -13,7 +13,7 @@ from fe.backend._framework import Values
 from fe.op._control import ControlOp
 from fe.op.tensorop._scope import Call, Scope
 from fe.op.tensorop.tensorop import TensorOp
-from fe.schedule.schedule import all_values
+from fe.schedule.schedule import OneOrMany, all_values
 
 __all__ = ["Fuse"]
 
@@ -21,7 +21,7 @@ __all__ = ["Fuse"]
 class TensorControlOp(ControlOp, TensorOp):
     """A TensorOp that holds others. In a Network its plan calls `_control`; `forward` is for calling it directly."""
 
-    def __init__(self, ops: Any) -> None:
+    def __init__(self, ops: OneOrMany[TensorOp]) -> None:
         super().__init__(ops, TensorOp)
 
     def build(self, framework: str, device: Any = None) -> None:
@@ -73,5 +73,5 @@ class Fuse(TensorControlOp):
         ops: An op or a list of them. Their modes and ds_ids may differ.
     """
 
-    def __init__(self, ops: Any) -> None:
+    def __init__(self, ops: OneOrMany[TensorOp]) -> None:
         super().__init__(ops)

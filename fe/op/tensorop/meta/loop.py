@@ -12,6 +12,8 @@ from fe.backend._math import get_math
 from fe.op._control import Predicate
 from fe.op.tensorop._scope import Call, Scope
 from fe.op.tensorop.meta.control import TensorControlOp
+from fe.op.tensorop.tensorop import TensorOp
+from fe.schedule.schedule import OneOrMany
 
 
 class Repeat(TensorControlOp):
@@ -26,7 +28,9 @@ class Repeat(TensorControlOp):
         max_iter: With a function, the most passes to run in all.
     """
 
-    def __init__(self, op: Any, repeat: int | Callable[..., Any] = 1, max_iter: int | None = None) -> None:
+    def __init__(
+        self, op: OneOrMany[TensorOp], repeat: int | Callable[..., Any] = 1, max_iter: int | None = None
+    ) -> None:
         self._predicate = Predicate(repeat, "repeat") if callable(repeat) else None
         if self._predicate is None and max_iter is not None:
             raise ValueError("max_iter caps a predicate. With a number for `repeat`, leave it out.")
@@ -59,7 +63,7 @@ class While(TensorControlOp):
         max_iter: The most passes to run.
     """
 
-    def __init__(self, op: Any, condition: Callable[..., Any], max_iter: int | None = None) -> None:
+    def __init__(self, op: OneOrMany[TensorOp], condition: Callable[..., Any], max_iter: int | None = None) -> None:
         self._predicate = Predicate(condition, "condition")
         self.condition = condition
         self.max_iter = None if max_iter is None else check_count("max_iter", max_iter, minimum=0)
