@@ -4,6 +4,7 @@ import collections
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from fe._core.codec import NotPlain
 from fe._core.errors import CheckpointError
 from fe._core.part import Part, made_at
 from fe._core.seeds import derive
@@ -12,7 +13,7 @@ from fe._data.runtime import PipelineRuntime
 from fe._engine.generators import Generators
 from fe._plan.node import places
 from fe._state.attributes import defines_state, load_attributes, save_attributes, save_layer_attributes
-from fe._state.codec import NotPlain, encode, is_plain, pack, unpack
+from fe._state.codec import encode, is_plain, pack, unpack
 from fe._state.journal import History
 from fe._state.snapshot import Snapshot, State, Stateful, capture, restore
 from fe.backend._dispatch import handle_of

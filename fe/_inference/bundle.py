@@ -117,13 +117,13 @@ class Bundle:
             manifest["seed"],
             manifest["batch_size"],
             batch=decoder.node(manifest["batch"]),
-            slicers=tuple(decoder.value(manifest["slicers"])),
+            slicers=tuple(decoder.decode(manifest["slicers"])),
             **stages,
         )
         ops, pops = [node.op for node in recipe.nodes], [node.op for node in recipe.pops]
         network = Network(ops, pops, recipe.slicers, framework=self.framework)
         recipe = replace(recipe, keys=tuple(self.keys), inputs=tuple(self.inputs))
-        readings = {key: Reading(**fields) for key, fields in decoder.value(manifest["readings"]).items()}
+        readings = {key: Reading(**fields) for key, fields in decoder.decode(manifest["readings"]).items()}
         self._predictor = Predictor(
             recipe,
             network,
@@ -136,7 +136,7 @@ class Bundle:
         self._predictor.build()
         decoder.restore_attributes()
         self._parts, self._models = decoder.parts, decoder.models
-        self._test, self._tolerance = decoder.value(manifest["self_test"]), tolerance_of(manifest, 1e-2)
+        self._test, self._tolerance = decoder.decode(manifest["self_test"]), tolerance_of(manifest, 1e-2)
 
     def _self_test(self) -> str | None:
         """What the self-test finds wrong, if anything."""

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from fe._core.codec import CONTAINERS, PAIRS, Codec, Fields, Kind, paths
 from fe._core.errors import GraphError
 from fe._core.modes import Phase
 from fe._core.origin import Origin
@@ -34,13 +35,61 @@ from fe.op.tensorop.model import ModelOp
 from fe.schedule.schedule import Scheduler, current_value
 from fe.slicer import Slicer
 
-_CONTAINERS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
 _PARSED = ("inputs", "outputs", "mode", "ds_id", "in_list", "out_list")
 _TYPES = {kind.__name__: kind for kind in (bool, int, float, str)}
 
 
 class Tagged(dict[str, Any]):
     """A value that is encoded already. Its "$" says of what kind it is."""
+
+
+def _is_dtype(value: Any) -> bool:
+    return isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic))
+
+
+_KINDS = (
+    *CONTAINERS,
+    PAIRS,
+    paths(PurePath),
+    Kind(
+        "objects",
+        lambda value: isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "biuf",
+        lambda value: {"items": np.asarray(value).tolist(), "text": value.dtype.kind != "O"},
+        lambda items, text: np.array(items, None if text else object)[()],
+    ),
+    Kind(
+        "bytes",
+        lambda value: isinstance(value, bytes),
+        lambda value: {"hex": value.hex()},
+        lambda hex: bytes.fromhex(hex),
+    ),
+    Kind("ellipsis", lambda value: value is ABSENT, lambda _: {}, lambda: ABSENT),
+    Kind(
+        "tensor",
+        is_tensor,
+        lambda value: {"framework": framework_name(value), "array": to_number(value)},
+        lambda framework, array: get_framework(framework).to_tensor(array),
+    ),
+    Kind(
+        "type",
+        lambda value: any(value is kind for kind in _TYPES.values()),
+        lambda value: {"name": value.__name__},
+        lambda name: _TYPES[name],
+    ),
+    Kind(
+        "dtype",
+        _is_dtype,
+        lambda value: {"name": np.dtype(value).name, "scalar": isinstance(value, type)},
+        lambda name, scalar: np.dtype(name).type if scalar else np.dtype(name),
+    ),
+    Kind(
+        "partial",
+        lambda value: isinstance(value, functools.partial),
+        lambda value: {"parts": [value.func, list(value.args), value.keywords]},
+        lambda parts: functools.partial(parts[0], *parts[1], **parts[2]),
+    ),
+)
+"""The values that stand alone. The others refer to the bundle's arrays, models and files, or to code."""
 
 
 def import_path(value: Any) -> str:
@@ -70,7 +119,7 @@ def _lookup(module: Any, name: str) -> Any:
     return functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
 
 
-class Encoder:
+class Encoder(Codec):
     """Turns ops into JSON.
 
     Args:
@@ -95,6 +144,7 @@ class Encoder:
         framework: str | None = None,
         scratch: Collection[tuple[int, str]] = (),
     ) -> None:
+        super().__init__(_KINDS)
         self._framework, self._scratch, self.models = framework, scratch, models
         self.parts: list[Part] = []
         self.unstored: list[tuple[int, str, str]] = []
@@ -111,7 +161,7 @@ class Encoder:
     def part(self, part: Part, label: str) -> Any:
         """An op or a slicer. One that another process could not make again is refused by its `label`."""
         try:
-            return self.value(part)
+            return self.encode(part)
         except ValueError as error:
             raise GraphError(f"Cannot export {label}: {error}.\n{made_at(part)}") from None
 
@@ -120,46 +170,30 @@ class Encoder:
         self.code.add(path := import_path(value))
         return path
 
-    def value(self, value: Any) -> Any:
-        """Any argument."""
+    def encode(self, value: Any) -> Any:
         if isinstance(value, enum.Enum):
-            return Tagged({"$": "import", "path": f"{self.reference(type(value))}.{value.name}"})
-        if isinstance(value, np.ndarray | np.generic):
-            return self._array(value)
-        if value is None or isinstance(value, bool | int | float | str | Tagged):
+            return self.tagged("import", {"path": f"{self.reference(type(value))}.{value.name}"})
+        if isinstance(value, bool | int | float | str | Tagged) and not isinstance(value, np.generic):
             return value
-        if isinstance(value, os.PathLike):
-            return Tagged({"$": "path", "text": os.fspath(value)}) if isinstance(value, PurePath) else os.fspath(value)
-        if isinstance(value, bytes):
-            return Tagged({"$": "bytes", "hex": value.hex()})
-        if value is ABSENT:
-            return Tagged({"$": "ellipsis"})
-        if is_tensor(value):
-            return Tagged({"$": "tensor", "framework": framework_name(value), "array": self._array(to_number(value))})
-        if isinstance(value, list | range):
-            return [self.value(item) for item in value]
-        if type(value) in _CONTAINERS.values():
-            return Tagged({"$": type(value).__name__, "items": [self.value(item) for item in value]})
-        if isinstance(value, Mapping):
-            return Tagged({"$": "dict", "items": [[self.value(key), self.value(item)] for key, item in value.items()]})
-        if any(value is kind for kind in _TYPES.values()):
-            return Tagged({"$": "type", "name": value.__name__})
-        if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
-            return Tagged({"$": "dtype", "name": np.dtype(value).name, "scalar": isinstance(value, type)})
+        if isinstance(value, os.PathLike) and not isinstance(value, PurePath):
+            return os.fspath(value)
+        return super().encode(list(value) if isinstance(value, list | range) else value)
+
+    def is_object(self, value: Mapping[Any, Any]) -> bool:
+        return False
+
+    def tagged(self, tag: str, fields: Fields) -> Tagged:
+        return Tagged(super().tagged(tag, fields))
+
+    def encode_other(self, value: Any) -> Tagged:
+        if isinstance(value, np.ndarray | np.generic):
+            self.arrays[name := str(len(self.arrays))] = np.array(value, order="C")
+            return self.tagged("array", {"name": name, "scalar": isinstance(value, np.generic)})
         if id(value) in self._models:
-            return Tagged({"$": "model", "number": self._models[id(value)]})
+            return self.tagged("model", {"number": self._models[id(value)]})
         if isinstance(value, Op | Slicer):
             return self._part(value)
-        if isinstance(value, functools.partial):
-            return Tagged({"$": "partial", "parts": self.value([value.func, list(value.args), value.keywords])})
-        return Tagged({"$": "import", "path": self.reference(value)})
-
-    def _array(self, value: Any) -> Any:
-        array, scalar = np.asarray(value), isinstance(value, np.generic)
-        if array.dtype.kind not in "biuf":
-            return Tagged({"$": "objects", "items": self.value(array.tolist()), "text": array.dtype.kind != "O"})
-        self.arrays[name := str(len(self.arrays))] = np.array(array, order="C")
-        return Tagged({"$": "array", "name": name, "scalar": scalar})
+        return self.tagged("import", {"path": self.reference(value)})
 
     def _part(self, part: Op | Slicer) -> Tagged:
         kind = type(part)
@@ -175,9 +209,9 @@ class Encoder:
         args, kwargs = arguments_with(part, **changes)
         if isinstance(part, Op) and part.__fe_spec__().body:
             args, kwargs = self._active(args, part), {name: self._active(v, part) for name, v in kwargs.items()}
-        encoded = Tagged({"$": "part", "class": path, "args": self.value(list(args))})
-        encoded["kwargs"] = {name: self.value(value) for name, value in kwargs.items()}
-        encoded["state"] = self.value(part.state_dict())
+        encoded = Tagged({"$": "part", "class": path, "args": self.encode(list(args))})
+        encoded["kwargs"] = {name: self.encode(value) for name, value in kwargs.items()}
+        encoded["state"] = self.encode(part.state_dict())
         encoded["attributes"] = list(self._attributes(part, *made_with)) if self._framework else []
         self.parts.append(part)
         return encoded
@@ -199,10 +233,10 @@ class Encoder:
             if not ours and is_plain(value) and id(value) not in given and name not in _PARSED:
                 old = ABSENT  # Its constructor may have taken it from a file or a global, which can change.
             try:
-                found = list(changes(value, old, [["attribute", name]], self.value, self.models))
+                found = list(changes(value, old, [["attribute", name]], self.encode, self.models))
                 if ours and any(len(path) > 1 for path, _ in found):
                     raise ValueError("it cannot be stored apart from the arguments that made it")
-                yield from [[self.value(path), encoded] for path, encoded in found]
+                yield from [[self.encode(path), encoded] for path, encoded in found]
             except ValueError as error:
                 self.unstored.append((len(self.parts), name, str(error)))
 
@@ -233,7 +267,7 @@ class UntrustedCode(Exception):
     """A bundle refers to code outside fe, by this import path."""
 
 
-class Decoder:
+class Decoder(Codec):
     """Makes ops from what an Encoder wrote.
 
     Attributes:
@@ -244,6 +278,7 @@ class Decoder:
     def __init__(
         self, phase: Phase, arrays: Mapping[str, np.ndarray], files: Mapping[str, bytes], trust: bool, version: int
     ) -> None:
+        super().__init__(_KINDS)
         self._format = version
         self.parts: list[Part] = []
         self._attributes: list[tuple[Part, Any, Any]] = []
@@ -252,7 +287,7 @@ class Decoder:
 
     def node(self, encoded: Mapping[str, Any]) -> Node:
         """An op at its place."""
-        op, place = self.value(encoded["op"]), encoded["place"]
+        op, place = self.decode(encoded["op"]), encoded["place"]
         return Node(op, place, resolve(op.__fe_spec__().body, self._phase, f"{place}."))
 
     def restore_attributes(self) -> None:
@@ -266,58 +301,34 @@ class Decoder:
             raise UntrustedCode(path)
         return _import(path)
 
-    def value(self, value: Any) -> Any:
-        """Any argument."""
-        if not isinstance(value, dict):
-            return [self.value(item) for item in value] if isinstance(value, list) else value
-        match value["$"]:
-            case "tuple" | "set" | "frozenset" as kind:
-                return _CONTAINERS[kind](self.value(value["items"]))
-            case "dict":
-                return dict(self.value(value["items"]))
-            case "array":
-                array = np.array(self._arrays[value["name"]])
-                return array[()] if value["scalar"] else array
-            case "objects":
-                return np.array(self.value(value["items"]), None if value["text"] else object)[()]
-            case "path":
-                return Path(value["text"])
-            case "bytes":
-                return bytes.fromhex(value["hex"])
-            case "ellipsis":
-                return ...
-            case "tensor":
-                return get_framework(value["framework"]).to_tensor(self.value(value["array"]))
-            case "type":
-                return _TYPES[value["name"]]
-            case "dtype":
-                return np.dtype(value["name"]).type if value["scalar"] else np.dtype(value["name"])
-            case "model":
-                return self.models[value["number"]]
-            case "layer":
-                return list(handle_of(self.models[value["place"][0]]).layers().values())[value["place"][1]]
-            case "calibrator":
+    def decode(self, stored: Any) -> Any:
+        match stored:
+            case {"$": "array", "name": name, "scalar": scalar}:
+                array = np.array(self._arrays[name])
+                return array[()] if scalar else array
+            case {"$": "model", "number": number}:
+                return self.models[number]
+            case {"$": "layer", "place": [number, position]}:
+                return list(handle_of(self.models[number]).layers().values())[position]
+            case {"$": "calibrator", "name": name}:
                 with tempfile.TemporaryDirectory() as folder:
-                    Path(folder, "calibrator").write_bytes(self._files[value["name"]])
+                    Path(folder, "calibrator").write_bytes(self._files[name])
                     return load_calibrator(Path(folder, "calibrator"))
-            case "partial":
-                function, args, kwargs = self.value(value["parts"])
-                return functools.partial(function, *args, **kwargs)
-            case "import":
-                return self.reference(value["path"])
-            case "part":
-                return self._part(value)
-        raise ValueError(f"it holds a value of the unknown kind {value['$']!r}")
+            case {"$": "import", "path": path}:
+                return self.reference(path)
+            case {"$": "part"}:
+                return self._part(stored)
+        return super().decode(stored)
 
     def _part(self, value: Mapping[str, Any]) -> Op | Slicer:
         path = value["class"]
         kind = _import(path) if path.startswith(("fe.op.", "fe.slicer.", "fe.slicer:")) else self.reference(path)
         if not (isinstance(kind, type) and issubclass(kind, Op | Slicer)):
             raise ValueError(f"{path} is not an op")
-        args, kwargs = self.value(value["args"]), {name: self.value(item) for name, item in value["kwargs"].items()}
+        args, kwargs = self.decode(value["args"]), {name: self.decode(item) for name, item in value["kwargs"].items()}
         part = kind(*args, **(arguments_of_format_1(kind, args, kwargs) if self._format == 1 else kwargs))
-        part.load_state_dict(self.value(value["state"]))
-        for steps, item in self.value(value.get("attributes", [])):
+        part.load_state_dict(self.decode(value["state"]))
+        for steps, item in self.decode(value.get("attributes", [])):
             if len(steps) > 1 and is_ours(kind):
                 raise ValueError(f"it reaches into the attribute {steps[0][1]!r} of {path}")
             self._attributes.append((part, steps, item))

@@ -84,7 +84,7 @@ def export(
             "class_names": names,
             "models": [_encode_model(recipe, number, seen, backend, encoder) for number, seen in enumerate(calls)],
             **_encode_ops(recipe, encoder),
-            "self_test": encoder.value(selftest.record(predictor, samples[0])),
+            "self_test": encoder.encode(selftest.record(predictor, samples[0])),
             "code": sorted(encoder.code),
         }
         with atomic_path(path) as temporary:
@@ -161,10 +161,10 @@ def _encode_readings(readings: Readings, encoder: Encoder) -> Any:
     encoded = {}
     for key, reading in readings.items():
         try:
-            encoded[key] = encoder.value(reading._asdict())
+            encoded[key] = encoder.encode(reading._asdict())
         except ValueError as error:
             raise GraphError(f"Cannot export the converter or the fill of the column {key!r}: {error}.") from None
-    return encoder.value(encoded)
+    return encoder.encode(encoded)
 
 
 def _run(predictor: Predictor, samples: Sequence[Sample]) -> dict[str, np.ndarray]:

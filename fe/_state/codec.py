@@ -2,136 +2,133 @@
 
 import collections
 import json
-import math
 import pathlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from fe._core.codec import CONTAINERS, NOT_FINITE, Codec, Fields, Kind, NotPlain, items_of, of_type, paths
 from fe._core.interval import ValWithError
 from fe.backend._dispatch import framework_name, get_framework, to_number
 from fe.backend._math import get_math
 
 Arrays = dict[str, np.ndarray]
 
-_SEQUENCES: dict[str, Callable[[Any], Any]] = {
-    "tuple": tuple,
-    "set": set,
-    "frozenset": frozenset,
-    "bytes": bytes,
-    "complex": lambda parts: complex(*parts),
-    "range": lambda parts: range(*parts),
-    "ValWithError": lambda parts: ValWithError(*parts),
-}
-_MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": collections.OrderedDict, "Counter": collections.Counter}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (list, int, float, set, dict, collections.Counter)}
 
 
-class NotPlain(TypeError):
-    """A value has no stored form."""
+def _is_number(dtype: np.dtype) -> bool:
+    return dtype.kind in "biuf" and dtype.itemsize <= 8
+
+
+def _is_array(value: Any) -> bool:
+    return type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic)
+
+
+def _split_objects(value: np.ndarray) -> Fields:
+    return {"dtype": value.dtype.kind, "shape": list(value.shape), "items": value.ravel().tolist(), "scalar": False}
+
+
+def _join_objects(dtype: str, shape: list[int], items: list[Any], scalar: bool) -> Any:
+    array = np.fromiter(items, object, len(items)).reshape(shape).astype(dtype)
+    return array[()] if scalar else array
+
+
+def _split_mapping(value: Mapping[Any, Any]) -> Fields:
+    return {"keys": list(value), "values": list(value.values())}
+
+
+def _mapping(exact: type) -> Kind:
+    return Kind(
+        exact.__name__, of_type(exact), _split_mapping, lambda keys, values: exact(dict(zip(keys, values, strict=True)))
+    )
+
+
+def _split_defaultdict(value: collections.defaultdict[Any, Any]) -> Fields:
+    factory = next((name for name, known in _FACTORIES.items() if known is value.default_factory), None)
+    return {"factory": factory, **_split_mapping(value)}
+
+
+def _join_defaultdict(factory: str, keys: list[Any], values: list[Any]) -> Any:
+    return collections.defaultdict(_FACTORIES.get(factory), zip(keys, values, strict=True))
+
+
+def _is_dense_tensor(value: Any) -> bool:
+    name = None if isinstance(value, tuple | dict) else framework_name(value)
+    return bool(name and get_framework(name).is_tensor(value) and not getattr(value, "is_sparse", False))
+
+
+def _split_tensor(value: Any) -> Fields:
+    name = str(framework_name(value))
+    on_host = "cpu" in str(getattr(value, "device", "cpu")).lower()
+    return {"of": name, "dtype": get_framework(name).describe(value)[1], "host": on_host, "values": to_number(value)}
+
+
+def _join_tensor(of: str, dtype: str, host: bool, values: np.ndarray) -> Any:
+    framework = get_framework(of)
+    tensor = (framework.to_host if host else framework.to_tensor)(values)
+    return tensor if framework.describe(tensor)[1] == dtype else get_math(of).convert(tensor, dtype)
+
+
+_KINDS = (
+    Kind(
+        "scalar",
+        lambda value: isinstance(value, np.generic) and _is_number(value.dtype),
+        lambda value: {"dtype": value.dtype.name, "value": value.item()},
+        lambda dtype, value: np.dtype(dtype).type(value),
+    ),
+    Kind("objects", lambda value: _is_array(value) and value.dtype.kind in "OT", _split_objects, _join_objects),
+    NOT_FINITE,
+    *CONTAINERS,
+    *map(_mapping, (dict, collections.OrderedDict, collections.Counter)),
+    Kind("defaultdict", of_type(collections.defaultdict), _split_defaultdict, _join_defaultdict),
+    Kind(
+        "deque",
+        of_type(collections.deque),
+        lambda value: {"items": list(value), "maxlen": value.maxlen},
+        lambda items, maxlen: collections.deque(items, maxlen),
+    ),
+    items_of(bytes),
+    items_of(ValWithError, ValWithError),
+    items_of(complex, complex)._replace(split=lambda value: {"items": [value.real, value.imag]}),
+    items_of(range, range)._replace(split=lambda value: {"items": [value.start, value.stop, value.step]}),
+    paths(pathlib.Path),
+)
+_TENSORS = Kind("tensor", _is_dense_tensor, _split_tensor, _join_tensor)
+
+
+def _split_array(arrays: Arrays, value: Any) -> Fields:
+    array, name, scalar = np.asarray(value), str(len(arrays)), isinstance(value, np.generic)
+    if array.dtype.kind == "V":
+        raise NotPlain(f"an array of {array.dtype} is not plain data")
+    if _is_number(array.dtype) and array.dtype.isnative:
+        arrays[name] = array
+        return {"name": name, "scalar": scalar}
+    arrays[name] = np.frombuffer(array.tobytes(), np.uint8)  # safetensors has no such dtype.
+    return {"name": name, "dtype": array.dtype.str, "shape": list(array.shape), "scalar": scalar}
+
+
+def _join_array(arrays: Arrays, name: str, scalar: bool, dtype: str | None = None, shape: Any = None) -> Any:
+    array = arrays[name].view(dtype).reshape(shape) if dtype else arrays[name]
+    return array[()] if scalar else array
+
+
+def _codec(arrays: Arrays) -> Codec:
+    """The values of checkpoints. The JSON refers to each array by its name in `arrays`."""
+    named = Kind("array", _is_array, partial(_split_array, arrays), partial(_join_array, arrays))
+    return Codec((*_KINDS, named, _TENSORS))
 
 
 def encode(value: Any, arrays: Arrays) -> Any:
     """`value` as JSON. Its arrays are added to `arrays`, where they may still share memory with it."""
-    kind = type(value)
-    if value is None or kind in (bool, int, str):
-        return value
-    if kind is float:
-        return value if math.isfinite(value) else {"$": "float", "text": repr(value)}
-    if kind is list:
-        return [encode(item, arrays) for item in value]
-    if kind is dict and "$" not in value and all(type(key) is str for key in value):
-        return {key: encode(item, arrays) for key, item in value.items()}
-    if isinstance(value, np.generic) and value.dtype.kind in "biuf" and value.itemsize <= 8:
-        return {"$": "scalar", "dtype": value.dtype.name, "value": encode(value.item(), arrays)}
-    if kind in (np.ndarray, np.memmap) or isinstance(value, np.generic):
-        return {**_encode_array(np.asarray(value), arrays), "scalar": isinstance(value, np.generic)}
-    if isinstance(value, pathlib.Path):
-        return {"$": "path", "text": str(value)}
-    if isinstance(value, dict):
-        return _encode_mapping(value, arrays)
-    if kind is collections.deque:
-        return {"$": "deque", "items": encode(list(value), arrays), "maxlen": value.maxlen}
-    if kind in (tuple, set, frozenset, bytes, complex, range, ValWithError):
-        parts = {complex: ("real", "imag"), range: ("start", "stop", "step")}.get(kind)
-        return {"$": kind.__name__, "items": encode([getattr(value, p) for p in parts] if parts else [*value], arrays)}
-    name = None if isinstance(value, tuple) else framework_name(value)
-    if name and get_framework(name).is_tensor(value) and not getattr(value, "is_sparse", False):
-        on_host = "cpu" in str(getattr(value, "device", "cpu")).lower()
-        dtype = get_framework(name).describe(value)[1]
-        return {"$": "tensor", "of": name, "dtype": dtype, "host": on_host, "values": encode(to_number(value), arrays)}
-    raise NotPlain(f"a {kind.__name__} is not plain data")
+    return _codec(arrays).encode(value)
 
 
-def _encode_array(array: np.ndarray, arrays: Arrays) -> dict[str, Any]:
-    if array.dtype.kind in "OT":
-        items = encode(array.ravel().tolist(), arrays)
-        return {"$": "objects", "dtype": array.dtype.kind, "shape": list(array.shape), "items": items}
-    if array.dtype.kind == "V":
-        raise NotPlain(f"an array of {array.dtype} is not plain data")
-    name = str(len(arrays))
-    if array.dtype.kind in "biuf" and array.dtype.isnative and array.itemsize <= 8:
-        arrays[name] = array
-        return {"$": "array", "name": name}
-    arrays[name] = np.frombuffer(array.tobytes(), np.uint8)  # safetensors has no such dtype.
-    return {"$": "array", "name": name, "dtype": array.dtype.str, "shape": list(array.shape)}
-
-
-def _encode_mapping(value: dict[Any, Any], arrays: Arrays) -> dict[str, Any]:
-    kind, factory = type(value), getattr(value, "default_factory", None)
-    if kind is collections.defaultdict:
-        made = next((name for name, known in _FACTORIES.items() if known is factory), None)
-        head = {"$": "defaultdict", "factory": made}
-    elif kind in _MAPPINGS.values():
-        head = {"$": kind.__name__}
-    else:
-        raise NotPlain(f"a {kind.__name__} is not plain data")
-    return {**head, "keys": encode(list(value), arrays), "values": encode(list(value.values()), arrays)}
-
-
-def decode(stored: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+def decode(stored: Any, arrays: Arrays) -> Any:
     """The value that `encode` was given."""
-    if isinstance(stored, list):
-        return [decode(item, arrays) for item in stored]
-    if not isinstance(stored, dict):
-        return stored
-    fields = {key: decode(item, arrays) for key, item in stored.items()}
-    tag = fields.get("$")
-    if tag is None:
-        return fields
-    if tag in _SEQUENCES:
-        return _SEQUENCES[tag](fields["items"])
-    if tag in _MAPPINGS or tag == "defaultdict":
-        pairs = dict(zip(fields["keys"], fields["values"], strict=True))
-        if tag == "defaultdict":
-            return collections.defaultdict(_FACTORIES.get(fields["factory"]), pairs)
-        return _MAPPINGS[tag](pairs)
-    if tag in ("array", "objects"):
-        array = _decode_array(fields, arrays)
-        return array[()] if fields["scalar"] else array
-    if tag == "tensor":
-        framework = get_framework(fields["of"])
-        tensor = (framework.to_host if fields["host"] else framework.to_tensor)(fields["values"])
-        same = framework.describe(tensor)[1] == fields["dtype"]
-        return tensor if same else get_math(framework.name).convert(tensor, fields["dtype"])
-    return _OTHERS[tag](fields)
-
-
-_OTHERS: dict[str, Callable[[dict[str, Any]], Any]] = {
-    "float": lambda fields: float(fields["text"]),
-    "scalar": lambda fields: np.dtype(fields["dtype"]).type(fields["value"]),
-    "path": lambda fields: pathlib.Path(fields["text"]),
-    "deque": lambda fields: collections.deque(fields["items"], fields["maxlen"]),
-}
-
-
-def _decode_array(fields: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> np.ndarray:
-    if "items" in fields:
-        items = fields["items"]
-        return np.fromiter(items, object, len(items)).reshape(fields["shape"]).astype(fields["dtype"])
-    array = arrays[fields["name"]]
-    return array.view(fields["dtype"]).reshape(fields["shape"]) if "dtype" in fields else array
+    return _codec(arrays).decode(stored)
 
 
 def is_plain(value: Any) -> bool:

@@ -1,7 +1,6 @@
 """The file of a search: its trials as JSON, from which plain values come back with their types."""
 
 import json
-import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fe._core.codec import NOT_FINITE, PAIRS, Codec, Fields, Kind, items_of, of_type, paths
 from fe._core.errors import DataError
 from fe._core.files import atomic_path
 from fe._core.formats import check_format
@@ -23,10 +23,30 @@ class Description(str):
     """What a file holds in place of a function or another object."""
 
 
-class Codec:
-    """Turns values into JSON. An object keeps the description that it had at first, which no other object shares."""
+_KINDS = (
+    NOT_FINITE,
+    PAIRS,
+    paths(os.PathLike),
+    Kind("object", of_type(Description), lambda value: {"text": str(value)}, Description),
+    items_of(ValWithError, ValWithError)._replace(tag="bounded"),
+    items_of(tuple)._replace(holds=lambda value: isinstance(value, tuple)),
+    Kind(
+        "array",
+        lambda value: isinstance(value, np.ndarray) and value.dtype.kind in "biufU",
+        lambda array: {"parts": [array.tolist(), array.dtype.str]},
+        lambda parts: np.array(*parts),
+    ),
+)
+
+
+class TrialCodec(Codec):
+    """The values of a search. A kind has one field, which is stored under its tag, as in `{"$tuple": [1, 2]}`.
+
+    An object keeps the description that it had at first, which no other object shares.
+    """
 
     def __init__(self) -> None:
+        super().__init__(_KINDS)
         self._objects: list[tuple[Any, str]] = []
 
     def key(self, value: Any) -> str:
@@ -36,25 +56,31 @@ class Codec:
     def encode(self, value: Any) -> Any:
         if isinstance(value, np.generic) and value.dtype.kind in "biufU":
             value = value.item()
-        if isinstance(value, Description):
-            return {"$object": str(value)}
-        if isinstance(value, os.PathLike):
-            return {"$path": os.fsdecode(value)}
-        if type(value) is float and not math.isfinite(value):
-            return {"$float": str(value)}
-        if value is None or type(value) in (bool, int, float, str):
-            return value
-        if isinstance(value, list | tuple):
-            items = [self.encode(item) for item in value]
-            tag = "$bounded" if isinstance(value, ValWithError) else "$tuple"
-            return items if isinstance(value, list) else {tag: items}
-        if isinstance(value, Mapping):
-            if all(type(key) is str and not key.startswith("$") for key in value):
-                return {key: self.encode(item) for key, item in value.items()}
-            return {"$dict": [self.encode(list(pair)) for pair in value.items()]}
-        if isinstance(value, np.ndarray) and value.dtype.kind in "biufU":
-            return {"$array": [self.encode(value.tolist()), value.dtype.str]}
-        return {"$object": self._name(value)}
+        elif isinstance(value, list | Mapping):
+            value = list(value) if isinstance(value, list) else dict(value)
+        return super().encode(value)
+
+    def is_object(self, value: Mapping[Any, Any]) -> bool:
+        return all(type(key) is str and not key.startswith("$") for key in value)
+
+    def encode_other(self, value: Any) -> Any:
+        return self.encode(Description(self._name(value)))
+
+    def tagged(self, tag: str, fields: Fields) -> Any:
+        (field,) = fields.values()
+        return {f"${tag}": field}
+
+    def untagged(self, fields: Fields) -> Any:
+        key = next(iter(fields), "")
+        is_tagged = len(fields) == 1 and key.startswith("$") and key[1:] in self.joins
+        return self.joins[key[1:]](fields[key]) if is_tagged else fields
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_objects": self._objects}  # The kinds hold lambdas.
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        super().__init__(_KINDS)
+        self._objects = state["_objects"]
 
     def _name(self, value: Any) -> str:
         for known, name in self._objects:
@@ -68,22 +94,6 @@ class Codec:
         return name
 
 
-_DECODERS: dict[str, Any] = {
-    "$object": Description,
-    "$path": Path,
-    "$float": float,
-    "$tuple": tuple,
-    "$bounded": lambda parts: ValWithError(*parts),
-    "$dict": dict,
-    "$array": lambda parts: np.array(*parts),
-}
-
-
-def _decode(fields: dict[str, Any]) -> Any:
-    tag = next(iter(fields), "")
-    return _DECODERS[tag](fields[tag]) if len(fields) == 1 and tag in _DECODERS else fields
-
-
 def write_search(path: Path, content: Mapping[str, Any]) -> None:
     """Replace the file with `content`, which is already encoded."""
     with atomic_path(path) as temporary:
@@ -95,7 +105,7 @@ def read_search(path: Path) -> dict[str, Any]:
     """What `write_search` wrote, decoded."""
     advice = "It is left as it is: move it away, or give the search another name or folder."
     try:
-        content = json.loads(path.read_bytes(), object_hook=_decode)
+        content = TrialCodec().decode(json.loads(path.read_bytes()))
     except (ValueError, TypeError, RecursionError) as error:
         raise DataError(f"{path} is not valid JSON, or is damaged: {error}. {advice}") from None
     if not (isinstance(content, dict) and content.get("kind") == _KIND and isinstance(content.get("format"), int)):

@@ -11,7 +11,7 @@ import numpy as np
 
 from fe._core.errors import DataError, check_choice, did_you_mean
 from fe._core.files import PathLike
-from fe.search._store import Codec, read_search, write_search
+from fe.search._store import TrialCodec, read_search, write_search
 from fe.summary.summary import ValWithError, plain
 
 __all__ = ["Search"]
@@ -43,7 +43,7 @@ class Search:
         if not (isinstance(name, str) and name.strip()) or set(name) & set("/\\\0"):
             raise ValueError(f"name is used for a file, so must be text without slashes, but got {name!r}.")
         self.eval_fn, self.name = eval_fn, name
-        self._codec = Codec()
+        self._codec = TrialCodec()
         self._trials: dict[str, Trial] = {}
         self._save_dir: PathLike | None = None
 

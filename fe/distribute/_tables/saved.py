@@ -10,10 +10,11 @@ from typing import Any
 import safetensors
 import safetensors.numpy
 
+from fe._core.codec import NotPlain
 from fe._core.errors import CheckpointError
 from fe._core.files import PathLike, atomic_path
 from fe._core.formats import check_format
-from fe._state.codec import Arrays, NotPlain, pack, unpack
+from fe._state.codec import Arrays, pack, unpack
 from fe.backend._dispatch import handle_of
 from fe.dataset._files import existing_file
 

@@ -11,7 +11,7 @@ import numpy as np
 from fe._core.errors import DataError, did_you_mean
 from fe._core.files import PathLike
 from fe._core.keys import Keys, parse_keys, unique
-from fe.search._store import Codec, read_search
+from fe.search._store import TrialCodec, read_search
 from fe.search.search import Search, as_number
 
 
@@ -24,7 +24,7 @@ class Column:
         values: Each trial's number, or if the column is not `numeric` its place in `levels`.
     """
 
-    def __init__(self, name: str, values: Sequence[Any], codec: Codec | None = None) -> None:
+    def __init__(self, name: str, values: Sequence[Any], codec: TrialCodec | None = None) -> None:
         """A parameter comes with the `codec` that names its values. A result is NaN wherever it is not a number."""
         self.name = name
         self.numeric = codec is None or all(map(_is_finite_number, values))
@@ -67,7 +67,7 @@ class Columns:
             trials, codec, self.name = search.get_search_summary(), search._codec, search.name
             self.best_mode, self.optimize_field = search.best_mode, search.optimize_field
         else:
-            content, codec = read_search(_file(Path(search).expanduser())), Codec()
+            content, codec = read_search(_file(Path(search).expanduser())), TrialCodec()
             trials, self.name = content["trials"], str(content.get("name"))
             self.best_mode, self.optimize_field = content.get("best_mode"), content.get("optimize_field")
         if not trials:
@@ -115,7 +115,7 @@ def _is_finite_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def _text(value: Any, codec: Codec) -> str:
+def _text(value: Any, codec: TrialCodec) -> str:
     encoded = codec.encode(value)
     return encoded["$object"] if isinstance(encoded, dict) and "$object" in encoded else str(value)
 
