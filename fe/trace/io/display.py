@@ -13,10 +13,10 @@ from fe._core.files import PathLike
 from fe._core.keys import Keys, parse_keys, to_list, unique
 from fe._core.part import made_at
 from fe._display import _output
-from fe._display.curves import CurveDisplay
 from fe._display.display import ColorMap, check_parts, color_maps, samples_of
 from fe._plan.spec import Every
 from fe.summary import Summary
+from fe.summary.logs import plot_logs
 from fe.trace.trace import Trace, say
 
 _SAMPLES_OF_A_BATCH = 8
@@ -181,7 +181,7 @@ class _KeyPictures(Trace):
         if hasattr(value, "savefig"):
             return value
         if (items := to_list(value)) and all(isinstance(item, Summary) for item in items):
-            return CurveDisplay(items, key).prepare()
+            return plot_logs(items)
         try:
             if isinstance(value, list | tuple) or len(getattr(value, "shape", ())) > (2 if batched else 3):
                 images = samples_of(value, key, _SAMPLES_OF_A_BATCH if batched else None)

@@ -6,10 +6,10 @@ from tiny import Hook
 import fe
 from fe import util
 from fe._display._output import to_array
-from fe._display.curves import CurveDisplay
 from fe.dataset import NumpyDataset
 from fe.op.tensorop import LambdaOp
 from fe.summary import Summary, ValWithError
+from fe.summary.logs import plot_logs
 from fe.trace.io import BatchDisplay, GridDisplay, ImageSaver, ImageViewer
 
 X = np.random.default_rng(0).random((6, 5, 6), np.float32)
@@ -68,10 +68,10 @@ def test_image_saver_takes_displays_arrays_figures_and_summaries(tmp_path):
     assert_shows(tmp_path / "figure_eval_epoch_1.png", display)
     assert_shows(tmp_path / "array_eval_epoch_1.png", util.ImageDisplay(X[1], title="array"))
     assert_shows(tmp_path / "inverse_eval_a_epoch_1.png", util.BatchDisplay(1 - X[:3], title="inverse"))
-    assert_shows(tmp_path / "curves.png", curves := CurveDisplay([summary], "curves"))
-    figure = curves.prepare()
+    figure = plot_logs(summary)
+    np.testing.assert_array_equal(Image.open(tmp_path / "curves.png").convert("RGB"), to_array(plot_logs(summary)))
     assert figure.axes[0].lines[0].get_xydata().tolist() == [[1, 2], [2, 1]]
-    assert figure.legends[0].get_texts()[0].get_text() == summary.name
+    assert figure.get_suptitle() == summary.name
 
 
 def test_image_viewer_without_a_screen_warns_and_goes_on():
