@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fe._core.modes import Phase
-from fe._data.source import Source
+from fe._data.entry import DataEntry
 from fe._inference.recipe import DATA_MODES
 from fe.dataset._composed import Grouped
 from fe.dataset._lineage import class_labels_of
@@ -87,7 +87,7 @@ def parse_class_names(names: Any) -> list[str]:
     return listed
 
 
-def _sources(pipeline: Pipeline, phase: Phase, modes: Sequence[str] = DATA_MODES) -> Iterator[Source]:
+def _sources(pipeline: Pipeline, phase: Phase, modes: Sequence[str] = DATA_MODES) -> Iterator[DataEntry]:
     """The data sets of the phase's ds_id, and then the others."""
     found = [pair for mode in modes for pair in pipeline.runtime.sources(mode, phase.epoch).items()]
     return (source for _, source in sorted(found, key=lambda pair: pair[0] != phase.ds_id))
