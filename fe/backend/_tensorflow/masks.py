@@ -117,6 +117,9 @@ def _loses(value: Tensor, source: Tensor) -> bool:
         return bool(value.shape == source.shape or (not value.dtype.is_floating and value.shape == source.shape[:-1]))
     if not (rank and mask.shape.is_fully_defined()):
         return False
+    axes = mask.shape.rank
+    if value.shape[:axes] == mask.shape and axes > 1 and mask.shape[-1] not in source.shape[axes:]:
+        return True  # It has lost a later axis, since pooling over positions would give other sizes.
     flattened = value.shape[0] == mask.shape.num_elements() != mask.shape[0]
     return flattened or (value.shape.rank == rank > 1 and value.shape[1] != 1 and value.shape[-1] in source.shape[2:])
 

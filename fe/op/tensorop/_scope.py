@@ -142,7 +142,7 @@ class Scope:
                     given = read_inputs(op, data)
                     result = invoke(op.forward, given, state) if instruction.user_code else op.forward(given, state)
                     outputs = name_outputs(op, given, result)
-                    if not instruction.uses_models:  # A model decides on its masks itself.
+                    if not (instruction.uses_models or noted):  # A model decides on masks, and a loss has used them.
                         outputs = framework.carry_masks(given, outputs)
                     if outputs and (counts or noted):
                         pass_counts_on(framework, counts, noted, op, data, outputs)

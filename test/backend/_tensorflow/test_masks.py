@@ -95,6 +95,30 @@ def test_an_argmax_keeps_the_mask_and_pooling_does_not_for_any_length():
         assert mask_of(result["pooled"]) is None
 
 
+@BOTH
+def test_a_loss_refuses_one_class_of_each_position_without_its_mask(eager):
+    def pick_with_mask(p):
+        picked = p[..., 1]
+        picked._keras_mask = p._keras_mask
+        return picked
+
+    def loss(fn):
+        ops = [ModelOp(model, "x", "p"), LambdaOp(fn, "p", "p"), CrossEntropy(("p", "y"), "ce", form="binary")]
+        return float(fe.Network(ops).transform({"x": X, "y": np.ones(X.shape)}, "eval", eager=eager)["ce"])
+
+    model = tagger()
+    with pytest.raises(fe.GraphError, match="_keras_mask"):
+        loss(lambda p: p[..., 1])
+    assert loss(pick_with_mask) == pytest.approx(-np.log(model(X).numpy()[X > 0][:, 1]).mean(), rel=1e-5)
+
+
+def test_the_loss_of_each_position_needs_no_mask():
+    ops = [ModelOp(tagger(), "x", "p"), CrossEntropy(("p", "y"), "ce", average_loss=False)]
+    losses = fe.Network(ops).transform({"x": X, "y": X % 3}, "eval")["ce"]
+    assert mask_of(losses) is None
+    np.testing.assert_array_equal(losses > 0, X > 0)
+
+
 @pytest.mark.parametrize("move", [lambda t: t[:, 1:], lambda t: tf.reshape(t, [-1, *t.shape[2:]])])
 def test_a_loss_refuses_positions_that_have_left_their_mask_behind(move):
     def move_with_mask(p):
