@@ -2,6 +2,7 @@
 
 import io
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import cv2
@@ -35,6 +36,7 @@ _EXIF_TURNS = {
     8: (True, -1, 1),
 }
 """For each EXIF orientation: whether rows and columns swap, and then the direction of each."""
+_LONGEST_PATH = 4096
 
 
 def _parse_flag(flag: str | int, max_pixels: int) -> Request:
@@ -59,11 +61,18 @@ def _with_channels(pixels: np.ndarray, wanted: int | None) -> np.ndarray:
     return pixels.repeat(3, axis=2) if wanted == 3 else luminance(pixels)
 
 
+class _Content(io.BytesIO):
+    """The bytes of an image file. A path may be bytes too, but it is short, and has no zero byte or line break."""
+
+    name = "in the sample"
+
+
 class ReadImage(SampleOp):
     """Read an image file as an array of shape (H, W, C), in RGB order and turned upright by its EXIF tag.
 
     It reads PNG, JPEG, TIFF, WebP, BMP, GIF, PNM, JPEG 2000 and AVIF, whatever the file is called. A file that is
-    empty, cut short or not an image raises a `DataError` that names it.
+    empty, cut short or not an image raises a `DataError` that names it. An input is the file's path or its bytes, as
+    tar and Parquet shards hold them.
 
     Args:
         parent_path: The folder that relative paths start from.
@@ -118,9 +127,13 @@ class ReadImage(SampleOp):
 
     def _open(self, value: Any) -> io.BufferedReader:
         name = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
+        if isinstance(name, Mapping) and name.keys() == {"bytes", "path"}:  # Hugging Face's image columns.
+            name = name["path"] if name["bytes"] is None else name["bytes"]
+        if isinstance(name, bytes) and (b"\0" in name or b"\n" in name or not 0 < len(name) <= _LONGEST_PATH):
+            return io.BufferedReader(_Content(name))
         if not isinstance(name, str | bytes | os.PathLike) or not name:
             found = f"an array of shape {value.shape}" if isinstance(value, np.ndarray) else repr(value)
-            raise DataError(f"ReadImage takes the path of a file, but got {found}.")
+            raise DataError(f"ReadImage takes the path of a file, or its bytes, but got {found}.")
         name = os.fsdecode(name)
         path = os.path.join(self.parent_path, name)
         try:
