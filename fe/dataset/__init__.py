@@ -14,6 +14,7 @@ from fe.dataset.table_dataset import ParquetDataset, PickleDataset
 if TYPE_CHECKING:
     from fe.dataset._composed import BatchDataset, ExtendDataset, InterleaveDataset, OpDataset
     from fe.dataset._stream import GeneratorDataset
+    from fe.dataset.sharded_dataset import ShardedDataset
 
 __all__ = [
     "BatchDataset",
@@ -34,11 +35,16 @@ __all__ = [
     "Reader",
     "Samples",
     "Shard",
+    "ShardedDataset",
     "SiameseDirDataset",
     "Source",
 ]
 
 __getattr__ = lazy_names(
     __name__,
-    {"_composed": ["BatchDataset", "ExtendDataset", "InterleaveDataset", "OpDataset"], "_stream": ["GeneratorDataset"]},
+    {
+        "_composed": ["BatchDataset", "ExtendDataset", "InterleaveDataset", "OpDataset"],
+        "_stream": ["GeneratorDataset"],
+        "sharded_dataset": ["ShardedDataset"],
+    },
 )

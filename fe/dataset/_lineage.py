@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from fe._core.files import as_path, is_uri
+from fe._core.secrets import MASK, mask_text
 from fe.dataset.dataset import FEDataset
 
 
@@ -35,11 +37,15 @@ def holds_labels(dataset: object, key: str) -> bool:
 
 
 def table_files(dataset: FEDataset) -> list[str]:
-    """The files that a table was loaded from."""
+    """The files that a table was loaded from, but for those whose URIs hold a password."""
     given = getattr(dataset, "_path", None)
     paths = [path for path in (given if isinstance(given, list) else [given]) if isinstance(path, str)]
     inside = [os.path.join(folder, name) for path in paths for folder, _, names in os.walk(path) for name in names]
-    return [os.path.abspath(path) for path in (*paths, *sorted(inside)) if os.path.isfile(path)]
+    local = [os.path.abspath(path) for path in (*paths, *sorted(inside)) if os.path.isfile(path)]
+    return [
+        *local,
+        *(path for path in paths if is_uri(path) and MASK not in mask_text(path) and as_path(path).is_file()),
+    ]
 
 
 def take_columns(dataset: object, indices: np.ndarray, keys: Iterable[str] | None = None) -> dict[str, Any] | None:
