@@ -9,8 +9,9 @@ import numpy as np
 from fe._core.errors import DataError
 from fe._core.part import made_at
 from fe.backend._dispatch import framework_name, mask_of, to_number
-from fe.backend._labels import LEAST_IN_A_ROW, MOST_IN_A_ROW, ROUNDING, check_ignore_index
+from fe.backend._labels import IGNORED, LEAST_IN_A_ROW, MOST_IN_A_ROW, ROUNDING, check_ignore_index
 from fe.op._calibration import are_probabilities
+from fe.op.tensorop.loss.loss import LabelLoss
 from fe.trace.trace import Trace
 
 _MOST_CLASSES = 2**24
@@ -119,6 +120,8 @@ class Rows(Pair):
             pred, classes = (scores[:, 0] > 0).astype(np.int64), 2
         else:
             pred, classes = self._rounded(scores[:, 0])
+            if classes is None and self.ignore_index == IGNORED:
+                self._refuse_what_a_loss_ignores()
         if scores.size and np.isnan(scores.max()):
             pred = np.where(np.isnan(scores).any(1), np.nan, pred)
         return self._true_classes(classes), pred, max(self.truths.shape[1], scores.shape[1], 2)
@@ -160,6 +163,19 @@ class Rows(Pair):
                 "it and cast it to integers first."
             )
         return rounded, 2 if graded and not above else None
+
+    def _refuse_what_a_loss_ignores(self) -> None:
+        """Class numbers do not tell how many classes there are, so a void label such as 255 would pass for one."""
+        system, key = getattr(self._trace, "system", None), self._trace.inputs[0]
+        if system is None or self.truths.shape[1] > 1:
+            return
+        for op in system.network.runtime.all_ops():
+            void = op.ignore_index if isinstance(op, LabelLoss) and op.inputs[1] == key else None
+            if void and (self.truths == void).any():
+                raise self.error(
+                    f"the truth holds {void}, which {type(op).__name__} leaves out. Pass ignore_index={void} here "
+                    "too, or ignore_index=None to score it as a class."
+                )
 
     def _true_classes(self, classes: int | None) -> np.ndarray:
         if self.truths.shape[1] == 1:

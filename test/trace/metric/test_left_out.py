@@ -7,8 +7,11 @@ from metric_runs import classified, feed, logs, native
 from scipy.special import softmax
 from sklearn import metrics
 
+import fe
 from fe._core.data import Data
 from fe._core.errors import DataError
+from fe.op.tensorop import Argmax
+from fe.op.tensorop.loss import CrossEntropy
 from fe.trace.io._testing.ledger import Ledger
 from fe.trace.metric import (
     AUC,
@@ -150,3 +153,17 @@ def test_errors_sentences_and_boxes_honour_a_mask():
     assert score(BleuScore("y", "p"), np.where(KEPT, tokens, -100), np.where(KEPT, tokens, 0)) == 1
     boxes = masked([[[9.0, 9, 2, 2, 0, 0.9], [0, 0, 2, 2, 0, 0.5]]], [[False, True]])
     assert score(MeanAveragePrecision(1, "y", "p"), np.array([[[0, 0, 2, 2, 0]]]), boxes) == 1
+
+
+@pytest.mark.parametrize("metric", [Accuracy, MCC])
+def test_a_label_that_the_loss_ignores_is_not_scored_against_class_numbers(framework, metric):
+    def made(**options):
+        data = {"p": np.eye(3, dtype="f")[[0, 1, 2, 0]] * 2, "y": np.array([0, 1, 2, 255])}
+        ops = [CrossEntropy(("p", "y"), "ce", from_logits=True, ignore_index=255), Argmax("p", "best", axis=1)]
+        pipeline, network = fe.Pipeline(test_data=data, batch_size=4), fe.Network(ops, framework=framework)
+        return fe.Estimator(pipeline, network, 1, traces=metric("y", "best", output_name="score", **options))
+
+    with pytest.raises(DataError, match="holds 255, which CrossEntropy leaves out. Pass ignore_index=255"):
+        made().check()
+    assert made(ignore_index=255).test(verbose=0).history["test"]["score"][0] == 1
+    assert made(ignore_index=None).test(verbose=0).history["test"]["score"][0] < 1
