@@ -8,23 +8,23 @@ from sklearn.preprocessing import StandardScaler
 
 import fe
 from fe.dataset.data import breast_cancer
-from fe.op.numpyop.univariate import Normalize
+from fe.op.numpyop import Columns
 from fe.op.tensorop.loss import CrossEntropy
 from fe.op.tensorop.model import ModelOp, UpdateOp
 from fe.trace.io import CSVLogger, ModelSaver
 from fe.trace.metric import AUC, Accuracy, ConfusionMatrix
 
 
-def torch_model():
+def torch_model(width):
     from torch import nn
 
-    return nn.Sequential(nn.Linear(30, 64), nn.ReLU(), nn.Dropout(0.5), nn.Linear(64, 1), nn.Sigmoid())
+    return nn.Sequential(nn.Linear(width, 64), nn.ReLU(), nn.Dropout(0.5), nn.Linear(64, 1), nn.Sigmoid())
 
 
-def keras_model():
+def keras_model(width):
     from keras import Input, Sequential, layers
 
-    return Sequential([Input((30,)), layers.Dense(64, "relu"), layers.Dropout(0.5), layers.Dense(1, "sigmoid")])
+    return Sequential([Input((width,)), layers.Dense(64, "relu"), layers.Dropout(0.5), layers.Dense(1, "sigmoid")])
 
 
 def get_estimator(
@@ -42,15 +42,14 @@ def get_estimator(
         raise ValueError(f"backend must be 'torch' or 'tf', but got {backend!r}.")
 
     train_data, eval_data = breast_cancer.load_data()
-    x = train_data["x"]
-    baseline = make_pipeline(StandardScaler(), LogisticRegression()).fit(x, train_data["y"])
+    baseline = make_pipeline(StandardScaler(), LogisticRegression()).fit(train_data["x"], train_data["y"])
     print(f"Baseline, logistic regression: accuracy {baseline.score(eval_data['x'], eval_data['y']):.4f}")
 
-    # The scaling comes from the training rows alone. As an op, it also applies in predict and export.
-    scale = Normalize(inputs="x", outputs="x", mean=x.mean(0), std=x.std(0), max_pixel_value=1)
-    pipeline = fe.Pipeline(train_data, eval_data, batch_size=batch_size, ops=scale)
+    # The Pipeline fits the scaling on the training rows alone. It also applies in predict and export.
+    columns = Columns(numeric="x", outputs="x")
+    pipeline = fe.Pipeline(train_data, eval_data, batch_size=batch_size, ops=columns)
 
-    model = fe.build(models[backend], "adam", model_name="mlp")
+    model = fe.build(lambda: models[backend](columns.width), "adam", model_name="mlp")
     network = fe.Network(
         [
             ModelOp(model, inputs="x", outputs="y_pred"),

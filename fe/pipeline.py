@@ -14,7 +14,7 @@ from fe._core.part import check_part
 from fe._data.entry import all_sources, named_sources, split_side, to_sources
 from fe._data.job import Transform
 from fe._data.loader import Loader
-from fe._data.runtime import PipelineRuntime, plan_ops
+from fe._data.runtime import PipelineRuntime
 from fe._data.timing import benchmark
 from fe._plan.node import walk
 from fe.backend._dispatch import get_framework
@@ -149,8 +149,9 @@ class Pipeline:
         check_choice("target_type", target_type, ("np", "torch", "tf"))
         phase = Phase(check_choice("mode", mode, MODES), check_count("epoch", epoch), ds_id or "")
         sample = to_sample(data)
-        stage = Transform(plan_ops(self.ops, phase, 1), phase, None, warmup=False)
+        stage = Transform(self.runtime.plan_ops(phase, 1), phase, None, warmup=False)
         stage.plan.check(sample, phase, self.ops)
+        self.runtime.fitting.settle(stage.plan.nodes)
         run = OpContext(stage.state, phase, None)
         block = stage.transform(SampleBlock.of_one(sample), run)
         batch = stage.finish(block, run) if len(block) else FilteredData(run.dropped[0].replacement)
@@ -221,12 +222,13 @@ class Pipeline:
         for name, what in (("ops", "ops"), ("data", "data sets")):
             if len(parts[name]) != len(state[name]):
                 raise ValueError(f"The Pipeline had {len(state[name])} {what} when saved, but has {len(parts[name])}.")
-        for name, found in parts.items():
-            for part, saved in zip(found, state[name], strict=True):
-                part.load_state_dict(saved)
+        for source, saved in zip(parts["data"], state["data"], strict=True):
+            source.load_state_dict(saved)
         self.runtime.load_state_dict(state)
         for source in parts["data"]:  # In format 1, the one seed decided the split too.
             source.saved_split_seed = int(state.get("split_seed", state["seed"]))
+        for op, saved in zip(parts["ops"], state["ops"], strict=True):
+            op.load_state_dict(saved)
         self.runtime.skipped[:] = [dict(record) for record in state["skipped"]]
 
     def _phase(self, mode: str, epoch: int, ds_id: str | None) -> Phase:
@@ -238,6 +240,7 @@ class Pipeline:
         return Phase(mode, epoch, names[0] if not ds_id and len(names) == 1 else check_choice("ds_id", ds_id, names))
 
     def _checked_loader(self, phase: Phase, **options: Any) -> Loader:
+        self.runtime.fitting.settle(self.runtime.plan(phase).nodes, recheck=True)
         loader = self.runtime.loader(phase, **options)
         loader.check_keys()
         return loader

@@ -41,6 +41,7 @@ class Request:
         check: Raises a GraphError if the keys do not fit, which explains an error better than its symptom does.
         stacks: Samples may be fetched and transformed all at once.
         salts: What sets apart the generators that ops and data sets hold. Those of new ones are added.
+        once: Give each sample exactly once, as a test does, whatever the mode.
     """
 
     seed: int
@@ -54,6 +55,7 @@ class Request:
     check: Callable[[], Any] = lambda: None
     stacks: bool = True
     salts: Salts = field(default_factory=dict)
+    once: bool = False
 
 
 class Loader:
@@ -76,8 +78,8 @@ class Loader:
         self._stream = feed if isinstance(feed, StreamFeed) else None
         self._job = LoadJob(stages, feed.datasets, key, request.max_skipped is not None, drops and feed.by_sample)
         self._job.settle_salts(request.salts)
-        self._drop_last = plan.ops.options.drops_last_in(phase.mode)
-        self._replaces = phase.mode == "train"
+        self._drop_last = plan.ops.options.drops_last_in(phase.mode) and not request.once
+        self._replaces = phase.mode == "train" and not request.once
         caps = [check_count("steps", cap) for cap in (request.steps, request.max_steps) if cap is not None]
         self._limit = min(caps, default=None)
         self._budget = feed.size if request.steps is None or (filters and not self._replaces) else None
@@ -316,11 +318,11 @@ def _open(
     ]
     if source.stream:
         return stages, StreamFeed(source, stages, request.seed, splits)
-    length = source.length_in(phase.mode)
+    length = None if request.once else source.length_in(phase.mode)
     if not grouped:
         return stages, IndexFeed(source, stages, order, length)
     # A set number of batches goes round the data, unless that would bring samples back in place of removed ones.
     filters = any(stage.plan.filters for stage in stages) or filters_in(source.dataset)
-    scored = phase.mode == "test" or (phase.mode == "eval" and length is None)
+    scored = request.once or phase.mode == "test" or (phase.mode == "eval" and length is None)
     once = scored and (request.steps is None or bool(filters))
     return stages, GroupFeed(source, stages, request.seed, order, length, once)

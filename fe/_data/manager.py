@@ -227,7 +227,12 @@ def _portable(job: LoadJob, feed: Feed) -> LoadJob:
 
 
 def _stateful(job: LoadJob) -> list[str]:
-    return [node.label for stage in job.stages for node in flatten(stage.plan.nodes) if node.op.state_dict()]
+    return [
+        node.label
+        for stage in job.stages
+        for node in flatten(stage.plan.nodes)
+        if not node.spec.fit and node.op.state_dict()
+    ]
 
 
 def _fingerprint(job: LoadJob, feed: Feed) -> bytes | None:

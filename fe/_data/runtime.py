@@ -2,7 +2,7 @@
 
 import functools
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from fe._collective import ALONE, Group
@@ -12,6 +12,7 @@ from fe._core.modes import Phase
 from fe._core.part import made_at
 from fe._core.seeds import get_seed
 from fe._data.entry import DataEntry, named_sources
+from fe._data.fitting import Fitting
 from fe._data.loader import Loader, Request
 from fe._data.manager import WorkerManager
 from fe._data.shards import sharded_loader
@@ -21,17 +22,12 @@ from fe._plan.pipeline import OpPlan, PipelinePlan
 from fe.op._ranges import Ranges, follow_ranges
 from fe.op.numpyop._generators import Salts
 from fe.op.numpyop.numpyop import Batch, NumpyOp
-from fe.schedule.schedule import Scheduled, current_value
+from fe.schedule.schedule import current_value
 
 if TYPE_CHECKING:
     from fe.pipeline import Pipeline
 
 _DEFAULT_BATCH = Batch()
-
-
-def plan_ops(ops: Sequence[Scheduled[NumpyOp]], phase: Phase, batch_size: int | None) -> OpPlan:
-    """The plan of those of a Pipeline's `ops` that are active in `phase`."""
-    return OpPlan.of(follow_ranges(resolve(ops, phase, "pipeline op "), {})[0], phase, batch_size, _DEFAULT_BATCH)
 
 
 class PipelineRuntime:
@@ -61,6 +57,8 @@ class PipelineRuntime:
         self._restored_seed: int | None = None
         self._salts: Salts = {}
         self._drained = 0
+        self.fitting = Fitting(self)
+        self.fitting.claim()
 
     @property
     def seed(self) -> int:
@@ -91,18 +89,23 @@ class PipelineRuntime:
         steps = [self.loader(Phase("train", epoch, name), None, *length).steps for name in self.sources("train", epoch)]
         return None if None in steps else sum(filter(None, steps))
 
+    def plan_ops(self, phase: Phase, batch_size: int | None) -> OpPlan:
+        """The plan of the ops that are active in `phase`."""
+        nodes = self.fitting.own(resolve(self._pipeline.ops, phase, "pipeline op "))
+        return OpPlan.of(follow_ranges(nodes, {})[0], phase, batch_size, _DEFAULT_BATCH)
+
     def plan(self, phase: Phase) -> PipelinePlan:
         """What the Pipeline does in `phase`."""
         size = current_value(self._pipeline.batch_size, phase.epoch)
         size = current_value(size.get(phase.mode), phase.epoch) if isinstance(size, Mapping) else size
         source = self.sources(phase.mode, phase.epoch).get(phase.ds_id)
         names = [name or phase.ds_id for name in source.part_names()] if source else []
-        parts = tuple((name, plan_ops(self._pipeline.ops, phase._replace(ds_id=name), size)) for name in names)
+        parts = tuple((name, self.plan_ops(phase._replace(ds_id=name), size)) for name in names)
         if parts and phase.ds_id not in ("", *names):
             for op in walk(self._pipeline.ops):
                 if op.ds_id & {phase.ds_id, f"!{phase.ds_id}"}:
                     raise GraphError(f"Ops choose the parts of {phase.ds_id!r} by their names, {names}.\n{made_at(op)}")
-        return PipelinePlan(source, parts[0][1] if parts else plan_ops(self._pipeline.ops, phase, size), parts)
+        return PipelinePlan(source, parts[0][1] if parts else self.plan_ops(phase, size), parts)
 
     def ranges(self, phase: Phase) -> Ranges:
         """The keys of the batches of `phase` that an op scaled to [0, 1]."""
@@ -157,6 +160,7 @@ class PipelineRuntime:
         plan = self.plan(phase)
         if plan.source is None:
             raise ValueError(f"The Pipeline has no data in {phase}.")
+        self.fitting.settle(plan.nodes)
         request = Request(
             self.seed,
             self.shuffle and phase.mode == "train" if shuffle is None else shuffle,
@@ -191,8 +195,10 @@ class PipelineRuntime:
 
     def state_dict(self) -> dict[str, Any]:
         """The seeds. The data sets and the ops have their own state."""
+        self.fitting.claim()  # The state of the ops is taken next.
         return {"seed": self.seed, "salts": dict(self._salts), "drained": self._drained}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.fitting.claim()
         self._restored_seed, self._drained = int(state["seed"]), state["drained"]
         self._salts.update(state.get("salts", {}))

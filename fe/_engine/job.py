@@ -87,6 +87,8 @@ class Job:
             if policy:
                 checkpoints = SavedCheckpoints(system, parts, policy)
                 checkpoints.open()
+            if plan.fits:
+                plan.pipeline.fitting.begin_training()
             if self.warmup:
                 self.check(plan)
             engine.has_weights |= plan.fits

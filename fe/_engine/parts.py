@@ -18,6 +18,7 @@ from fe._state.journal import History
 from fe._state.snapshot import Snapshot, State, Stateful, capture, restore
 from fe.backend._dispatch import handle_of
 from fe.backend._handle import ModelHandle
+from fe.op.op import Op
 from fe.summary import Summary, System
 
 GENERATORS, PROGRESS, PIPELINE, MEANS = "generators", "progress", "pipeline", "means"
@@ -49,7 +50,13 @@ class RunParts:
     def data(self) -> dict[str, Stateful]:
         """What decides the next batch. A resume restores it before the warm-up reads anything."""
         sources = {name: _SourceState(source) for name, source in self.sources.items()}
-        return {PIPELINE: self._plan.pipeline, **sources, PROGRESS: self._system.engine.progress}
+        fitted = {name: op for name, op in self.ops.items() if isinstance(op, Op) and op.__fe_spec__().fit}
+        return {
+            PIPELINE: self._plan.pipeline,
+            **sources,
+            **self._states_of(fitted),
+            PROGRESS: self._system.engine.progress,
+        }
 
     def learnt(self) -> dict[str, Stateful]:
         """The models and the ops."""

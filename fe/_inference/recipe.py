@@ -61,6 +61,7 @@ class Recipe:
         """All that a Pipeline and a Network do in infer mode, apart from removing samples and changing weights."""
         phase = Phase("infer", epoch, _choose_ds_id(pipeline, network, epoch, ds_id))
         ops = pipeline.runtime.plan(phase).ops
+        pipeline.runtime.fitting.settle(ops.nodes)
         sizes = (pipeline.runtime.plan(phase._replace(mode=mode)).batch_size for mode in ("infer", *DATA_MODES))
         batch = Batch(pad_value=ops.options.pad_value, collate_fn=ops.options.collate_fn)
         batch.__fe_origin__ = ops.options.__fe_origin__

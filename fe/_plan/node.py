@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from fe._core.modes import Phase
 from fe._core.part import is_active, made_at
-from fe._plan.spec import OpSpec
+from fe._plan.spec import ControlFlow, OpSpec
 from fe.schedule.schedule import Scheduled, Scheduler, all_values, current_values
 
 if TYPE_CHECKING:
@@ -56,10 +56,14 @@ class Node(Generic[AnOp]):
             error.add_note(f"Raised by {self.label} in {phase}{detail}.\n{made_at(self.op)}")
 
 
-def resolve(items: Iterable[Scheduled[AnOp]], phase: Phase, prefix: str) -> tuple[Node[AnOp], ...]:
-    """The nodes of the ops and schedulers in `items` that are active in `phase`, numbered from 1 after `prefix`."""
+def resolve(items: Iterable[Scheduled[AnOp]], phase: Phase, prefix: str, first: int = 1) -> tuple[Node[AnOp], ...]:
+    """The nodes of the ops and schedulers in `items` that are active in `phase`, numbered after `prefix`."""
     nodes: list[Node[AnOp]] = []
-    for number, item in enumerate(items, 1):
+    for number, item in _numbered(items, first):
+        if _is_inline(item):
+            if body := resolve(inner_parts(item), phase, prefix, number):
+                nodes.append(Node(item, _span(item, prefix, number), body))
+            continue
         ops = current_values([item], phase.epoch)
         for inner_number, op in enumerate(ops, 1):
             if is_active(op, phase):
@@ -68,6 +72,26 @@ def resolve(items: Iterable[Scheduled[AnOp]], phase: Phase, prefix: str) -> tupl
                 if body or not op.__fe_spec__().body:
                     nodes.append(Node(op, place, body))
     return tuple(nodes)
+
+
+def _is_inline(item: object) -> bool:
+    return hasattr(item, "__fe_spec__") and getattr(item.__fe_spec__(), "inline", False)
+
+
+def _count(item: object) -> int:
+    """How many numbers an item of a list of ops takes."""
+    return sum(map(_count, inner_parts(item))) if _is_inline(item) else 1
+
+
+def _numbered(items: Iterable[Any], number: int) -> Iterator[tuple[int, Any]]:
+    for item in items:
+        yield number, item
+        number += _count(item)
+
+
+def _span(item: object, prefix: str, number: int) -> str:
+    """The place of an inline op, such as "pipeline op 1-3"."""
+    return f"{prefix}{number}-{number + _count(item) - 1}"
 
 
 def walk(items: Sequence[Scheduled[AnOp]]) -> list[AnOp]:
@@ -83,10 +107,13 @@ def inner_parts(item: object) -> Sequence[Any]:
     return spec.body if isinstance(spec, OpSpec) else ()
 
 
-def places(items: Sequence[Any], prefix: str) -> Iterator[tuple[str, Any]]:
+def places(items: Sequence[Any], prefix: str, first: int = 1) -> Iterator[tuple[str, Any]]:
     """Each part and scheduler among `items`, at any depth, with its place in any epoch, such as "network op 2b.1"."""
-    for number, item in enumerate(items, 1):
-        if item is not None:
+    for number, item in _numbered(items, first):
+        if _is_inline(item):
+            yield _span(item, prefix, number), item
+            yield from places(inner_parts(item), prefix, number)
+        elif item is not None:
             yield from _places(item, f"{prefix}{number}")
 
 
@@ -107,6 +134,14 @@ def flatten(nodes: Sequence[Node[AnOp]]) -> Iterator[Node[AnOp]]:
     for node in nodes:
         yield node
         yield from flatten(node.body)
+
+
+def opened(nodes: Sequence[Node]) -> list[Node]:
+    """`nodes`, with the ops of each plain sequence, such as a Fuse, in its place."""
+    found = []
+    for node in nodes:
+        found += opened(node.body) if node.body and node.spec.flow == ControlFlow() else [node]
+    return found
 
 
 def reads(nodes: Sequence[Node]) -> list[str]:

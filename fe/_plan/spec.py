@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fe._plan.block import Instruction
     from fe.backend._framework import Tensor, Values
     from fe.backend._handle import ModelHandle
+    from fe.op.numpyop._fit import Fit
     from fe.op.op import Op
     from fe.op.tensorop._scope import Scope
     from fe.schedule import Scheduler
@@ -94,6 +95,9 @@ class OpSpec:
         has_generator: Its `state_dict` is the place of a generator of its own.
         batches: It turns samples into a batch.
         filters: It may remove samples or batches.
+        inline: The ops of its body are numbered, and so seeded, as if they stood in its place.
+        takes_lists: It takes a whole column at once even where that does not stack, as text does not.
+        fit: How it is fitted on the training data.
         prepare: Runs before the first step of each phase, outside any compiled step.
         begin_scope: Runs before the forward pass of the gradient scope in which it changes weights.
         control: Runs a control op's bodies inside a step.
@@ -111,6 +115,9 @@ class OpSpec:
     has_generator: bool = False
     batches: bool = False
     filters: bool = False
+    inline: bool = False
+    takes_lists: bool = False
+    fit: "Fit | None" = None
     prepare: Callable[[], None] | None = None
     begin_scope: "Callable[[Scope], None] | None" = None
     control: "Callable[[Instruction, Values, Scope], None] | None" = None

@@ -9,6 +9,7 @@ import numpy as np
 
 from fe._plan.node import inner_parts, places
 from fe._state.describe import arguments_of, describe, describe_each
+from fe.op.op import Op
 from fe.summary import Summary, System, ValWithError
 
 _ELEMENTS = 1000
@@ -39,6 +40,7 @@ def describe_settings(system: System) -> dict[str, str]:
 
 def describe_parts(system: System) -> list[dict[str, Any]]:
     """Every op, slicer, trace and scheduler of them, with its place, its line and its arguments."""
+    system.pipeline.runtime.fitting.claim()
     network = system.network
     lists = {
         "pipeline op": system.pipeline.ops,
@@ -52,11 +54,12 @@ def describe_parts(system: System) -> list[dict[str, Any]]:
 
 def _part(place: str, item: Any) -> dict[str, Any]:
     origin = getattr(item, "__fe_origin__", None)
+    fit = item.__fe_spec__().fit if isinstance(item, Op) else None
     return {
         "place": place,
         "name": type(item).__name__,
         "made_at": f"{os.path.basename(origin.file)}:{origin.line}" if origin else None,
-        "arguments": arguments_of(item, set(map(id, inner_parts(item)))),
+        "arguments": arguments_of(item, set(map(id, inner_parts(item)))) | describe_each(fit.summary() if fit else {}),
     }
 
 

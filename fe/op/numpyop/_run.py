@@ -1,9 +1,10 @@
 """Run NumpyOps on a block of samples: stacked where an op allows it, one sample at a time where not."""
 
 import itertools
+from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,6 +23,8 @@ from fe.op.numpyop._generators import OwnGenerator
 from fe.op.numpyop.numpyop import Batch, BatchedOp, Delete, FilteredData, NumpyOp, runs_on_batches, truth
 from fe.op.op import Op, name_outputs, read_inputs
 from fe.schedule.schedule import OneOrMany
+
+_Kept = TypeVar("_Kept")
 
 Passes = tuple[int, ...]
 """Which pass each enclosing loop is in. Every pass draws its own random numbers."""
@@ -153,7 +156,8 @@ class OpChain:
         self._steps: list[Callable[[SampleBlock, OpContext, Passes], SampleBlock]] = []
         for kind, group in itertools.groupby(nodes, _kind):
             if kind is _Each:
-                self._steps.append(_Each(tuple(group)))
+                each = tuple(group)
+                self._steps.append(_Each(each, _first_of_run(nodes[: nodes.index(each[0])])))
             elif kind is _Remove:
                 self._steps += map(_Remove, group)
             else:
@@ -177,6 +181,17 @@ def _kind(node: Node) -> Any:
     if type(node.op).forward is Delete.forward:
         return _Remove
     return _Stacked if runs_on_batches(node.op) and node.op.inputs else _Each
+
+
+def _first_of_run(before: Sequence[Node]) -> str | None:
+    """If only inline ops come `before` some per-sample ops, the place at which their run would begin without those."""
+    if not all(node.spec.inline for node in before):
+        return None
+    inner = list(before)
+    while any(node.spec.inline for node in inner):
+        inner = [one for node in inner for one in (node.body if node.spec.inline else [node])]
+    run = list(itertools.takewhile(lambda node: _kind(node) is _Each, reversed(inner)))
+    return run[-1].place if run else None
 
 
 def _is_trusted(op: Op) -> bool:
@@ -210,7 +225,8 @@ class _Remove:
 class _Each:
     """Consecutive ops that take one sample at a time. Each sample goes through all of them under one seed."""
 
-    def __init__(self, nodes: Sequence[Node]) -> None:
+    def __init__(self, nodes: Sequence[Node], seed_place: str | None = None) -> None:
+        self._seed_place = seed_place or nodes[0].place
         self._nodes = [(node, node.label, _is_trusted(node.op)) for node in nodes]
         self._places = [node.place for node in nodes]
         self._reads = set(reads(nodes))
@@ -224,7 +240,7 @@ class _Each:
         with (
             nullcontext()
             if self._trusted
-            else run.each(block.positions, places, "host", places[0], passes=passes) as seed
+            else run.each(block.positions, places, "host", self._seed_place, passes=passes) as seed
         ):
             for row, position in enumerate(block.positions.tolist()):
                 if seed:
@@ -237,6 +253,7 @@ class _Each:
         return block
 
     def _forward(self, sample: dict[str, Any], position: int, run: OpContext, passes: Passes) -> bool:
+        state = run.state if isinstance(run.state, UserDict) else dict(run.state)  # A Cache's notes what is read.
         for node, label, trusted in self._nodes:
             op = node.op
             if run.watch:
@@ -250,7 +267,7 @@ class _Each:
                     rng = run.draw((position,), node.place, *passes)
                 if not trusted:
                     given = own(given)
-                result = (op.forward_batch if run.whole else op.forward)(given, {**run.state, "_rng": rng})
+                result = (op.forward_batch if run.whole else op.forward)(given, state | {"_rng": rng})
                 if isinstance(result, FilteredData):
                     run.dropped[position] = Dropped(result.replacement)
                     return False
@@ -283,7 +300,7 @@ class _Stacked:
             run.watch(self._label, -1)
         columns = []
         for key in op.inputs:
-            if (column := stack(block.columns[key])) is None:
+            if (column := block.columns[key] if self._node.spec.takes_lists else stack(block.columns[key])) is None:
                 return self._each(block, run, passes)
             columns.append(column)
         try:
@@ -314,7 +331,11 @@ class _Control:
         self.branches = [OpChain([inner], whole) for inner in node.body] if node.spec.flow.picks_one else []
         self._touches = {*reads([node]), *writes([node])}
         self._sure = sure_writes([node])
+        self.kept: Any = None
         self._removes = {key for inner in flatten([node]) for key in inner.spec.removes} - sure_writes(node.body)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "kept": None}
 
     def __call__(self, block: SampleBlock, run: OpContext, passes: Passes) -> SampleBlock:
         # A key that only some samples may have is dropped, so that a batch's keys never depend on chance.
@@ -333,25 +354,31 @@ class Body:
 
     def __init__(self, control: _Control, run: OpContext, passes: Passes) -> None:
         self._control = control
-        self._run = run
+        self.context = run
         self._passes = passes
-        self.ops = [node.op for node in control.node.body]
+        self.nodes = control.node.body
+        self.ops = [node.op for node in self.nodes]
+
+    def kept(self, make: Callable[[], _Kept]) -> _Kept:
+        """What `make` gave when this was first called in the epoch."""
+        self._control.kept = self._control.kept or make()
+        return self._control.kept
 
     def uniform(self, block: SampleBlock) -> np.ndarray:
         """The meta op's own draw in [0, 1) for each row."""
-        return self._run.draw(block.positions, self._control.node.place, *self._passes).uniform()
+        return self.context.draw(block.positions, self._control.node.place, *self._passes).uniform()
 
     def run(self, block: SampleBlock, number: int = 0) -> SampleBlock:
         """`block` after all the ops, in the loop's pass `number`."""
-        return self._control.body(block, self._run, (*self._passes, number))
+        return self._control.body(block, self.context, (*self._passes, number))
 
     def run_one(self, block: SampleBlock, branch: int) -> SampleBlock:
         """`block` after the op numbered `branch`."""
-        return self._control.branches[branch](block, self._run, self._passes)
+        return self._control.branches[branch](block, self.context, self._passes)
 
     def ask(self, predicate: Predicate, block: SampleBlock, number: int) -> tuple[SampleBlock, SampleBlock]:
         """The rows for which `predicate` holds before pass `number`, and those for which it does not."""
-        node, run = self._control.node, self._run
+        node, run = self._control.node, self.context
         yes, no = np.zeros((2, len(block)), bool)
         with run.each(block.positions, [node.place], "ask", node.place, passes=(*self._passes, number)) as seed:
             for row, sample in enumerate(block.samples(predicate.keys)):
