@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import inspect
 import io
 import itertools
 import queue
@@ -12,12 +11,22 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 
 from fe._core.errors import GraphError
+from fe._core.members import (
+    attributes_of,
+    items_in,
+    methods_from,
+    package_of,
+    put_attributes,
+    put_items,
+    same_items,
+    set_attribute,
+)
 from fe._core.part import Part
 
 MOST_BYTES = 1 << 29
@@ -88,7 +97,7 @@ class _Walk:
     def find_builders(self) -> None:
         """Note what has gained a layer or a weight, and its owner."""
         for holder, owner, read, before in self._holders:
-            if not _same(now := list(read()), before) and any(map(self._is_new_layer, now)):
+            if not same_items(now := list(read()), before) and any(map(self._is_new_layer, now)):
                 self._builders.update((id(holder), id(owner)))
 
     def _is_new_layer(self, value: Any, depth: int = 3) -> bool:
@@ -128,55 +137,42 @@ class _Walk:
             if "keras.KerasSaveable" in ancestry:
                 self._follow(getattr(value, "variables", ()), owner)
             if not _awaits_build(value):
-                self._keep_attributes(value, owner if _home(type(value)) in _LIBRARIES else value)
+                self._keep_attributes(value, owner if package_of(type(value)) in _LIBRARIES else value)
 
     def _follow(self, values: Any, owner: Any) -> None:
         if len(values) <= _MOST_ITEMS:
             self._waiting.extend((value, owner) for value in values if type(value) not in _ATOMS)
 
     def _keep_items(self, container: Any, owner: Any) -> None:
-        is_dict = isinstance(container, dict)
-        keys = list(container) if is_dict else []
+        def restore() -> None:
+            if id(container) not in self._builders:
+                put_items(container, saved)
 
         def read() -> Iterable[Any]:
-            return container.values() if is_dict else container
+            return container.values() if isinstance(container, dict) else container
 
-        def restore() -> None:
-            if id(container) in self._builders or (_same(read(), items) and (not is_dict or _same(container, keys))):
-                return
-            container.clear()
-            if is_dict:
-                for key, item in zip(keys, items, strict=True):
-                    container[key] = item
-            else:
-                (container.update if isinstance(container, set) else container.extend)(items)
-
-        items = list(read())
+        saved = items_in(container)
+        items = list(saved.values()) if isinstance(saved, dict) else saved
         self._holders.append((container, owner, read, items))
         self._undo.callback(restore)
         self._follow(items, owner)
 
     def _keep_attributes(self, value: Any, owner: Any) -> None:
+        kind: type = type(value)
         before = _attributes(value)
         iterators = {name: _Replayable(item) for name, item in before.items() if _is_iterator(item)}
 
         def restore() -> None:
-            now = _attributes(value)
-            if id(value) in self._builders:
-                wanted = {name: before[name] for name, item in iterators.items() if now.get(name) is item}
-            else:
-                wanted = dict(before)
-                for name in now.keys() - before.keys():
-                    object.__delattr__(value, name)
-            for name, item in wanted.items():
-                item = iterators[name].rewound() if name in iterators else item
-                if name not in now or now[name] is not item:
-                    _set(value, name, item)
+            wanted = _attributes(value) if id(value) in self._builders else dict(before)
+            for name, item in iterators.items():
+                if id(value) not in self._builders or wanted.get(name) is item:
+                    wanted[name] = item.rewound()
+            put_attributes(value, wanted, _foreign(kind))
 
         self._holders.append((value, owner, lambda: _attributes(value).values(), list(before.values())))
         self._undo.callback(restore)
         for name, item in iterators.items():
-            _set(value, name, item)
+            set_attribute(value, name, item)
         self._follow(before.values(), owner)
 
 
@@ -201,20 +197,12 @@ class _Replayable:
         return itertools.chain(self._taken, self._iterator) if self._taken else self._iterator
 
 
-def _same(now: Any, before: list[Any]) -> bool:
-    return len(now) == len(before) and all(a is b for a, b in zip(now, before, strict=True))
-
-
 # What a value is. Classes are told by name, so that no framework is imported.
-
-
-def _home(kind: type) -> str:
-    return str(kind.__module__).partition(".")[0]
 
 
 @functools.lru_cache(maxsize=1024)
 def _ancestry(kind: type) -> frozenset[str]:
-    return frozenset(f"{_home(base)}.{base.__name__}" for base in kind.__mro__)
+    return frozenset(f"{package_of(base)}.{base.__name__}" for base in kind.__mro__)
 
 
 def _classes(value: Any) -> frozenset[str]:
@@ -238,13 +226,13 @@ def _is_dense(tensor: Any) -> bool:
 
 def _is_iterator(value: Any) -> bool:
     return type(value) is _Replayable or (
-        isinstance(value, Iterator) and _home(type(value)) in ("builtins", "itertools")
+        isinstance(value, Iterator) and package_of(type(value)) in ("builtins", "itertools")
     )
 
 
 def _is_helper(value: Any) -> bool:
     """Whether `value` is an object whose state lies in its attributes."""
-    home = _home(type(value))
+    home = package_of(type(value))
     if isinstance(value, Part | types.SimpleNamespace) or "keras.SeedGenerator" in _classes(value):
         return True
     if isinstance(value, (type, types.ModuleType, *_OUTSIDE)) or home in ("fe", "numpy", *_LIBRARIES):
@@ -269,39 +257,16 @@ def _awaits_build(layer: Any) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _foreign(kind: type) -> frozenset[str]:
     """The attributes that fe, Keras and TensorFlow keep on an object for themselves."""
-    bases = [base for base in kind.__mro__ if _home(base) in ("fe", "keras", "tensorflow")]
-    members = [getattr(item, "fget", item) for base in bases for item in vars(base).values()]
-    functions = [inspect.unwrap(item) for item in members if isinstance(item, types.FunctionType)]
+    functions = methods_from(kind, ("fe", "keras", "tensorflow"))
     names = {name for function in functions for name in function.__code__.co_names if name[0] == "_"}
     if "keras.Layer" in _ancestry(kind):
         return frozenset({*names, *_ON_MODELS, "built"})
     return frozenset(names) | _ON_MODELS if "torch.Module" in _ancestry(kind) else frozenset(names)
 
 
-@functools.lru_cache(maxsize=1024)
-def _slots(kind: type) -> tuple[str, ...]:
-    bases = [base for base in kind.__mro__ if "__slots__" in vars(base)]
-    return tuple(name for base in bases for name, item in vars(base).items() if inspect.ismemberdescriptor(item))
-
-
 def _attributes(value: Any) -> dict[str, Any]:
     kind: type = type(value)
-    found: dict[str, Any] = {}
-    for name in ("__dict__", *_slots(kind)):
-        with suppress(AttributeError):  # It has no dict, or the slot is empty.
-            item = object.__getattribute__(value, name)
-            found.update(item if name == "__dict__" else {name: item})
-    foreign = _foreign(kind)
-    return {name: item for name, item in found.items() if name not in foreign}
-
-
-def _set(value: Any, name: str, item: Any) -> None:
-    """Set an attribute, past any `__setattr__` or property."""
-    kind: type = type(value)
-    if name in _slots(kind):
-        object.__setattr__(value, name, item)
-    else:
-        vars(value)[name] = item
+    return attributes_of(value, _foreign(kind))
 
 
 def _generator_kept(value: Any) -> Callable[[], Any] | None:

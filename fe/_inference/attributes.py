@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from fe._core.members import attributes_of, put_attributes
 from fe._core.part import Part, is_ours
 from fe.backend._dispatch import framework_name, to_number
 from fe.backend._handle import ModelHandle
@@ -24,16 +25,10 @@ ABSENT = ...
 """Stands for an attribute or an item that is not there."""
 
 _SCALARS = (type(None), bool, int, float, str, bytes)
-_BOOKKEEPING = ("__fe_origin__", "__fe_arguments__")
 _NO_STATE = (
     *(types.ModuleType, logging.Logger, ModelHandle),
     *(random.Random, np.random.Generator, np.random.RandomState),
 )
-
-
-def attributes_of(owner: Any) -> dict[str, Any]:
-    """An object's own attributes, without the record of how it was made."""
-    return {name: value for name, value in vars(owner).items() if name not in _BOOKKEEPING}
 
 
 def class_settings(part: Part) -> dict[str, Any]:
@@ -139,9 +134,9 @@ def changes(
 def put(owner: Any, path: Path, value: Any) -> None:
     """Set what `path` leads to. A variable keeps its identity."""
     for step, key in path[:-1]:
-        owner = vars(owner)[key] if step == "attribute" else owner[key]
+        owner = attributes_of(owner)[key] if step == "attribute" else owner[key]
     step, key = path[-1]
-    holder = vars(owner) if step == "attribute" else owner
+    holder = attributes_of(owner) if step == "attribute" else owner
     old: Any = holder.get(key) if isinstance(holder, Mapping) else holder[key]
     if value is ABSENT:
         holder.pop(key, None)
@@ -149,3 +144,5 @@ def put(owner: Any, path: Path, value: Any) -> None:
         old.assign(value)
     else:
         holder[key] = value
+    if step == "attribute":
+        put_attributes(owner, holder)

@@ -15,10 +15,11 @@ import numpy as np
 
 from fe._core.codec import CONTAINERS, PAIRS, Codec, Fields, Kind, paths
 from fe._core.errors import GraphError
+from fe._core.members import attributes_of
 from fe._core.modes import Phase
 from fe._core.origin import Origin
 from fe._core.part import Part, is_ours, made_at
-from fe._inference.attributes import ABSENT, attributes_of, changes, class_settings, is_plain, is_tensor, put
+from fe._inference.attributes import ABSENT, changes, class_settings, is_plain, is_tensor, put
 from fe._inference.migration import arguments_of_format_1
 from fe._inference.narrowing import arguments_with
 from fe._plan.node import Node, resolve

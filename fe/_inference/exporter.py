@@ -14,10 +14,11 @@ from fe._core.attributes import attributes_kept
 from fe._core.errors import DataError, GraphError
 from fe._core.files import PathLike, atomic_path
 from fe._core.keys import Keys, parse_keys
+from fe._core.members import attributes_of
 from fe._core.part import Part, is_ours, made_at
 from fe._inference import selftest
 from fe._inference.archive import Contents, write_archive
-from fe._inference.attributes import attributes_of, fingerprint, may_hold_samples
+from fe._inference.attributes import fingerprint, may_hold_samples
 from fe._inference.bundle import STAGES, Bundle, tolerance_of
 from fe._inference.chance import refuse_chance
 from fe._inference.codec import Encoder

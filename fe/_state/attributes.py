@@ -13,13 +13,15 @@ from typing import Any
 
 import numpy as np
 
+from fe._core.members import MADE_BY, methods_from, package_of
 from fe._core.nest import leaves
 from fe._core.part import Part, is_ours
 from fe._state.codec import is_plain, pack, unpack
 from fe.backend._dispatch import framework_name, get_framework, to_number
 from fe.backend._handle import ModelHandle
 
-_FIXED = {"system", "per_ds", "__fe_origin__", "__fe_arguments__", "__fe_per_ds_on__", "__fe_per_ds_copies__"}
+_LIBRARIES = ("fe", "torch", "keras", "tensorflow")
+_FIXED = {"system", "per_ds", *MADE_BY, "__fe_per_ds_on__", "__fe_per_ds_copies__"}
 _GENERATORS = ("Random", "Generator", "RandomState", "SeedGenerator")
 _NO_STATE = {"training", "built", "name", "model_name", "mixed_precision", "optimizer", "current_optimizer", "compiled"}
 _NO_STATE |= {"supports_jit", "steps_per_execution", "stop_training", "_build_shapes_dict", "_build_at_init"}
@@ -33,15 +35,8 @@ def defines_state(kind: type) -> bool:
 @functools.cache
 def _set_by_libraries(kind: type) -> frozenset[str]:
     """The attributes that the base classes from fe and the frameworks assign, and so save if need be."""
-    bases = [base for base in kind.__mro__ if _is_library(base)]
-    members = [getattr(item, "fset", item) for base in bases for item in vars(base).values()]
-    functions = [inspect.unwrap(item) for item in members if isinstance(item, types.FunctionType)]
-    steps = (step for item in functions for step in dis.get_instructions(item))
+    steps = (step for item in methods_from(kind, _LIBRARIES) for step in dis.get_instructions(item))
     return frozenset(step.argval for step in steps if step.opname == "STORE_ATTR") | _FIXED
-
-
-def _is_library(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] in ("fe", "torch", "keras", "tensorflow")
 
 
 def _settings(part: Part) -> dict[str, Any]:
@@ -98,7 +93,7 @@ def save_layer_attributes(handle: ModelHandle) -> dict[str, dict[str, Any]]:
             if name not in _NO_STATE
             and (
                 (name[0] != "_" and type(value) in (bool, int, float))
-                if _is_library(kind) or name in _set_by_libraries(kind)
+                if package_of(kind) in _LIBRARIES or name in _set_by_libraries(kind)
                 else name not in _library_state(handle.framework.name) and _is_layer_state(value)
             )
         }

@@ -6,7 +6,6 @@ import functools
 import inspect
 import io
 import itertools
-import operator
 import os
 from collections import UserDict, deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from fe._core.members import attributes_of, items_in, package_of, put_attributes, put_items
 from fe._core.part import is_ours
 from fe._core.seeds import derive
 from fe._state.identity import VARIES
@@ -177,18 +177,9 @@ def _column(name: str, values: Any, folders: Sequence[str]) -> dict[str, str]:
         return {name: VARIES}
 
 
-def _attributes(holder: Any) -> dict[str, Any]:
-    slots = [name for kind in type(holder).__mro__ for name, slot in vars(kind).items() if _is_slot(name, slot)]
-    return {name: getattr(holder, name) for name in slots if hasattr(holder, name)} | getattr(holder, "__dict__", {})
-
-
-def _is_slot(name: str, member: Any) -> bool:
-    return inspect.ismemberdescriptor(member) and not name.startswith("__")
-
-
 def _folders(dataset: Any) -> list[str]:
     """The folders that a data set's attributes name, such as `root`."""
-    named = [value for _, value in sorted(_attributes(dataset).items()) if isinstance(value, str | os.PathLike)]
+    named = [value for _, value in sorted(attributes_of(dataset).items()) if isinstance(value, str | os.PathLike)]
     return [os.fsdecode(value) for value in named if os.path.isdir(value)]
 
 
@@ -200,7 +191,7 @@ def _attribute_facts(dataset: Any, rows: int, above: tuple[int, ...]) -> dict[st
         skipped |= {"datasets", "_datasets"}
     facts: dict[str, str] = {}
     folders = _folders(dataset)
-    for attribute, held in _attributes(dataset).items():
+    for attribute, held in attributes_of(dataset).items():
         if attribute in skipped or "cache" in attribute.lower():
             continue
         for name, value in _holdings(attribute, held, rows, 0):
@@ -247,7 +238,7 @@ def _is_dataset(value: Any) -> bool:
         return False
     if any(kind.__name__.endswith(("Dataset", "DataLoader")) for kind in type(value).__mro__):
         return True
-    library = type(value).__module__.partition(".")[0]
+    library = package_of(type(value))
     plain = isinstance(value, Sequence | Mapping) or library in ("scipy", "pyarrow", "multiprocessing")
     return is_indexed(value) and not plain and not callable(value)
 
@@ -301,7 +292,7 @@ def _holds_stream(value: Any, depth: int) -> bool:
     if depth > _DEPTH:
         return False
     if not depth or _is_dataset(value):
-        return any(_holds_stream(item, depth + 1) for item in _attributes(value).values())
+        return any(_holds_stream(item, depth + 1) for item in attributes_of(value).values())
     few = value[: _MEMBERS >> depth] if isinstance(value, list | tuple) else ()
     return any(_holds_stream(item, depth + 1) for item in few)
 
@@ -347,21 +338,21 @@ def _attributes_kept(dataset: Any) -> ExitStack:
         if id(value) in seen or depth > _DEPTH:
             return
         seen.add(id(value))
-        own = type(value).__module__.partition(".")[0]
+        own = package_of(type(value))
         if isinstance(value, list | tuple | deque | dict | set | bytearray | ctypes.Array):
             if not isinstance(value, tuple) and len(value) <= 2**21:
-                stack.callback(_refill, value, dict(value) if isinstance(value, dict) else list(value))
+                stack.callback(put_items, value, items_in(value))
             for item in itertools.islice(value.values() if isinstance(value, dict) else value, _MEMBERS >> depth):
                 visit(item, package, depth + 1)
         elif is_array(value):
             if _is_small_buffer(value):
-                stack.callback(_refill, to_number(value), to_number(value).copy())
+                stack.callback(_put_values, to_number(value), to_number(value).copy())
         elif not isinstance(value, type) and (own == package or hasattr(type(value), "get_obj") or _is_dataset(value)):
-            stack.callback(_reassign, value, held := _attributes(value))
+            stack.callback(_reassign, value, held := attributes_of(value))
             for item in held.values():
                 visit(item, own, depth + 1)
 
-    visit(dataset, type(dataset).__module__.partition(".")[0], 0)
+    visit(dataset, package_of(type(dataset)), 0)
     return stack
 
 
@@ -372,26 +363,12 @@ def _is_small_buffer(array: Any) -> bool:
     return type(array) is np.ndarray and array.flags.writeable and array.nbytes <= 2**23
 
 
-def _refill(container: Any, content: Any) -> None:
-    if isinstance(container, np.ndarray):
-        if container.tobytes() != content.tobytes():
-            container[...] = content
-    elif isinstance(container, dict):
-        if container.keys() != content.keys() or any(map(operator.is_not, container.values(), content.values())):
-            container.clear()
-            container.update(content)
-    elif isinstance(container, set | deque):
-        container.clear()
-        (container.extend if isinstance(container, deque) else container.update)(content)
-    elif len(container) != len(content) or any(map(operator.is_not, container, content)):
-        container[:] = content
+def _put_values(array: np.ndarray, saved: np.ndarray) -> None:
+    if array.tobytes() != saved.tobytes():
+        array[...] = saved
 
 
 def _reassign(holder: Any, attributes: dict[str, Any]) -> None:
-    if any(getattr(value, "closed", None) is True for value in attributes.values()):
-        return  # Reading moved on to another file, and the attributes that say which must stay true.
-    for name, value in _attributes(holder).items():
-        if name not in attributes:
-            object.__delattr__(holder, name)
-        elif value is not attributes[name]:
-            object.__setattr__(holder, name, attributes[name])
+    # If a file is closed, reading moved on to another, and the attributes that say which must stay true.
+    if not any(getattr(value, "closed", None) is True for value in attributes.values()):
+        put_attributes(holder, attributes)
