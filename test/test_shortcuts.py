@@ -225,8 +225,8 @@ def test_xla_matches_resumes_and_does_not_recompile(tmp_path):
     graphs = []
 
     def note(system, data):
-        ((_, compiled),) = next(iter(system.network._compiled.values()))
-        graphs[:] = [graph for _, graph in compiled.program._traced]
+        compiled = next(iter(system.network.runtime.cache))
+        graphs[:] = [graph.function for _, graph in compiled.function._traced]
 
     compiled = fit_looped("tf", True, [tiny.Hook(on_end=note)])
     assert [graph.function_def.attr["_XlaMustCompile"].b for graph in graphs] == [True, True]

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from fe._core.nest import get_batch_size
 
 if TYPE_CHECKING:
     from fe.backend._handle import ModelHandle
+
+Extra = TypeVar("Extra")
+OnReplica = Callable[[dict[str, Any], Any, Any], tuple[dict[str, Any], Extra]]
+"""A step on one shard. From its inputs, its number of samples and an `Invoke`, it gives its outputs and an extra."""
 
 
 class Shard(dict[str, Any]):
@@ -56,8 +60,10 @@ class Group:
         """The `value` of rank 0, in every process."""
         return value
 
-    def spread(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        """`step`, made to run on each of this process's replicas."""
+    def spread(
+        self, step: OnReplica[Extra], add: Callable[[Sequence[Extra], Sequence[int]], Extra]
+    ) -> OnReplica[Extra]:
+        """`step`, made to run on each of this process's replicas. `add` joins their extras, given their samples."""
         return step
 
     def holding(self, handles: Sequence["ModelHandle"]) -> AbstractContextManager[None]:

@@ -2,21 +2,20 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from fe._core.errors import warn
-from fe._core.part import made_at
+from fe._core.errors import GraphError, warn
+from fe._core.part import is_ours, made_at
 from fe._engine.order import hooks
+from fe._engine.settings import Settings
 from fe._plan.run import PhasePlan
-from fe._plan.spec import Every
-from fe._step.step import Step
-from fe.backend._framework import Values
+from fe._plan.spec import Every, StepRates
+from fe._step.protocol import StepResult
+from fe._step.step import Batch, PhaseStep
 from fe.summary import System
 from fe.trace import Trace
 
-Batch = Mapping[str, Any]
-StepFor = Callable[[Batch], Step]
+StepFor = Callable[[Batch], PhaseStep]
 
 
 class Calls:
@@ -34,55 +33,111 @@ class Calls:
         """The batches, each of which is to be passed to `take`."""
         return loader
 
-    def take(self, batch: Batch) -> tuple[Values, int]:
-        """The batch with the outputs of its step, and how many later steps have been taken already."""
-        return self._step_for(batch)(batch, self._progress.step), 0
+    def take(self, batch: Batch) -> tuple[StepResult, int]:
+        """The result of its step, and how many later steps have been taken already."""
+        return self._step_for(batch).take(batch, self._progress.step), 0
 
 
 class LongCalls(Calls):
-    """Up to `most` steps for each call. A call ends at the next step that is logged, or at which weights are read."""
+    """Up to `most` steps for each call. A call ends at the next step that is logged, or at which weights are read.
 
-    def __init__(self, system: System, step_for: StepFor, traces: Sequence[Trace], most: int) -> None:
-        super().__init__(system, step_for, ())
+    A user's `on_batch_end` may change a setting, which the call's later steps would have missed. So where there is one,
+    a mode begins with a single step, and goes on with single steps if any setting changes between two calls.
+    """
+
+    def __init__(self, planner: "CallPlanner", step_for: StepFor, traces: Sequence[Trace]) -> None:
+        super().__init__(planner.system, step_for, ())
         specs = [trace.__fe_spec__() for trace in traces]
-        self._most, self._in_step = most, [spec.in_step for spec in specs]
-        self._stops = [Every(steps=system.log_steps or 0), *(spec.every for spec in specs)]
-        self._outputs: collections.deque[Values] = collections.deque()
+        self._planner, self._in_step = planner, [spec.in_step for spec in specs]
+        self._stops = [Every(steps=planner.system.log_steps or 0), *(spec.every for spec in specs)]
+        self._users = [trace for trace, _ in hooks(traces, "on_batch_end") if not is_ours(type(trace))]
+        self._results: collections.deque[StepResult] = collections.deque()
+        self._settings: Settings | None = None
+        """As they were after the present call, if they are watched."""
 
     def batches(self, loader: Iterable[Batch]) -> Iterator[Batch]:
-        progress, left = self._progress, iter(loader)
+        left, changing = iter(loader), self._planner.changing
         while batches := list(itertools.islice(left, self._room())):
-            step = self._step_for(batches[0])
-            if progress.mode == "train":
-                numbers = range(progress.step + 1, progress.step + 1 + len(batches))
-                rates = [pair for work in self._in_step if work.rates for pair in work.rates(numbers)]
-                afterwards = [action for work in self._in_step if work.after and (action := work.after())]
-                self._outputs.extend(step.many(batches, numbers.start, rates, afterwards))
-            else:
-                self._outputs.extend(step.many(batches, None))
-            yield from batches
+            rates = self._call(batches)
+            watches = bool(self._users) and not changing.get(self._progress.mode)
+            self._settings = (
+                Settings(self._system.network.runtime, [each.handle for each in rates]) if watches else None
+            )
+            yield from batches[:-1]
+            if len(batches) > 1 and (changed := self._changed()):
+                raise GraphError(
+                    f"A trace has changed {changed} in on_batch_end, but the steps up to {self._progress.step + 1} had "
+                    "been taken in one call, without that change. Use steps_per_execution=1, make the change in "
+                    f"on_epoch_begin, or set a rate with LRScheduler.\n{self._suspects()}"
+                )
+            yield batches[-1]
+            if watches and (changed := self._changed()):
+                warn(
+                    f"A trace changes {changed} in on_batch_end, so {self._system.mode} mode takes one step for each "
+                    f"call, not steps_per_execution={self._planner.most}.\n{self._suspects()}"
+                )
+            if watches:
+                changing[self._progress.mode] = bool(changed)
 
-    def take(self, batch: Batch) -> tuple[Values, int]:
-        return self._outputs.popleft(), len(self._outputs)
+    def take(self, batch: Batch) -> tuple[StepResult, int]:
+        return self._results.popleft(), len(self._results)
+
+    def _call(self, batches: Sequence[Batch]) -> Sequence[StepRates]:
+        """Take the steps. Returns the rates that they set."""
+        progress, step = self._progress, self._step_for(batches[0])
+        if progress.mode != "train":
+            self._results.extend(step.take_many(batches, None))
+            return ()
+        numbers = range(progress.step + 1, progress.step + 1 + len(batches))
+        rates = [found for work in self._in_step if work.rates and (found := work.rates(numbers))]
+        afterwards = [action for work in self._in_step if work.after and (action := work.after())]
+        self._results.extend(step.take_many(batches, numbers.start, rates, afterwards))
+        return rates
+
+    def _changed(self) -> str | None:
+        """A setting that has changed since the call, on any worker."""
+        if self._settings is None:
+            return None
+        return next(filter(None, self._system.engine.group.gather(self._settings.changed())), None)
+
+    def _suspects(self) -> str:
+        return "\n".join(map(made_at, self._users))
 
     def _room(self) -> int:
-        if self._progress.mode != "train":
-            return self._most
+        mode, most = self._progress.mode, self._planner.most
+        if self._users and self._planner.changing.get(mode, True):
+            return 1
+        if mode != "train":
+            return most
         if self._system.log_steps and not self._progress.step:  # The first step is logged too.
             return 1
-        return min([self._most, *filter(None, (stop.steps_left(self._progress.step) for stop in self._stops))])
+        return min([most, *filter(None, (stop.steps_left(self._progress.step) for stop in self._stops))])
 
 
-def calls_of(system: System, plan: PhasePlan, step_for: StepFor, most: int) -> Calls:
-    """The calls of a phase, each of `most` steps if nothing has to run between them."""
-    if most > 1 and not plan.step.slicers:
-        blocking = [trace for trace, _ in hooks(plan.traces, "on_batch_begin") if not trace.__fe_spec__().in_step.rates]
-        if not blocking:
-            return LongCalls(system, step_for, plan.traces, most)
-        warn(
-            f"{type(blocking[0]).__name__}.on_batch_begin must run before each step, so {system.mode} mode takes one "
-            f"step for each call, not steps_per_execution={most}.\n{made_at(blocking[0])}"
-        )
-    elif most > 1:
-        warn(f"Slicers run between steps, so {system.mode} mode takes one step for each call, not {most}.")
-    return Calls(system, step_for, plan.traces)
+class CallPlanner:
+    """Chooses the calls of each phase of a run.
+
+    Attributes:
+        most: The Estimator's `steps_per_execution`.
+        changing: For each mode in which it has been tried, whether a trace changes a setting between steps.
+    """
+
+    def __init__(self, system: System, most: int) -> None:
+        self.system, self.most = system, most
+        self.changing: dict[str, bool] = {}
+
+    def of(self, plan: PhasePlan, step_for: StepFor) -> Calls:
+        """The calls of a phase, each of `most` steps if nothing has to run between them."""
+        mode, most = self.system.mode, self.most
+        if most > 1 and not plan.step.slicers:
+            hooked = (trace for trace, _ in hooks(plan.traces, "on_batch_begin"))
+            blocking = [trace for trace in hooked if not trace.__fe_spec__().in_step.rates]
+            if not blocking:
+                return LongCalls(self, step_for, plan.traces)
+            warn(
+                f"{type(blocking[0]).__name__}.on_batch_begin must run before each step, so {mode} mode takes one "
+                f"step for each call, not steps_per_execution={most}.\n{made_at(blocking[0])}"
+            )
+        elif most > 1:
+            warn(f"Slicers run between steps, so {mode} mode takes one step for each call, not {most}.")
+        return Calls(self.system, step_for, plan.traces)

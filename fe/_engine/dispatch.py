@@ -11,6 +11,7 @@ from fe._engine.profile import LoadTimer
 from fe._state.codec import pack, unpack
 from fe._step.values import HostView
 from fe.backend._dispatch import handle_of
+from fe.op.tensorop._tallies import add_shards
 from fe.summary import System
 from fe.trace.metric.metric import Metric
 from fe.trace.trace import Trace
@@ -77,12 +78,13 @@ class GroupDispatcher(Dispatcher):
 
     def _whole(self, values: Mapping[str, Any], keys: set[str], own: Data) -> Data:
         """The data of the whole batch, from this worker's `values` and what its metrics wrote."""
-        system = self._system
-        shard = {key: values[key] for key in keys if key in values}
-        parts = system.engine.group.gather((self._samples, to_arrays(shard), to_arrays(own.read_per_instance_logs())))
-        counts, shards, logs = zip(*(part for part in parts if part[0]), strict=True)
-        system.engine.latest.samples, system.engine.latest.values = sum(counts), join_shards(shards, counts)
-        data = Data(HostView(system.engine.latest.values, system.network.runtime.framework()))
+        latest, shard = self._system.engine.latest, {key: values[key] for key in keys if key in values}
+        own_part = to_arrays([shard, latest.tallies, own.read_per_instance_logs()])
+        parts = self._system.engine.group.gather((self._samples, *own_part))
+        counts, shards, tallies, logs = zip(*(part for part in parts if part[0]), strict=True)
+        latest.samples, latest.values = sum(counts), join_shards(shards, counts)
+        latest.tallies = add_shards(tallies, counts)
+        data = Data(HostView(latest.values, self._system.network.runtime.framework()))
         for key, value in join_shards(logs, counts).items():
             data.write_per_instance_log(key, value)
         return data

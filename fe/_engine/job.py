@@ -26,6 +26,7 @@ from fe._engine.traces import TraceSet
 from fe._plan.run import RunPlan
 from fe._state.codec import pack, unpack
 from fe._state.snapshot import capture, restore
+from fe.backend._dispatch import handle_of
 from fe.schedule import Scheduler
 from fe.trace import Trace
 
@@ -71,6 +72,7 @@ class Job:
             if group is not ALONE:
                 self.prepare()
                 self._join(group, stack)
+            self._place(group, stack)
             plan = self.plan([*self._console(), *([RunRecorder()] if self.recorded and not group.rank else [])])
             stack.callback(plan.pipeline.release)
             stack.callback(plan.network.begin_mode, "eval")
@@ -186,6 +188,15 @@ class Job:
             if group.rank:
                 restore(alike, unpack(sent))
                 parts.generators.reseed(derive(system.pipeline.runtime.seed, system.global_step, group.rank))
+
+    def _place(self, group: Group, stack: ExitStack) -> None:
+        """Have the strategy place each model, for as long as the job runs."""
+        from fe._engine.strategy import as_strategy
+
+        for model in self.estimator.network.runtime.models():
+            record = handle_of(model).record
+            stack.callback(setattr, record, "placement", record.placement)
+            record.placement = as_strategy(self.estimator.strategy).place(model, group)
 
     def _console(self) -> list[Trace]:
         if self.verbose == 0 or (self.verbose == 1 and self.estimator.system.log_steps is None):

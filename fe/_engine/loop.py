@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from fe._collective import samples_in
 from fe._core.modes import Phase
-from fe._engine.calls import calls_of
+from fe._engine.calls import CallPlanner
 from fe._engine.checkpoints import Checkpoints
 from fe._engine.dispatch import Dispatcher
 from fe._engine.generators import Generators
@@ -42,7 +42,7 @@ class Loop:
         self._system, self._engine = system, system.engine
         self._plan, self._progress = system.engine.plan, system.engine.progress
         self._event, self._checkpoints, self._generators, self._clock = dispatcher.event, checkpoints, generators, clock
-        self._eager, self._steps_per_call, self._deadline = eager, steps_per_call, deadline
+        self._eager, self._calls, self._deadline = eager, CallPlanner(system, steps_per_call), deadline
 
     def run(self) -> None:
         """Do what is left of the run."""
@@ -143,7 +143,7 @@ class Loop:
         system, engine, progress, duration = self._system, self._engine, self._progress, self._plan.duration
         plan, cursor, trains = self._phase(mode), progress.cursors[mode], mode == "train"
         step_for = self._plan.network.stepper(plan.step, plan.phase, self._eager)
-        calls = calls_of(system, plan, self._clock.timed_steps(step_for, plan, self._eager), self._steps_per_call)
+        calls = self._calls.of(plan, self._clock.timed_steps(step_for, plan, self._eager))
         before, after = self._event(calls.announced, "on_batch_begin"), self._event(plan.traces, "on_batch_end")
         loader = self._plan.pipeline.loader(
             plan.phase, plan.step.batch_keys(), *duration.length(mode), group=engine.group
@@ -162,8 +162,9 @@ class Loop:
                 progress.batch += 1
                 progress.step += trains
                 latest.samples = samples_in(batch)
+                latest.tallies = {}
                 before(batch)
-                latest.values, latest.ahead = calls.take(batch)
+                (latest.values, _, latest.tallies), latest.ahead = calls.take(batch)
                 after(latest.values)
                 if not latest.ahead:
                     self._checkpoints.after_step(move_cursor)

@@ -15,6 +15,7 @@ from fe._engine.calls import StepFor
 from fe._engine.order import Hooks
 from fe._engine.warmup import first_batch
 from fe._plan.run import PhasePlan
+from fe._step.dry_run import dry_run
 from fe.summary import System
 
 _DATA, _NETWORK, _TRACES = "waiting for data", "Network", "traces"
@@ -131,7 +132,7 @@ class Profile(LoadTimer):
 
         def timed(batch: Any) -> Any:
             step = step_for(batch)
-            step.compiled.watch = watch
+            step.compiled.eager.watch = watch
             return step
 
         return timed
@@ -152,7 +153,7 @@ class Profile(LoadTimer):
 
     def finish(self) -> None:
         for compiled in self._system.network.runtime.cache:
-            compiled.watch = None
+            compiled.eager.watch = None
         ops = self._apportion(self._steps, self._network_costs) if self._traced else dict(self._ops)
         if (rest := sum(self._steps.values()) - sum(ops.values())) > 0.0005:
             ops["around the ops"] = rest
@@ -187,7 +188,7 @@ class Profile(LoadTimer):
         with system.network.runtime.using_models(put_back=True):
             system.network.runtime.select_optimizers(phase.epoch)
             for _ in range(_SAMPLED_BATCHES):
-                system.network.runtime.dry_run(plan.step, phase, batch, watch=watch)
+                dry_run(system.network.runtime, plan.step, phase, batch, watch=watch)
         return seconds
 
 

@@ -3,8 +3,10 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+from fe._collective import Group
 from fe._engine.job import Job
 from fe.backend._dispatch import backend_module, framework_name
+from fe.backend._placement import Placement
 
 
 class Strategy(ABC):
@@ -17,6 +19,10 @@ class Strategy(ABC):
         Afterwards the Estimator must look as if it had done the work itself. So every process that goes on with the
         script, but was not the group's first, passes that one's `job.outcome()` to `job.adopt`.
         """
+
+    def place(self, model: Any, group: Group) -> Placement:
+        """How `model` lives in `group` during a job. Each member asks, once it has the first one's weights."""
+        return Placement(model, group)
 
 
 class Local(Strategy):

@@ -14,6 +14,7 @@ from fe._data.loader import Loader
 from fe._data.tail import seek_short_batch
 from fe._plan.run import PhasePlan, Stage
 from fe._state.progress import Cursor
+from fe._step.dry_run import dry_run, leaving_no_mark
 from fe._step.values import HostView
 from fe.backend._dispatch import handle_of
 from fe.op.tensorop import TensorOp
@@ -70,7 +71,7 @@ def _cursor(system: System, plan: PhasePlan) -> Cursor | None:
 def _try_phase(system: System, plan: PhasePlan, batch: Batch, eager: bool) -> None:
     network = system.network.runtime
     try:
-        outputs = network.dry_run(plan.step, plan.phase, batch)
+        outputs = dry_run(network, plan.step, plan.phase, batch)
     except Exception as error:
         if plan.data.batch_size is None and plan.data.source and not plan.data.source.in_batches:
             error.add_note("The Pipeline has no batch_size here, so each sample was taken for a whole batch.")
@@ -78,7 +79,7 @@ def _try_phase(system: System, plan: PhasePlan, batch: Batch, eager: bool) -> No
     _try_metrics(plan, HostView(outputs, network.framework()))
     _try_short_batch(system, plan)
     if not eager:
-        with network.leaving_no_mark(network.framework(), attributes=False):
+        with leaving_no_mark(network, network.framework(), attributes=False):
             network.step(plan.step, plan.phase, batch, eager).prepare(batch)
 
 
@@ -103,7 +104,7 @@ def _try_short_batch(system: System, plan: PhasePlan) -> None:
     if batch is None:
         return
     try:
-        system.network.runtime.dry_run(plan.step, phase, _shard(system, batch))
+        dry_run(system.network.runtime, plan.step, phase, _shard(system, batch))
     except Exception as error:
         shared = f", which {group.size} workers share" * (group.size > 1)
         advice = (

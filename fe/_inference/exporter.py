@@ -27,6 +27,7 @@ from fe._inference.predictor import Predictor, samples_at
 from fe._inference.recipe import Recipe
 from fe._plan.node import flatten
 from fe._report.rerun import output_file
+from fe._step.dry_run import leaving_no_mark
 from fe.backend._dispatch import backend_module, handle_of
 from fe.dataset._reading import Readings, readings_of
 from fe.op.tensorop.model import ModelOp
@@ -55,7 +56,7 @@ def export(
     predictor = replace(predictor, recipe=recipe, eager=True)
     _encode_ops(recipe, Encoder(recipe.phase, recipe.models()))  # Refuse an op before the slow part.
 
-    with network.runtime.leaving_no_mark(framework), _kept(recipe):
+    with leaving_no_mark(network.runtime, framework), _kept(recipe):
         # The sizes that differ between these batches are those that a torch model leaves free.
         groups = [samples[:1] * 3, *([sample] * 2 for sample in samples), samples[:1]]
         backend = backend_module(framework.name, "bundle")

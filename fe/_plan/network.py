@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from fe._core.modes import Phase
-from fe._core.part import Part
+from fe._core.part import Part, is_ours
 from fe._plan.block import Block, compile_block, takes_gradients
 from fe._plan.keyflow import KeyFlow
 from fe._plan.node import Node, flatten, reads, walk, writes
 from fe._plan.slicing import check_slicers
-from fe._plan.spec import SAMPLES, SUM, TALLIES
+from fe._plan.spec import SAMPLES, SUM
 from fe.schedule.schedule import Scheduled
 
 if TYPE_CHECKING:
@@ -51,12 +51,16 @@ class NetworkPlan:
         slicers: Sequence["Slicer"],
         wanted: Set[str] | None,
         listed: Sequence[Scheduled["Op"]] = (),
+        tallies: bool = False,
     ) -> "NetworkPlan":
-        """The plan that keeps `wanted`, or every key for None. `listed` are the ops of all phases."""
+        """The plan that keeps `wanted`, or every key for None. With `tallies`, the step tallies their counts.
+
+        `listed` are the ops of all phases.
+        """
         unsliced = [key for slicer in slicers for key in slicer.unslice_inputs]
         if wanted is None:
             wanted = {*(unsliced if slicers else writes(nodes)), *writes(pops)}
-        tallied = _tallied(nodes, listed, wanted - {*writes(pops), TALLIES}) if TALLIES in wanted else {}
+        tallied = _tallied(nodes, listed, wanted - {*writes(pops)}) if tallies else {}
         kept = {key for key, name in tallied.items() if name for key in (key, name)} - {SUM, SAMPLES}
         block = compile_block(nodes, {*wanted, *reads(pops), *unsliced}, kept=kept)
         block = replace(block, tallied=tuple(tallied.items()))
@@ -71,10 +75,19 @@ class NetworkPlan:
         merges = any(node.spec.update and node.spec.update.merges for node in self.block.updates)
         return merges or any(node.spec.is_loss for node in controls)
 
+    @property
+    def merges_users_loss(self) -> bool:
+        """Whether `merge_grad` may be given a loss of the user's own, and is not told its count."""
+        updates = filter(None, (node.spec.update for node in self.block.updates))
+        theirs = (node.spec.calls_user_code or not is_ours(type(node.op)) for node in self.block.nodes())
+        models_give = {key for node in self.block.nodes() if node.op.get_fe_models() for key in node.op.outputs}
+        losses = {update.loss for update in updates if update.merges and not update.counted_by}
+        return bool(losses) and (any(theirs) or not losses.isdisjoint(models_give))
+
     def batch_keys(self) -> set[str]:
         """The keys that the Pipeline should supply, if it has them."""
         sliced = (key for slicer in self.slicers for key in (*slicer.slice_inputs, *slicer.unslice_inputs))
-        return {*self.block.needs, *sliced} | ({*self.wanted, *reads(self.pops)} - self.block.surely_gives - {TALLIES})
+        return {*self.block.needs, *sliced} | ({*self.wanted, *reads(self.pops)} - self.block.surely_gives)
 
     def check(
         self, available: Iterable[str], phase: Phase, listed: Sequence[Part], needed: Set[str] = frozenset()

@@ -140,7 +140,7 @@ class RunPlan:
         traces = self.traces_of(phase.mode, phase.epoch)
         readers = [trace for trace in traces if selects(trace.ds_id, phase.ds_id)]
         read = {key for trace in readers for key in trace.inputs} - {WILDCARD}
-        step = self.network.plan(phase, read | set(self.traces.means.keys))
+        step = self.network.plan(phase, read | set(self.traces.means.keys), tallies=True)
         absent = [trace for trace in self.traces.all if not _holds(traces, trace)]
         listed = [*self.pipeline.all_ops(), *self.network.all_ops(), *absent]
         flow = step.check(self.pipeline.keys(phase), phase, listed, read)

@@ -28,8 +28,6 @@ SUM = "sum"
 SAMPLES = "samples"
 """As the `count` of an UpdateOp: the loss is a mean over the batch's samples, whatever it is made of."""
 
-TALLIES = "|tallies"
-"""The key under which a step gives the total and the count of each loss."""
 
 Draws = Literal["never", "always", "from_ranges"]
 
@@ -162,15 +160,30 @@ class Priority(IntEnum):
     """The history and the console."""
 
 
+class StepRates(NamedTuple):
+    """A model's learning rates during a call of several steps.
+
+    Attributes:
+        handle: The model.
+        setter: Sets the rate at the start of a step, from that step's entry of `values`, which may be a tensor by
+            then. A step that is traced with one setter serves for any equal one.
+        values: The rate of each step, or what `setter` needs to find it.
+    """
+
+    handle: "ModelHandle"
+    setter: "Callable[[Tensor], None]"
+    values: Sequence[float]
+
+
 class InStep(NamedTuple):
     """How a trace does its work during a call of several steps, between which no hook can run.
 
     Attributes:
-        rates: In place of `on_batch_begin`: given the steps' numbers, models with their learning rate for each.
+        rates: In place of `on_batch_begin`: given the steps' numbers, the rates to set in them, if any.
         after: Asked before each call, for what to do at the end of each of its steps.
     """
 
-    rates: "Callable[[range], list[tuple[ModelHandle, list[float]]]] | None" = None
+    rates: Callable[[range], StepRates | None] | None = None
     after: Callable[[], Callable[[], None] | None] | None = None
 
 

@@ -15,6 +15,7 @@ from fe._data import Loader
 from fe._data.entry import DataEntry
 from fe._plan.node import Node, walk
 from fe._state.describe import arguments_of, describe_error
+from fe._step.dry_run import dry_run
 from fe.backend._dispatch import framework_name, get_framework, handle_of
 from fe.dataset._composed import Grouped
 from fe.dataset._samples import to_sample
@@ -103,7 +104,7 @@ def _describe_phase(system: System, phase: Phase, epochs: list[int]) -> dict[str
                     fresh = next(iter(loader))
                 _follow(plan.ops.after, fresh, phase, seen, whole=True)
             batched = _specs(fresh)
-            results = _specs(network.runtime.dry_run(network_plan, phase, batch, observe))
+            results = _specs(dry_run(network.runtime, network_plan, phase, batch, observe))
             for node in pops:
                 seen[node] = ({}, results)
     except Exception as failure:

@@ -11,6 +11,7 @@ from fe._core.errors import GraphError
 from fe._core.nest import map_leaves
 from fe._report.graph import spec_of, spec_text
 from fe._state.describe import describe, describe_each, describe_error
+from fe._step.dry_run import leaving_no_mark
 from fe.backend._dispatch import handle_of, to_number
 from fe.backend._handle import ModelHandle
 from fe.network import Network
@@ -60,7 +61,7 @@ def describe_model(name: str, model: Any, network: Network) -> dict[str, Any]:
     inputs, shapes, error = None, {}, None
     try:
         if (spec := getattr(model, "fe_input_spec", None)) is not None and handle.built:
-            with network.runtime.leaving_no_mark(handle.framework), handle.framework.recording(False):
+            with leaving_no_mark(network.runtime, handle.framework), handle.framework.recording(False):
                 dummy = spec.get_dummy_input()
                 inputs = _shapes_text(dummy)
                 shapes = _output_shapes(handle, dummy, layers)

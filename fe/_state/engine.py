@@ -9,6 +9,7 @@ from fe._state.progress import Progress
 
 if TYPE_CHECKING:
     from fe._plan.run import RunPlan
+    from fe.op.tensorop._tallies import Tallies
     from fe.trace import Trace
 
 
@@ -18,12 +19,14 @@ class LatestStep:
 
     Attributes:
         values: The batch and the step's outputs, wherever they are: reading them may wait for the device.
+        tallies: The totals and counts of those outputs that have a count.
         samples: The size of the batch.
         ahead: How many more steps the present call has taken than the traces have been told of.
         total: How many batches to expect of this data set in this pass, if that is known.
     """
 
     values: dict[str, Any] = field(default_factory=dict)
+    tallies: "Tallies" = field(default_factory=dict)
     samples: int = 0
     ahead: int = 0
     total: int | None = None

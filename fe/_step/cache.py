@@ -1,20 +1,56 @@
 """The steps that have been compiled."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from fe._core.modes import Phase
 from fe._plan.network import NetworkPlan
-from fe._step.step import CompiledPlan
+from fe._step.forms import EagerStep, SteeredStep
+from fe._step.protocol import Controls, StepResult, Traceable
+from fe.backend._framework import StepFunction, Tensor, Tuning
 
 _MOST = 16
 """How many forms of one plan are kept."""
 
 
+class CompiledPlan:
+    """A step as the framework runs it. It serves any phase that agrees with it on what its ops have read of `state`."""
+
+    def __init__(self, eager: EagerStep, tuning: Tuning, traced: bool) -> None:
+        self.eager, self.tuning, self._traced = eager, tuning, traced
+        self.function = self._compile(eager)
+        self._steered: tuple[object, StepFunction[Controls, StepResult]] = (([], []), self.function)
+
+    def serves(self, phase: Phase) -> bool:
+        return all(getattr(phase, name) == getattr(self.eager.phase, name) for name in self.eager.consulted)
+
+    def steered(
+        self, setters: Sequence[Callable[[Tensor], None]], afterwards: Sequence[Callable[[], None]]
+    ) -> StepFunction[Controls, StepResult]:
+        """The function of a `SteeredStep`. The latest is kept."""
+        if not (setters or afterwards):
+            return self.function
+        if self._steered[0] != (mark := (list(setters), list(afterwards))):
+            self._steered = mark, self._compile(SteeredStep(self.eager, *mark))
+        return self._steered[1]
+
+    def stateful_draws(self) -> set[str]:
+        return self.function.stateful_draws() | self._steered[1].stateful_draws()
+
+    def _compile(self, step: Traceable) -> StepFunction[Controls, StepResult]:
+        ops = [node.op for node in self.eager.plan.block.nodes()]
+        return self.eager.framework.compile(step, self.tuning.compile, ops) if self._traced else StepFunction(step)
+
+
 class StepCache:
-    """A plan is compiled again only if something that it relies on has changed."""
+    """A plan is compiled again only if something that it relies on has changed.
+
+    Attributes:
+        summed: For each plan, what `find_sums` gave.
+    """
 
     def __init__(self) -> None:
         self._known: dict[tuple[NetworkPlan, bool], list[tuple[object, CompiledPlan]]] = {}
+        self.summed: dict[NetworkPlan, frozenset[int]] = {}
 
     def __iter__(self) -> Iterator[CompiledPlan]:
         return (compiled for known in self._known.values() for _, compiled in known)
@@ -26,13 +62,15 @@ class StepCache:
         known = self._known.setdefault((plan, eager), [])
         # What was compiled for one epoch alone will not be needed again.
         known[:] = [
-            (mark, old) for mark, old in known if "epoch" not in old.consulted or old.phase.epoch == phase.epoch
+            (mark, old)
+            for mark, old in known
+            if "epoch" not in old.eager.consulted or old.eager.phase.epoch == phase.epoch
         ]
         compiled = next((old for mark, old in known if mark == fingerprint and old.serves(phase)), None)
         if compiled is None:
             compiled = make()
             known[:] = [*known[1 - _MOST :], (fingerprint, compiled)]
-        compiled.phase = phase
+        compiled.eager.phase = phase
         return compiled
 
     def stateful_draws(self) -> set[str]:

@@ -1,37 +1,36 @@
 """Raising for the steps that met a wrong value."""
 
-from typing import TYPE_CHECKING, Any
-
 from fe._core.modes import Phase
-
-if TYPE_CHECKING:
-    from fe._step.step import CompiledPlan
+from fe._step.forms import EagerStep
+from fe._step.protocol import Faults
 
 
 class FaultLog:
-    """The fault counts of steps that nobody has looked at yet. On a GPU, looking at every step would stall it."""
+    """The faults of steps that nobody has looked at yet. On a GPU, looking at every step would stall it."""
 
     _LIMIT = 100
 
     def __init__(self) -> None:
-        self._unread: list[tuple[Phase, int | None, CompiledPlan, list[Any], Any]] = []
+        self._unread: list[tuple[Phase, int | None, EagerStep, Faults]] = []
 
-    def add(
-        self, phase: Phase, step: int | None, compiled: "CompiledPlan", counts: list[Any], code: Any, wait: bool
-    ) -> None:
-        """Take note of a step's count for each guard, and of its alarm's code, if it has one."""
-        self._unread.append((phase, step, compiled, counts, code))
+    def add(self, phase: Phase, number: int | None, step: EagerStep, faults: Faults, wait: bool) -> None:
+        """Take note of what `step` gave at the global step `number`. Unless it may `wait`, look at it now."""
+        self._unread.append((phase, number, step, faults))
         if not wait or len(self._unread) >= self._LIMIT:
             self.settle()
 
     def settle(self) -> None:
         """Raise for the first step that had a wrong value, or a loss or gradient that was not finite, if any."""
         unread, self._unread = self._unread, []
-        for phase, step, compiled, counts, code in unread:
-            where, guards = f"at step {step}" if step else "for this batch", compiled.guards
-            errors = [(node, update.error(where)) for (node, update), n in zip(guards, counts, strict=True) if int(n)]
-            if code is not None and int(code):  # The cause, if the loss is NaN too.
-                raise compiled.alarm.error(int(code), where)
-            for node, error in errors:
-                node.blame(error, phase)
-                raise error
+        for phase, number, step, (counts, code) in unread:
+            failed = [guard for guard, count in zip(step.guards, counts, strict=True) if int(count)]
+            rang = code is not None and int(code)
+            if not (failed or rang):
+                continue
+            where = f"at step {number}" if number else "for this batch"
+            errors = [(node, update.error(where)) for node, update in failed]
+            if rang:  # The cause, if the loss is NaN too.
+                raise step.alarm.error(rang, where)
+            node, error = errors[0]
+            node.blame(error, phase)
+            raise error

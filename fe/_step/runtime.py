@@ -1,31 +1,28 @@
 """The engine's side of a Network: its models, its plans, and the steps that run them."""
 
-import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from fe._collective import ALONE, Group
-from fe._core.attributes import attributes_kept
 from fe._core.errors import GraphError
 from fe._core.modes import Phase
 from fe._core.part import check_part, is_active, made_at
-from fe._core.seeds import host_rng_kept
 from fe._plan.limits import check_limits
 from fe._plan.network import NetworkPlan
 from fe._plan.node import Node, flatten, resolve, walk
-from fe._step.cache import StepCache
+from fe._step.cache import CompiledPlan, StepCache
+from fe._step.dry_run import dry_run, find_sums
 from fe._step.faults import FaultLog
-from fe._step.step import CompiledPlan, Step
+from fe._step.forms import EagerStep
+from fe._step.step import PhaseStep
 from fe.backend._dispatch import MODULES, default_framework, framework_name, get_framework, handle_of
-from fe.backend._framework import Framework, Tuning, Values
+from fe.backend._framework import Framework, Tuning
 from fe.backend._handle import ModelHandle
 from fe.op._ranges import Ranges, follow_ranges
 from fe.op.numpyop import NumpyOp
 from fe.op.op import Op
 from fe.op.tensorop import TensorOp
-from fe.op.tensorop._scope import DryRun
 from fe.op.tensorop.meta.control import build_one
 from fe.op.tensorop.model.model import mode_of
 from fe.schedule.schedule import all_values, current_values
@@ -44,7 +41,7 @@ class NetworkRuntime:
     """
 
     def __init__(self, network: "Network", framework: str | None, tuning: Tuning) -> None:
-        self._network, self._framework_name, self.tuning = network, framework, tuning
+        self.network, self._framework_name, self.tuning = network, framework, tuning
         self.group, self.cache, self.faults = ALONE, StepCache(), FaultLog()
         self.input_ranges: Callable[[Phase], Ranges] | None = None
         self._built: list[TensorOp] = []
@@ -57,7 +54,7 @@ class NetworkRuntime:
 
     def pending_updates(self) -> list[TensorOp]:
         """The ops that hold batches which `merge_grad` has summed, but not yet applied."""
-        return [op for op in walk(self._network.ops) if (update := op.__fe_spec__().update) and update.pending()]
+        return [op for op in walk(self.network.ops) if (update := op.__fe_spec__().update) and update.pending()]
 
     def flush(self, ops: Iterable[TensorOp]) -> None:
         """Have each of those `ops` apply its batches. All workers do so together."""
@@ -65,33 +62,33 @@ class NetworkRuntime:
             update.flush(self.group)
 
     def all_ops(self) -> list[Op]:
-        return walk([*self._network.ops, *self._network.pops])
+        return walk([*self.network.ops, *self.network.pops])
 
     def models(self) -> list[Any]:
         """The models in first-use order."""
         by_op = (
             sorted(op.get_fe_models(), key=lambda m: handle_of(m).name)
-            for op in walk(self._network.ops)
+            for op in walk(self.network.ops)
             if not op.__fe_spec__().body
         )
         return list({id(model): model for models in by_op for model in models}.values())
 
     def loss_keys_of(self, model: Any) -> list[str]:
-        ops = [op for op in walk(self._network.ops) if not op.__fe_spec__().body and model in op.get_fe_models()]
+        ops = [op for op in walk(self.network.ops) if not op.__fe_spec__().body and model in op.get_fe_models()]
         return sorted({key for op in ops for key in op.get_fe_loss_keys()})
 
     def check_parts(self) -> None:
         """Check the kinds of the ops, and settle the framework from their models."""
         for parts, kind, name in (
-            (self._network.ops, TensorOp, "ops"),
-            (self._network.pops, NumpyOp, "pops"),
-            (self._network.slicers, Slicer, "slicers"),
+            (self.network.ops, TensorOp, "ops"),
+            (self.network.pops, NumpyOp, "pops"),
+            (self.network.slicers, Slicer, "slicers"),
         ):
             for part in all_values(parts):
                 check_part(part, kind, f"Network({name}=...)")
         users = {
             framework_name(m): (op, m)
-            for op in reversed(walk(self._network.ops))
+            for op in reversed(walk(self.network.ops))
             if not op.__fe_spec__().body
             for m in op.get_fe_models()
         }
@@ -112,7 +109,7 @@ class NetworkRuntime:
         framework = get_framework(self._framework_name) if self._framework_name else default_framework(batch)
         self._framework_name = framework.name
         framework.follow_seed()
-        for op in walk(self._network.ops):
+        for op in walk(self.network.ops):
             if not any(op is built for built in self._built):
                 build_one(op, framework.name, framework.device)
                 self._built.append(op)
@@ -124,7 +121,7 @@ class NetworkRuntime:
 
     def begin_mode(self, mode: str) -> list[tuple[ModelHandle, str]]:
         """Put every model, with its optimizer, into the mode that it has in `mode`. Returns each with that mode."""
-        ops = walk(self._network.ops)
+        ops = walk(self.network.ops)
         modes = [(handle_of(model), mode_of(model, ops, mode)) for model in self.models()]
         for handle, own in modes:
             handle.begin(own)
@@ -148,39 +145,48 @@ class NetworkRuntime:
 
     def nodes(self, phase: Phase) -> tuple[Node, ...]:
         """The TensorOps that are active in `phase`."""
-        nodes = resolve(self._network.ops, phase, "network op ")
+        nodes = resolve(self.network.ops, phase, "network op ")
         return follow_ranges(nodes, self.input_ranges(phase) if self.input_ranges else {})[0]
 
     def parts(self, phase: Phase) -> tuple[tuple[Node, ...], tuple[Node, ...], tuple[Slicer, ...]]:
         """The ops, pops and slicers that are active in `phase`."""
         slicers = tuple(
-            slicer for slicer in current_values(self._network.slicers, phase.epoch) if is_active(slicer, phase)
+            slicer for slicer in current_values(self.network.slicers, phase.epoch) if is_active(slicer, phase)
         )
-        return self.nodes(phase), resolve(self._network.pops, phase, "pop "), slicers
+        return self.nodes(phase), resolve(self.network.pops, phase, "pop "), slicers
 
-    def plan(self, phase: Phase, wanted: Set[str] | None = None) -> NetworkPlan:
-        return NetworkPlan.of(phase.mode, *self.parts(phase), wanted, self._network.ops)
+    def plan(self, phase: Phase, wanted: Set[str] | None = None, tallies: bool = False) -> NetworkPlan:
+        return NetworkPlan.of(phase.mode, *self.parts(phase), wanted, self.network.ops, tallies)
 
-    def step(self, plan: NetworkPlan, phase: Phase, batch: Mapping[str, Any], eager: bool) -> Step:
+    def step(self, plan: NetworkPlan, phase: Phase, batch: Mapping[str, Any], eager: bool) -> PhaseStep:
         """The step for batches like `batch`. It is compiled again only if something that it relies on has changed."""
         framework = self.framework(batch)
         plan.check(batch, phase, self.all_ops())
         handles = self._handles(plan)
         if not all(handle.built for handle in handles):
-            self.dry_run(plan, phase, batch)
+            dry_run(self, plan, phase, batch)
         check_limits(plan, framework, self.group, self.tuning.compile and not eager)
-        self._prepare_ops(plan, phase, self.tuning)
-        make = functools.partial(CompiledPlan, plan, phase, framework, eager, self.tuning, self.group)
-        compiled = self.cache.get(plan, phase, eager, [handle.fingerprint() for handle in handles], make)
-        return Step(compiled, phase, self._narrows(), self.faults)
+        if plan not in self.cache.summed:
+            self.cache.summed[plan] = find_sums(self, plan, phase, batch)
+        self.prepare_ops(plan, phase, self.tuning)
 
-    def stepper(self, plan: NetworkPlan, phase: Phase, eager: bool) -> Callable[[Mapping[str, Any]], Step]:
+        def make() -> CompiledPlan:
+            step = EagerStep(plan, phase, framework, self.group, self.cache.summed[plan])
+            return CompiledPlan(step, self.tuning, traced=not eager)
+
+        return self.phase_step(self.cache.get(plan, phase, eager, [h.fingerprint() for h in handles], make), phase)
+
+    def phase_step(self, compiled: CompiledPlan, phase: Phase) -> PhaseStep:
+        narrows = all(handle_of(model).float_type() != "float64" for model in self.models())
+        return PhaseStep(compiled, phase, narrows, self.faults)
+
+    def stepper(self, plan: NetworkPlan, phase: Phase, eager: bool) -> Callable[[Mapping[str, Any]], PhaseStep]:
         """Like `step`, for a whole phase: made at the first batch, and again if a trace freezes a layer meanwhile."""
         records = [handle.record for handle in self._handles(plan)]
         step, made_at_revision = None, 0
         modes = self.begin_mode(phase.mode)
 
-        def step_for(batch: Mapping[str, Any]) -> Step:
+        def step_for(batch: Mapping[str, Any]) -> PhaseStep:
             nonlocal step, made_at_revision
             revision = sum([record.revision for record in records])
             if step is None or revision != made_at_revision:
@@ -209,10 +215,8 @@ class NetworkRuntime:
         used = {id(model) for node in flatten(plan.nodes) if not node.body for model in node.op.get_fe_models()}
         return [handle_of(model) for model in self.models() if id(model) in used]
 
-    def _narrows(self) -> bool:
-        return all(handle_of(model).float_type() != "float64" for model in self.models())
-
-    def _prepare_ops(self, plan: NetworkPlan, phase: Phase, tuning: Tuning) -> None:
+    def prepare_ops(self, plan: NetworkPlan, phase: Phase, tuning: Tuning) -> None:
+        """Let the ops of `plan` make their state, which they cannot do inside a compiled step."""
         for handle in self._handles(plan):
             handle.record.tuning = tuning
         for node in flatten(plan.nodes):
@@ -222,47 +226,3 @@ class NetworkRuntime:
             except Exception as error:
                 node.blame(error, phase)
                 raise
-
-    def dry_run(
-        self,
-        plan: NetworkPlan,
-        phase: Phase,
-        batch: Mapping[str, Any],
-        observe: Callable[[Node, Values, Values], None] | None = None,
-        watch: Callable[[str], None] | None = None,
-    ) -> Values:
-        """Run `batch` eagerly with `state["warmup"]` set, and then put everything back. See `DryRun`."""
-        framework, tuning = self.framework(batch), dataclasses.replace(self.tuning, compile=False)
-        with self.leaving_no_mark(framework) as protect:
-            self.begin_mode(phase.mode)
-            self._prepare_ops(plan, phase, tuning)
-            compiled = CompiledPlan(plan, phase, framework, True, tuning, dry_run=DryRun(protect, observe))
-            compiled.watch = watch
-            return Step(compiled, phase, self._narrows(), self.faults)(batch)
-
-    @contextmanager
-    def leaving_no_mark(self, framework: Framework, attributes: bool = True) -> Iterator[Callable[[ModelHandle], None]]:
-        """Restore models, ops, slicers and generators. Yields what adds a model once it has made its weights.
-
-        Tracing a graph needs `attributes=False`: it sees no sample, and the graph relies on what it sets.
-        """
-        kept = attributes_kept if attributes else lambda *_: nullcontext()
-        protected: dict[int, list[Any]] = {}
-
-        def protect(handle: ModelHandle) -> None:
-            if id(handle.model) not in protected and handle.built:
-                variables = protected[id(handle.model)] = list(handle.variables().values())
-                undo.callback(handle.snapshot())
-                undo.enter_context(kept([handle.model, *handle.layers().values()], variables))
-
-        with ExitStack() as undo:
-            undo.enter_context(host_rng_kept())
-            undo.callback(framework.set_rng_state, framework.rng_state())
-            handles = [handle_of(model) for model in self.models()]
-            for handle in handles:
-                protect(handle)
-            unbuilt = [layer for h in handles if id(h.model) not in protected for layer in h.layers().values()]
-            done = [part for h in handles if id(h.model) in protected for part in (h.model, *protected[id(h.model)])]
-            undo.enter_context(kept([*self.all_ops(), *all_values(self._network.slicers), *unbuilt], done))
-            undo.callback(self._network.load_state_dict, self._network.state_dict())
-            yield protect

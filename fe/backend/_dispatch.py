@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 MODULES = {"torch": "torch", "tf": "tensorflow"}
 """Each framework's name in fe, and the name of its module, of its extra and of its folder here."""
 
+MASK = "_keras_mask"
+"""The attribute of a tensor that holds its Keras mask. Users' ops read and set it too."""
+
 _OWNERS = {"torch": "torch", "tensorflow": "tf", "keras": "tf"}
 
 
@@ -82,7 +85,17 @@ def mask_of(value: Any) -> Any:
             "that op, do the same to the input's `_keras_mask` and set the result as the output's `_keras_mask`, or "
             "set that to None if every position counts."
         )
-    return getattr(value, "_keras_mask", None)
+    return getattr(value, MASK, None)
+
+
+def has_mask(value: Any) -> bool:
+    return getattr(value, MASK, None) is not None
+
+
+def set_mask(tensor: Any, mask: Any) -> Any:
+    """`tensor`, with `mask` attached as Keras does it."""
+    setattr(tensor, MASK, mask)
+    return tensor
 
 
 def default_framework(*values: Any) -> "Framework":

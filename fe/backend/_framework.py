@@ -4,10 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
+from fe._core.part import Part
 from fe._core.seeds import get_seed
 
 if TYPE_CHECKING:
@@ -18,7 +19,10 @@ Values = dict[str, Any]
 
 
 class Slot(Protocol):
-    """A number or tensor that steps read and replace, and that lasts between them."""
+    """A number or tensor that steps read and replace, and that lasts between them.
+
+    A tensor is overwritten in place. What `get` gave may then change too, unless it is a scalar.
+    """
 
     def get(self) -> Any: ...
 
@@ -44,21 +48,29 @@ class Tuning:
     overlap: bool = False
 
 
-class Program:
+Numbers = TypeVar("Numbers")
+"""A nest of Python floats. A graph takes them as inputs, so that other values need no new trace."""
+Result = TypeVar("Result")
+"""A nest of tensors."""
+
+
+class StepFunction(Generic[Numbers, Result]):
     """A step as a framework runs it. This one runs eagerly."""
 
-    def __init__(self, step: Callable[[Values, Invoke], Values]) -> None:
+    def __init__(self, step: Callable[[Values, Numbers, Invoke], Result]) -> None:
         self._step = step
 
-    def __call__(self, inputs: Values) -> Values:
-        return self._step(inputs, invoke_directly)
+    def __call__(self, inputs: Values, numbers: Numbers) -> Result:
+        return self._step(inputs, numbers, invoke_directly)
 
-    def prepare(self, inputs: Values) -> None:
-        """Do whatever the first call on such inputs would do beforehand, without running the step."""
+    def prepare(self, inputs: Values, numbers: Numbers) -> None:
+        """Do whatever the first call on such arguments would do beforehand, without running the step."""
 
-    def many(self, batches: Sequence[Values], feed: Callable[[Values], Values]) -> Iterator[Values]:
-        """The outputs of one step for each of `batches`, whose values `feed` turns into tensors."""
-        return (self(feed(batch)) for batch in batches)
+    def many(
+        self, batches: Sequence[Values], numbers: Sequence[Numbers], feed: Callable[[Values], Values]
+    ) -> Iterator[Result]:
+        """The result of one step for each of `batches`, whose values `feed` turns into tensors."""
+        return map(self, map(feed, batches), numbers)
 
     def stateful_draws(self) -> set[str]:
         """The ops of the step that draw from a generator whose state cannot be read."""
@@ -153,10 +165,6 @@ class Framework(ABC):
     def overwrite(self, tensor: Tensor, value: Any) -> bool:
         """Give `tensor` the elements of `value` in place, if it can take them. Returns whether it did."""
 
-    def scalar(self, value: float) -> Any:
-        """A number as the input of a step, such that another number needs no new compilation."""
-        return value
-
     @abstractmethod
     def to_host(self, value: Any) -> Tensor:
         """Like `to_tensor`, but somewhere that `.numpy()` works."""
@@ -223,9 +231,14 @@ class Framework(ABC):
         if condition:
             action()
 
-    def compile(self, step: Callable[[Values, Invoke], Values], eager: bool, jit: bool = False) -> Program:
-        """`step`, made ready to be called many times. `jit` asks for XLA where that compiles whole steps."""
-        return Program(step)
+    def compile(
+        self, step: Callable[[Values, Numbers, Invoke], Result], jit: bool = False, ops: Sequence[Part] | None = None
+    ) -> StepFunction[Numbers, Result]:
+        """`step`, made ready to be called many times.
+
+        A framework that traces it follows the Python values that `ops` read, and with `jit` uses XLA.
+        """
+        return StepFunction(step)
 
     # The arithmetic of an update. Lists of gradients hold no None.
 

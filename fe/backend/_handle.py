@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fe._core.errors import did_you_mean
 from fe.backend._framework import Framework, Slot, Tensor, Tuning
 from fe.backend._record import record_of
 from fe.schedule.schedule import all_values, current_value
+
+if TYPE_CHECKING:
+    from fe.backend._placement import Placement
 
 OPTIMIZERS = ("adadelta", "adagrad", "adam", "adamax", "adamw", "rmsprop", "sgd")
 
@@ -31,6 +34,8 @@ class ModelRecord:
     """Under mixed precision, "float16" or "bfloat16"."""
     scaler: Any = None
     """The LossScaler, under float16."""
+    placement: "Placement | None" = None
+    """During a run, what its strategy has given the model."""
     held: list[Any] = field(default_factory=list)
     """Weak references to the layers whose batch-norm statistics must not move."""
     held_flags: set[int] = field(default_factory=set)

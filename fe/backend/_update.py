@@ -6,34 +6,12 @@ Nothing here waits for the device. Conditions stay tensors, and choose between v
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from fe._collective import Group
 from fe.backend._accumulator import Accumulator, Contribution, read_slot
-from fe.backend._dispatch import to_number
 from fe.backend._framework import Framework, Tensor
 from fe.backend._handle import ModelHandle
 from fe.backend._math import get_math
+from fe.backend._placement import Placement
 from fe.backend._stepping import Evaluation, make_stepping
-
-
-def over_all_replicas(
-    framework: Framework, group: Group, loss: Tensor, variables: Sequence[Tensor], gradients: Sequence[Any]
-) -> tuple[Tensor, list[Tensor | None]]:
-    """The sums of the replicas' losses and gradients, already weighted by each share of the batch."""
-    found = [gradient is not None for gradient in gradients]
-    dense = [
-        framework.zeros_like(v) if g is None else framework.dense(g) for v, g in zip(variables, gradients, strict=True)
-    ]
-    # Buckets go by size, of which a graph may have lost track.
-    reshape = get_math(framework.name).reshape
-    dense = [g if g.shape == v.shape else reshape(g, v.shape) for v, g in zip(variables, dense, strict=True)]
-    flags, loss, *sums = group.all_reduce(
-        [framework.to_tensor(np.array(found, np.float32)), framework.detach(loss), *dense]
-    )
-    if not (all(found) or framework.is_traced(flags)):  # Another worker's data may have reached other weights.
-        found = list(to_number(flags) > 0)
-    return loss, [total if present else None for total, present in zip(sums, found, strict=True)]
 
 
 class LossScaler:
@@ -91,6 +69,7 @@ class Updater:
     def submit(
         self,
         handle: ModelHandle,
+        placement: Placement,
         batch: Contribution,
         again: Callable[[], Contribution] | None = None,
         fresh: bool = True,
@@ -110,30 +89,34 @@ class Updater:
                 sound, usable = sound ^ uneven, usable ^ uneven
             accumulator.add(batch, usable)
             reached = [*batch.variables, *batch.penalties[0]]
-            framework.when(accumulator.batches.get() >= self._merge, lambda: self.apply_sums(handle, reached))
+            framework.when(
+                accumulator.batches.get() >= self._merge, lambda: self.apply_sums(handle, placement, reached)
+            )
         elif again is None:
-            handle.apply(batch.variables, self._clipped(batch.gradients), usable)
+            handle.apply(batch.variables, self._clipped(placement, batch.gradients), usable)
             self._count_update(handle, usable)
         elif usable:
-            sound = self._step_with_closure(handle, batch, again, fresh)
+            sound = self._step_with_closure(handle, placement, batch, again, fresh)
             self._count_update(handle, sound)
         self.faults.set(self.faults.get() + framework.where(sound, 0, 1))
         return sound
 
-    def try_step(self, handle: ModelHandle, batch: Contribution, again: Callable[[], Contribution] | None) -> None:
+    def try_step(
+        self, handle: ModelHandle, placement: Placement, batch: Contribution, again: Callable[[], Contribution] | None
+    ) -> None:
         """Try the optimizer's step, and put the optimizer back. The caller puts back the weights."""
 
         def step() -> None:
             if again:
-                self._step_with_closure(handle, batch, again, fresh=True)
+                self._step_with_closure(handle, placement, batch, again, fresh=True)
             else:
                 gradients = list(map(self._framework.dense, batch.gradients)) if self.merges else batch.gradients
-                handle.apply(batch.variables, self._clipped(gradients))
+                handle.apply(batch.variables, self._clipped(placement, gradients))
 
         if self._framework.all_finite([batch.loss, *batch.gradients]):
             self.stepping.try_step(handle, step)
 
-    def apply_sums(self, handle: ModelHandle, latest: Sequence[Tensor] = ()) -> None:
+    def apply_sums(self, handle: ModelHandle, placement: Placement, latest: Sequence[Tensor] = ()) -> None:
         """Step with what is summed. A graph takes it for granted that the weights of its `latest` batch have a sum."""
         if self._accumulator is None:
             return
@@ -142,7 +125,7 @@ class Updater:
         if variables:
             reached = [id(variable) in sure or flag for variable, flag in zip(variables, reached, strict=True)]
             convert = get_math(framework.name).convert
-            pairs = zip(variables, self._clipped(gradients), strict=True)
+            pairs = zip(variables, self._clipped(placement, gradients), strict=True)
             gradients = [g if g.dtype == v.dtype else convert(g, framework.describe(v)[1]) for v, g in pairs]
             self.stepping.apply(handle, variables, gradients, usable, reached)
             self._count_update(handle, usable)
@@ -168,10 +151,15 @@ class Updater:
         return (sound, usable) if empty is False else (sound | empty, usable & (empty ^ True))
 
     def _step_with_closure(
-        self, handle: ModelHandle, batch: Contribution, again: Callable[[], Contribution], fresh: bool
+        self,
+        handle: ModelHandle,
+        placement: Placement,
+        batch: Contribution,
+        again: Callable[[], Contribution],
+        fresh: bool,
     ) -> bool:
         def evaluation(of: Contribution) -> Evaluation:
-            return of.loss, of.variables, self._clipped(of.gradients)
+            return of.loss, of.variables, self._clipped(placement, of.gradients)
 
         def evaluate() -> Evaluation | None:
             anew = again()
@@ -179,12 +167,12 @@ class Updater:
 
         return self.stepping.step_with_closure(handle, evaluation(batch), fresh, evaluate)
 
-    def _clipped(self, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
+    def _clipped(self, placement: Placement, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
         framework = self._framework
         if self._clip_value is not None:
             gradients = framework.clamped([framework.dense(gradient) for gradient in gradients], self._clip_value)
         if self._clip_norm is not None:
-            norm = framework.global_norm(gradients)
+            norm = placement.norm(gradients)
             gradients = framework.scaled(
                 gradients, framework.where(norm > self._clip_norm, self._clip_norm / norm, 1.0)
             )

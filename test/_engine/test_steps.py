@@ -5,7 +5,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import fe
-from fe.op.tensorop import LambdaOp
+from fe.backend._dispatch import handle_of
+from fe.distribute import Placement, Strategy
+from fe.op.tensorop import LambdaOp, TensorOp
 from fe.trace.adapt import EMA, LRScheduler
 from fe.trace.io import RestoreWizard, TensorBoard
 from fe.trace.metric import MeanAbsoluteError
@@ -86,3 +88,69 @@ def test_outputs_whose_shape_varies_are_still_given_for_each_step():
     look = tiny.Hook("kept", on_batch_end=lambda system, data: sizes.append(len(data["kept"])))
     tiny.estimator(ops, rows, traces=look, steps_per_execution=4).fit(verbose=0)
     assert sizes == [(batch["x"] > 0).sum() for batch in rows]
+
+
+class Weighted(TensorOp):
+    def __init__(self):
+        super().__init__("mse", "mse")
+        self.weight = 1.0
+
+    def forward(self, data, state):
+        return data * self.weight
+
+
+def steered(framework, n, what, when):
+    """The weights after a run in which a trace halves something at the end of each step for which `when` holds."""
+    model, op, config = tiny.mlp(framework), Weighted(), {"weight": 1.0}
+    *forward, update = tiny.regression(model)
+
+    def change(system, data):
+        if not when(system.global_step):
+            return
+        if what == "rate":
+            fe.backend.set_lr(model, fe.backend.get_lr(model) / 2)
+        elif what == "attribute":
+            op.weight /= 2
+        else:
+            config["weight"] /= 2
+
+    ops = [*forward, op, LambdaOp(lambda loss: loss * config["weight"], "mse", "mse"), update]
+    options = {"traces": tiny.Hook(on_batch_end=change), "steps_per_execution": n, "log_steps": 0}
+    tiny.estimator(ops, tiny.batches(7), **options).fit(verbose=0)
+    return tiny.weights(model)
+
+
+@pytest.mark.parametrize("what", ["rate", "attribute", "closure"])
+def test_a_trace_that_changes_a_setting_forces_single_steps(framework, what):
+    with pytest.warns(UserWarning, match="takes one step for each call"):
+        many = steered(framework, 4, what, lambda step: step % 2)
+    np.testing.assert_allclose(many, steered("torch", 1, what, lambda step: step % 2), atol=1e-6)
+
+
+@pytest.mark.parametrize("what", ["rate", "attribute", "closure"])
+def test_a_first_change_in_the_middle_of_a_call_is_an_error(what):
+    with pytest.raises(fe.GraphError, match=r"up to 5 .* steps_per_execution=1"):
+        steered("torch", 4, what, lambda step: step == 3)
+
+
+def test_a_strategy_places_each_model():
+    class Halving(Placement):
+        def gradients(self, loss, weights, share, backward):
+            return super().gradients(loss / 2, weights, share, backward)
+
+        def norm(self, gradients):
+            return super().norm(gradients) * 0
+
+    class Own(Strategy):
+        def launch(self, job):
+            job.run()
+
+        def place(self, model, group):
+            return Halving(model, group)
+
+    model, twin = tiny.mlp("torch"), tiny.mlp("torch")
+    tiny.estimator(tiny.regression(model, clip_norm=1e-6), tiny.batches(3), strategy=Own()).fit(verbose=0)
+    fe.backend.set_lr(twin, tiny.LR / 2)
+    tiny.estimator(tiny.regression(twin), tiny.batches(3)).fit(verbose=0)
+    np.testing.assert_allclose(tiny.weights(model), tiny.weights(twin), atol=1e-7)
+    assert handle_of(model).record.placement is None

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from fe._core.data import Data
-from fe._core.errors import DataError, warn
+from fe._core.errors import DataError
 from fe._core.keys import ds_key, to_list
 from fe._engine.logs.mixed import PartMeans
-from fe._plan.spec import TALLIES, Priority, TraceSpec
+from fe._plan.spec import Priority, TraceSpec
 from fe.backend._dispatch import to_number
 from fe.op.tensorop._tallies import read_tally
 from fe.summary.system import is_log_step
@@ -40,7 +40,7 @@ class Means(Trace):
         self._skippable = skippable
         self._losses, self._logged = losses, losses | logged
         self._averaged = sorted(self._logged | unlogged)
-        self.keys = [*self._averaged, TALLIES]
+        self.keys = self._averaged
         self.on_epoch_begin(Data())
 
     def _higher_is_better(self, key: str) -> bool | None:
@@ -62,7 +62,7 @@ class Means(Trace):
         system = self.system
         outputs, samples = system.engine.latest.values, system.engine.latest.samples
         logs, shared = system.mode == "train" and is_log_step(system), system.engine.group.replicas > 1
-        tallies = outputs.pop(TALLIES, {})
+        tallies = system.engine.latest.tallies
         for key in self._averaged:
             if key not in outputs:
                 continue
@@ -70,7 +70,7 @@ class Means(Trace):
             if rank > 1 and key not in self._losses:
                 tally = None
             if tally and shared:
-                tally = read_tally(tally, samples)
+                tally = read_tally(tally)
                 if not rank and "value 0" not in tally:  # It was averaged over the replicas by their samples.
                     value = outputs[key] = np.asarray(_of_batch(tally), to_number(value).dtype)
             self._backlog.append((key, system.ds_id, value, samples, tally))
@@ -127,15 +127,7 @@ class Means(Trace):
         total, count = (sum(self._totals[key][ds_id][at] for ds_id in ds_ids) for at in (0, 1))
         mean = total / count if count else total * np.nan
         if parts := [found for ds_id in ds_ids if (found := self._parts.get(key, {}).get(ds_id))]:
-            correction = PartMeans.correction(parts, count)
-            if correction is not None:
-                mean = mean + correction
-            elif self.system.mode != "train":
-                warn(
-                    f"{key!r} is made of means over different things, such as tokens and samples, and this epoch does "
-                    "not show it to be a weighted sum of them. Its batches are averaged by their samples. To weigh "
-                    "them otherwise, give its UpdateOp count= a key; to keep it so, count='samples'."
-                )
+            mean = mean + PartMeans.correction(parts, count)
         return mean if np.ndim(mean) else float(mean)
 
     def state_dict(self) -> dict[str, Any]:

@@ -36,8 +36,8 @@ class PartMeans:
         return dict(self._sums)
 
     @staticmethod
-    def correction(parts: Sequence["PartMeans"], samples: float) -> float | None:
-        """What to add to the mean over the `samples` of the batches of all `parts`. None if that cannot be told."""
+    def correction(parts: Sequence["PartMeans"], samples: float) -> float:
+        """What to add to the mean over the `samples` of the batches of all `parts`. 0 if no weights fit."""
         if len({len(part._sums["counts"]) for part in parts}) > 1:  # Different losses, which no one batch could hold.
             return 0.0
         products, totals, counts = (
@@ -62,4 +62,4 @@ class PartMeans:
             unknown = wanted - inverse @ alike[:known, :known] @ wanted
             if fits and np.linalg.norm(unknown) <= 1e-3 * np.linalg.norm(wanted):
                 return float(weights @ wanted * scale[-1])
-        return None
+        return 0.0

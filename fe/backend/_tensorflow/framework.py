@@ -11,12 +11,14 @@ import tensorflow as tf
 from keras.src.random.seed_generator import global_seed_generator
 
 from fe._core.cores import cpu_count
+from fe._core.part import Part
 from fe._core.seeds import host_rng_kept
-from fe.backend._framework import Framework, Invoke, Program, Tensor, Values
+from fe.backend._framework import Framework, Invoke, Numbers, Result, StepFunction, Tensor, Values
 from fe.backend._handle import ModelHandle
 from fe.backend._tensorflow import control, draws, masks, penalties
+from fe.backend._tensorflow.function import GraphFunction
 from fe.backend._tensorflow.handle import KerasHandle, compute_in
-from fe.backend._tensorflow.program import GraphProgram
+from fe.backend._tensorflow.watched import WatchedFunction
 
 
 class _Slot:
@@ -105,9 +107,6 @@ class TensorFlow(Framework):
             tensor.assign(value)
         return fits
 
-    def scalar(self, value: float) -> Any:
-        return tf.constant(value, tf.float32)
-
     def to_host(self, value: Any) -> Tensor:
         return self.to_tensor(value)
 
@@ -170,8 +169,10 @@ class TensorFlow(Framework):
     def when(self, condition: Any, action: Callable[[], None]) -> None:
         control.when(condition, action)
 
-    def compile(self, step: Callable[[Values, Invoke], Values], eager: bool, jit: bool = False) -> Program:
-        return Program(step) if eager else GraphProgram(step, jit)
+    def compile(
+        self, step: Callable[[Values, Numbers, Invoke], Result], jit: bool = False, ops: Sequence[Part] | None = None
+    ) -> StepFunction[Numbers, Result]:
+        return GraphFunction(step, jit) if ops is None else WatchedFunction(step, ops, jit)
 
     def slot(self, value: Any) -> _Slot:
         return _Slot(value)

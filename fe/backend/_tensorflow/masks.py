@@ -6,13 +6,11 @@ from typing import Any
 import tensorflow as tf
 
 from fe._core.nest import leaves, map_leaves
+from fe.backend._dispatch import MASK
 from fe.backend._framework import Tensor, Values
 
-_MASK = "_keras_mask"
 _LOST = "_lost_mask"
 """Marks a tensor whose positions an op has cut or flattened, so that its input's mask does not fit. See `mask_of`."""
-
-_KEY = "|masks"
 
 
 def masks_in(values: Any) -> dict[str, Tensor]:
@@ -20,7 +18,7 @@ def masks_in(values: Any) -> dict[str, Tensor]:
     return {
         f"{name} {at}": mask
         for at, value in enumerate(tf.nest.flatten(values))
-        for name in (_MASK, _LOST)
+        for name in (MASK, _LOST)
         if (mask := _attributes(value).get(name)) is not None
     }
 
@@ -39,32 +37,20 @@ def full_mask(values: Any, key: str, like: Tensor) -> Tensor:
     return tf.ones(tf.shape(value)[: like.shape.rank], like.dtype)
 
 
-def packed(values: Values) -> Values:
-    """`values` with their masks as one more value, which can then enter or leave a graph."""
-    masks = masks_in(values)
-    return {**values, _KEY: masks} if masks else values
-
-
-def unpacked(values: Values) -> Values:
-    """The values that were `packed`. Those with a mask are tensors, also if they were given as arrays."""
-    if _KEY not in values:
-        return values
-    values = dict(values)
-    masks, flat = tf.nest.map_structure(tf.convert_to_tensor, values.pop(_KEY)), tf.nest.flatten(values)
-    for at in {int(key.split()[1]) for key in masks}:
-        flat[at] = tf.convert_to_tensor(flat[at])
-    values = tf.nest.pack_sequence_as(values, flat)
-    attach(values, masks)
+def attached(values: Any, masks: Mapping[str, Tensor]) -> Any:
+    """`values`, after `attach`."""
+    if masks:
+        attach(values, masks)
     return values
 
 
 def has_mask(value: Any) -> bool:
-    return _MASK in _attributes(value)
+    return MASK in _attributes(value)
 
 
 def with_mask_of(source: Any, result: Tensor) -> Tensor:
     """`result`, which was made from `source` element by element, with its mask."""
-    for name in (_MASK, _LOST):
+    for name in (MASK, _LOST):
         if name in (attributes := _attributes(source)):
             setattr(result, name, attributes[name])
     return result
@@ -73,7 +59,7 @@ def with_mask_of(source: Any, result: Tensor) -> Tensor:
 def carry(given: Any, outputs: Values) -> Values:
     """An op's outputs, each with the mask of the first of the inputs `given` whose positions it keeps."""
     inputs = list(leaves(given))
-    sources = [value for value in inputs if any(_attributes(value).get(name) is not None for name in (_MASK, _LOST))]
+    sources = [value for value in inputs if any(_attributes(value).get(name) is not None for name in (MASK, _LOST))]
     if not sources:
         return outputs
 
@@ -83,8 +69,8 @@ def carry(given: Any, outputs: Values) -> Values:
         if any(value is known for known in inputs):
             return value
         for source in sources:
-            if (mask := _attributes(source).get(_MASK)) is not None and _keeps_positions(value, source, mask):
-                return _marked(value, _MASK, _fitted(mask, value))
+            if (mask := _attributes(source).get(MASK)) is not None and _keeps_positions(value, source, mask):
+                return _marked(value, MASK, _fitted(mask, value))
         return _marked(value, _LOST, tf.constant(True)) if any(_loses(value, source) for source in sources) else value
 
     return {key: map_leaves(follow, value) for key, value in outputs.items()}
@@ -112,7 +98,7 @@ def _fitted(mask: Tensor, value: Tensor) -> Tensor:
 
 def _loses(value: Tensor, source: Tensor) -> bool:
     """Whether `value` has a row for each of several positions of `source`, in an arrangement of its own."""
-    mask, rank = _attributes(source).get(_MASK), source.shape.rank
+    mask, rank = _attributes(source).get(MASK), source.shape.rank
     if mask is None:
         return bool(value.shape == source.shape or (not value.dtype.is_floating and value.shape == source.shape[:-1]))
     if not (rank and mask.shape.is_fully_defined()):

@@ -7,9 +7,10 @@ from typing import Any
 import tensorflow as tf
 
 from fe._collective import Group, shard_of
+from fe._collective.group import Extra, OnReplica
 from fe.backend._framework import Invoke, Values
 from fe.backend._handle import ModelHandle
-from fe.backend._tensorflow.masks import packed, unpacked
+from fe.backend._tensorflow.masks import attached, masks_in
 
 
 def is_strategy(value: Any) -> bool:
@@ -35,8 +36,10 @@ class Replicas(Group):
         # The first replica's `action` is the one that runs, with the tensors that it holds.
         tf.distribute.get_replica_context().merge_call(lambda strategy: action())
 
-    def spread(self, step: Callable[[Values, Invoke], Values]) -> Callable[[Values, Invoke], Values]:
-        def run(inputs: Values, invoke: Invoke) -> Values:
+    def spread(
+        self, step: OnReplica[Extra], add: Callable[[Sequence[Extra], Sequence[int]], Extra]
+    ) -> OnReplica[Extra]:
+        def run(inputs: Values, samples: Any, invoke: Invoke) -> tuple[Values, Extra]:
             sizes = [tensor.shape[0] for tensor in tf.nest.flatten(inputs) if tensor.shape.rank]
             count = max(sizes, key=sizes.count, default=1)
             if count is None:
@@ -45,10 +48,18 @@ class Replicas(Group):
             parts = self._strategy.experimental_distribute_values_from_function(
                 lambda context: _cut(inputs, shards[context.replica_id_in_sync_group], count)
             )
-            on_replica = tf.autograph.experimental.do_not_convert(lambda part: packed(step(unpacked(part), invoke)))
+
+            @tf.autograph.experimental.do_not_convert
+            def on_replica(part: tuple[Any, ...]) -> tuple[Any, Extra]:
+                outputs, extra = step(attached(*part[:2]), part[2], invoke)
+                return (outputs, masks_in(outputs)), extra
+
             results = self._strategy.experimental_local_results(self._strategy.run(on_replica, args=(parts,)))
             counted = [len(shard) for shard in shards if shard]
-            return unpacked(tf.nest.map_structure(lambda *values: _join(values, counted), *results[: len(counted)]))
+            given, extras = zip(*results[: len(counted)], strict=True)
+            return attached(*tf.nest.map_structure(lambda *values: _join(values, counted), *given)), add(
+                extras, counted
+            )
 
         return run
 
@@ -84,13 +95,13 @@ class Replicas(Group):
                 optimizer._distribution_strategy = strategy
 
 
-def _cut(inputs: Values, rows: range, count: int) -> Values:
-    """One replica's rows. An empty shard is stood in for by the whole batch, which then counts for nothing."""
+def _cut(inputs: Values, rows: range, count: int) -> tuple[Any, ...]:
+    """One replica's rows, their masks and their number. The whole batch stands in for an empty shard."""
 
     def cut(tensor: Any) -> Any:
         return tensor[rows.start : rows.stop] if rows and tensor.shape.rank and tensor.shape[0] == count else tensor
 
-    return tf.nest.map_structure(cut, packed({**inputs, "|samples": tf.constant(len(rows), tf.float32)}))
+    return *tf.nest.map_structure(cut, (inputs, masks_in(inputs))), tf.constant(len(rows), tf.float32)
 
 
 def _join(values: Sequence[Any], counts: Sequence[int]) -> Any:

@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from fe._core.errors import warn
 from fe._core.part import Part
-from fe.backend._framework import Invoke, Values, invoke_directly
-from fe.backend._tensorflow.program import GraphProgram
+from fe.backend._framework import Invoke, Numbers, Result, Values, invoke_directly
+from fe.backend._tensorflow.function import Graph, GraphFunction
 from fe.backend._tensorflow.reads import snapshot_of
 from fe.backend._tensorflow.snapshot import Snapshot
 
@@ -31,10 +31,12 @@ class _NoGraph(Exception):
     """No graph can stand for this step, since its Python does more than compute tensors."""
 
 
-class WatchedProgram(GraphProgram):
+class WatchedFunction(GraphFunction[Numbers, Result]):
     """Traces again when a value has changed. Where a graph would differ from eager execution, it runs eagerly."""
 
-    def __init__(self, step: Callable[[Values, Invoke], Values], ops: Sequence[Part], jit: bool = False) -> None:
+    def __init__(
+        self, step: Callable[[Values, Numbers, Invoke], Result], ops: Sequence[Part], jit: bool = False
+    ) -> None:
         super().__init__(step, jit)
         self._ops = ops
         self._snapshot: Snapshot | None = None
@@ -42,26 +44,28 @@ class WatchedProgram(GraphProgram):
         self._age = self._in_a_row = self._wasted = self._failures = 0
         self._warned = False
 
-    def __call__(self, inputs: Values) -> Values:
+    def __call__(self, inputs: Values, numbers: Numbers) -> Result:
         if self._follow(1):
             try:
-                return super().__call__(inputs)
+                return super().__call__(inputs, numbers)
             except _NoGraph as reason:
                 self._failures += 1
                 if self._failures == _ATTEMPTS:
                     self._warn(str(reason))
-        return self._step(inputs, invoke_directly)
+        return self._step(inputs, numbers, invoke_directly)
 
-    def prepare(self, inputs: Values) -> None:
+    def prepare(self, inputs: Values, numbers: Numbers) -> None:
         if self._follow(0):
             try:
-                super().prepare(inputs)
+                super().prepare(inputs, numbers)
             except _NoGraph:
                 return  # The first step finds this again, and runs eagerly.
 
-    def _loop_for(self, kind: Any, run: Sequence[Values], feed: Callable[[Values], Values]) -> Any:
+    def _loop_for(
+        self, kind: Any, steps: int, batch: Values, numbers: Numbers, feed: Callable[[Values], Values]
+    ) -> Graph | None:
         try:
-            return super()._loop_for(kind, run, feed) if self._follow(len(run)) else None
+            return super()._loop_for(kind, steps, batch, numbers, feed) if self._follow(steps) else None
         except _NoGraph:
             return None
 
@@ -97,7 +101,7 @@ class WatchedProgram(GraphProgram):
         self._warned = True
         warn(f"A TensorFlow graph holds Python's values as constants. {message}")
 
-    def _find_or_trace(self, exact: Any) -> Any:
+    def _find_or_trace(self, exact: Any) -> Graph:
         before, source = snapshot_of(self._ops, unbuilt=False)
         if source:
             raise _NoGraph(f"The step draws from {source}, so it runs eagerly, which is slow. {_USE_KERAS_RANDOM}")
@@ -134,4 +138,4 @@ class WatchedProgram(GraphProgram):
         except (TypeError, ValueError):
             return True
         self._traced.pop()
-        return any(map(tf.is_symbolic_tensor, graph.captured_inputs))
+        return any(map(tf.is_symbolic_tensor, graph.function.captured_inputs))

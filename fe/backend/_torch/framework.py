@@ -25,13 +25,25 @@ class _Slot:
     """Holds Python numbers for as long as no tensor flows in, so that counting costs nothing on a CPU."""
 
     def __init__(self, value: Any) -> None:
-        self._value = value
+        self._value: Any = None
+        self.set(value)
 
     def get(self) -> Any:
-        return self._value
+        value = self._value
+        return value.clone() if isinstance(value, torch.Tensor) and not value.ndim else value
 
     def set(self, value: Any) -> None:
-        self._value = value
+        old = self._value
+        if not isinstance(value, torch.Tensor):
+            self._value = value
+        elif isinstance(old, torch.Tensor) and _layout(old) == _layout(value):
+            old.copy_(value.detach())
+        else:
+            self._value = value.detach().clone()
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
 
 
 class Torch(Framework):

@@ -3,7 +3,7 @@
 A key's count is a tensor of its shape, `SUM` or a `Mixed`. A key that has none is a mean over the batch's samples.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 from fe._core.errors import GraphError
@@ -19,10 +19,12 @@ class Part(NamedTuple):
     Attributes:
         value: The scalar, if it is one and is at hand.
         count: A scalar, `SUM`, or None for the batch's samples.
+        carried: It has left a branch or loop of a graph beside its loss, so no gradient leads from one to the other.
     """
 
     value: Tensor | None
     count: Any
+    carried: bool = False
 
 
 class Mixed(NamedTuple):
@@ -89,7 +91,7 @@ def _derived(framework: Framework, value: Tensor, inputs: Sequence[Part]) -> Any
         return count
     plain: list[Part] = []
     counted: list[Part] = []
-    for given, count in inputs:
+    for given, count, _ in inputs:
         if count is None or _rank(count):
             plain.append(Part(given if _is_float(framework, given) and not _rank(given) else None, None))
             continue
@@ -133,6 +135,15 @@ def counted_mean(framework: Framework, loss: Tensor, count: Any) -> tuple[Tensor
     return total / math.constant(framework.where(whole != 0, whole, 1.0), total), whole
 
 
+class _Packed(NamedTuple):
+    """A value with its count, and with the values and the counts of its parts as rows of one length."""
+
+    value: Tensor
+    count: Tensor
+    part_values: Tensor
+    part_counts: Tensor
+
+
 class Carrier:
     """Takes counts into and out of a branch or loop of a graph, whose tensors can leave it only as its results.
 
@@ -143,30 +154,63 @@ class Carrier:
         samples: The size of the batch.
     """
 
+    MOST_PARTS = 32
+
     def __init__(self, framework: Framework, counts: dict[str, Any], keys: Iterable[str], samples: Any) -> None:
         self._framework, self._counts, self._keys, self._samples = framework, counts, list(keys), samples
-        self._outside = dict(counts)
+        self._math, self._outside = get_math(framework.name), dict(counts)
         self._kinds: dict[str, set[str]] = {}
+        self._widths: dict[str, int] = {}
 
     def around(self, body: Callable[[Values], Values]) -> Callable[[Values], Values]:
         """`body`, made to take and give packed values."""
-        return lambda values: self.pack(body(self.unpack(values)))
 
-    def pack(self, values: Values) -> Values:
-        """`values` with two tensors for each count: that of the first part, and a blend of those of all parts."""
-        math, packed = get_math(self._framework.name), dict(values)
+        def run(packed: Values) -> Values:
+            values = self.unpack(packed)
+            before = {id(part.value) for key in packed for part in self._parts(key, values[key])}
+            return self.pack(body(values), before)
+
+        return run
+
+    @staticmethod
+    def bare(packed: Values) -> Values:
+        """The values alone."""
+        return {key: value.value if isinstance(value, _Packed) else value for key, value in packed.items()}
+
+    def _parts(self, key: str, value: Tensor) -> Sequence[Part]:
+        count = self._counts.get(key)
+        return count.parts if isinstance(count, Mixed) else [Part(value, count)]
+
+    def pack(self, values: Values, earlier: Set[int] = frozenset()) -> Values:
+        """`values` with their counts. A loss that builds on `earlier` passes gives no values of its parts."""
+        math, packed = self._math, dict(values)
         for key in self._keys:
-            if not _is_float(self._framework, values.get(key)):
+            if not _is_float(self._framework, value := values.get(key)):
                 continue
-            count, ones = self._counts.get(key), math.stop_gradient(math.ones_like(values[key]))
-            ones = math.convert(ones, "float32")
-            kinds = self._kinds.setdefault(key, set())
-            kinds.update("sum" if c is SUM else "plain" if c is None else "counted" for _, c in parts_of(count))
-            kinds.update(["mixed"] if isinstance(count, Mixed) else [])
+            parts, kinds = self._parts(key, value), self._kinds.setdefault(key, set())
+            if len(parts) > self.MOST_PARTS:
+                raise GraphError(
+                    f"{key!r} is made of over {self.MOST_PARTS} losses inside a loop or branch. Combine them after it."
+                )
+            kinds.update("sum" if p.count is SUM else "plain" if p.count is None else "counted" for p in parts)
+            kinds.update(["mixed"] if isinstance(self._counts.get(key), Mixed) else [])
+            self._widths[key] = max(self._widths.get(key, 0), len(parts))
+            ones = math.convert(math.stop_gradient(math.ones_like(value)), "float32")
             uncounted = ones if _rank(ones) else ones * self._samples
-            each = [uncounted if c is None or c is SUM else c for _, c in parts_of(count)]
-            packed[f"|counts {key}"] = [each[0], blend(each)]
+            counts = [uncounted if part.count is None or part.count is SUM else part.count for part in parts]
+            if _rank(ones):
+                packed[key] = _Packed(value, counts[0], self._row([]), self._row([]))
+            else:
+                known = earlier.isdisjoint(id(part.value) for part in parts if part.value is not None)
+                own = [0.0 if part.value is None else part.value for part in parts] if known else []
+                packed[key] = _Packed(value, counts[0], self._row(own), self._row(counts))
         return packed
+
+    def _row(self, scalars: Sequence[Any]) -> Tensor:
+        math = self._math
+        row = [math.reshape(math.convert(scalar, "float32"), (1,)) for scalar in scalars]
+        padding = self._framework.ones((self.MOST_PARTS - len(row),), "float32") * 0
+        return math.stop_gradient(math.concat([*row, padding], 0))
 
     def unpack(self, packed: Values) -> Values:
         """The values alone. The step's counts become those from outside, and those that came with the values."""
@@ -174,16 +218,18 @@ class Carrier:
         self._counts.clear()
         self._counts.update(self._outside)
         for key, kinds in self._kinds.items():
-            if f"|counts {key}" not in values:
+            if not isinstance(packed.get(key), _Packed):
                 continue
-            first, blended = values.pop(f"|counts {key}")
+            values[key], *beside = packed[key]
+            count, part_values, part_counts = map(self._math.stop_gradient, beside)
             self._counts.pop(key, None)
             if "sum" in kinds:
                 self._counts[key] = SUM if len(kinds) == 1 else Mixed((Part(None, None), Part(None, SUM)))
             elif "mixed" in kinds:
-                self._counts[key] = Mixed((Part(None, first), Part(None, blended)))
+                places = range(self._widths[key])
+                self._counts[key] = Mixed(tuple(Part(part_values[at], part_counts[at], True) for at in places))
             elif "counted" in kinds:
-                self._counts[key] = first
+                self._counts[key] = count
         return values
 
 

@@ -1,6 +1,6 @@
 """Running blocks of TensorOps: one gradient scope at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,14 +10,14 @@ from fe._core.modes import Phase
 from fe._core.nest import map_leaves
 from fe._plan.block import Block
 from fe._plan.node import Node
-from fe._plan.spec import SAMPLES, SUM, TALLIES
+from fe._plan.spec import SAMPLES, SUM
 from fe.backend._dispatch import handle_of
 from fe.backend._framework import Framework, Invoke, Values, invoke_directly
 from fe.backend._handle import ModelHandle
 from fe.op.op import Op, name_outputs, read_inputs
 from fe.op.tensorop._counts import Carrier, named_count, pass_counts_on
-from fe.op.tensorop._replay import Ran, replay
-from fe.op.tensorop._tallies import Tally, tally
+from fe.op.tensorop._replay import Ran
+from fe.op.tensorop._tallies import Tallies, tally
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,12 @@ class DryRun:
     Attributes:
         protect: Takes note of a model's state, so that it can be put back.
         observe: Is shown each op that is not a control op, with its inputs and its outputs by key.
+        summed: Gains the ids of the UpdateOps that merge a user's loss which turns out to be a sum.
     """
 
     protect: Callable[[ModelHandle], None]
     observe: Callable[[Node, Values, Values], None] | None = None
+    summed: set[int] = field(default_factory=set)
 
 
 @dataclass
@@ -38,7 +40,7 @@ class Call:
     """What all the scopes of one step share.
 
     Attributes:
-        warmup: Whether the step is a dry_run, which changes no weights.
+        warmup: Whether the step is a dry run, which changes no weights.
         records: Whether gradients are recorded.
         samples: The size of the batch.
         consulted: Gains "epoch" or "ds_id" when an op reads it from `state`, since a compiled step then depends on it.
@@ -47,7 +49,8 @@ class Call:
         passed_over: The ids of models inside a body that did not run. Their gradient is zero rather than missing.
         counts: What each loss was averaged over, by key. See `note_count`.
         counters: The classes of the ops that have noted a count.
-        trials: In a dry_run, the optimizer steps to try once all ops have run, by the id of their op.
+        summed: What a dry run has put into its `summed`.
+        trials: In a dry run, the optimizer steps to try once all ops have run, by the id of their op.
     """
 
     framework: Framework
@@ -63,6 +66,7 @@ class Call:
     passed_over: set[int] = field(default_factory=set)
     counts: dict[str, Any] = field(default_factory=dict)
     counters: set[str] = field(default_factory=set)
+    summed: Set[int] = frozenset()
     trials: dict[int, Callable[[], None]] = field(default_factory=dict)
 
 
@@ -109,7 +113,7 @@ class Scope:
         models: The models that its ops use.
         noted: The counts that the op that is running has noted.
         applied: How many updates have been applied.
-        trail: The ops that have run, if an optimizer will want them run again.
+        trail: The ops that have run, if an UpdateOp will want them run again.
         undo: What to call when it ends.
     """
 
@@ -200,8 +204,8 @@ class Scope:
         return Carrier(framework, call.counts, sorted(keys), call.samples)
 
     @contextmanager
-    def replaying(self, values: Sequence[Any]) -> Iterator[list[Any]]:
-        """Yields `values` as the ops that made them give them now. Until it ends, `state` serves as it did then."""
+    def running_again(self) -> Iterator[Callable[[Op, Values], Values]]:
+        """Yields what runs an op of the `trail` on other values. Until it ends, `state` serves as it did then."""
 
         def run(op: Op, data: Values) -> Values:
             given = read_inputs(op, data)
@@ -210,7 +214,7 @@ class Scope:
         ended = "_scope" not in self.state
         self.state["_scope"] = self
         try:
-            yield replay(self.trail or (), values, run)
+            yield run
         finally:
             self.noted.clear()
             if ended:
@@ -229,26 +233,25 @@ class Scope:
         updates.clear()
 
 
-def run_scope(block: Block, data: Values, call: Call) -> Values:
-    """Run `block` on `data` as a whole step, and return what it gives, detached, with the tallies that it owes."""
+def run_scope(block: Block, data: Values, call: Call) -> tuple[Values, Tallies]:
+    """Run `block` on `data` as a whole step. Returns what it gives, detached, and the tallies that it owes."""
     outputs = _run_detached(block, data, call)
-    if block.tallied and (tallies := _tallies(block, data, call)):
-        outputs[TALLIES] = tallies
+    tallies = _tallies(block, data, call)
     while call.trials:  # Last, since a step changes weights that the graph still refers to.
         with call.framework.paused(None):
             call.trials.pop(next(iter(call.trials)))()
     call.counts.clear()
-    return outputs
+    return outputs, tallies
 
 
-def _tallies(block: Block, data: Values, call: Call) -> dict[str, Tally]:
+def _tallies(block: Block, data: Values, call: Call) -> Tallies:
     framework, found = call.framework, {}
-    per = call.samples if call.group.replicas > 1 else None
+    sharded, per_sample = call.group.replicas > 1, call.phase.mode == "test"
     for key, name in block.tallied:
         count = call.counts.get(key)
         if name is not None and (name in data or name in (SUM, SAMPLES)) and framework.is_tensor(data.get(key)):
             count = named_count(framework, name, key, data, call.counts)
-        if count is not None and key in data and (entries := tally(framework, data[key], count, per)):
+        if count is not None and key in data and (entries := tally(framework, data[key], count, sharded, per_sample)):
             found[key] = entries
     return found
 

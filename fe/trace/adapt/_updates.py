@@ -53,21 +53,17 @@ class TorchSchedules:
 
 
 class HostRates:
-    """Stands in for a model in a call of several steps that Python takes one by one, and sets the rate before each.
-
-    Attributes:
-        model: What tells this apart from the models whose rates a step sets.
-    """
+    """Sets the rate before each step of a call whose steps Python takes one by one."""
 
     def __init__(self, set_rate: Callable[[], float]) -> None:
-        self.model, self._set_rate = self, set_rate
+        self._set_rate = set_rate
         self._used: list[float] = []
 
     def plan(self, steps: int) -> None:
         """Prepare for a call of so many steps."""
         self._used = []
 
-    def set_lr(self, position: Any) -> None:
+    def set_rate(self, position: Any) -> None:
         """Runs at the start of the step with this position in the call."""
         self._used.append(self._set_rate())
 
@@ -87,7 +83,7 @@ class TableRates:
     """
 
     def __init__(self, handle: ModelHandle, rate_of: Callable[[int], np.float32], per_step: int, size: int) -> None:
-        self.model, self.size = self, size
+        self.size = size
         self._handle, self._rate_of, self._per_step = handle, rate_of, per_step
         framework = handle.framework
         self._table, self._places = (framework.slot(framework.to_tensor(np.zeros(size, kind))) for kind in ("f4", "i8"))
@@ -107,7 +103,7 @@ class TableRates:
         table = np.pad(np.array(self._rates, "f4"), (0, self.size - len(self._rates)), "edge")
         self._table.set(self._handle.framework.to_tensor(table))
 
-    def set_lr(self, position: Any) -> None:
+    def set_rate(self, position: Any) -> None:
         handle, math = self._handle, get_math(self._handle.framework.name)
         place, places = handle.record.updates.get() - self._before.get(), self._places.get()
         here = math.arange(self.size, places) == math.convert(position, "int64")

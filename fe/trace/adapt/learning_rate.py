@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +13,8 @@ from fe._core.errors import check_count, warn
 from fe._core.keys import Keys
 from fe._core.part import made_at
 from fe._plan.node import walk
-from fe._plan.spec import InStep, TraceSpec
+from fe._plan.spec import InStep, StepRates, TraceSpec
 from fe.backend._dispatch import framework_name, get_framework, handle_of
-from fe.backend._handle import ModelHandle
 from fe.backend._update import read_slot
 from fe.op.tensorop.model import UpdateOp
 from fe.schedule.schedule import all_values
@@ -93,14 +92,14 @@ class LRScheduler(Trace):
         updates = [op for op in walk(ops) if isinstance(op, UpdateOp) and op.model is self.model]
         return len(updates) if all(update in all_values(ops) for update in updates) else 0
 
-    def _rates(self, steps: range) -> list[tuple[ModelHandle, list[float]]]:
+    def _rates(self, steps: range) -> StepRates | None:
         if self.model.current_optimizer is None or (self._unit == "epoch" and not self.ds_id):
-            return []
+            return None
         if self._unit == "update":
-            return [(cast(ModelHandle, self._plan_inside(steps)), [float(at) for at in range(len(steps))])]
+            return StepRates(self._handle, self._plan_inside(steps).set_rate, [float(at) for at in range(len(steps))])
         self._handle.join_schedule()
         self._planned = {step: self._rate(step if self._unit == "step" else self.system.pass_idx) for step in steps}
-        return [(self._handle, [float(rate) for rate in self._planned.values()])]
+        return StepRates(self._handle, self._handle.set_lr, [float(rate) for rate in self._planned.values()])
 
     def _plan_inside(self, steps: range) -> HostRates | TableRates:
         """What sets the rate inside each of `steps`, since only they will know how many updates they make."""

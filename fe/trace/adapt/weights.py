@@ -1,5 +1,6 @@
 """Traces that hold or average a model's weights."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,15 +9,19 @@ import numpy as np
 
 from fe._collective import Group
 from fe._core.data import Data
-from fe._core.errors import GraphError, check_count, warn
+from fe._core.errors import GraphError, check_count
+from fe._core.modes import Phase
 from fe._core.part import made_at
+from fe._plan.node import flatten
+from fe._plan.run import RunPlan
 from fe._plan.spec import InStep, Priority, TraceSpec
+from fe._step.runtime import NetworkRuntime
 from fe.backend._dispatch import handle_of, to_number
-from fe.backend._framework import Invoke, Program, Tensor, Values
+from fe.backend._framework import Invoke, StepFunction, Tensor, Values
 from fe.backend._handle import ModelHandle
 from fe.backend._math import get_math
 from fe.backend._update import read_slot
-from fe.trace.adapt._run import traces_beside
+from fe.trace.adapt._run import network_of, traces_beside
 from fe.trace.trace import Trace
 
 _SLOWEST = 0.001
@@ -106,21 +111,20 @@ class _Average:
         self._seen = framework.slot(read_slot(handle.record.updates))
         self._decay = decay
         self.moves = framework.slot(0.0)
-        self._programs: dict[Any, Program] = {}
+        self._functions: dict[Group, StepFunction[None, None]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_programs": {}}
+        return {**vars(self), "_functions": {}}
 
     def move(self, group: Group) -> None:
         """`move_inside_step`, compiled. A group may hold the model in variables of its own."""
 
-        def step(inputs: Values, invoke: Invoke) -> Values:
+        def step(inputs: Values, numbers: None, invoke: Invoke) -> None:
             self.move_inside_step()
-            return {}
 
-        if group not in self._programs:
-            self._programs = {group: self._handle.framework.compile(step, eager=False)}
-        self._programs[group]({})
+        if group not in self._functions:
+            self._functions = {group: self._handle.framework.compile(step)}
+        self._functions[group]({}, None)
 
     def move_inside_step(self) -> None:
         """Move towards the model, if an optimizer has stepped since the last call."""
@@ -206,6 +210,26 @@ class EMA(Trace):
     def _bind(self) -> None:
         if sum(isinstance(trace, EMA) and trace.model is self.model for trace in traces_beside(self)) > 1:
             raise GraphError(f"Model {self._name!r} has several EMA traces, but holds one average.\n{made_at(self)}")
+        if (network := network_of(self)) and self.system.engine.traces and self.system.engine.plan.fits:
+            self._check_always_active(self.system.engine.plan, network.runtime)
+
+    def _check_always_active(self, plan: RunPlan, network: NetworkRuntime) -> None:
+        """Refuse a run that would train the model while it holds the average."""
+        present = [(n, any(trace is self for trace in plan.traces.scheduled(n))) for n in plan.passes]
+        for number, active in itertools.dropwhile(lambda pair: not pair[1], present):
+            modes = ("eval",) if active else plan.modes
+            for phase in (
+                Phase(mode, number, ds_id) for mode in modes for ds_id in plan.pipeline.sources(mode, number)
+            ):
+                ops = (node.op for node in flatten(network.nodes(phase)) if not node.body)
+                if any(op.get_fe_loss_keys() and self.model in op.get_fe_models() for op in ops):
+                    raise self._trained_without(f"would be trained in {phase}")
+
+    def _trained_without(self, how: str) -> GraphError:
+        return GraphError(
+            f"Model {self._name!r} {how}, while it holds the average and EMA is not active. Keep EMA in every epoch "
+            f"from its first, and update the model only in train mode.\n{made_at(self)}"
+        )
 
     def on_begin(self, data: Data) -> None:
         self._training = self._moved = False
@@ -214,12 +238,8 @@ class EMA(Trace):
 
     def on_epoch_begin(self, data: Data) -> None:
         self._training = True
-        if self._average and self._average.missed_steps():
-            warn(
-                f"Model {self._name!r} was trained while EMA was not active, from the averaged weights. The average "
-                "starts again from what that gave."
-            )
-            self._average = self._raw = None
+        if self._average and self._raw is not None and self._average.missed_steps() and not self._average.is_in_model():
+            raise self._trained_without("has been trained between two epochs")
         self._use_raw()
         self._start()
 

@@ -152,15 +152,13 @@ def test_a_later_fit_goes_on_unless_the_weights_were_replaced(framework):
     np.testing.assert_allclose(weights(model), average(path[: STEPS + 1]), atol=1e-6)
 
 
-def test_training_done_without_the_average_is_not_thrown_away():
+@pytest.mark.parametrize("again", [True, False])
+def test_an_epoch_that_would_train_the_average_is_refused_before_step_1(again):
     model = mlp("torch")
-    ema, seen = EMA(model, 0.5), []
-    note = Hook(
-        mode="train", **dict.fromkeys(["on_epoch_begin", "on_epoch_end"], lambda *_: seen.append(weights(model)))
-    )
-    with pytest.warns(UserWarning, match="trained while EMA was not active"):
-        fit(model, [EpochScheduler({1: ema, 2: None, 3: ema}), note])
-    np.testing.assert_array_equal(seen[3], seen[4])
+    ema, before = EMA(model, 0.5), weights(model)
+    with pytest.raises(fe.GraphError, match="epoch 2, while it holds the average"):
+        fit(model, [EpochScheduler({1: ema, 2: None, 3: ema if again else None})])
+    np.testing.assert_array_equal(weights(model), before)
 
 
 @pytest.mark.parametrize("warmup", [True, False])

@@ -10,6 +10,7 @@ from fe._plan.spec import ControlFlow
 from fe.backend._framework import Values
 from fe.backend._math import get_math
 from fe.op._control import Predicate
+from fe.op.tensorop._counts import Carrier
 from fe.op.tensorop._scope import Call, Scope
 from fe.op.tensorop.meta.control import TensorControlOp
 from fe.op.tensorop.tensorop import TensorOp
@@ -91,7 +92,7 @@ def _loop(predicate: Predicate, limit: int | None, body: Block, data: Values, sc
     entered = False
 
     def condition(carried: Values) -> Any:
-        values = {**data, **carried}
+        values = {**data, **Carrier.bare(carried)}
         if together:
             values.update(_whole_batch_means({key: values[key] for key in predicate.keys}, scope.call))
         answer = scope.call.invoke(predicate, values)
@@ -111,10 +112,11 @@ def _loop(predicate: Predicate, limit: int | None, body: Block, data: Values, sc
 
     start = {key: data[key] for key in body.gives if key in data}
     carrier = scope.carrier([body])
+    start = map_leaves(framework.detach, start) if body.updates else start
     start, each_pass = (carrier.pack(start), carrier.around(run)) if carrier else (start, run)
     if body.updates:  # The outer scope must not try to differentiate a loop that changes weights.
         with framework.paused(scope.tape):
-            result = framework.while_loop(condition, each_pass, map_leaves(framework.detach, start), limit)
+            result = framework.while_loop(condition, each_pass, start, limit)
     else:
         result = framework.while_loop(condition, each_pass, start, limit)
     data.update(carrier.unpack(result) if carrier else result)

@@ -24,7 +24,7 @@ class Weighing:
         self._framework, self.summed = framework, count is SUM
         self.samples, self.share, self.sample_share, self.blend = samples, None, None, None
         self._parts = parts_of(count)
-        wholes = [samples if count is None or count is SUM else count for _, count in self._parts]
+        wholes = [samples if count is None or count is SUM else count for _, count, _ in self._parts]
         if group.replicas > 1:
             wholes = self._share_out(group, wholes)
         self.count = None if count is None or self.summed else sum(wholes[1:], wholes[0])
@@ -43,11 +43,9 @@ class Weighing:
 
     def weighted(self, loss: Tensor, tape: Any) -> Tensor:
         """This replica's term of the whole batch's loss. Each part of a `Mixed` gets the share of its own count."""
-        if self.share is None:
-            return loss
         framework = self._framework
         (total,) = framework.scaled([loss], self.share)
-        for (value, count), share in zip(self._parts[1:], self._shares[1:], strict=True):
+        for (value, count, _), share in zip(self._parts[1:], self._shares[1:], strict=True):
             if value is not None and count is not None:
                 (slope,) = framework.gradients(loss, [value], tape, retain=True)
                 if slope is not None:

@@ -8,14 +8,18 @@ from typing import Any
 from fe._collective import ALONE, Group
 from fe._core.errors import GraphError, NonFiniteError, check_choice, check_count
 from fe._core.keys import Keys
+from fe._core.part import made_at
 from fe._plan.spec import SAMPLES, SUM, OpSpec, Update
 from fe.backend._accumulator import Contribution, read_slot
 from fe.backend._dispatch import handle_of
 from fe.backend._framework import Invoke, Tensor, Values, invoke_directly
-from fe.backend._update import Updater, over_all_replicas
+from fe.backend._placement import Backward, Gradients, Share, placement_of
+from fe.backend._update import Updater
 from fe.backend.training import pair_gradients
 from fe.op.tensorop._counts import Mixed, counted_mean, has_sum, named_count, parts_of
+from fe.op.tensorop._replay import replay
 from fe.op.tensorop._scope import Scope
+from fe.op.tensorop.model._reduction import Reduction, reduction_of, scorer
 from fe.op.tensorop.model._weighing import Weighing
 from fe.op.tensorop.model.model import built_handle
 from fe.op.tensorop.tensorop import TensorOp
@@ -41,7 +45,8 @@ class UpdateOp(TensorOp):
             a NonFiniteError; "skip" leaves the batch out, and counts it in `skipped`.
         count: What the loss is a mean over, by which batches are weighed in `merge_grad`, across workers and in the
             epoch's mean. It is the key of a number of tokens or pixels, or of a mask; the key of another loss, whose
-            count this one shares; "samples"; or "sum" for a loss that sums. Built-in losses know their own.
+            count this one shares; "samples"; or "sum" for a loss that sums. Built-in losses know their own, and
+            `merge_grad` finds out for itself that a loss sums.
     """
 
     needs_gradients = True
@@ -100,14 +105,14 @@ class UpdateOp(TensorOp):
             group: The workers or replicas of the run that is in progress. Every worker must make the call.
         """
 
-        def apply(inputs: Values, invoke: Invoke) -> Values:
-            group.once(lambda: self._updater.apply_sums(self._handle))
-            return {}
+        def apply(inputs: Values, samples: float, invoke: Invoke) -> tuple[Values, Values]:
+            group.once(lambda: self._updater.apply_sums(self._handle, placement_of(self._handle, group)))
+            return {}, {}
 
         if self.pending:
             self._prepare()
             with self._handle.framework.paused(None):
-                group.spread(apply)({}, invoke_directly)
+                group.spread(apply, lambda *_: {})({}, 1.0, invoke_directly)
 
     def get_fe_models(self) -> set[Any]:
         return {self.model}
@@ -141,7 +146,7 @@ class UpdateOp(TensorOp):
     def _begin_scope(self, scope: Scope) -> None:
         if not scope.call.warmup and (statistics := self._handle.statistics()):
             scope.statistics[id(self.model)] = self._handle.read(statistics)
-        if self._needs_closure and scope.trail is None:
+        if scope.trail is None and (self._needs_closure or (scope.call.dry_run and self.merge_grad > 1)):
             scope.trail = []
 
     def forward(self, data: Any, state: Mapping[str, Any]) -> None:
@@ -164,14 +169,15 @@ class UpdateOp(TensorOp):
         if state.get("warmup"):
             if scope and scope.call.dry_run:
                 scope.call.dry_run.protect(handle)
-                scope.call.trials.setdefault(id(self), lambda: self._updater.try_step(handle, batch, again))
+                scope.call.trials.setdefault(id(self), functools.partial(self._try, scope, loss, count, batch, again))
             if scope and scope.retain and not self.defer:
                 scope.waiting.append(lambda: scope.undo.append(self._updater.stepping.refuse_recomputing(handle)))
             return
         group, applied = (scope.call.group, scope.applied) if scope else (ALONE, 0)
 
         def submit() -> None:
-            sound = self._updater.submit(handle, batch, again, fresh=scope is not None and scope.applied == applied)
+            fresh = scope is not None and scope.applied == applied
+            sound = self._updater.submit(handle, placement_of(handle, group), batch, again, fresh)
             if sound is False and self._updater.uneven.get():
                 raise self._fault("")
             if scope and sound is not True and id(self.model) in scope.statistics:
@@ -186,6 +192,15 @@ class UpdateOp(TensorOp):
             with framework.paused(state.get("tape")):
                 update()
 
+    def _try(
+        self, scope: Scope, loss: Tensor, count: Any, batch: Contribution, again: Callable[[], Contribution] | None
+    ) -> None:
+        """What a dry run does once all ops have run."""
+        in_doubt = self.count is None and (count is None or isinstance(count, Mixed))
+        if self.merge_grad > 1 and in_doubt and not len(loss.shape):
+            self._try_reduction(scope, loss, count)
+        self._updater.try_step(self._handle, placement_of(self._handle, ALONE), batch, again)
+
     def _count_of(self, values: Values, scope: Scope | None) -> Any:
         counts, framework = scope.call.counts if scope else {}, self._handle.framework
         count = counts.get(self.loss_name)
@@ -193,15 +208,16 @@ class UpdateOp(TensorOp):
             count = named_count(framework, self.count, self.loss_name, values, counts)
             if scope and scope.call.warmup and framework.is_tensor(count) and not bool(framework.mean(count) >= 0):
                 raise GraphError(f"A count is not negative or NaN, but {self.count!r} is. Check UpdateOp's count.")
-        if (
-            isinstance(count, Mixed)
-            and has_sum(count)
-            and (self.merge_grad > 1 or (scope and scope.call.group.replicas > 1))
-        ):
+        elif scope and id(self) in scope.call.summed:
+            count = SUM
+        sharded = scope and scope.call.group.replicas > 1
+        if isinstance(count, Mixed) and has_sum(count) and (self.merge_grad > 1 or sharded):
+            raise self._unclear_sum()
+        if isinstance(count, Mixed) and sharded and any(part.carried for part in count.parts):
             raise GraphError(
-                f"The loss {self.loss_name!r} is made of a sum and of something else, so it is unclear how that of "
-                "several batches or workers adds up. Make all its parts means, or give UpdateOp count='sum' to add "
-                "it up, or count='samples' to average it."
+                f"The loss {self.loss_name!r} is made of means over different things, such as tokens and samples, "
+                "inside a loop or branch of a TensorFlow graph, where workers cannot weigh each by its own count. "
+                "Combine them after that op, or give UpdateOp count='samples', or count= the key of one of them."
             )
         return count
 
@@ -213,34 +229,39 @@ class UpdateOp(TensorOp):
         samples, group, models = (scope.call.samples, scope.call.group, scope.models) if scope else (1.0, ALONE, ())
         loss, count = counted_mean(framework, loss, count)
         weighing = Weighing(framework, group, samples, count)
-        # It is weighted before the backward pass, which synchronized batch norm takes across replicas.
-        loss, scale, own = weighing.weighted(loss, tape), None, None
+        placement, scale, own, share = placement_of(handle, group), None, None, None
+        if weighing.share is not None:  # The user's loss may be 0 / 0 where nothing counts.
+            share = Share(lambda it: weighing.weighted(it, tape), None if self.count is None else weighing.share > 0)
+
+        def backward(target: Tensor) -> Gradients:
+            target = target if scale is None else target * scale
+            return self._updater.stepping.gradients(handle, target, variables, tape, retain, models)
+
+        def by_samples(penalty: Tensor) -> Tensor:
+            return penalty if share is None else framework.scaled([penalty], weighing.sample_share)[0]
+
+        penalties: list[Tensor] = []
         if given is None:
             scale = handle.record.scaler.factor.get() if handle.record.scaler else None
             # A regularizer has a gradient whatever the loss is, which would hide a wrong loss from the warm-up.
             penalties = [] if state.get("warmup") else handle.penalties()
-            if penalties and weighing.sample_share is not None:
-                penalties = framework.scaled(penalties, weighing.sample_share)
-
-            def gradients(target: Tensor) -> list[Tensor | None]:
-                target = target if scale is None else target * scale
-                return self._updater.stepping.gradients(handle, target, variables, tape, retain, models)
-
             if penalties and self.merge_grad > 1 and count is not None:  # They are means over samples, unlike the loss.
-                own, penalties = gradients(sum(penalties[1:], penalties[0])), []
-            given = gradients(sum(penalties, loss))
-        elif weighing.share is not None:
-            weighted = iter(framework.scaled(pair_gradients(variables, given, handle.name)[1], weighing.share))
-            given = [None if gradient is None else next(weighted) for gradient in given]
-        if scope and id(self.model) in scope.call.passed_over:
-            given = [framework.zeros_like(v) if g is None else g for v, g in zip(variables, given, strict=True)]
-        if weighing.share is not None:
-            with framework.paused(tape):
-                if self.count is not None:  # The user's loss may be 0 / 0 where nothing counts.
-                    loss, *given = self._finite_unless(weighing.share > 0, [loss, *given])
-                own = own and over_all_replicas(framework, group, loss, variables, own)[1]
-                loss, given = over_all_replicas(framework, group, loss, variables, given)
-        reached, found = pair_gradients(variables, given, handle.name)
+                total, penalties = sum(penalties[1:], penalties[0]), []
+                own = placement.gradients(total, variables, share and Share(by_samples), Backward(backward, tape))[1]
+
+        def of_loss(target: Tensor) -> Gradients:
+            found = given
+            if given is None:
+                found = backward(sum(map(by_samples, penalties), target))
+            elif share is not None:
+                weighted = iter(framework.scaled(pair_gradients(variables, given, handle.name)[1], weighing.share))
+                found = [None if gradient is None else next(weighted) for gradient in given]
+            if scope and id(self.model) in scope.call.passed_over:
+                return [framework.zeros_like(v) if g is None else g for v, g in zip(variables, found, strict=True)]
+            return found
+
+        loss, gradients = placement.gradients(loss, variables, share, Backward(of_loss, tape))
+        reached, found = pair_gradients(variables, gradients, handle.name)
         if not found:
             raise self._no_gradient("no gradient leads from it to the model's weights")
         apart = pair_gradients(variables, own, handle.name) if own else ((), ())
@@ -248,11 +269,30 @@ class UpdateOp(TensorOp):
             loss, reached, found, weighing.samples, weighing.count, weighing.summed, weighing.blend, apart, scale
         )
 
-    def _finite_unless(self, condition: Any, tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """`tensors`, with zeros in place of NaN unless `condition` holds."""
-        framework = self._handle.framework
-        dense = [None if tensor is None else framework.dense(tensor) for tensor in tensors]
-        return [None if t is None else framework.where(condition | (t == t), t, 0.0) for t in dense]
+    def _try_reduction(self, scope: Scope, loss: Tensor, count: Any) -> None:
+        """In a dry run, find out whether the loss is a sum. Refuse one that cannot be merged without a `count`."""
+        framework, size = self._handle.framework, int(scope.call.samples)
+        if not (size and scope.call.dry_run):
+            return
+        with scope.running_again() as run:
+            found = reduction_of(scorer(framework, scope.trail or (), loss, size, run), size)
+        if found is Reduction.SUM:
+            scope.call.dry_run.summed.add(id(self))
+        elif found is Reduction.SUM_AND_MORE:
+            raise self._unclear_sum()
+        elif found is Reduction.UNEVEN_MEAN and count is None:
+            raise GraphError(
+                f"The loss {self.loss_name!r} is {found.value}, so merge_grad cannot tell what a batch weighs. Give "
+                "UpdateOp count= the key of that number or of a mask, or count='samples' to weigh by samples.\n"
+                f"{made_at(self)}"
+            )
+
+    def _unclear_sum(self) -> GraphError:
+        return GraphError(
+            f"The loss {self.loss_name!r} is made of a sum and of something else, so it is unclear how that of "
+            "several batches or workers adds up. Make all its parts means, or give UpdateOp count='sum' to add "
+            "it up, or count='samples' to average it."
+        )
 
     def _closure(self, scope: Scope | None, loss: Tensor, given: Any, count: Any) -> Callable[[], Contribution]:
         """The function that takes this batch's loss and gradients anew, at the weights of the moment."""
@@ -261,7 +301,9 @@ class UpdateOp(TensorOp):
         parts = count.parts if isinstance(count, Mixed) else ()
 
         def again() -> Contribution:
-            with scope.replaying([loss, given, *(part.value for part in parts)]) as (new_loss, new_given, *values):
+            with scope.running_again() as run:
+                wanted = [loss, given, *(part.value for part in parts)]
+                new_loss, new_given, *values = replay(scope.trail or (), wanted, run)
                 new = Mixed(tuple(p._replace(value=v) for p, v in zip(parts, values, strict=True))) if parts else count
                 return self._differentiate(self._handle.trainable(), new_loss, new_given, new, scope.state, True)
 

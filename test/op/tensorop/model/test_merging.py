@@ -6,11 +6,12 @@ import tiny
 from tiny import ENGINES, LR, batches, mlp, regression, weights
 
 import fe
+from fe._collective import Group
 from fe.backend import cast, reduce_mean, reduce_sum
 from fe.backend._dispatch import get_framework, handle_of
 from fe.op.tensorop import Average, LambdaOp
 from fe.op.tensorop.loss import CrossEntropy, FocalLoss, L2Regularization, MeanSquaredError
-from fe.op.tensorop.meta import OneOf, Repeat
+from fe.op.tensorop.meta import Fuse, OneOf, Repeat
 from fe.op.tensorop.model import ModelOp, UpdateOp
 from fe.slicer import AxisSlicer, MeanUnslicer
 
@@ -136,9 +137,102 @@ def test_the_mean_of_a_weighted_sum_of_differently_counted_losses(framework, bat
     assert scored(framework, mixed(), batch_size) == pytest.approx(whole("torch", mixed()), rel=1e-5)
 
 
-def test_the_mean_of_another_function_of_them_says_how_it_was_weighed():
-    with pytest.warns(UserWarning, match="count="):
-        scored("torch", mixed(join=lambda a, b: a * b), 2)
+@pytest.mark.filterwarnings("error")
+def test_the_mean_of_another_function_of_them_is_that_of_its_batches():
+    product, rows = (
+        mixed(join=lambda a, b: a * b),
+        [{k: v[at : at + 2] for k, v in DATA.items()} for at in range(0, 12, 2)],
+    )
+    network = fe.Network(ops_of(mlp("torch"), product))
+    each = [float(outputs["loss"]) for outputs in network.transform(rows, "test")]
+    assert scored("torch", product, 2) == pytest.approx(np.mean(each), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "control", [lambda ops: OneOf(Fuse(ops)), lambda ops: Repeat(ops, lambda b: b > -1, max_iter=2)]
+)
+def test_a_weighted_sum_that_is_made_inside_a_branch_or_loop_has_the_same_mean(framework, control):
+    assert scored(framework, lambda model: ([control(mixed()(model)[0])], None), 2) == pytest.approx(
+        whole("torch", mixed()), rel=1e-5
+    )
+
+
+def test_replicas_refuse_a_mix_that_is_made_inside_a_branch_of_a_graph():
+    class Two(Group):
+        replicas = 2
+
+    def step(count):
+        losses = [OneOf(Fuse(mixed()(None)[0]), Fuse(mixed()(None)[0]))]
+        network = fe.Network(ops_of(mlp("tf"), lambda _: (losses, count)))
+        with network.runtime.as_member(Two()):
+            network.transform(DATA, "train")
+
+    with pytest.raises(fe.GraphError, match="inside a loop or branch"):
+        step(None)
+    step("samples")
+
+
+def own(*functions):
+    """A user's loss: the first function of the prediction, the truth and a mask, and each later one of the last."""
+    first, *rest = functions
+    return lambda _: ([LambdaOp(first, ("p", "y", "kept"), "loss"), *(LambdaOp(f, "loss", "loss") for f in rest)], None)
+
+
+def summed(p, y, kept):
+    return reduce_sum(squares(p, y))
+
+
+@ENGINES
+@pytest.mark.parametrize(
+    "losses",
+    [
+        own(summed),
+        own(summed, lambda loss: loss / 10),
+        own(lambda p, y, kept: squares(p, y) * kept, reduce_sum),
+        own(lambda p, y, kept: summed(p, y, kept) / p.shape[0]),
+        own(lambda p, y, kept: reduce_mean(squares(p, y) * kept)),
+    ],
+    ids=["sum", "scaled sum", "sum in two ops", "sum over the size", "mean"],
+)
+def test_a_users_sum_is_told_from_a_mean(framework, eager, losses):
+    large = trained("torch", True, losses, [DATA])
+    np.testing.assert_allclose(trained(framework, eager, losses, ROWS, merge_grad=4), large, rtol=0, atol=2e-6)
+
+
+def test_a_sum_is_told_through_dropout_and_from_batches_of_one():
+    import torch
+
+    def moved(count):
+        torch.manual_seed(0)
+        model = fe.build(lambda: torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(3, 3)), tiny.sgd("torch"))
+        rows = [{key: value[at : at + 1] for key, value in DATA.items()} for at in range(4)]
+        return trained("torch", True, lambda m: (own(summed)(m)[0], count), rows, model, merge_grad=4)
+
+    np.testing.assert_array_equal(moved(None), moved("sum"))
+
+
+@pytest.mark.parametrize(
+    "losses",
+    [
+        own(masked),
+        own(lambda p, y, kept: reduce_sum(squares(p, y) * (1 + kept)) / reduce_sum(1 + kept)),
+        own(summed, lambda loss: loss + 1),
+        lambda model: ([entropy("a"), *own(summed)(model)[0], Average(("a", "loss"), "loss")], None),
+    ],
+    ids=["mask", "weights", "sum and constant", "sum and mean"],
+)
+def test_a_users_loss_that_cannot_be_merged_without_a_count_is_refused_before_step_1(framework, losses):
+    model = mlp(framework)
+    pipeline = fe.Pipeline(DATA, batch_size=6, shuffle=False, num_process=0)
+    with pytest.raises(fe.GraphError, match="count="):
+        fe.Estimator(pipeline, fe.Network(ops_of(model, losses, merge_grad=2)), 1).check()
+    fe.Estimator(pipeline, fe.Network(ops_of(model, losses)), 1).check()
+
+
+def test_a_root_of_a_mean_is_not_taken_for_a_mean_over_tokens():
+    root = own(lambda p, y, kept: reduce_mean(squares(p, y)) ** 0.5)
+    by_samples = trained("torch", True, lambda m: (root(m)[0], "samples"), ROWS, merge_grad=4)
+    np.testing.assert_array_equal(trained("torch", True, root, ROWS, merge_grad=4), by_samples)
 
 
 @ENGINES

@@ -1,0 +1,114 @@
+"""The values through which a trace can change what a step does, on either framework."""
+
+import collections
+import functools
+import itertools
+import math
+import types
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from fe._core.part import is_ours
+from fe._step.runtime import NetworkRuntime
+from fe.backend._dispatch import framework_name, handle_of, to_number
+from fe.backend._handle import ModelHandle
+
+_DEPTH = 4
+_MOST_ITEMS = 100
+_MOST_ELEMENTS = 4096
+"""Of a longer container only the first items are compared, and a larger tensor is not."""
+_SCALARS = (int, float, str, bytes, np.generic, types.NoneType)
+
+
+class Settings:
+    """What ops, layers and optimizers hold now: attributes, small tensors, and what their functions refer to.
+
+    Args:
+        network: The Network's runtime.
+        steered: The models whose optimizers are set inside each step, and so are left out.
+    """
+
+    def __init__(self, network: NetworkRuntime, steered: Sequence[ModelHandle]) -> None:
+        self._framework, self._handles = network.framework(), [handle_of(model) for model in network.models()]
+        self._ops, self._steered = network.all_ops(), {id(handle.model) for handle in steered}
+        self._values = self._read()
+
+    def changed(self) -> str | None:
+        """The name of a value that is no longer the same, if there is one."""
+        pairs = itertools.zip_longest(self._read(), self._values)
+        return next(((new or old)[0] for new, old in pairs if new != old), None)
+
+    def _read(self) -> list[tuple[str, object]]:
+        found: list[tuple[str, object]] = []
+        waiting: collections.deque[tuple[str, Any, int]] = collections.deque()
+        seen = {id(op) for op in self._ops}
+
+        def add(name: str, entries: Iterable[tuple[str, Any]]) -> None:
+            waiting.extend((f"{name}.{key}", value, 1) for key, value in entries)
+
+        for op in self._ops:
+            add(type(op).__name__, _attributes(op))
+            add(type(op).__name__, [] if is_ours(type(op)) else [("forward", type(op).forward)])  # type: ignore[attr-defined]
+        for handle in self._handles:
+            layers, optimizer = (
+                [handle.model, *handle.layers().values()],
+                getattr(handle.model, "current_optimizer", None),
+            )
+            seen.update(map(id, (*layers, *handle.optimizers())))
+            found.append((f"what is trainable in model {handle.name!r}", handle.trainable_flags()))
+            add(handle.name, handle.variables().items())
+            for layer in layers:
+                add(type(layer).__name__, _attributes(layer))
+            if optimizer is not None and id(handle.model) not in self._steered:
+                found.append((f"the learning rate of model {handle.name!r}", handle.rates()))
+                add(type(optimizer).__name__, (pair for pair in _attributes(optimizer) if pair[0] != "state"))
+        while waiting:
+            name, value, depth = waiting.popleft()
+            if isinstance(value, _SCALARS):
+                found.append((name, value if value == value else "nan"))
+            elif id(value) not in seen:
+                seen.add(id(value))
+                if isinstance(value, np.ndarray) or self._framework.is_tensor(value):
+                    found.append((name, self._elements(value)))
+                elif depth < _DEPTH:
+                    found.append((name, id(value) if isinstance(value, types.FunctionType) else None))
+                    waiting.extend((name, part, depth + 1) for part in itertools.islice(_parts(value), _MOST_ITEMS))
+        return found
+
+    def _elements(self, tensor: Any) -> bytes | None:
+        if (
+            self._framework.is_traced(tensor)
+            or getattr(tensor, "is_sparse", False)
+            or None in (shape := [*tensor.shape])
+        ):
+            return None
+        return to_number(tensor).tobytes() if math.prod(shape) <= _MOST_ELEMENTS else None
+
+
+def _attributes(holder: Any) -> Iterator[tuple[str, Any]]:
+    """Those of a library's own class are settings only if they are public."""
+    kind = type(holder)
+    is_library = kind.__module__.partition(".")[0] in ("fe", "torch", "keras")
+    for name, value in getattr(holder, "__dict__", {}).items():
+        plain = isinstance(value, _SCALARS) or not framework_name(holder)
+        if not name.startswith("__") and (name[0] != "_" or (plain and not is_library)):
+            yield name, value
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, list | tuple):
+        return value
+    if isinstance(value, functools.partial):
+        return value.func, *value.args, *value.keywords.values()
+    if isinstance(value, types.MethodType):
+        return value.__self__, value.__func__
+    if isinstance(value, types.FunctionType):
+        cells = [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
+        return [] if is_ours(value) else [*cells, *map(value.__globals__.get, value.__code__.co_names)]
+    if isinstance(value, type | types.ModuleType) or is_ours(type(value)):
+        return ()
+    return (part for _, part in _attributes(value))
