@@ -2,6 +2,8 @@
 
 import copy
 import enum
+import itertools
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -154,7 +156,7 @@ class ObjectColumn(Column):
 
     def __init__(self, values: list[Any]) -> None:
         self.values = values
-        self.absent = sum(value is ABSENT for value in values)
+        self.absent = sum(map(operator.is_, values, itertools.repeat(ABSENT)))
 
     def __len__(self) -> int:
         return len(self.values)

@@ -2,9 +2,11 @@
 
 import csv
 import re
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +19,7 @@ from fe._core.files import Location
 
 MAX_FIELD_BYTES = 2**24
 
+_PIECE = 2**20  # The characters that are split at a time, few enough to stay in the processor's cache.
 _SEPARATOR = "\x1f"  # What stands in for a delimiter that is not one ASCII character.
 _LINE = re.compile(r"[^\r\n]+(?:\r\n?|\n)?|\r\n?|\n")
 _BREAK = r"\r\n?|\n"
@@ -127,42 +130,36 @@ def records(text: str, path: Location, layout: Layout, first_line: int = 1) -> I
 def split(text: str, path: Location, layout: Layout, first_line: int, width: int) -> Fields:
     """All the rows of a `simplified` text from `first_line` on, blank ones too, in `width` columns."""
     start = next(line.start() for number, line in enumerate(_LINE.finditer(text), 1) if number == first_line)
-    text = text[start:]
-    data = text.encode()
-    quote = layout.quotechar if layout.quoting != csv.QUOTE_NONE and layout.quotechar in text else None
-    if quote and (layout.escapechar or not _quotes_close(data, quote, str(layout.delimiter))):
-        for count, _ in enumerate(records(text, path, replace(layout, skiprows=None), first_line), 1):
-            if count == layout.nrows and layout.skiprows is None:
-                break
-    block = min(max(2 * MAX_FIELD_BYTES, len(data) // 16), 2**30)
-    while b"\r" in data[block - 1 :: block]:  # pyarrow drops a "\n" between two blocks, even inside quotes.
-        block += 1
-    names, odd = [str(place) for place in range(width)], {}
+    quote = layout.quotechar if layout.quoting != csv.QUOTE_NONE and text.find(layout.quotechar, start) >= 0 else None
+    names, odd, tables, done = [str(place) for place in range(width)], {}, [], 0
 
     def set_aside(row: pyarrow.csv.InvalidRow) -> str:
-        odd[row.number - 1] = row.text
+        odd[done + row.number - 1] = row.text
         return "skip"
 
-    try:
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(data),
-            pyarrow.csv.ReadOptions(column_names=names, block_size=block, use_threads=False),
-            pyarrow.csv.ParseOptions(
-                delimiter=layout.delimiter,
-                quote_char=quote or False,
-                double_quote=layout.doublequote,
-                escape_char=layout.escapechar or False,
-                newlines_in_values=bool(quote or layout.escapechar),
-                ignore_empty_lines=False,
-                invalid_row_handler=set_aside,
-            ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string()), check_utf8=False),
+    parsing = pyarrow.csv.ParseOptions(
+        delimiter=layout.delimiter,
+        quote_char=quote or False,
+        double_quote=layout.doublequote,
+        escape_char=layout.escapechar or False,
+        newlines_in_values=True,
+        ignore_empty_lines=False,
+        invalid_row_handler=set_aside,
+    )
+    as_text = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string()), check_utf8=False)
+    for piece, is_sound in _pieces(text, start, quote, layout):
+        if not is_sound:  # pyarrow would take the rest of the file into an open quote.
+            rows = records(text[start:], path, replace(layout, skiprows=None), first_line)
+            deque(islice(rows, layout.nrows if layout.skiprows is None else None), 0)
+        reading = pyarrow.csv.ReadOptions(
+            column_names=names, block_size=min(len(piece) + 1, 2**31 - 1), use_threads=False
         )
-    except pa.ArrowInvalid as error:
-        raise DataError(f"{path} has a row of over {block:,} bytes. Save the table as Parquet. ({error})") from None
-    columns = [column.combine_chunks() for column in table.columns]
+        before = len(odd)
+        tables.append(pyarrow.csv.read_csv(pa.BufferReader(piece), reading, parsing, as_text))
+        done += len(tables[-1]) + len(odd) - before
+    columns = [column.combine_chunks() for column in pa.concat_tables(tables).columns]
     if odd:
-        gaps = np.zeros(len(table) + len(odd), bool)
+        gaps = np.zeros(done, bool)
         gaps[list(odd)] = True
         columns = [column.take(pa.array(np.cumsum(~gaps) - 1, mask=gaps)).fill_null("") for column in columns]
     heights = np.ones(len(columns[0]), np.int64)
@@ -171,10 +168,10 @@ def split(text: str, path: Location, layout: Layout, first_line: int, width: int
         if (quote or layout.escapechar) and any(map(bytes_of(column).__contains__, (b"\n", b"\r"))):
             heights += pc.count_substring_regex(column, _BREAK).to_numpy()
     lines = first_line + np.cumsum(heights) - heights
-    for column in columns:
+    for column in filter(lambda column: column.nbytes > MAX_FIELD_BYTES, columns):
         if (is_long := pc.binary_length(column).to_numpy() > MAX_FIELD_BYTES).any():
             raise _too_long(path, lines[is_long.argmax()])
-    with _field_limit(len(data)):
+    with _field_limit(len(text)):
         return Fields(columns, {place: next(_reader([row], layout)) for place, row in odd.items()}, lines)
 
 
@@ -185,16 +182,27 @@ def bytes_of(texts: pa.Array) -> bytes:
     return data[start:end].to_pybytes() if end > start else b""
 
 
-def literal(characters: str) -> str:
-    """The characters as pyarrow's regular expressions spell them."""
-    return "".join(rf"\x{{{ord(character):x}}}" for character in characters)
+def _pieces(text: str, start: int, quote: str | None, layout: Layout) -> Iterator[tuple[bytes, bool]]:
+    """The text in UTF-8, cut between rows, and whether the quotes of each piece are known to close."""
+    size = len(text) if layout.escapechar else _PIECE
+    while start < len(text):
+        end = text.find("\n", start + size) + 1 or len(text)
+        piece = text[start:end].encode()
+        is_sound = not quote or (not layout.escapechar and _quotes_close(piece, quote, str(layout.delimiter)))
+        if is_sound or end == len(text):
+            yield piece, is_sound
+            start, size = end, _PIECE
+        else:
+            size *= 2
 
 
 def _quotes_close(data: bytes, quote: str, delimiter: str) -> bool:
-    """Whether each quoted field ends at its quote. pyarrow would take the rest of the file into one that does not."""
-    quote, ends = literal(quote), literal(delimiter + "\r\n")
-    field = f"(?:{quote}(?:[^{quote}]|{quote}{quote})*{quote}|[^{quote}{ends}][^{ends}]*)?"
-    return pc.match_substring_regex(pa.scalar(data, pa.large_binary()), f"^{field}(?:[{ends}]{field})*$").as_py()
+    """Whether quotes come in pairs around whole fields."""
+    codes, edges = np.frombuffer(data, np.uint8), np.zeros(256, bool)
+    edges[list(f"{quote}{delimiter}\r\n".encode())] = True
+    places = np.flatnonzero(codes == ord(quote))
+    beside = codes.take(places[::2] - 1, mode="clip"), codes.take(places[1::2] + 1, mode="clip")
+    return len(places) % 2 == 0 and all(edges[side].all() for side in beside)
 
 
 def _reader(lines: Any, layout: Layout, strict: bool = False) -> Any:

@@ -178,13 +178,13 @@ def _has_number(record: Record) -> bool:
 def _width(header: list[str], first: list[str]) -> int:
     """How many fields a row has: the header's number, unless the first row differs only by empty ones at the end."""
     shared = min(len(header), len(first))
-    return len(first) if first and not "".join(header[shared:] + first[shared:]).strip() else len(header)
+    return len(first) if first and not "".join(header[shared:] + first[shared:]).strip() else max(len(header), 1)
 
 
 def _samples(fields: Fields, header: list[str], first: Record, path: Location, layout: Layout) -> np.ndarray:
     """The places of the rows that are samples: not skipped, blank, a footer, of the wrong length, or the header."""
     columns, odd, lines = fields
-    blank = _spell(columns, [""] * len(columns))
+    blank, is_header = _spell(columns, [""] * len(columns), header)
     blank[list(odd)] = [not "".join(cells).strip() for cells in odd.values()]
     wanted = ~blank if layout.skip_blank_lines else np.ones(len(lines), bool)
     if layout.skiprows is not None and not isinstance(layout.skiprows, int):
@@ -192,11 +192,11 @@ def _samples(fields: Fields, header: list[str], first: Record, path: Location, l
     rows = np.flatnonzero(wanted)
     rows = rows[: max(len(rows) - (layout.skipfooter or 0), 0)][: layout.nrows]
     if sum(map(bool, header)) > 1:  # The header comes again where files were joined.
-        rows = rows[~_spell(columns, header)[rows]]
+        rows = rows[~is_header[rows]]
     ragged = np.zeros(len(lines), bool)
     ragged[list(odd)] = True
     if padding := columns[len(header) :]:
-        ragged |= ~_spell(padding, [""] * len(padding))
+        ragged |= ~_spell(padding, [""] * len(padding))[0]
     ragged &= ~blank
     for row in rows[ragged[rows]].tolist():
         cells, line = odd.get(row) or [column[row].as_py() for column in columns], lines[row]
@@ -220,12 +220,15 @@ def _ragged(path: Location, line: int, count: int, header: list[str]) -> str:
     return f"{path}, line {line}: the row has {count} fields, but the header has {len(header)}.{advice}"
 
 
-def _spell(columns: Sequence[pa.Array], cells: Sequence[str]) -> np.ndarray:
-    """For each row, whether it holds these cells, give or take spaces."""
-    same = np.ones(len(columns[0]), bool)
-    for column, cell in zip(columns, cells, strict=False):
-        texts = pc.utf8_trim(column if same.all() else column.filter(same), " \t\r\n\xa0\u3000\ufeff")
-        same[same] = pc.equal(texts, cell).to_numpy(zero_copy_only=False)
+def _spell(columns: Sequence[pa.Array], *rows: Sequence[str]) -> np.ndarray:
+    """For each of `rows`, which rows of the columns hold its cells, give or take spaces."""
+    same = np.ones((len(rows), len(columns[0])), bool)
+    for column, *cells in zip(columns, *rows, strict=False):
+        if not (left := same.any(0)).any():
+            break
+        texts = pc.utf8_trim(column if left.all() else column.filter(left), " \t\r\n\xa0\u3000\ufeff")
+        for flags, cell in zip(same, cells, strict=True):
+            flags[left] &= pc.equal(texts, cell).to_numpy(zero_copy_only=False)
     return same
 
 

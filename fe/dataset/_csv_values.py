@@ -1,10 +1,11 @@
 """Work out whether a CSV column holds whole numbers, floats, booleans or text, and convert it."""
 
+import functools
 import itertools
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
@@ -12,8 +13,8 @@ import pyarrow.compute as pc
 
 from fe._core.errors import DataError, warn
 from fe._core.keys import to_list
-from fe.dataset._columns import ArrayColumn, Column, ObjectColumn, to_column
-from fe.dataset._csv_fields import bytes_of, literal
+from fe.dataset._columns import ArrayColumn, Column, ObjectColumn, TextColumn, to_column
+from fe.dataset._csv_fields import bytes_of
 from fe.dataset._csv_layout import TextTable
 from fe.dataset._reading import reading_of
 
@@ -36,7 +37,7 @@ class Notation(NamedTuple):
     grouping: str
 
     def matches(self, texts: pa.Array) -> np.ndarray:
-        point, group = f"[{literal(self.decimal)}]", f"[{literal(self.grouping)}]"
+        point, group = f"[{_literal(self.decimal)}]", f"[{_literal(self.grouping)}]"
         whole = rf"\d+|[1-9]\d{{0,2}}({group}\d{{2,3}})*{group}\d{{3}}" if self.grouping else r"\d+"
         return _matches(texts, rf"(?i)^[-+]?((({whole})({point}\d*)?|{point}\d+)(e[-+]?\d+)?|inf(inity)?)$")
 
@@ -81,30 +82,51 @@ class Cells:
     """One column's text, with the cells that may be numbers picked out."""
 
     def __init__(self, name: str, texts: pa.Array, options: Values) -> None:
-        self.name, self.raw = name, texts
-        is_bare = _is_bare(texts)
-        self.trimmed = trimmed = texts if is_bare else pc.utf8_trim_whitespace(texts)
-        marks = options.na_values.get(name) if isinstance(options.na_values, Mapping) else options.na_values
-        self.no_text = self.no_number = np.zeros(len(texts), bool)
-        if options.na_filter and to_list(marks):
-            self.no_text = self.no_number = _matches(trimmed, "|".join(map(_spellings, to_list(marks))))
-        if options.na_filter and options.keep_default_na is not False:
-            empty = pc.binary_length(trimmed).to_numpy() == 0
-            words = empty if is_bare else _flags(pc.is_in(trimmed, pa.array(_MISSING, pa.large_string())))
-            self.no_number = self.no_number | words
-            self.no_text = self.no_number if options.keep_default_na else self.no_text | empty
-        self.present = trimmed.filter(~self.no_number) if self.no_number.any() else trimmed
+        self.name, self.raw, self._options = name, texts, options
+        self._is_bare = _is_bare(texts)
+        self.trimmed = texts if self._is_bare or not _may_be_padded(texts) else pc.utf8_trim_whitespace(texts)
         self.bare: np.ndarray | None = None
         """The numbers, if pyarrow reads them as they stand."""
 
+    @functools.cached_property
+    def no_text(self) -> np.ndarray:
+        """Which cells are missing if the column is text."""
+        return self._missing(self.trimmed, words=bool(self._options.keep_default_na))
+
+    @functools.cached_property
+    def no_number(self) -> np.ndarray:
+        """Which cells are missing if it is not."""
+        return self._missing(self.trimmed, words=not self._is_bare)
+
+    @functools.cached_property
+    def present(self) -> pa.Array:
+        return self.trimmed.filter(~self.no_number) if self.no_number.any() else self.trimmed
+
+    @functools.cached_property
+    def start(self) -> pa.Array:
+        """The first of the cells that are `present`, which tell most text from numbers."""
+        first = self.trimmed[:1000].filter(~self._missing(self.trimmed[:1000], words=True))
+        return _plain_numerals(first if len(first) > 100 else self.present[:1000])
+
+    def _missing(self, texts: pa.Array, words: bool) -> np.ndarray:
+        options, missing = self._options, np.zeros(len(texts), bool)
+        marks = options.na_values.get(self.name) if isinstance(options.na_values, Mapping) else options.na_values
+        if options.na_filter and to_list(marks):
+            missing = _matches(texts, "|".join(map(_spellings, to_list(marks))))
+        if options.na_filter and options.keep_default_na is not False:
+            if words:
+                return missing | _flags(pc.is_in(texts, pa.array(_MISSING, texts.type)))
+            return missing | (pc.binary_length(texts).to_numpy() == 0)
+        return missing
+
     def notations(self, candidates: list[Notation], is_number: bool) -> list[Notation]:
         """Those in which every cell is a number. A leading zero marks an identifier, such as a postcode."""
-        start = _plain_numerals(self.present[:100])
-        candidates = [notation for notation in candidates if notation.matches(start).all()]
-        if not candidates or not len(start):
+        candidates = [notation for notation in candidates if notation.matches(self.start).all()]
+        if not candidates or not len(self.start):
             return []
-        self.bare = _cast(self.present) if _is_bare(self.present) else None
-        self.present = self.present if self.bare is not None else _plain_numerals(self.present)
+        self.bare = _cast(self.present) if self._is_bare or _is_bare(self.present) else None
+        if self.bare is None:
+            self.present = _plain_numerals(self.present)
         if not is_number and _has_leading_zero(self.present):
             return []
         return [one for one in candidates if self._is_bare_in(one) or one.matches(self.present).all()]
@@ -118,9 +140,10 @@ class Cells:
     def text(self) -> Parsed:
         if not self.no_text.any():
             return Parsed(to_column(self.raw), self.no_text)
-        cells = self.raw.to_numpy(zero_copy_only=False)
-        cells[self.no_text] = np.nan
-        reading = reading_of(to_column(self.raw.filter(~self.no_text)))
+        coded = pc.dictionary_encode(self.raw)  # Equal cells share one string.
+        words, codes = coded.dictionary.to_numpy(zero_copy_only=False), coded.indices.to_numpy()
+        absent = np.bincount(codes[self.no_text], minlength=len(words)) > 0
+        cells, reading = np.where(absent, np.nan, words)[codes], reading_of(to_column(coded.dictionary.filter(~absent)))
         return Parsed(ObjectColumn(cells.tolist()).read_as(reading) if reading else to_column(cells), self.no_text)
 
     def spread(self, values: np.ndarray) -> Parsed:
@@ -166,7 +189,9 @@ def parse_columns(
     parsed = {}
     for cells, notations in zip(columns, fitting, strict=True):
         chosen = notation if notations and notation else _choose(cells, notations, proven, table, path)
-        values = cells.numbers(chosen) if chosen else booleans(cells.present)
+        values = (
+            cells.numbers(chosen) if chosen else booleans(cells.present) if booleans(cells.start) is not None else None
+        )
         if values is None and cells.name in numbers:
             values = _no_numbers(cells, candidates[0], table, path)
         if values is None and not chosen:
@@ -212,6 +237,13 @@ def _is_bare(texts: pa.Array) -> bool:
     return not any(bytes_of(part).translate(None, b"0123456789+-.eE") for part in (texts[:100], texts))
 
 
+def _may_be_padded(texts: pa.Array) -> bool:
+    """Whether some cell starts or ends with a byte that can belong to a space."""
+    column = cast(TextColumn, to_column(texts))
+    ends = (column.data.view(np.int8).take(at, mode="clip") for at in (column.offsets[:-1], column.offsets[1:] - 1))
+    return any(codes.min() <= ord(" ") for codes in ends)
+
+
 def _cast(texts: pa.Array) -> np.ndarray | None:
     """The cells as int64 if all are whole, else as float64. None if pyarrow cannot make that of them."""
     is_whole = not any(bytes_of(part).translate(None, b"0123456789+-") for part in (texts[:100], texts))
@@ -227,11 +259,12 @@ def _replaced(texts: pa.Array, mark: str, by: str) -> pa.Array:
 
 def _has_leading_zero(texts: pa.Array) -> bool:
     """Whether some cell starts as 007 or -01 does."""
-    data, sizes = np.frombuffer(bytes_of(texts) + b"  ", np.uint8), pc.binary_length(texts).to_numpy()
-    ends = np.cumsum(sizes)
-    starts = ends - sizes
-    starts += (data[starts] == ord("-")) | (data[starts] == ord("+"))
-    return bool(((data[starts] == ord("0")) & (data[starts + 1] - ord("0") < 10) & (ends - starts > 1)).any())
+    column = cast(TextColumn, to_column(texts))
+    first = column.data[column.offsets[:-1]]
+    starts = column.offsets[:-1] + ((first == ord("-")) | (first == ord("+")))
+    second = column.data[1:].take(starts, mode="clip") if len(column.data) > 1 else first
+    rows = np.flatnonzero((column.data.take(starts, mode="clip") == ord("0")) & (second - ord("0") < 10))
+    return bool((column.offsets[rows + 1] - starts[rows] > 1).any())
 
 
 def _plain_numerals(texts: pa.Array) -> pa.Array:
@@ -245,18 +278,15 @@ def _plain_numerals(texts: pa.Array) -> pa.Array:
 
 
 def booleans(texts: pa.Array) -> np.ndarray | None:
-    words = pa.array(["false", "true"], pa.large_string())
-    if not len(texts) or pc.index_in(pc.ascii_lower(texts[:100]), words).null_count:
-        return None
-    places = pc.index_in(pc.ascii_lower(texts), words)
-    return None if places.null_count else places.to_numpy().astype(bool)
+    """The cells as booleans, if each is true or false, in any case."""
+    lower = pc.ascii_lower(texts)
+    true, false = _flags(pc.equal(lower, "true")), _flags(pc.equal(lower, "false"))
+    return true if len(texts) and (true | false).all() else None
 
 
 def _warn_if_numeric(cells: Cells, candidates: list[Notation], table: TextTable, path: str) -> None:
     """Say why a column that is mostly numbers became text, unless it is one of identifiers."""
-    if _matches(cells.present[:1000], _NUMBER_LIKE).sum() <= len(cells.present[:1000]) / 2:
-        return
-    if bytes_of(cells.present).isdigit():
+    if _matches(cells.start, _NUMBER_LIKE).sum() <= len(cells.start) / 2 or bytes_of(cells.present).isdigit():
         return
     odd = ~candidates[0].matches(cells.present)
     odd = odd if odd.any() else _matches(cells.present, ",")
@@ -270,8 +300,9 @@ def _warn_if_numeric(cells: Cells, candidates: list[Notation], table: TextTable,
 
 def _warn_if_padded(cells: Cells, table: TextTable, path: str) -> None:
     """Text is kept as it is typed, so "cat " would quietly be another class than "cat"."""
-    padded = pc.binary_length(cells.raw).to_numpy() != pc.binary_length(cells.trimmed).to_numpy()
-    twins = padded & _flags(pc.is_in(cells.trimmed, cells.raw)) & ~cells.no_text if padded.any() else padded
+    if cells.raw.equals(cells.trimmed):
+        return
+    twins = _flags(pc.not_equal(cells.raw, cells.trimmed)) & _flags(pc.is_in(cells.trimmed, cells.raw)) & ~cells.no_text
     if twins.any():
         row = int(twins.argmax())
         warn(
@@ -293,4 +324,8 @@ def _spellings(mark: Any) -> str:
     """A pattern for one of `na_values`. -9 also stands for -9.0, and the reverse."""
     if whole := re.fullmatch(r"(-?\d+)(\.0*)?", str(mark)):
         return rf"^{whole[1]}([.,]0*)?$"
-    return f"^{literal(str(mark))}$"
+    return f"^{_literal(str(mark))}$"
+
+
+def _literal(characters: str) -> str:
+    return "".join(rf"\x{{{ord(character):x}}}" for character in characters)

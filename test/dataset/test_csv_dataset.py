@@ -157,10 +157,13 @@ def test_a_late_cell_is_a_number_only_if_python_reads_it_as_one(load, cell):
         assert repr(load("a,b\n" + "1,x\n" * 101 + f"{cell},x\n")[101]["a"]) == repr(expected)
 
 
-def test_a_quoted_line_break_between_two_blocks_is_kept(load, monkeypatch):
-    monkeypatch.setattr("fe.dataset._csv_fields.MAX_FIELD_BYTES", 20)
-    for pad in range(9):
-        assert load("n,t\n" + "1" * pad + '1,"a\r\nb"\n' * 12)["t"] == ["a\r\nb"] * 12
+@pytest.mark.parametrize("size", range(1, 30, 4))
+def test_a_file_is_cut_only_between_rows(load, monkeypatch, size):
+    monkeypatch.setattr("fe.dataset._csv_fields._PIECE", size)
+    content = "n,t\n" + '1,"a\r\nb"\n\nodd\n' * 4 + '2,5" nail\n3,"c\n"\n\n'
+    table = load(content, on_bad_lines="skip")
+    assert table["t"] == [*["a\r\nb"] * 4, '5" nail', "c\n"]
+    assert table._lines.tolist() == [2, 6, 10, 14, 18, 19]
 
 
 @given(
