@@ -52,7 +52,7 @@ nav:
       - tutorial/README.md
   - Examples: apphub/README.md
   - Manual:
-      - Data: [data.md, pipeline.md, numpy-ops.md, geometry.md]
+      - Data: [data.md, shards.md, pipeline.md, numpy-ops.md, geometry.md]
       - The step: [network.md, tensor-ops.md, models.md, keras.md, slicers.md]
       - Training: [estimator.md, traces.md, metrics.md, resume.md, search.md, command-line.md]
       - Speed and scale: [speed.md, scale-out.md, spark.md]
