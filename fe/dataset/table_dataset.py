@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from fe._core.errors import DataError, did_you_mean
-from fe._core.files import PathLike, as_path, file_system, is_uri, local_copy
+from fe._core.files import PathLike, as_path, local_copy
 from fe._core.keys import Keys, parse_keys, to_list
 from fe.dataset._files import existing_file, existing_path, folder_of
 from fe.dataset.dataset import InMemoryDataset
@@ -50,17 +50,9 @@ class ParquetDataset(InMemoryDataset):
 
 def read_parquet(path: PathLike, columns: Keys = None, filters: Any = None) -> "pa.Table":
     """A Parquet file or a folder of them, here or at a URI. The arguments are those of `ParquetDataset`."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
+    from fe.dataset._shards.parquet import read_whole
 
-    place = as_path(path)
-    system, inside = file_system(place) if is_uri(place) else (None, str(place))
-    partitioning = "hive" if place.is_dir() else None
-    try:
-        files = pq.ParquetDataset(inside, system, filters=filters, partitioning=partitioning)
-        return files.read(_chosen(files.schema.names, columns, str(place)))
-    except (pa.ArrowException, OSError) as error:
-        raise DataError(f"{place} cannot be read as a Parquet table: {error}") from error
+    return read_whole(path, lambda names: _chosen(names, columns, str(as_path(path))), filters)
 
 
 def _chosen(names: list[str], columns: Keys, path: str) -> list[str]:

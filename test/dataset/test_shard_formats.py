@@ -149,6 +149,19 @@ def test_text_among_numbers_is_refused_until_the_type_is_named(tmp_path, suffix,
     assert plain(dataset(tmp_path, suffix, *contents, dtypes={"x": str}))["x"] == ["1", "2", "oops"]
 
 
+def test_large_ids_are_never_rounded_to_suit_another_shard(tmp_path):
+    large = parquet_of({"id": pa.array([2**64 - 1, None], pa.uint64())})
+    assert plain(dataset(tmp_path, "parquet", large)) == {"id": [2**64 - 1, None]}
+    for other in (-1, 0.5):
+        with pytest.raises(fe.DataError, match="The column 'id' holds"):
+            len(dataset(tmp_path, "parquet", large, parquet_of({"id": [other]})))
+
+
+def test_objects_may_have_other_keys_in_each_shard(tmp_path):
+    data = dataset(tmp_path, "jsonl", '{"m": {"a": 1, "b": "x"}}', '{"m": {"c": [], "b": "y", "a": 2}}', "{}")
+    assert plain(data) == {"m": [{"a": 1, "b": "x", "c": None}, {"a": 2, "b": "y", "c": []}, None]}
+
+
 def test_a_column_that_is_left_out_may_hold_anything(tmp_path):
     text = '{"x": 1, "any": [1, "a"]}\n{"x": 2, "any": {}}\n'
     assert plain(dataset(tmp_path, "jsonl", text, columns="x")) == {"x": [1, 2]}

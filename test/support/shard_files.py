@@ -11,6 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from fe._collective import Group, samples_in
+from fe._core.modes import Phase
+
 PACKERS = {
     "gz": gzip.compress,
     "bz2": bz2.compress,
@@ -61,4 +64,16 @@ def write_shards(folder, suffix, sizes):
 
 
 def ids_of(columns):
-    return [int(n) for n in columns.get("id", columns.get("cls", ()))]
+    return np.ravel(columns.get("id", columns.get("cls", ()))).tolist()
+
+
+def loader_of(pipeline, mode="train", rank=0, size=1, epoch=1):
+    """The loader of one rank. Nothing that it is used for has ranks talk to one another."""
+    group = Group()
+    group.rank, group.size = rank, size
+    return pipeline.runtime.loader(Phase(mode, epoch), group=group)
+
+
+def batches_of(loader):
+    """The ids in each batch that count."""
+    return [ids_of(batch)[: samples_in(batch)] for batch in loader]

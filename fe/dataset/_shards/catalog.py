@@ -130,11 +130,14 @@ class Catalog:
         return Contents(shards, types, sizes[:, 0], places, np.cumsum(sizes) - sizes[:, 0], max(row_bytes, 1))
 
     def names(self) -> list[str]:
-        """The columns. Where they were chosen, or every shard has the same, not all the shards are read for them."""
+        """The columns. Where they were chosen, or one shard tells them, not all the shards are read for them."""
         if self._contents is None:
             if self.format.columns:
                 return list(self.format.columns)
-            if self.format.same_columns and (first := Indexed(self.files[0], self._index(self.files[0]))).facts.rows:
+            if (
+                not isinstance(self.format, JsonLines)
+                and (first := Indexed(self.files[0], self._index(self.files[0]))).facts.rows
+            ):
                 return self.format.names([first])
         return list(self.contents.types)
 
@@ -197,9 +200,9 @@ class Catalog:
             try:
                 index = self.format.scan(file)
             except Damaged as damage:
+                if not file.is_untouched():
+                    raise file.changed() from damage
                 index = ShardIndex(damage=str(damage), digest=f"damaged {file.size}")
-            if not file.is_untouched():
-                raise file.changed()
             if file.stamp and not index.damage:
                 cache.put(key, index.to_text().encode())
         self._known[file.shown] = index

@@ -79,9 +79,9 @@ def common_type(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
         inner = common_type(one.value_type, other.value_type)
         return None if inner is None else pa.list_(inner)
     if is_number(one) and is_number(other):
-        if pa.bool_() in (one, other):
-            return None
-        return pa.from_numpy_dtype(np.result_type(one.to_pandas_dtype(), other.to_pandas_dtype()))
+        both = pa.from_numpy_dtype(np.result_type(one.to_pandas_dtype(), other.to_pandas_dtype()))
+        rounds = is_whole(one) and is_whole(other) and not is_whole(both)  # As uint64 and int64 would.
+        return None if rounds or pa.bool_() in (one, other) else both
     try:
         schemas = [pa.schema({"": kind}) for kind in (one, other)]
         return pa.unify_schemas(schemas, promote_options="permissive").field(0).type

@@ -116,7 +116,7 @@ class Csv(BlockFormat):
         if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or content[:64].count(0) > 4:
             raise Damaged(f" is not {self._encoding} text. Save it as UTF-8, or end its name as its compression asks")
         lines = content.splitlines(keepends=True)
-        text = b"".join(lines[:1000]).decode(self._encoding, "replace").lstrip("\ufeff").removesuffix("\x1a")
+        text = content.decode(self._encoding, "replace").lstrip("\ufeff").removesuffix("\x1a")
         if not text.strip():
             return None
         layout, head = self._layout, None

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import pyarrow as pa
 
 from fe._core.errors import DataError, did_you_mean
-from fe.dataset._shards.columns import Arrays, ColumnType, common_type, mixed_types, settle
+from fe.dataset._shards.columns import Arrays, ColumnType, common_type, leaf_of, mixed_types, settle
 from fe.dataset._shards.files import ShardFile
 from fe.dataset._shards.index import ShardIndex
 from fe.dataset._text_file import unpack_limit
@@ -89,7 +89,7 @@ class Format:
             for shard in shards:
                 for name in sorted(set(names).difference(self.schema(shard).names)):
                     raise DataError(
-                        f"{shard.file.shown} has no column {name!r}, which other shards have. Mend it, or choose "
+                        f"{shard.file.shown} has no column {name!r}, which others have. Mend it, or choose "
                         "the columns that all of them have with `columns`."
                     )
         return names
@@ -109,6 +109,9 @@ class Format:
         for name in self.names(list(distinct.values())):
             found = [(schema.field(name).type, shard) for schema, shard in schemas if name in schema.names]
             kind = self.common(name, found)
+            if name in huge and name not in self.dtypes and pa.types.is_floating(leaf_of(kind)):
+                where = next(file.shown for file, facts in shards if name in facts.huge)
+                raise mixed_types(name, f"whole numbers that a float would round in {where}", "floats elsewhere")
             gaps = name in nullable or len(found) < len(schemas) or any(pa.types.is_null(one) for one, _ in found)
             types[name] = settle(kind, gaps, name in huge, self.dtypes.get(name))
         return types
@@ -141,7 +144,7 @@ def too_large(where: str) -> DataError:
 
 
 @contextmanager
-def finding_damage() -> Iterator[None]:
+def finding_damage(words: str = " is damaged or cut short") -> Iterator[None]:
     """Raise `Damaged` for what a decoder finds. A failure of the disk or the network stays what it is."""
     try:
         yield
@@ -150,4 +153,4 @@ def finding_damage() -> Iterator[None]:
     except (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
         if getattr(error, "errno", None) is not None:
             raise
-        raise Damaged(f" is damaged or cut short ({str(error).strip()})") from error
+        raise Damaged(f"{words} ({str(error).strip()})") from error

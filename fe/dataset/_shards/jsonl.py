@@ -18,6 +18,7 @@ from fe.dataset._shards.columns import (
     EXACT,
     cast,
     common_type,
+    is_whole,
     lacks_whole_numbers,
     leaves_of,
     mixed_types,
@@ -100,7 +101,8 @@ class JsonLines(BlockFormat):
         as_text = pa.schema([(field.name, with_leaves(field.type, _no_time, deep=True)) for field in table.schema])
         table = table if as_text == table.schema else read(as_text)
         table.validate(full=True)
-        if len(table) != len(texts) or any(map(_has_rounded, table.columns)):
+        lacking = [kind for name, kind in self.dtypes.items() if name not in table.column_names]
+        if len(table) != len(texts) or any(map(is_whole, lacking)) or any(map(_has_rounded, table.columns)):
             raise pa.ArrowInvalid
         columns = zip(table.column_names, table.columns, strict=True)
         return {name: self._typed(name, values) for name, values in columns if name in self.columns or not self.columns}

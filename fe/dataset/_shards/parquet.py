@@ -3,18 +3,20 @@
 import dataclasses
 import hashlib
 import re
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from fe._core.errors import DataError
+from fe._core.files import PathLike, as_path
 from fe.dataset._shards.columns import EXACT, Arrays, to_arrays, with_leaves
-from fe.dataset._shards.files import Ranges, ShardFile
+from fe.dataset._shards.files import Ranges, ShardFile, list_shards
 from fe.dataset._shards.format import (
     MAX_ROW_BYTES,
     Chunk,
@@ -50,13 +52,13 @@ class Parquet(Format):
         return {**vars(self), "_footers": {}}
 
     def scan(self, file: ShardFile) -> ShardIndex:
-        with finding_damage():
+        with finding_damage(" cannot be read as a Parquet table"):
             footer, digest = _footer(file)
             schema = footer.schema.to_arrow_schema()
         check_names(schema.names, file.shown)
-        fields = [(field.name, with_leaves(field.type, lambda kind: kind)) for field in schema if self._wants(field)]
+        fields = [(field.name, with_leaves(field.type, lambda kind: kind)) for field in schema]
         index = ShardIndex(np.zeros((footer.num_row_groups, 5), np.int64), pa.schema(fields), digest=digest)
-        leaves, nullable, huge, unpacked = _leaves(footer, schema, index.schema.names), set(), set(), 0
+        leaves, nullable, huge, unpacked = _leaves(footer, schema, self.columns or schema.names), set(), set(), 0
         repeated: dict[int, str] = {}
         for number in range(footer.num_row_groups):
             group = footer.row_group(number)
@@ -67,7 +69,7 @@ class Parquet(Format):
                 if stats is not None and stats.null_count and column.path_in_schema == name:
                     nullable.add(name)
                 bounds = (stats.min_raw, stats.max_raw) if stats is not None and stats.has_min_max else None
-                if bounds and column.physical_type == "INT64" and max(map(abs, bounds)) > EXACT:
+                if bounds and column.physical_type == "INT64" and max(map(abs, _whole_bounds(stats))) > EXACT:
                     huge.add(name)
                 if bounds and isinstance(bounds[0], bytes):
                     width += max(map(len, bounds))
@@ -84,8 +86,10 @@ class Parquet(Format):
         index.nullable, index.huge = sorted(nullable), sorted(huge)
         return index
 
-    def _wants(self, field: pa.Field) -> bool:
-        return field.name in self.columns or not field.name.startswith("__index_level_")  # pandas' unnamed index.
+    def names(self, shards: Sequence[Indexed]) -> list[str]:
+        found = dict.fromkeys(name for shard in shards for name in self.schema(shard).names)
+        shown = [name for name in found if not name.startswith("__index_level_")]  # pandas' unnamed index.
+        return super().names(shards) if self.columns else Format.names(dataclasses.replace(self, columns=shown), shards)
 
     def schema(self, shard: Indexed) -> pa.Schema:
         schema = shard.facts.schema
@@ -151,6 +155,39 @@ class Parquet(Format):
             raise shard.file.changed()
 
 
+def read_whole(path: PathLike, choose: Callable[[list[str]], list[str]], filters: Any) -> pa.Table:
+    """The shards at `path` as one table: the columns that `choose` picks, and the rows that pass `filters`."""
+    import pyarrow.dataset as ds
+    from pyarrow import fs
+
+    shards, kind = [], Parquet()
+    for file in list_shards([path]):
+        try:
+            shards.append(Indexed(file, kind.scan(file)))
+        except Damaged as damage:
+            raise DataError(f"{file.shown}{damage}.") from damage
+    if not shards:
+        raise DataError(f"{as_path(path)} is empty: it has no Parquet file, and so no row.")
+    found: dict[str, list[tuple[pa.DataType, Indexed]]] = {}
+    for shard in shards:
+        for field in kind.schema(shard):
+            found.setdefault(field.name, []).append((field.type, shard))
+    schema = pa.schema({name: kind.common(name, kinds) for name, kinds in found.items()})
+    partitions = [pc.scalar(True)] * len(shards)
+    for number, (file, facts) in enumerate(shards):
+        for name in file.partitions.keys() - set(facts.schema.names):
+            value = partition_value(file.partitions[name], schema.field(name).type)
+            partitions[number] &= pc.field(name) == value if value.is_valid else pc.field(name).is_null()
+    first, options = shards[0].file, ds.ParquetFragmentScanOptions(page_checksum_verification=True)
+    system = fs.PyFileSystem(fs.FSSpecHandler(first.system)) if first.is_remote else fs.LocalFileSystem()
+    reader = ds.ParquetFileFormat(default_fragment_scan_options=options)
+    table = ds.FileSystemDataset.from_paths([file.path for file, _ in shards], schema, reader, system, partitions)
+    try:
+        return table.to_table(choose(schema.names), None if filters is None else pq.filters_to_expression(filters))
+    except (pa.ArrowException, OSError) as error:
+        raise DataError(f"{as_path(path)} cannot be read as a Parquet table: {error}") from error
+
+
 def partition_value(text: str, kind: pa.DataType | None = None) -> pa.Scalar:
     """What a folder named `key=text` stands for: a whole number if it reads as one, unless `kind` is text."""
     if text == _NO_PARTITION:
@@ -170,6 +207,11 @@ def _footer(file: ShardFile) -> tuple[pq.FileMetaData, str]:
     if length > len(tail):
         tail = file.read(file.size - length, file.size)
     return pq.read_metadata(pa.BufferReader(b"PAR1" + tail[-length:])), hashlib.sha256(tail).hexdigest()[:32]
+
+
+def _whole_bounds(stats: pq.Statistics) -> tuple[int, int]:
+    """The least and the greatest of a 64-bit column. The raw ones of an unsigned type wrap round."""
+    return (stats.min, stats.max) if stats.logical_type.type == "INT" else (stats.min_raw, stats.max_raw)
 
 
 def _leaves(footer: pq.FileMetaData, schema: pa.Schema, names: Sequence[str]) -> dict[int, str]:
