@@ -14,9 +14,10 @@ from scipy.special import expit, lambertw, log_softmax, softmax
 
 import fe
 from fe import backend as B
+from fe._plan.node import walk
 from fe.layers._hadamard import hadamard_codes
 from fe.op import tensorop as T
-from fe.op.op import name_outputs, read_inputs, walk
+from fe.op.op import name_outputs, read_inputs
 from fe.op.tensorop import loss as losses
 from fe.op.tensorop.augmentation import CutMixBatch, MixUpBatch
 from fe.op.tensorop.gradient import FGSM, GradientOp, Watch
