@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 import secrets
-import shutil
+import stat
 import tempfile
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -23,6 +23,10 @@ PathLike = str | os.PathLike[str]
 Location = Path | RemotePath
 """A local path or a URI, as `as_path` gives it."""
 
+PREVIOUS = "previous"
+"""The folder whose numbered folders hold what earlier runs wrote beside it."""
+
+_NOT_IN_NAMES = str.maketrans(dict.fromkeys('/\\:*?"<>|' if os.name == "nt" else "/", "_"))
 _URI = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
 _COLLAPSED_URI = re.compile(r"(s3a?|gs|gcs|az|abfss?|hdfs|https?|s?ftp|hf|file|memory):([/\\]|$)")
 
@@ -53,6 +57,11 @@ def as_path(path: PathLike | Location, argument: str = "The path") -> Location:
 def as_text(path: PathLike | Location) -> str:
     """The text from which `as_path` makes `path` again. Unlike `str`, it keeps a password: never show or store it."""
     return path.uri if isinstance(path, RemotePath) else os.fspath(path)
+
+
+def file_name(text: str) -> str:
+    """`text` as the name of a file, which leads into no other folder."""
+    return text.translate(_NOT_IN_NAMES)
 
 
 def file_system(path: PathLike | Location) -> "tuple[AbstractFileSystem, str]":
@@ -91,6 +100,11 @@ def names_in(folder: Location) -> list[str]:
     with suppress(FileNotFoundError, NotADirectoryError):
         return sorted(path.name for path in folder.iterdir())
     return []
+
+
+def previous_numbers(folder: Location) -> list[int]:
+    """Those of the folders `previous/<number>` in `folder`, sorted."""
+    return sorted(int(name) for name in names_in(folder / PREVIOUS) if re.fullmatch(r"[1-9][0-9]*", name))
 
 
 def files_under(folder: Location) -> list[str]:
@@ -142,7 +156,7 @@ def sync(path: PathLike) -> None:
 def atomic_path(path: PathLike | Location) -> Iterator[Path]:
     """Yield a local path with the same suffixes, which replaces `path` once the block has written it.
 
-    A file that is replaced keeps its permissions.
+    A file that is replaced keeps its permissions, also if it has been set aside.
     """
     path = as_path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -156,14 +170,39 @@ def atomic_path(path: PathLike | Location) -> Iterator[Path]:
     try:
         yield temporary
         sync(temporary)
-        with suppress(OSError):  # There is no file yet, or the mount has no permissions.
-            shutil.copymode(path, temporary)
-            if os.name != "nt":
-                os.chown(temporary, -1, path.stat().st_gid)
+        with suppress(OSError):  # The mount may have no permissions.
+            _inherit_permissions(path, temporary)
         os.replace(temporary, path)
         sync(path.parent)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _inherit_permissions(path: Path, temporary: Path) -> None:
+    earlier = path
+    if not path.exists():
+        places = (path.parent / PREVIOUS / str(number) / path.name for number in previous_numbers(path.parent)[::-1])
+        earlier = next((place for place in places if place.exists()), path)
+    status = earlier.stat()
+    temporary.chmod(stat.S_IMODE(status.st_mode) | (0 if earlier is path else stat.S_IWUSR))
+    if os.name != "nt":
+        os.chown(temporary, -1, status.st_gid)
+
+
+def move_file(path: Location, target: Location) -> None:
+    """Move a file within its disk or store."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    path.replace(target)  # type: ignore[arg-type]
+
+
+def check_writable(folder: Location) -> None:
+    """Raise unless files can be written into `folder`, which need not exist."""
+    if isinstance(folder, RemotePath):
+        write_file(trial := folder / f".tmp-{secrets.token_hex(4)}", b"")
+        trial.unlink()
+    else:
+        nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+        tempfile.TemporaryFile(dir=nearest).close()
 
 
 def write_file(path: PathLike | Location, content: bytes | str) -> None:

@@ -3,13 +3,12 @@
 import base64
 import io
 import sys
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fe._core.errors import check_choice, warn
-from fe._core.files import PathLike, atomic_path
+from fe._core.files import Location, PathLike, as_path, atomic_path
 
 _FORMATS = (".png", ".jpg", ".jpeg", ".pdf", ".svg", ".tif", ".tiff", ".webp", ".html")
 
@@ -28,9 +27,9 @@ def to_png(figure: Any, scale: float = 1) -> bytes:
     return buffer.getvalue()
 
 
-def save(figure: Any, save_path: PathLike, scale: float = 1) -> Path:
+def save(figure: Any, save_path: PathLike | Location, scale: float = 1) -> Location:
     """Write the figure in the format that the suffix names, or with ".png" added if there is none."""
-    path = Path(save_path).expanduser()
+    path = as_path(save_path, "save_path")
     if path.is_dir():
         raise IsADirectoryError(f"save_path names the folder {path}. Name a file, such as {path / 'images.png'}.")
     path = path if path.suffix else path.with_suffix(".png")

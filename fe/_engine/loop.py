@@ -50,6 +50,8 @@ class Loop:
         plan.network.begin_mode("eval")
         self._event(plan.traces.all, "on_begin")()
         self._checkpoints.after_begin()
+        if plan.fits and not self._engine.group.rank:
+            plan.traces.start()
         first_step = progress.step
         for span in plan.spans(progress):
             if self._system.stop_training or (span.mode == "train" and progress.step > first_step and self._is_late()):

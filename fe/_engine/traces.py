@@ -1,14 +1,16 @@
 """The traces of one run: the user's, and fe's own around them."""
 
-import tempfile
+import itertools
 from collections.abc import Sequence, Set
 from contextlib import ExitStack
 from typing import Any
 
 from fe._core.errors import GraphError
+from fe._core.files import Location, check_writable
 from fe._core.keys import base_key
 from fe._core.modes import selects
 from fe._core.part import check_part, made_at
+from fe._core.previous import Previous
 from fe._engine.logs.history import History, SkipReporter, skipping_updates
 from fe._engine.logs.means import Means
 from fe._engine.order import in_order
@@ -113,15 +115,47 @@ class TraceSet:
         return None
 
     def check_folders(self) -> None:
-        """Refuse a folder that a trace could not write into, also one that writes only in a later `test`."""
-        for trace in all_values(self.given):
-            for folder in trace.__fe_spec__().folders:
-                nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+        """Refuse a folder that a trace could not write into, and a file that two traces would share."""
+        checked: set[Location] = set()
+        for trace in self._writers():
+            for folder in set(trace.__fe_spec__().folders) - checked:
                 try:
-                    tempfile.TemporaryFile(dir=nearest).close()
+                    check_writable(folder)
                 except OSError as error:
                     reason = f"{type(trace).__name__} needs a folder that can be written to, but {folder} is not"
-                    raise type(error)(f"{reason}: {error.strerror}.\n{made_at(trace)}") from None
+                    raise type(error)(f"{reason}: {error.strerror or error}.\n{made_at(trace)}") from None
+                checked.add(folder)
+        self._refuse_shared_files()
+
+    def start(self) -> None:
+        """Let each trace of a `fit` set aside what an earlier run left in its way."""
+        engine = self._system.engine
+        previous = Previous(new_run=not engine.resumed and engine.plan.first_pass == 1)
+        self._refuse_shared_files()  # A resume may have changed their names.
+        for trace in self._writers():
+            if on_start := trace.__fe_spec__().on_start:
+                on_start(previous)
+
+    def _writers(self) -> list[Trace]:
+        """The given traces. In a `fit`, those that write only in a later `test` are among them."""
+        fits, taking_part = self._system.engine.plan.fits, set(map(id, self._taking_part))
+        return [trace for trace in all_values(self.given) if fits or id(trace) in taking_part]
+
+    def _refuse_shared_files(self) -> None:
+        files = [(trace, {path.resolve() for path in trace.__fe_spec__().files()}) for trace in self._writers()]
+        for (first, its), (second, others) in itertools.combinations(files, 2):
+            for path in sorted(its & others, key=str):
+                if "*" not in path.name or self._meet(first, second):
+                    raise GraphError(
+                        f"{type(first).__name__} and {type(second).__name__} would write the same file, {path}. Give "
+                        f"one of them another folder or name: for a saver, a weights_name or a model_name.\n"
+                        f"{made_at(first)}\n{made_at(second)}"
+                    )
+
+    def _meet(self, *traces: Trace) -> bool:
+        """Whether some epoch has all these traces."""
+        present = (set(map(id, current_values(self.given, number))) for number in self._system.engine.plan.passes)
+        return any(ids.issuperset(map(id, traces)) for ids in present)
 
     def close(self, error: BaseException | None) -> None:
         """Close this worker's traces in order, all of them even if one fails to close."""

@@ -7,11 +7,12 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 if TYPE_CHECKING:
     from fe._collective import Group
+    from fe._core.files import Location
+    from fe._core.previous import Previous
     from fe._plan.block import Instruction
     from fe.backend._framework import Tensor, Values
     from fe.backend._handle import ModelHandle
@@ -195,7 +196,7 @@ class CheckpointPolicy:
         quiet: Nobody asked for these checkpoints, so they are mentioned only when one is used.
     """
 
-    directory: Path
+    directory: "Location"
     every: Every
     every_minutes: float | None = None
     keep: int = 2
@@ -216,6 +217,9 @@ class TraceSpec:
         every: The train steps at which it reads the models, so that a call of several steps must end there.
         in_step: Its work inside such a call.
         folders: Those that it writes into. One that cannot be written is refused before step 1.
+        files: Gives those that it writes, with "*" for a number. Two traces that share one are refused.
+        on_start: Runs in a `fit` after `on_begin` and any resume, on the first worker, even if the trace takes no
+            part: it sets aside what an earlier run left in its way.
         checkpoints: It asks for the run to be saved and resumed.
         bind: Runs once `system` is set, before keys are checked: it settles keys that depend on the Network.
         on_pass: Runs when a pass over the training data begins within an epoch, as under `eval_every`.
@@ -229,7 +233,9 @@ class TraceSpec:
     monitors: frozenset[str] = frozenset()
     every: Every = Every()
     in_step: InStep = InStep()
-    folders: tuple[Path, ...] = ()
+    folders: "tuple[Location, ...]" = ()
+    files: "Callable[[], Sequence[Location]]" = tuple
+    on_start: "Callable[[Previous], None] | None" = None
     checkpoints: CheckpointPolicy | None = None
     bind: Callable[[], None] | None = None
     on_pass: Callable[[], None] | None = None

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fe._core.files import is_uri
 from fe._report.record import hash_file
 from fe._state.describe import describe
 
@@ -27,6 +28,8 @@ class FileHashes:
         return {path: found[path] for path in distinct}
 
     def _one(self, path: str) -> str | None:
+        if is_uri(path):
+            return hash_file(path)
         try:
             status = os.stat(path)
         except (OSError, ValueError):

@@ -3,9 +3,9 @@
 import hashlib
 import shlex
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
+from fe._core.files import Location
 from fe._report.curves import draw_curves
 from fe._report.diagram import draw_phase
 from fe._report.document import (
@@ -25,7 +25,7 @@ from fe._report.document import (
 )
 from fe._report.graph import spec_text
 from fe._report.leakage import finding_text
-from fe._report.record import HTML, PDF, RECORD, Record, encode, write_files
+from fe._report.record import HTML, PDF, RECORD, Record, encode, latest_runs, write_files
 
 _STATUS: dict[str, Badge] = {
     "completed": Badge("Completed", "good"),
@@ -38,7 +38,7 @@ _ROWS, _CLASSES, _COLUMNS = 50, 20, 6
 _LINES = 1000
 
 
-def write_report(folder: Path, record: Record, pdf: bool = True) -> None:
+def write_report(folder: Location, record: Record, pdf: bool = True) -> None:
     """Write the record and its pages. The record is kept even if a page cannot be drawn."""
     contents = {RECORD: encode(record)}
     try:
@@ -52,7 +52,7 @@ def write_report(folder: Path, record: Record, pdf: bool = True) -> None:
 
 def lay_out(record: Record, digest: str) -> Document:
     """The report of a record whose file has the SHA-256 `digest`."""
-    runs = [run for run in (record["fit"], *record["evaluations"][-1:]) if run]
+    runs = latest_runs(record)
     status = next((run["status"] for run in runs if _STATUS[run["status"]].tone != "good"), runs[0]["status"])
     sections = {
         "Outcome": _outcome(record),
@@ -78,8 +78,11 @@ def _outcome(record: Record) -> list[Block]:
     fit, blocks = record["fit"], list[Block]()
     rows: list[tuple[str, Cell]] = [("Training", "None is recorded here.")]
     if fit:
-        rows = [("Training", _progress(fit, record["settings"].get("epochs")))]
+        rows = [("Training", _progress(fit, record["settings"]))]
         blocks += _trouble("The training", fit)
+    for run in record.get("earlier_ends", ()):
+        rows.append(("Before a resume", _progress(run, {})))
+        blocks += _trouble(f"Before a resume, at step {run['step']:,}, the training", run)
     for run in record["evaluations"]:
         blocks += _trouble(f"The {run['mode']} run of {_time(run['started'])}", run)
     findings = (record["leakage"] or {}).get("findings")
@@ -91,18 +94,26 @@ def _outcome(record: Record) -> list[Block]:
         rows.append(
             ("Resumed", f"after step {resume['step']:,}, in epoch {resume['epoch']}, on {_time(resume['time'])}")
         )
+        if changes := resume.get("changes"):
+            cells: list[list[Cell]] = [[one["what"], Mono(one["saved"]), Mono(one["current"])] for one in changes]
+            blocks.append(Paragraph(f"The resume after step {resume['step']:,} accepted these changes.", "warn"))
+            blocks.append(Table(["What", "Until then", "From then on"], cells))
     if record["skipped"]:
         rows.append(("Skipped samples", Badge(f"{len(record['skipped']):,}", "warn")))
     blocks += [Paragraph(finding_text(finding), "bad") for finding in findings or ()]
     return [Facts(rows), *blocks, *(Paragraph(problem, "warn") for problem in record["problems"])]
 
 
-def _progress(fit: Mapping[str, Any], epochs: str | None) -> str:
+def _progress(fit: Mapping[str, Any], settings: Mapping[str, str]) -> str:
     if fit["status"] == "running":
         return "It had not ended when this was written: it is still going, or its process was killed."
     minutes, seconds = divmod(round(fit["seconds"]), 60)
     took = f"{minutes // 60} h {minutes % 60} min" if minutes >= 60 else f"{minutes} min {seconds} s"
-    where = f"epoch {fit['epoch']} of {epochs}, step {fit['step']:,}"
+    epochs, steps = (f" of {int(settings[name]):,}" if name in settings else "" for name in ("epochs", "steps"))
+    where = f"epoch {fit['epoch']}{epochs}, step {fit['step']:,}{steps}"
+    if "eval_every" in settings:
+        where = f"step {fit['step']:,}{steps}, in pass {fit['pass']}{epochs} over the data"
+    where += " (max_time was up)" * fit.get("timed_out", False)
     return f"{_STATUS[fit['status']].text} at {where}, on {_time(fit['ended'])}, after {took.removeprefix('0 min ')}"
 
 
@@ -137,7 +148,9 @@ def _results(record: Record) -> list[Block]:
     blocks += [_evaluation(run, record) for run in record["evaluations"]]
     for mode, logged in history.items():
         if tables := _by_epoch(logged):
-            blocks.append(Section(f"{mode.capitalize()} results by epoch", tables))
+            every = record["settings"].get("eval_every")
+            unit = f"epoch of {int(every):,} steps" if every else "epoch"
+            blocks.append(Section(f"{mode.capitalize()} results by {unit}", tables))
     for name, summaries in record["graphs"].items():
         lines = [(f"{one['name']} ({mode})", logged) for one in summaries for mode, logged in one["history"].items()]
         if curves := draw_curves(lines):
@@ -165,7 +178,7 @@ def _evaluation(run: Mapping[str, Any], record: Record) -> Section:
     final = {model["name"]: model["final_weights"] for model in record["models"]}
     rows: list[tuple[str, Cell]] = [("Outcome", _STATUS[run["status"]])]
     rows += [(key, _value(value)) for key, value in sorted(run["metrics"].items())]
-    blocks: list[Block] = []
+    blocks: list[Block] = [Paragraph("The training went on after this.", "warn")] * run.get("outdated", False)
     for name, digest in run["weights"].items():
         rows.append((f"Weights of {name}", Mono(digest or "none yet")))
         if record["fit"] and digest != final.get(name):

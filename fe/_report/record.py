@@ -2,13 +2,11 @@
 
 import hashlib
 import json
-import os
 import re
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
-from fe._core.files import PathLike, atomic_path
+from fe._core.files import Location, PathLike, as_path, sha256_of, write_file
 from fe._core.formats import check_format
 
 Record = dict[str, Any]
@@ -26,18 +24,16 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-def hash_file(path: PathLike) -> str | None:
+def hash_file(path: PathLike | Location) -> str | None:
     """The SHA-256 of a regular file, or None if there is none to read."""
     try:
-        if not os.path.isfile(path):
-            return None
-        with open(path, "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError:
+        found = as_path(path)
+        return sha256_of(found) if found.is_file() else None
+    except (OSError, ValueError):
         return None
 
 
-def new_record(folder: Path) -> Record:
+def new_record(folder: Location) -> Record:
     """A record with every part, each empty."""
     return {
         "format": _KIND,
@@ -54,9 +50,9 @@ def encode(record: Record) -> bytes:
     return (json.dumps(record, indent=1, ensure_ascii=False, allow_nan=False) + "\n").encode(errors="backslashreplace")
 
 
-def folder_of(path: PathLike) -> Path:
+def folder_of(path: PathLike) -> Location:
     """The folder of a report that is given by that folder or by a file in it."""
-    found = Path(path).expanduser().absolute()
+    found = as_path(path).absolute()
     folder = found.parent if found.is_file() else found
     if not any((folder / name).exists() for name in (RECORD, SUMS)):
         problem = f"holds no {RECORD}" if folder.exists() else "does not exist"
@@ -65,7 +61,7 @@ def folder_of(path: PathLike) -> Path:
     return folder
 
 
-def read_record(path: Path) -> Record:
+def read_record(path: Location) -> Record:
     """A record file of any format so far, even one that an editor saved again."""
     try:
         record = json.loads(path.read_bytes())
@@ -79,17 +75,16 @@ def read_record(path: Path) -> Record:
     return record
 
 
-def write_files(folder: Path, contents: dict[str, bytes]) -> None:
+def write_files(folder: Location, contents: dict[str, bytes]) -> None:
     """Replace the report in `folder` by these files, and list their checksums as `sha256sum` does."""
     sums = "".join(f"{hashlib.sha256(data).hexdigest()}  {name}\n" for name, data in contents.items())
     for name in {HTML, PDF} - contents.keys():
         (folder / name).unlink(missing_ok=True)
     for name, data in {**contents, SUMS: sums.encode()}.items():
-        with atomic_path(folder / name) as temporary:
-            temporary.write_bytes(data)
+        write_file(folder / name, data)
 
 
-def check_files(folder: Path) -> dict[str, str]:
+def check_files(folder: Location) -> dict[str, str]:
     """What is wrong with each of the report's own files that is not as it was written."""
     if not (folder / SUMS).is_file():
         return {SUMS: "missing"}
@@ -104,17 +99,9 @@ def check_files(folder: Path) -> dict[str, str]:
     return faults
 
 
-def set_aside(folder: Path) -> Path | None:
-    """Move the report in `folder`, if there is one, to the next free `previous/<number>`."""
-    present = [name for name in FILES if (folder / name).exists()]
-    if not present:
-        return None
-    taken = [int(path.name) for path in (folder / "previous").glob("*") if path.name.isdecimal()]
-    target = folder / "previous" / str(max(taken, default=0) + 1)
-    target.mkdir(parents=True)
-    for name in present:
-        os.replace(folder / name, target / name)
-    return target
+def latest_runs(record: Record) -> list[dict[str, Any]]:
+    """The training, and the last `evaluate` or `test` after it, as far as there are any."""
+    return [run for run in (record["fit"], *record["evaluations"][-1:]) if run and not run.get("outdated")]
 
 
 def final_metrics(record: Record) -> dict[str, dict[str, Any]]:
@@ -123,6 +110,6 @@ def final_metrics(record: Record) -> dict[str, dict[str, Any]]:
         mode: {key: points[-1][1] for key, points in keys.items() if points and key != "epoch"}
         for mode, keys in record["history"].items()
     }
-    for run in record["evaluations"]:
+    for run in (run for run in record["evaluations"] if not run.get("outdated")):
         values[run["mode"]] = {**values.get(run["mode"], {}), **run["metrics"]}
     return {mode: keys for mode, keys in values.items() if keys}

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -11,6 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fe._core.files import Location, as_path, as_text
+from fe._core.previous import copy_file
+from fe._core.remote import RemotePath
 from fe._core.secrets import MASK
 from fe._report.record import FILES, RECORD, Record, hash_file, read_record
 
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 
 _VARIABLE = "FE_RERUN_FOLDER"
 _OUTPUTS = ("save_dir", "save_path", "log_dir")
-_OWN_OUTPUTS = (*_OUTPUTS, "filename", "directory", "path", "_folder", "_directory")
+_OWN_OUTPUTS = (*_OUTPUTS, "filename", "directory", "_folder")
 
 
 def scratch_folder() -> Path | None:
@@ -31,25 +33,25 @@ def redirect(traces: Iterable["Trace"], scratch: Path) -> None:
     """Point the files and folders of traces into `scratch`, so that they neither replace the run's nor resume it."""
     for trace in traces:
         is_own = any(kind.__module__.startswith("fe.trace.io.") for kind in type(trace).__mro__)
-        helpers = [value for value in vars(trace).values() if type(value).__module__.startswith("fe.") and is_own]
-        for owner in (trace, *helpers):
-            for name, value in list(getattr(owner, "__dict__", {}).items()):
-                if name in (_OWN_OUTPUTS if is_own else _OUTPUTS) and isinstance(value, str | Path):
-                    setattr(owner, name, type(value)(_moved(value, scratch, is_file=name in ("filename", "path"))))
+        for name, value in list(vars(trace).items()):
+            if name in (_OWN_OUTPUTS if is_own else _OUTPUTS) and isinstance(value, str | Path | RemotePath):
+                moved = _moved(value, scratch, is_file=name == "filename")
+                setattr(trace, name, str(moved) if isinstance(value, str) else moved)
 
 
-def output_file(path: Path) -> Path:
+def output_file(path: Location) -> Location:
     """Where to write the file `path`: elsewhere if this process is a rerun, which must not replace the run's."""
     scratch = scratch_folder()
     return _moved(path, scratch, is_file=True) if scratch else path
 
 
-def _moved(given: str | Path, scratch: Path, is_file: bool) -> Path:
-    path = Path(given).expanduser().absolute()
-    if not path.is_relative_to(scratch):
-        path = scratch / hashlib.sha256(os.fsencode(path)).hexdigest()[:12] / path.name
-        (path.parent if is_file else path).mkdir(parents=True, exist_ok=True)
-    return path
+def _moved(given: str | Location, scratch: Path, is_file: bool) -> Path:
+    path = as_path(given).absolute()
+    if isinstance(path, Path) and path.is_relative_to(scratch):
+        return path
+    moved = scratch / hashlib.sha256(os.fsencode(as_text(path))).hexdigest()[:12] / path.name
+    (moved.parent if is_file else moved).mkdir(parents=True, exist_ok=True)
+    return moved
 
 
 def obstacle(record: Record) -> str | None:
@@ -70,11 +72,11 @@ def obstacle(record: Record) -> str | None:
     return None
 
 
-def rerun(record: Record, folder: Path) -> list[str]:
+def rerun(record: Record, folder: Location) -> list[str]:
     """Run the recorded command, with its output on standard error. Returns what came out differently."""
     with tempfile.TemporaryDirectory(prefix="fe-rerun-") as name:
         scratch = Path(name, "traces")
-        with _restored([*(folder / file for file in FILES), *map(Path, record["saved"])], Path(name)):
+        with _restored([*(folder / file for file in FILES), *map(as_path, record["saved"])], Path(name)):
             code = subprocess.run(
                 [sys.executable, *record["code"]["command"]],
                 cwd=record["code"]["directory"],
@@ -111,13 +113,14 @@ def _differences(record: Record, again: Record) -> list[str]:
 
 
 @contextmanager
-def _restored(paths: list[Path], store: Path) -> Iterator[None]:
+def _restored(paths: list[Location], store: Path) -> Iterator[None]:
     """Put back those of the files that the block changes, as a script that clears its output folder would."""
-    copies = {path: shutil.copy2(path, store / str(number)) for number, path in enumerate(paths) if path.is_file()}
+    copies = {path: store / str(number) for number, path in enumerate(paths) if path.is_file()}
+    for path, copy in copies.items():
+        copy_file(path, copy)
     try:
         yield
     finally:
         for path, copy in copies.items():
             if hash_file(path) != hash_file(copy):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy2(copy, path)
+                copy_file(copy, path)

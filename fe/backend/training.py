@@ -1,16 +1,19 @@
 """Run, differentiate, update, save and load a model of either framework."""
 
 import errno
+import tempfile
 from collections.abc import Callable, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fe._core.files import PathLike
+from fe._core.files import Location, PathLike, as_path, as_text, file_name, names_in
 from fe._core.nest import map_leaves
+from fe._core.previous import copy_file
 from fe.backend._dispatch import framework_name, get_framework, handle_of
 from fe.backend._framework import Framework, Tensor
+from fe.backend._handle import ModelHandle
 
 __all__ = ["feed_forward", "get_gradient", "get_lr", "load_model", "save_model", "set_lr", "update_model", "watch"]
 
@@ -130,20 +133,43 @@ def save_model(
 
     Args:
         model: A model from `fe.build`.
-        save_dir: The folder, which is made if need be.
+        save_dir: The folder or URI, which is made if need be.
         model_name: The name of the file, without its suffix. By default the model's name.
         save_optimizer: Also write the current optimizer, as `<name>_opt.pt` or `<name>_opt.safetensors`.
         save_architecture: Also write a whole Keras model, as `<name>.keras`. torch has no such file.
     """
     handle = handle_of(model)
-    stem = Path(save_dir).expanduser() / (model_name or handle.name)
+    stem = as_path(save_dir, "save_dir") / file_name(model_name or handle.name)
     with handle.eval_weights():
-        return str(handle.save(stem, save_optimizer, save_architecture)[0])
+        return as_text(write_weights(handle, stem, save_optimizer, save_architecture)[0])
+
+
+def write_weights(handle: ModelHandle, stem: Location, optimizer: bool, architecture: bool) -> Sequence[Location]:
+    """`handle.save`, also to a URI."""
+    if isinstance(stem, Path):
+        return handle.save(stem, optimizer, architecture)
+    with tempfile.TemporaryDirectory(prefix="fe-") as folder:
+        paths = handle.save(Path(folder, stem.name), optimizer, architecture)
+        for path in paths:
+            copy_file(path, stem.with_name(path.name))
+    return [stem.with_name(path.name) for path in paths]
+
+
+def _read_weights(handle: ModelHandle, path: Location, optimizer: bool) -> None:
+    """`handle.load`, also from a URI."""
+    if isinstance(path, Path):
+        return handle.load(path, optimizer)
+    stem = path.name.removesuffix(handle.suffix).removesuffix(".keras")
+    beside = [name for name in names_in(path.parent) if name.startswith(f"{stem}_opt.")] if optimizer else []
+    with tempfile.TemporaryDirectory(prefix="fe-") as folder:
+        for name in (path.name, *beside):
+            copy_file(path.with_name(name), Path(folder, name))
+        return handle.load(Path(folder, path.name), optimizer)
 
 
 def load_model(model: Any, weights_path: PathLike, load_optimizer: bool = False) -> None:
     """Read weights, and if asked the optimizer beside them, into `model`. A file that does not fit changes nothing."""
-    handle, path = handle_of(model), Path(weights_path).expanduser()
+    handle, path = handle_of(model), as_path(weights_path, "weights_path")
     if not path.is_file():
         whole = path.with_name(path.name + handle.suffix)
         hint = f" Did you mean {whole.name!r}?" if whole.is_file() else ""
@@ -152,7 +178,7 @@ def load_model(model: Any, weights_path: PathLike, load_optimizer: bool = False)
     try:
         if handle.record.optimizer_mode:  # A file holds the weights of eval mode.
             handle.begin("eval")
-        handle.load(path, load_optimizer)
+        _read_weights(handle, path, load_optimizer)
     except Exception as error:
         if restore:
             restore()

@@ -3,14 +3,13 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fe._core.errors import DataError
-from fe._core.files import PathLike, atomic_path
+from fe._core.files import Location, PathLike, as_path, atomic_path
 from fe._core.formats import check_format
 
 _KIND = "platt-binner-marginal"
@@ -51,7 +50,7 @@ class Calibrator:
         calibrated = np.stack([curve(column) for curve, column in zip(self._curves, columns, strict=True)], axis=-1)
         return calibrated.reshape(given.shape).astype(np.float32)
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: PathLike | Location) -> None:
         """Write the JSON file that `load_calibrator` reads."""
         classes = [{name: np.asarray(value).tolist() for name, value in vars(c).items()} for c in self._curves]
         with atomic_path(path) as temporary:
@@ -63,9 +62,9 @@ def fit_calibrator(hits: np.ndarray, probabilities: np.ndarray, num_bins: int) -
     return Calibrator([_fit(hit, column, num_bins) for hit, column in zip(hits.T, probabilities.T, strict=True)])
 
 
-def load_calibrator(path: PathLike) -> Calibrator:
+def load_calibrator(path: PathLike | Location) -> Calibrator:
     """Read a file that PBMCalibrator saved. The result is a function from (N, K) probabilities to calibrated ones."""
-    content = Path(path).expanduser().read_bytes()
+    content = as_path(path).read_bytes()
     try:
         saved = json.loads(content)
         kind, version = saved["kind"], saved["format"]

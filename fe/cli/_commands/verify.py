@@ -2,12 +2,14 @@
 
 import argparse
 import os
+import re
 from collections.abc import Mapping
-from pathlib import Path
 
+from fe._core.files import PREVIOUS, Location, as_path, as_text, is_uri
+from fe._core.previous import set_aside_since
 from fe._report.document import printable
 from fe._report.hashes import FileHashes
-from fe._report.record import FILES, PDF, RECORD, Record, check_files, folder_of, hash_file, read_record
+from fe._report.record import FILES, PDF, RECORD, Record, check_files, folder_of, hash_file, latest_runs, read_record
 from fe._report.rerun import obstacle, rerun
 
 
@@ -32,15 +34,14 @@ def run(args: argparse.Namespace) -> int:
             raise
         record = None
     if record and RECORD not in faults and not (folder / PDF).exists():
-        runs = [run for run in (record["fit"], *record["evaluations"][-1:]) if run]
-        faults |= {} if runs[-1]["status"] == "running" else {PDF: "missing"}
+        faults |= {} if latest_runs(record)[-1]["status"] == "running" else {PDF: "missing"}
     wrong = [f"report file {folder / name}: {fault}" for name, fault in faults.items()]
     _show("report", sum((folder / name).exists() or name in faults for name in FILES), wrong)
     if record is None or RECORD in faults:
         print(f"The files that {RECORD} names were not checked, as it cannot be relied on.")
         return 1
     for kind, files in _named_files(record).items():
-        found = _compare(kind, files, Path(record["folder"]), folder)
+        found = _compare(kind, files, record, folder)
         _show(kind, len(files), found)
         wrong += found
     if unchecked := [entry["label"] for entry in record["data"] if not entry["files"]]:
@@ -75,34 +76,47 @@ def _named_files(record: Record) -> dict[str, list[tuple[str, str]]]:
     return {kind: list(dict.fromkeys(pair for one in some for pair in one.items())) for kind, some in tables.items()}
 
 
-def _compare(kind: str, files: list[tuple[str, str]], then: Path, here: Path) -> list[str]:
-    places = {path: _place(path, then, here) for path, _ in files}
-    actual = FileHashes().of(places.values())
+def _compare(kind: str, files: list[tuple[str, str]], record: Record, here: Location) -> list[str]:
+    places = {path: _place(path, record, here) for path, _ in files}
+    actual = FileHashes().of(map(as_text, places.values()))
     return [
-        f"{kind} file {places[path]}: {'changed' if actual[places[path]] else 'missing or unreadable'}"
+        f"{kind} file {places[path]}: {'changed' if found else 'missing or unreadable'}"
         for path, digest in files
-        if actual[places[path]] != digest
+        if (found := actual[as_text(places[path])]) != digest
     ]
 
 
-def _place(path: str, then: Path, here: Path) -> str:
-    """Where to look for a file: where it lies from the report, if the two were moved together, or else where it was."""
-    if then == here or (here.parent.name == "previous" and here.parent.parent == then):
-        return path
+def _place(path: str, record: Record, here: Location) -> Location:
+    """Where to look for a file of the report in `here`. Weights that a later run has set aside are in `previous`."""
+    then = record["folder"]
+    if str(here) != then and here.parent.name == PREVIOUS and here.name.isdecimal():
+        here = here.parent.parent
+    place = _moved(path, then, here)
+    if path not in record["saved"]:
+        return place
+    return set_aside_since(place, record.get("saved_after", {}).get(path, 0)) or place
+
+
+def _moved(path: str, then: str, here: Location) -> Location:
+    """Where a file lies from the report, if the two were moved together, or else where it was."""
+    root = re.match(r"(.*?://[^/]*)?", then)[0]  # type: ignore[index]
+    if is_uri(path) != bool(root) or (root and not path.startswith(f"{root}/")) or (then == str(here) and not root):
+        return as_path(path)
     try:
-        moved = os.path.normpath(here / os.path.relpath(path, then))
+        relative = os.path.relpath(path.removeprefix(root), then.removeprefix(root) or "/")
     except ValueError:  # On another drive.
-        return path
-    return moved if Path(path).is_relative_to(then) or os.path.exists(moved) else path
+        return as_path(path)
+    moved = here / relative.replace(os.sep, "/") if is_uri(here) else as_path(os.path.normpath(f"{here}/{relative}"))
+    return moved if not relative.startswith(os.pardir) or moved.exists() else as_path(path)
 
 
-def _followed(record: Record, here: Path) -> Record:
+def _followed(record: Record, here: Location) -> Record:
     """The record with the weights and the script that were just checked, which may have moved with the report."""
-    then, code = Path(record["folder"]), record["code"]
-    saved = {_place(path, then, here): digest for path, digest in record["saved"].items()}
-    if code and code["script"] and (script := _place(code["script"], then, here)) != code["script"]:
+    code = record["code"]
+    saved = {as_text(_place(path, record, here)): digest for path, digest in record["saved"].items()}
+    if code and code["script"] and (script := as_text(_place(code["script"], record, here))) != code["script"]:
         command = [script if word == code["script"] else word for word in code["command"]]
-        code = {**code, "command": command, "directory": _place(code["directory"], then, here)}
+        code = {**code, "command": command, "directory": as_text(_place(code["directory"], record, here))}
     return {**record, "saved": saved, "code": code}
 
 

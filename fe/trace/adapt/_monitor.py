@@ -138,10 +138,15 @@ class Monitor(Trace):
 
     def state_dict(self) -> dict[str, Any]:
         # As text, since JSON has no infinity.
-        return {"best": repr(float(self.best)), "since_best": self.since_best}
+        return {"best": repr(float(self.best)), "since_best": self.since_best, "direction": self._facing}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.best, self.since_best = float(state["best"]), state["since_best"]
+        if self._faces_as(state):
+            self.best, self.since_best = float(state["best"]), state["since_best"]
+
+    def _faces_as(self, state: Mapping[str, Any]) -> bool:
+        """Whether `state` was saved with the present direction. Format 1 does not tell."""
+        return state.get("direction", self._facing) == self._facing
 
     def __fe_spec__(self) -> TraceSpec:
         return replace(super().__fe_spec__(), fit_only=True, monitors=frozenset(self.inputs), bind=self._bind)

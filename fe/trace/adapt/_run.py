@@ -4,13 +4,19 @@ from collections.abc import Iterable
 from typing import Any
 
 from fe._core.keys import base_key
+from fe._state.engine import EngineState
 from fe.network import Network
 from fe.trace.trace import Trace
 
 
+def engine_of(trace: Trace) -> EngineState | None:
+    """That of the run which `trace` is in, or None."""
+    return getattr(getattr(trace, "system", None), "engine", None)
+
+
 def traces_beside(trace: Trace) -> list[Trace]:
     """All the traces of the run that `trace` is in, itself included."""
-    engine = getattr(getattr(trace, "system", None), "engine", None)
+    engine = engine_of(trace)
     return list(engine.traces if engine else ()) or [trace]
 
 

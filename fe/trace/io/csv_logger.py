@@ -13,14 +13,17 @@ import numpy as np
 
 from fe._core.data import Data
 from fe._core.errors import DataError, did_you_mean, warn
-from fe._core.files import PathLike, atomic_path
+from fe._core.files import Location, PathLike, as_path, atomic_path
 from fe._core.keys import WILDCARD, Keys, base_key, parse_keys, to_list, unique
-from fe._core.modes import MODES
+from fe._core.modes import MODES, selects
 from fe._core.part import made_at
+from fe._core.previous import Previous
+from fe._core.spool import Spool
 from fe._core.spreadsheet import inert
 from fe._plan.spec import TraceSpec
 from fe.backend._dispatch import to_number
 from fe.summary.system import is_log_step
+from fe.trace.adapt._claim import claim, holds
 from fe.trace.adapt._run import loss_keys, traces_beside
 from fe.trace.io._cells import as_text, per_sample
 from fe.trace.trace import Trace
@@ -49,13 +52,15 @@ def _cells(name: str, value: Any) -> Iterator[tuple[str, str]]:
 class _Table:
     """A CSV file that grows by rows and by columns."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, location: Location) -> None:
+        self.location, self.spool = location, Spool(location.parent, location.name)
         self.columns = list(_PLACE)
         self.length = 0
+        """The number of rows, but for those of tests."""
 
-    def size(self) -> int:
-        return self.path.stat().st_size if self.path.exists() else 0
+    @property
+    def path(self) -> Path:
+        return self.spool.local / self.location.name
 
     def read(self) -> Iterator[Row]:
         """The rows in the file, if there is one. Someone else's file is refused."""
@@ -69,7 +74,7 @@ class _Table:
                 header = []
             if header[: len(_PLACE)] != _PLACE:
                 raise FileExistsError(
-                    f"CSVLogger will not overwrite {self.path}, which it did not write: its first columns are not "
+                    f"CSVLogger will not overwrite {self.location}, which it did not write: its first columns are not "
                     f"{', '.join(_PLACE)}. Move that file, or choose another filename."
                 )
             for cells in reader:
@@ -84,7 +89,7 @@ class _Table:
             writer.writeheader()
             for row in rows:
                 writer.writerow(row)
-                length += 1
+                length += row["mode"] != "test"
         self.columns, self.length = names, length
 
     def drop(self, unwanted: Callable[[Row], bool]) -> None:
@@ -100,7 +105,8 @@ class _Table:
         csv.DictWriter(text, columns).writerows(rows)
         with open(self.path, "ab") as file:
             file.write(text.getvalue().encode(errors="backslashreplace"))
-        self.length += len(rows)
+        self.length += sum(row["mode"] != "test" for row in rows)
+        self.spool.flush(now=False)
 
 
 class CSVLogger(Trace):
@@ -110,11 +116,12 @@ class CSVLogger(Trace):
     appear. A vector gets a column for each element, such as `f1_score_0`. Text that a spreadsheet would run as a
     formula is put behind an apostrophe.
 
-    A `fit` replaces the rows of the epochs that it runs and of later ones. `evaluate` and `test` replace their own
-    rows. A file that no CSVLogger wrote is refused.
+    A new run first moves an earlier one's file to `previous/<number>`. With `initial_epoch`, `fit` replaces the rows
+    of the epochs that it runs and of later ones. `evaluate` and `test` replace their own rows, and leave the file as it
+    was in `previous` if that changes a result. A file that no CSVLogger wrote is refused.
 
     Args:
-        filename: The file. Its folder is made if need be.
+        filename: The file or URI. Its folder is made if need be.
         monitor_names: The keys to write, with their results for each data set. None means the losses and all that
             is logged.
         instance_id_key: The key of the samples' ids. If given, each sample also gets a row, with its id under
@@ -131,9 +138,14 @@ class CSVLogger(Trace):
         self._id_key = instance_id_key
         # The monitored keys are not inputs, as each may exist in some modes only.
         super().__init__(inputs=[WILDCARD, *to_list(instance_id_key)], mode=mode)
-        self.filename = Path(filename).expanduser()
+        self.filename = as_path(filename, "filename")
         self._table = _Table(self.filename)
         self._first_epoch: int | None = None
+        self._claim: dict[str, Any] | None = None
+        self._restored: Mapping[str, Any] | None = None
+        """The state that it was resumed from, until a row is written after it."""
+        self._replaced: tuple[bytes, list[Row]] | None = None
+        """In `evaluate` and `test`: the file as it was, and the rows that were dropped from it."""
         """The first epoch of a `fit`. None in `evaluate` and `test`."""
         self._started = False
 
@@ -141,12 +153,25 @@ class CSVLogger(Trace):
         return set(self._names) - {WILDCARD}
 
     def on_begin(self, data: Data) -> None:
-        # The file is left as it is until the first row: a run that is resumed, or fails at once, must not lose it.
+        self._table = _Table(self.filename)
         next(self._table.read(), None)
         self.filename.parent.mkdir(parents=True, exist_ok=True)
         fitting = getattr(self.system, "mode", None) not in ("eval", "test")
         self._first_epoch = (getattr(self.system, "epoch_idx", None) or 0) + 1 if fitting else None
-        self._started = False
+        self._started, self._restored, self._replaced = False, None, None
+
+    def _start(self, previous: Previous) -> None:
+        folder, name = self.filename.parent, self.filename.name
+        takes_part = selects(self.mode, "train") or selects(self.mode, "eval")
+        resumed = takes_part and self.system.engine.resumed and not self.system.engine.replayed
+        if previous.new_run or (resumed and not (self._restored and holds(self._claim, folder, name, [name]))):
+            self._table.spool.close()
+            table = _Table(self.filename)
+            has_rows = next(table.read(), None)
+            table.spool.close()
+            previous.move([self.filename] if has_rows else [])
+            self._restored = None
+        self._claim = claim(folder, name)
 
     def on_batch_end(self, data: Data) -> None:
         system, rows = self.system, []
@@ -169,6 +194,14 @@ class CSVLogger(Trace):
             if not any(re.match(f"'?{re.escape(name)}($|[_|])", column) for column in columns):
                 known = [*loss_keys(self), *(key for trace in traces_beside(self) for key in trace.outputs)]
                 warn(f"CSVLogger has no column for {name!r}, as nothing wrote it.{did_you_mean(name, known)}")
+
+    def on_close(self, error: BaseException | None) -> None:
+        replaced, self._replaced = self._replaced, None
+        if replaced:
+            rows = {frozenset(row.items()) for row in self._table.read()}
+            if not rows.issuperset(frozenset(row.items()) for row in replaced[1]):
+                Previous().write(self.filename, replaced[0])
+        self._table.spool.close()
 
     def _chosen(self, values: Mapping[str, Any]) -> dict[str, Any]:
         everything = not self._names or WILDCARD in self._names
@@ -206,28 +239,46 @@ class CSVLogger(Trace):
         where = [system.mode, system.epoch_idx or 0, system.global_step or 0, batch or "", inert(ds_id or "")]
         place = dict(zip(_PLACE, map(str, where), strict=True))
         if not self._started:
-            if (first := self._first_epoch) is not None:
-                first = min(first, int(place["epoch"]))
-                self._table.drop(lambda row: first <= 1 or int(row["epoch"]) >= first)
-            else:
-                self._table.drop(lambda row: all(row.get(name) == place[name] for name in ("mode", "epoch")))
-            self._started = True
+            self._make_room(place)
+            self._started, self._restored = True, None
         self._table.append([{**place, **row} for row in rows])
+
+    def _make_room(self, place: Row) -> None:
+        """Drop the rows that this run replaces. It waits for the first new row: a finished run writes none."""
+        table, first = self._table, self._first_epoch
+
+        def is_here(row: Row) -> bool:
+            return all(row.get(name) == place[name] for name in ("mode", "epoch"))
+
+        if self._restored and (written := self._restored["written"]):
+            count = itertools.count(1)
+            rows = [row for row in table.read() if row["mode"] == "test" or next(count) <= written["rows"]]
+            table.keep(rows, unique([*written["columns"], *(name for row in rows for name in row)]))
+        elif first is not None:
+            first = min(first, int(place["epoch"]))
+            table.drop(lambda row: first <= 1 or int(row["epoch"]) >= first)
+        else:
+            if rows := list(filter(is_here, table.read())):
+                self._replaced = table.path.read_bytes(), rows
+            table.drop(is_here)
 
     def state_dict(self) -> dict[str, Any]:
         table = self._table
-        written = (
-            {"rows": table.length, "columns": list(table.columns), "bytes": table.size()} if self._started else None
-        )
-        return {"first_epoch": self._first_epoch, "written": written}
+        table.spool.flush()
+        written = {"rows": table.length, "columns": list(table.columns)} if self._started else None
+        written = self._restored["written"] if self._restored else written
+        return {"first_epoch": self._first_epoch, "written": written, "claim": self._claim}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Remove from the file whatever was written after `state`."""
-        self._first_epoch, self._started = state["first_epoch"], state["written"] is not None
-        if (written := state["written"]) and written["bytes"] == self._table.size():  # Other workers may be reading it.
-            self._table.columns, self._table.length = list(written["columns"]), written["rows"]
-        elif written:
-            self._table.keep(list(itertools.islice(self._table.read(), written["rows"])), written["columns"])
+        """The next row replaces whatever the training wrote after `state`."""
+        self._first_epoch, self._claim = state["first_epoch"], state.get("claim")
+        self._started, self._restored = False, state
 
     def __fe_spec__(self) -> TraceSpec:
-        return replace(super().__fe_spec__(), monitors=frozenset(self._monitors()), folders=(self.filename.parent,))
+        return replace(
+            super().__fe_spec__(),
+            monitors=frozenset(self._monitors()),
+            folders=(self.filename.parent,),
+            files=lambda: [self.filename],
+            on_start=self._start,
+        )

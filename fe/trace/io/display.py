@@ -1,22 +1,27 @@
 """Traces that show or save pictures."""
 
+import contextlib
+import itertools
 import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from fe import _display
 from fe._core.data import Data
 from fe._core.errors import DataError, check_count, warn
-from fe._core.files import PathLike
+from fe._core.files import Location, PathLike, as_path, names_in
 from fe._core.keys import Keys, parse_keys, to_list, unique
+from fe._core.modes import MODES, selects
 from fe._core.part import made_at
+from fe._core.previous import Previous
 from fe._display import _output
 from fe._display.display import ColorMap, check_parts, color_maps, samples_of
-from fe._plan.spec import Every
+from fe._plan.spec import Every, TraceSpec
 from fe.summary import Summary
 from fe.summary.logs import plot_logs
+from fe.trace.adapt._run import engine_of
 from fe.trace.trace import Trace, say
 
 _SAMPLES_OF_A_BATCH = 8
@@ -52,15 +57,18 @@ class _BatchPictures(Trace):
         if self._every.steps:
             due = (system.global_step if system.mode == "train" else system.batch_idx) % self._every.steps == 0
         else:
-            due = system.batch_idx == 1 and self._every.at_epoch(system)
+            due = _batch_in_epoch(self) == 1 and self._every.at_epoch(system)
         if not due:
             return
         figure = self._picture(data, self._limit).prepare()
         if self._folder is None:
             _output.view(figure, self._name, wait=False)
         else:
-            when = (system.mode, system.ds_id, "epoch", system.epoch_idx, "batch", system.batch_idx)
-            say(self, f"Saved image to {_output.save(figure, _path(self._folder, self._name, *when))}")
+            when = (system.mode, system.ds_id, "epoch", system.epoch_idx, "batch", _batch_in_epoch(self))
+            _save(self, figure, _path(self._folder, self._name, *when))
+
+    def __fe_spec__(self) -> TraceSpec:
+        return _saving(super().__fe_spec__(), self, self._folder, [self._name], of_batches=True)
 
 
 class BatchDisplay(_BatchPictures):
@@ -161,7 +169,7 @@ class _KeyPictures(Trace):
 
     def on_batch_end(self, data: Data) -> None:
         system = self.system
-        if system.batch_idx == 1:
+        if _batch_in_epoch(self) == 1:
             self._draw(data, system.mode, system.ds_id, "epoch", system.epoch_idx, batched=True)
 
     def on_epoch_end(self, data: Data) -> None:
@@ -200,7 +208,7 @@ class ImageSaver(_KeyPictures):
     Args:
         inputs: The keys of displays from `fe.util`, matplotlib Figures, Summaries or images. Of a key that comes with
             each batch, the epoch's first 8 samples are saved, for each data set.
-        save_dir: The folder, which is made if need be. By default the working directory.
+        save_dir: The folder or URI, which is made if need be. By default the working directory.
         mode: The modes to run in.
     """
 
@@ -209,7 +217,10 @@ class ImageSaver(_KeyPictures):
         self._folder = _folder(save_dir)
 
     def _emit(self, figure: Any, key: str, *when: Any) -> None:
-        say(self, f"Saved image to {_output.save(figure, _path(self._folder, key, *when))}")
+        _save(self, figure, _path(self._folder, key, *when))
+
+    def __fe_spec__(self) -> TraceSpec:
+        return _saving(super().__fe_spec__(), self, self._folder, self.inputs, of_batches=False)
 
 
 class ImageViewer(_KeyPictures):
@@ -229,14 +240,55 @@ class ImageViewer(_KeyPictures):
         _output.view(figure, key, wait=self._interactive)
 
 
-def _folder(save_dir: PathLike) -> Path:
-    folder = Path(save_dir).expanduser().absolute()
+def _batch_in_epoch(trace: Trace) -> int:
+    """The number of the batch, from 1. Under `eval_every`, a train epoch counts on across passes and data sets."""
+    system, engine = trace.system, engine_of(trace)
+    if engine and engine.duration.eval_every and system.mode == "train":
+        return system.global_step - engine.progress.steps_before
+    return system.batch_idx
+
+
+def _save(trace: Trace, figure: Any, path: Location) -> None:
+    """A `fit` has set earlier pictures aside as it began. `evaluate` and `test` do so where they change one."""
+    engine = engine_of(trace)
+    if engine and engine.replayed and path.is_file():
+        return
+    with Previous().keeping(path) if engine and not engine.plan.fits else contextlib.nullcontext():
+        _output.save(figure, path)
+    say(trace, f"Saved image to {path}")
+
+
+def _saving(
+    spec: TraceSpec, trace: Trace, folder: Location | None, names: Sequence[str], of_batches: bool
+) -> TraceSpec:
+    """`spec`, for a trace that saves pictures whose names begin with one of `names`."""
+    if folder is None:
+        return spec
+    modes = [mode for mode in MODES if selects(trace.mode, mode)]
+
+    def files() -> list[Location]:
+        places = itertools.product(names, modes, trace.ds_id or [""])
+        stems = (_path(folder, *place, "epoch").stem for place in places)
+        return [folder / f"{stem}_*{'_batch_*' * of_batches}.png" for stem in stems]
+
+    def start(previous: Previous) -> None:
+        if previous.new_run:
+            name = "|".join(re.escape(_path(folder, name).stem) for name in names)
+            when = rf"_({'|'.join(modes)})(_.+)?_epoch_\d+"
+            pattern = re.compile(rf"({name})({when}_batch_\d+)\.png" if of_batches else rf"({name})({when})?\.png")
+            previous.move(folder / name for name in names_in(folder) if pattern.fullmatch(name))
+
+    return replace(spec, folders=(folder,), files=files, on_start=start)
+
+
+def _folder(save_dir: PathLike) -> Location:
+    folder = as_path(save_dir, "save_dir").absolute()
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"save_dir must be a folder, but {folder} is a file.")
     return folder
 
 
-def _path(folder: Path, *parts: Any) -> Path:
+def _path(folder: Location, *parts: Any) -> Location:
     """A file in `folder`, whatever the keys and titles among `parts` hold. Names that differ stay different."""
     name = "_".join(str(part) for part in parts if part != "")
     return folder / (re.sub(r'[\x00-\x1f<>:"/\\|?*%]', lambda found: f"%{ord(found[0]):02X}", name) + ".png")

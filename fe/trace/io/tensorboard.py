@@ -4,22 +4,21 @@ import copy
 import numbers
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fe._core.data import Data
 from fe._core.errors import DataError, warn
-from fe._core.files import PathLike
+from fe._core.files import PathLike, as_path
 from fe._core.keys import WILDCARD, Keys, base_key, ds_key, parse_keys, to_list, unique
-from fe._core.modes import MODES, Phase
+from fe._core.modes import Phase
 from fe._plan.node import resolve
 from fe._plan.spec import Every, TraceSpec
 from fe.backend._dispatch import handle_of, to_number
 from fe.backend._handle import ModelHandle
 from fe.backend._math import get_math
-from fe.trace.adapt._run import from_batches, loss_keys, network_of
+from fe.trace.adapt._run import engine_of, from_batches, loss_keys, network_of
 from fe.trace.io._cells import as_text, per_sample
 from fe.trace.trace import Trace, say
 
@@ -39,7 +38,7 @@ class TensorBoard(Trace):
     modes. A frequency is a number of steps (100 or "100s"), of epochs ("2e"), "step", "epoch", or None for never.
 
     Args:
-        log_dir: The folder to give to `tensorboard --logdir`.
+        log_dir: The folder or URI to give to `tensorboard --logdir`.
         update_freq: How often to write train scalars and images. Eval and test write theirs once in each epoch. With a
             frequency in steps, a loss's mean over the train epoch is tagged `<key>/epoch_mean`.
         write_graph: Whether to draw the ops of each mode, joined by their keys, with the layers of their models.
@@ -77,7 +76,7 @@ class TensorBoard(Trace):
         super().__init__(inputs=unique([WILDCARD, *self._images, *vectors, *filter(None, labels + sprites)]))
         if not isinstance(hparams, Mapping | None):
             raise TypeError(f"hparams takes a dict such as {{'dropout': 0.1}}, but got {hparams!r}.")
-        self.log_dir = Path(log_dir).expanduser()
+        self.log_dir = as_path(log_dir, "log_dir")
         self._hparams = dict(hparams or {})
         self._write_graph = write_graph
         self._updates = Every.parse(update_freq, "update_freq")
@@ -85,6 +84,8 @@ class TensorBoard(Trace):
         self._paintings = (self._histograms if any(self._histograms) else Every(epochs=1)) if paint_weights else None
         self._projections = Every.parse(embedding_freq, "embedding_freq")
         self._folder: RunFolder | None = None
+        self._restored: Mapping[str, Any] | None = None
+        """The state of the files that it was resumed from, until the training writes again."""
         self._forget()
 
     def _bind(self) -> None:
@@ -103,13 +104,19 @@ class TensorBoard(Trace):
         self._projected: dict[str, int] = {}
 
     def _open(self) -> "RunFolder":
-        from fe.trace.io._events import RunFolder
+        from fe.trace.io._events import RunFolder, projector
 
         if self._folder is None:
             self._folder = RunFolder.create(self.log_dir)
+        if self._restored:
+            self._folder.rewind(self._restored)
+            for mode in ("train", "eval"):
+                projector.rewind(self._folder.spool.local / mode, self._projected.get(mode, 0))
+            self._restored = None
         return self._folder
 
     def on_begin(self, data: Data) -> None:
+        self._restored = None
         if self._folder is None or getattr(self.system, "mode", None) not in ("eval", "test"):
             self._folder = None
             self._forget()
@@ -155,7 +162,7 @@ class TensorBoard(Trace):
 
     def on_close(self, error: BaseException | None) -> None:
         if self._folder:
-            self._folder.remove_if_empty()
+            self._folder.close()
 
     def _write(self, *groups: Iterator[Any]) -> None:
         mode, step = self.system.mode, self.system.global_step or 0
@@ -229,9 +236,12 @@ class TensorBoard(Trace):
             self._open().write(system.mode, graph_def=graph.draw(stages))
 
     def _collect_settings(self) -> dict[str, Any]:
-        system = self.system
+        system, engine = self.system, engine_of(self)
+        duration = engine and engine.duration
         found = {
-            "epochs": getattr(system, "total_epochs", None),
+            "epochs": duration.passes if duration else getattr(system, "total_epochs", None),
+            "steps": duration and duration.steps,
+            "eval_every": duration and duration.eval_every,
             "batch_size": getattr(getattr(system, "pipeline", None), "batch_size", None),
         }
         found = {name: value for name, value in found.items() if isinstance(value, int)}
@@ -279,7 +289,9 @@ class TensorBoard(Trace):
             folder.write(mode, step=step)  # TensorBoard looks only in folders that have events.
             sprites = [sprite for part in points["sprites"] for sprite in part]
             vectors = np.concatenate(points["vectors"])
-            self._projected[mode] = projector.add(folder.path / mode, step, tag, vectors, points["labels"], sprites)
+            self._projected[mode] = projector.add(
+                folder.spool.local / mode, step, tag, vectors, points["labels"], sprites
+            )
         self._points = {}
 
     def state_dict(self) -> dict[str, Any]:
@@ -291,20 +303,18 @@ class TensorBoard(Trace):
             "points": self._points,
             "projected": self._projected,
         }
-        return {"files": self._folder and self._folder.state_dict(), **copy.deepcopy(progress)}
+        return {"files": self._restored or (self._folder and self._folder.state_dict()), **copy.deepcopy(progress)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on in the folder of `state`, and remove from it whatever was written after that."""
-        from fe.trace.io._events import RunFolder, projector
+        """Go on in the folder of `state`, where the next event replaces what the training wrote after that."""
+        from fe.trace.io._events import RunFolder
 
         state = copy.deepcopy(dict(state))
         self._settings, self._drawn, self._shown = state["settings"], state["drawn"], state["shown"]
         self._latest, self._points, self._projected = tuple(state["latest"]), state["points"], state["projected"]
         self.on_close(None)
-        self._folder = RunFolder.rewind(self.log_dir, state["files"]) if state["files"] else None
-        if self._folder:
-            for mode in MODES:
-                projector.rewind(self._open().path / mode, self._projected.get(mode, 0))
+        self._restored = state["files"]
+        self._folder = RunFolder.of(self.log_dir, state["files"]) if state["files"] else None
 
     def __fe_spec__(self) -> TraceSpec:
         return replace(super().__fe_spec__(), every=self._histograms, folders=(self.log_dir,), bind=self._bind)

@@ -1,5 +1,6 @@
 """Check a model against its requirements, and write the verdicts down."""
 
+import contextlib
 import json
 import numbers
 import sys
@@ -7,13 +8,13 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 from fe._core.data import Data
 from fe._core.errors import check_count, warn
-from fe._core.files import PathLike, atomic_path
+from fe._core.files import Location, PathLike, as_path, write_file
 from fe._core.keys import Keys, parse_keys, to_list, unique
+from fe._core.previous import Previous
 from fe._plan.spec import Priority, TraceSpec
 from fe._report.document import printable, to_html, to_pdf
 from fe._report.models import hash_models
@@ -31,11 +32,12 @@ _FORMAT = 1
 class TestReport(Trace):
     """Judges each TestCase during `Estimator.test`, and writes `test_report.html`, `.pdf` and `.json`.
 
-    Each test replaces the files. One that fails or is interrupted leaves a report that says so.
+    A new `fit`, and a test with another result, first move the files to `previous/<number>`. A test that fails or is
+    interrupted leaves a report that says so.
 
     Args:
         test_cases: The requirements.
-        save_path: The folder to write in.
+        save_path: The folder or URI to write in.
         test_title: The report's title. By default the experiment's name.
         data_id: The key of the samples' ids. Without it, failing samples are named by their position in the test.
         by: The keys that make subgroups, for each case that has no `by` of its own.
@@ -74,7 +76,7 @@ class TestReport(Trace):
         self._settings: Settings = Settings(cases, data_id, by, cluster, float(confidence), int(resamples))
         labels = [key for key in self._settings.label_keys() if key != DS_ID]
         super().__init__(unique([*(key for case in cases for key in case._keys), *labels]), mode="test")
-        self.save_path: Path = Path(save_path).expanduser()
+        self.save_path: Location = as_path(save_path, "save_path")
         self.test_title: str | None = test_title
         self._evidence: Evidence | None = None
         self._models: dict[str, str | None] = {}
@@ -121,7 +123,9 @@ class TestReport(Trace):
             except OSError as fault:  # The error that ended the test matters more.
                 warn(f"TestReport could not note in {self.save_path} that the test did not finish: {fault}")
 
-    def _write(self, evidence: Evidence, outcome: str, cases: list[dict[str, Any]], error: str | None = None) -> Path:
+    def _write(
+        self, evidence: Evidence, outcome: str, cases: list[dict[str, Any]], error: str | None = None
+    ) -> Location:
         system, settings, self._evidence = self.system, self._settings, None
         name = None if system.experiment_name is None else str(system.experiment_name)
         record = {
@@ -141,13 +145,21 @@ class TestReport(Trace):
             "bootstrap": {key: getattr(settings, key) for key in ("confidence", "resamples", "cluster")},
             "cases": cases,
         }
-        stem, document = self.save_path / "test_report", document_of(record)
-        for suffix in (".html", ".pdf"):  # Should one of them fail, no older verdict is left beside the new record.
-            stem.with_suffix(suffix).unlink(missing_ok=True)
-        _save(stem.with_suffix(".json"), (json.dumps(record, indent=1, allow_nan=False) + "\n").encode())
-        _save(stem.with_suffix(".html"), to_html(document).encode())
-        _save(stem.with_suffix(".pdf"), to_pdf(document))
-        return stem.with_suffix(".html")
+        (as_json, html, pdf), document = self._files(), document_of(record)
+        text = json.dumps(record, indent=1, allow_nan=False) + "\n"
+        if not _same_but_for_time(as_json, text):
+            Previous().move(self._files())
+        write_file(as_json, text)
+        write_file(html, to_html(document))
+        write_file(pdf, to_pdf(document))
+        return html
+
+    def _files(self) -> list[Location]:
+        return [self.save_path / f"test_report{suffix}" for suffix in (".json", ".html", ".pdf")]
+
+    def _start(self, previous: Previous) -> None:
+        if previous.new_run:
+            previous.move(self._files())
 
     def __fe_spec__(self) -> TraceSpec:
         return replace(
@@ -155,6 +167,8 @@ class TestReport(Trace):
             priority=Priority.READ_ALL,
             monitors=frozenset(self._settings.result_keys()),
             folders=(self.save_path,),
+            files=self._files,
+            on_start=self._start,
             failures=self._failures,
         )
 
@@ -163,6 +177,7 @@ def _line(text: str) -> str:
     return " ".join(printable(text).split())
 
 
-def _save(path: Path, content: bytes) -> None:
-    with atomic_path(path) as temporary:
-        temporary.write_bytes(content)
+def _same_but_for_time(path: Location, text: str) -> bool:
+    with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
+        return {**json.loads(path.read_bytes()), "time": None} == {**json.loads(text), "time": None}
+    return False

@@ -3,18 +3,17 @@
 import dataclasses
 import os
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from fe._core.data import Data
-from fe._core.errors import check_count, did_you_mean, warn
-from fe._core.files import PathLike
+from fe._core.errors import CheckpointError, check_count, did_you_mean, warn
+from fe._core.files import Location, PathLike, as_path, as_text
 from fe._core.keys import Keys, parse_keys
+from fe._core.previous import Previous, last_number
 from fe._core.secrets import mask_text
 from fe._core.seeds import get_seed
 from fe._plan.spec import Priority, TraceSpec
@@ -25,12 +24,12 @@ from fe._report.hashes import FileHashes
 from fe._report.leakage import find_leakage, finding_text
 from fe._report.models import describe_model, hash_models, hash_weights, named_models
 from fe._report.pages import write_report
-from fe._report.record import HTML, RECORD, Record, check_files, new_record, now, read_record, set_aside
+from fe._report.record import FILES, HTML, RECORD, Record, check_files, new_record, now, read_record
 from fe._state.describe import describe, describe_each, describe_error, is_environment
 from fe.backend._dispatch import handle_of
 from fe.schedule.schedule import all_values
 from fe.summary.system import status_of
-from fe.trace.io.savers import BestModelSaver, ModelSaver
+from fe.trace.io.savers import saved_by
 from fe.trace.trace import Trace, say
 
 
@@ -62,7 +61,8 @@ class Traceability(Trace):
     compares two.
 
     Args:
-        save_path: The folder, which is made if need be. A new `fit` moves the report in it to `previous/<number>`.
+        save_path: The folder or URI. A new run moves the report in it to `previous/<number>`, and a resumed one goes
+            on with it.
         extra_objects: Any object, list or dict to describe as well.
         card: A ModelCard.
         group: Keys such as "patient", whose values must not be shared between modes. A key called "group", and any
@@ -80,11 +80,9 @@ class Traceability(Trace):
         max_samples: int | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(save_path, str | os.PathLike):
-            raise TypeError(f"save_path must be the path of a folder, but got {save_path!r}.")
         if not isinstance(card, ModelCard | None):
             raise TypeError(f"card takes a ModelCard(intended_use=..., ...), but got a {type(card).__name__}.")
-        self.save_path, self.extra_objects, self.card = Path(save_path).expanduser().absolute(), extra_objects, card
+        self.save_path, self.extra_objects, self.card = as_path(save_path, "save_path").absolute(), extra_objects, card
         self._groups = parse_keys(group, "group")
         self._limit = None if max_samples is None else check_count("max_samples", max_samples)
         self._hashes = FileHashes()
@@ -93,6 +91,8 @@ class Traceability(Trace):
         """The `fit`, `evaluate` or `test` that is under way."""
         self._earlier: dict[str, Any] | None = None
         """After a resume, how the run first started."""
+        self._writes: bool | None = None
+        """Whether this run writes the report, or None until that is settled."""
         self._missing: list[str] = []
         self._clock = 0.0
         self._code = None
@@ -102,7 +102,7 @@ class Traceability(Trace):
 
     def _bind(self) -> None:
         if self._scratch:
-            rerun.redirect(self.system.engine.traces, self._scratch)
+            rerun.redirect(all_values(self.system.engine.plan.traces.given), self._scratch)
 
     def on_begin(self, data: Data) -> None:
         self._begin()
@@ -118,13 +118,45 @@ class Traceability(Trace):
             warn("\n".join([*self._missing, "Restore those files, or leave their samples out."]))
         if findings := (self._found["leakage"] or {}).get("findings"):
             warn("\n".join(["Data leakage, which makes results look too good.", *map(finding_text, findings)]))
+        if self._writes:
+            self._write_start()
+
+    def _start(self, previous: Previous) -> None:
+        """Set the folder's report aside, unless it is this run's. That of a finished run is left as it is."""
+        record, earlier, engine = self._record, self._earlier, self.system.engine
+        kept = self._existing() if earlier else None
+        if not (kept and earlier and kept["fit"] and _is_same_run(kept, earlier)):
+            previous.move(self._files())
+        else:
+            end = kept["fit"]
+            is_whole = end["status"] in ("completed", "stopped") and end["step"] == self.system.global_step
+            if engine.replayed and is_whole and len(kept["resumes"]) == len(engine.resumes):
+                self._writes = False
+                return
+            record["evaluations"] = [{**run, "outdated": True} for run in kept["evaluations"]]
+            record["earlier_ends"] = [*kept.get("earlier_ends", ()), *[end] * (end["status"] != "running")]
+        self._writes = True
+        with self._attempt("the resumes"):
+            self._note_resumes()
+        self._write_start()
+
+    def _write_start(self) -> None:
         with self._attempt("the start of the run"):  # What is left if the process is killed.
             write_report(self.save_path, self._record, pdf=False)
 
+    def _files(self) -> list[Location]:
+        return [self.save_path / name for name in FILES]
+
     def on_close(self, error: BaseException | None) -> None:
         try:
+            # A resume that is refused, or fails before its first step, leaves the run's report alone.
+            in_vain = self.system.engine.resumed or isinstance(error, CheckpointError)
+            if self._writes is False or (self._writes is None and in_vain and (self.save_path / RECORD).exists()):
+                return
             if self._run is None:
                 self._begin()
+            if not self._writes:
+                Previous().move(self._files())
             self._finish(error)
             write_report(self.save_path, self._record)
         except Exception as fault:
@@ -134,7 +166,7 @@ class Traceability(Trace):
             print(f"Traceability could not write its report: {describe_error(fault)}", file=sys.stderr)
             return
         finally:
-            self._run = self._earlier = None
+            self._run = self._earlier = self._writes = None
         message = f"Report written to {self.save_path / HTML}"
         if self.system.engine.verbose == 2:
             print(f"FastEstimator-{type(self).__name__}: {message}", flush=True)
@@ -151,16 +183,11 @@ class Traceability(Trace):
 
     def _begin(self) -> None:
         system, folder = self.system, self.save_path
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder).close()
-        except OSError as error:
-            error.add_note(f"save_path must be a folder that can be written to, but {folder} is not.")
-            raise
         mode, self._clock, self._earlier = system.mode, time.monotonic(), None
         kept = None if mode == "train" else self._existing()
-        if kept is None:
-            set_aside(folder)
+        if mode != "train":
+            Previous().move([] if kept else self._files())
+            self._writes = True
         run: dict[str, Any] = {"status": "running", "error": None, "started": now(), "ended": None, "seconds": None}
         self._run, self._record = run, new_record(folder)
         found = self._found = self._record
@@ -229,6 +256,8 @@ class Traceability(Trace):
         run |= {"status": status, "ended": now(), "seconds": round(time.monotonic() - self._clock, 1)}
         run["error"] = describe_error(error) if error and status in ("failed", "interrupted") else None
         run |= {"epoch": system.epoch_idx, "step": system.global_step}
+        if record["fit"] is run:
+            run |= {"pass": system.pass_idx, "timed_out": system.engine.timed_out}
         with self._attempt("the skipped samples"):
             for sample in system.pipeline.runtime.skipped:
                 plain = {key: mask_text(item) if isinstance(item, str) else item for key, item in sample.items()}
@@ -252,13 +281,13 @@ class Traceability(Trace):
                 model["shortcuts"] = handle_of(models[model["name"]]).shortcuts()
         with self._attempt("the saved weights"):
             files = [
-                os.path.abspath(path)
-                for trace in all_values(system.engine.plan.traces.given)
-                for path in _saved_by(trace)
+                path.absolute() for trace in all_values(system.engine.plan.traces.given) for path in saved_by(trace)
             ]
-            record["saved"] = {path: digest for path, digest in self._hashes.of(files).items() if digest}
-        with self._attempt("the resumes"):
-            self._note_resumes()
+            digests = self._hashes.of(map(as_text, files))
+            numbers = {folder: last_number(folder) for folder in {path.parent for path in files}}
+            files = [path for path in files if digests[as_text(path)]]
+            record["saved"] = {str(path): digests[as_text(path)] for path in files}
+            record["saved_after"] = {str(path): numbers[path.parent] for path in files}
 
     def _note_resumes(self) -> None:
         record, earlier = self._record, self._earlier
@@ -266,8 +295,9 @@ class Traceability(Trace):
         if not earlier:
             return
         record["fit"]["started"] = earlier["started"]
-        for model in record["models"]:
-            model["initial_weights"] = earlier["initial_weights"].get(model["name"])
+        firsts = earlier["initial_weights"]
+        for model, in_order in zip(record["models"], [*firsts.values(), *[None] * len(record["models"])], strict=False):
+            model["initial_weights"] = firsts.get(model["name"], in_order)  # An automatic name may have changed.
         marks = _marks(record)
         for part in ("code", "data"):
             if sorted(marks[part].values(), key=str) != sorted(earlier[part].values(), key=str):
@@ -284,7 +314,14 @@ class Traceability(Trace):
             self._record["problems"].append(f"Could not describe {what}: {describe_error(error)}")
 
     def __fe_spec__(self) -> TraceSpec:
-        return replace(super().__fe_spec__(), priority=Priority.REPORT, folders=(self.save_path,), bind=self._bind)
+        return replace(
+            super().__fe_spec__(),
+            priority=Priority.REPORT,
+            folders=(self.save_path,),
+            files=self._files,
+            on_start=self._start,
+            bind=self._bind,
+        )
 
 
 def _marks(record: Record) -> dict[str, dict[str, Any]]:
@@ -296,6 +333,12 @@ def _marks(record: Record) -> dict[str, dict[str, Any]]:
     }
 
 
+def _is_same_run(record: Record, earlier: Mapping[str, Any]) -> bool:
+    """Whether `record` is of the run that first started as `earlier` says."""
+    ours, theirs = (sorted(marks["initial_weights"].values(), key=str) for marks in (_marks(record), earlier))
+    return record["fit"]["started"] == earlier["started"] and ours == theirs
+
+
 def _labels(record: Record) -> set[str]:
     return {phase["label"] for phase in record["phases"]}
 
@@ -305,12 +348,3 @@ def _described(objects: Any) -> dict[str, str]:
         return describe_each(objects)
     listed = objects if isinstance(objects, list | tuple) else [] if objects is None else [objects]
     return {f"{number}. {type(item).__name__}": describe(item) for number, item in enumerate(listed, 1)}
-
-
-def _saved_by(trace: Trace) -> list[Path]:
-    """The files that one of the savers has written and kept."""
-    if isinstance(trace, ModelSaver):
-        return [(trace.save_dir / trace._name).with_name(name) for names in trace._saves for name in names]
-    if isinstance(trace, BestModelSaver) and trace.model_path:
-        return [Path(trace.model_path), *[Path(f"{trace._stem}.keras")] * trace.save_architecture]
-    return []

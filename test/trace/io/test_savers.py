@@ -67,7 +67,7 @@ def test_what_would_stop_a_save_shows_before_step_1(saver, tmp_path):
     with pytest.raises(ValueError, match="save_architecture is for Keras"):
         fit(model, [saver(model, tmp_path, save_architecture=True)])
     (tmp_path / "file").touch()
-    with pytest.raises(OSError, match="save_dir must be a folder"):
+    with pytest.raises(OSError, match="needs a folder that can be written to"):
         fit(model, [saver(model, tmp_path / "file")])
     np.testing.assert_array_equal(weights(model), before)
 
@@ -127,4 +127,4 @@ def test_a_resume_never_replaces_weights_saved_after_its_checkpoint_with_worse(t
     np.testing.assert_array_equal(stored(path), weights(model) if replaced else best)
     fit(model, traces([0.2], Hook()), epochs=1)  # A new run owes nothing to the old one.
     np.testing.assert_array_equal(stored(path), weights(model))
-    assert names(tmp_path) == [path.name]
+    assert names(tmp_path) == [path.name, "previous"]

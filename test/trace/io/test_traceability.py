@@ -206,8 +206,10 @@ def test_a_resumed_report_covers_the_whole_run(tmp_path, monkeypatch, edited):
     with pytest.raises(KeyboardInterrupt):
         fit(0, raising(KeyboardInterrupt()))
     script.write_text(f"lr = {1 + edited}")
+    before = record(tmp_path)
     fit(9)
-    before, after = record(tmp_path / "previous" / "1"), record(tmp_path)
+    after = record(tmp_path)
+    assert after["earlier_ends"] == [before["fit"]] and not (tmp_path / "previous").exists()
     assert (before["fit"]["status"], after["fit"]["status"]) == ("interrupted", "completed")
     assert after["models"][0]["initial_weights"] == before["models"][0]["initial_weights"]
     assert (after["data"], after["fit"]["started"]) == (before["data"], before["fit"]["started"])
@@ -256,7 +258,7 @@ def test_mistakes(tmp_path):
             make()
     (tmp_path / "file").touch()
     estimator = run([Traceability(tmp_path / "file")])
-    with pytest.raises(OSError, match="save_path must be a folder"):
+    with pytest.raises(OSError, match="needs a folder that can be written to"):
         estimator.fit(verbose=0)
     assert estimator.system.global_step == 0
     with pytest.raises(ValueError, match="Did you mean 'patient'"):
