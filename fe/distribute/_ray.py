@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from fe._collective import WorkerLost
 from fe._core.cores import cpu_count
-from fe._core.errors import check_choice, check_count, check_number, warn
+from fe._core.errors import GraphError, check_choice, check_count, check_number, warn
 from fe._core.files import PathLike
 from fe._engine.job import Job
 from fe._engine.logs.recorder import RunRecorder
@@ -107,14 +107,16 @@ class Ray(Strategy):
     def _prepare(self, job: Job) -> None:
         """Find mistakes before Ray starts, and let each model make the weights that are to be sent."""
         job.prepare()
-        if self.num_workers == 1:
+        if self.num_workers == 1 or "train" not in job.modes:
             return
         for handle in map(handle_of, job.estimator.network.runtime.models()):
-            if names := [name for name, layer in handle.layers().items() if getattr(layer, "synchronized", 0) is True]:
-                warn(
-                    f"synchronized=True does nothing on Ray: layer {names[0]!r} of model {handle.name!r} normalizes "
-                    "each worker's share of a batch alone. It takes effect under tf.distribute.MirroredStrategy."
-                )
+            for name, layer in handle.layers().items():
+                if getattr(layer, "synchronized", 0) is True and getattr(layer, "trainable", False):
+                    raise GraphError(
+                        f"Layer {name!r} of model {handle.name!r} has synchronized=True, but on Ray it would normalize "
+                        "each worker's shard of a batch alone. Pass synchronized=False to accept that, or train under "
+                        "tf.distribute.MirroredStrategy."
+                    )
 
     def _see_through(
         self, sender: Sender, system: System, recorder: RunRecorder | None, signals: HeldSignals | None

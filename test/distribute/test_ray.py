@@ -140,12 +140,15 @@ def test_mistakes_show_before_ray_starts(no_start):
         tiny.estimator(tiny.regression(model), traces=locked, strategy=Ray(2)).fit()
 
 
-def test_synchronized_batch_norm_on_keras_is_warned_of(no_start):
+def test_synchronized_batch_norm_on_keras_is_refused_unless_it_is_frozen(no_start):
     import keras
 
-    layers = [keras.Input([3]), keras.layers.BatchNormalization(synchronized=True)]
+    layers = [keras.Input([3]), keras.layers.BatchNormalization(synchronized=True), keras.layers.Dense(3)]
     model = fe.build(lambda: keras.Sequential(layers), "sgd")
-    with pytest.warns(UserWarning, match="synchronized=True does nothing"), pytest.raises(LookupError):
+    with pytest.raises(fe.GraphError, match="synchronized=False.*MirroredStrategy"):
+        tiny.estimator(tiny.regression(model), strategy=Ray(2)).fit()
+    layers[1].trainable = False
+    with pytest.raises(LookupError):
         tiny.estimator(tiny.regression(model), strategy=Ray(2)).fit()
 
 
