@@ -43,7 +43,7 @@ def build(
     check_choice("mixed_precision", mixed_precision, (False, True, "bfloat16", "float16"))
     if not callable(model_fn) or (framework_name(model_fn) and not isinstance(model_fn, type)):
         raise TypeError("model_fn must be a function that makes the model, such as `LeNet` or `lambda: LeNet(...)`.")
-    made = _construct(model_fn, mixed_precision)
+    made = construct(model_fn, mixed_precision)
     models = list(made) if isinstance(made, list | tuple) else [made]
     if not models or not all(framework_name(model) for model in models):
         raise TypeError(f"model_fn must return a torch Module, a Keras Model or a list of them, but returned {made!r}.")
@@ -78,7 +78,7 @@ def _precision(mixed_precision: bool | str, framework: Framework) -> str | None:
     return ("float16" if framework.num_gpus else "bfloat16") if mixed_precision else None
 
 
-def _construct(model_fn: Callable[[], Any], mixed_precision: bool | str) -> Any:
+def construct(model_fn: Callable[[], Any], mixed_precision: bool | str) -> Any:
     """Call `model_fn` with every framework seeded and set to the right precision."""
     imported = [module for module in MODULES.values() if sys.modules.get(module)]
     before = host_rng_state()
@@ -91,7 +91,7 @@ def _construct(model_fn: Callable[[], Any], mixed_precision: bool | str) -> Any:
     if name and MODULES[name] not in imported and (get_seed() is not None or mixed_precision):
         # model_fn imported the framework itself, too late for the seed and the precision.
         set_host_rng_state(before)
-        return _construct(model_fn, mixed_precision)
+        return construct(model_fn, mixed_precision)
     return made
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from fe._core.digests import hash_array
 from fe._core.members import attributes_of, put_attributes
 from fe._core.part import Part, is_ours
 from fe.backend._dispatch import framework_name, to_number
@@ -85,7 +86,7 @@ def fingerprint(value: Any, models: Sequence[Any]) -> str:
 def _contents(value: Any) -> Iterable[Any]:
     if isinstance(value, np.ndarray | np.generic) or is_tensor(value):
         array = np.asarray(to_number(value))
-        content = array.tolist() if array.dtype.kind in "OT" else hashlib.sha256(array.tobytes()).digest()
+        content = array.tolist() if array.dtype.kind in "OT" else hash_array(array)
         return array.dtype, array.shape, content
     if isinstance(value, _NO_STATE) or type(value).__name__ == "Generator" or _has_tensor_type(value):
         return ()

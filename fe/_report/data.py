@@ -23,7 +23,7 @@ from fe.dataset._composed import ExtendDataset, Grouped, stream_of
 from fe.dataset._composed import describe as file_of
 from fe.dataset._lineage import class_labels_of, family, holds_labels, splits_of, table_files, take_columns
 from fe.dataset._samples import to_sample
-from fe.dataset._summary import _describe_split, summarize
+from fe.dataset._summary import describe_split, summarize
 from fe.op.numpyop._draws import seeding
 from fe.op.tensorop.model import ModelOp
 from fe.summary import System
@@ -131,7 +131,7 @@ class _Reader:
         if source.stream or stream_of(dataset):
             entry["note"] = "It can only be read in order, so it has no fingerprint and is not checked for leakage."
             return
-        entry["splits"] = [_describe_split(split) for split in splits_of(dataset)]
+        entry["splits"] = [describe_split(split) for split in splits_of(dataset)]
         rows = source.rows()
         if rows is None:
             rows = np.arange(len(dataset))

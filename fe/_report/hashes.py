@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fe._core.digests import hash_array
 from fe._core.files import is_uri
 from fe._report.record import hash_file
 from fe._state.describe import describe
@@ -61,7 +62,7 @@ def digest_of(value: Any) -> bytes:
     if isinstance(value, np.ndarray | np.generic | int | float | complex):
         array = np.asarray(value)
         if array.dtype.kind in "biufcmMV":
-            return sha(f"{array.dtype.str}{array.shape}".encode() + array.tobytes())
+            return hash_array(array)
         value = array.tolist()
         if not isinstance(value, int):  # One that is too large for NumPy goes by its digits.
             return digest_of(value)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from fe._core.digests import hash_array
 from fe._state.identity import VARIES
 from fe.backend._dispatch import to_number
 from fe.dataset._columns import ArrayColumn, ObjectColumn, TextColumn, to_column
@@ -126,9 +127,7 @@ def _hashed(values: Any) -> bytes:
     array = np.asarray(to_number(values))
     if array.dtype.names:  # The padding between fields holds anything.
         return hashlib.sha256(b"".join(_hashed(array[field]) for field in array.dtype.names)).digest()
-    hashed = hashlib.sha256(f"{array.dtype.str}{array.shape}".encode())
-    hashed.update(repr(array.tolist()).encode() if array.dtype.hasobject else array.ravel().view(np.uint8).data)
-    return hashed.digest()
+    return hash_array(array)
 
 
 def _of_texts(name: str, values: TextColumn | Sequence[str], folders: Sequence[str]) -> dict[str, str]:

@@ -57,7 +57,7 @@ class DatasetSummary:
                 lines[-1] += f", {len(about.class_counts)} classes: {_listed(about.class_counts)}"
         if self.class_names:
             lines.append(f"  class names: {_listed(self.class_names)}")
-        return "\n".join(lines + [f"  {_describe_split(split)}" for split in self.splits])
+        return "\n".join(lines + [f"  {describe_split(split)}" for split in self.splits])
 
 
 def _listed(items: Mapping[Any, Any]) -> str:
@@ -65,7 +65,7 @@ def _listed(items: Mapping[Any, Any]) -> str:
     return "{" + ", ".join(shown + ["..."] * (len(items) > _CLASSES_SHOWN)) + "}"
 
 
-def _describe_split(split: Mapping[str, Any]) -> str:
+def describe_split(split: Mapping[str, Any]) -> str:
     arguments = list(map(str, split["fractions"]))
     arguments += [f"{name}={split[name]!r}" for name in ("seed", "stratify", "group") if split[name] is not None]
     if "folds" in split:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from fe._build import _construct, build
+from fe._build import build, construct
 from fe._state.codec import pack, unpack
 from fe.backend._dispatch import handle_of
 from fe.backend._handle import ModelHandle
@@ -104,7 +104,7 @@ class BuildCall:
 
     def make(self, waiting: list[tuple[Member, Any]]) -> dict[int, Any]:
         """The models by position. One that needs a real batch to make its weights is added to `waiting`, unloaded."""
-        made = _construct(self.model_fn, self.precision or False)
+        made = construct(self.model_fn, self.precision or False)
         made, models = made if isinstance(made, list | tuple) else [made], {}
         for member in self.members:
             model = models[member.position] = made[member.position]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fe._build import _construct, build
+from fe._build import build, construct
 from fe.backend._dispatch import handle_of
 
 
@@ -32,7 +32,7 @@ class Blueprint:
     def __init__(self, model: Any, optimizer: Any, config: dict[str, Any]) -> None:
         self._model, self._optimizer, self._config = model, optimizer, config
         self._made: list[Any] = []
-        self.models: list[Any] = _construct(self.make, False)
+        self.models: list[Any] = construct(self.make, False)
         self.install()
 
     def __getstate__(self) -> dict[str, Any]:
