@@ -181,8 +181,8 @@ class _Copy:
             limit = _STREAM_SAMPLES
             if source.stream and ahead:
                 first = leaves(source.stream.peek(source.stream.consumed, 1, runtime.seed))
-                size = sum(_VALUE_BYTES + getattr(value, "nbytes", 0) for value in first)
-                limit = min(limit, _AHEAD_BYTES // max(size, 1) + 1)
+                cost = sum(_VALUE_BYTES + getattr(value, "nbytes", 0) for value in first)
+                limit = min(limit, _AHEAD_BYTES // max(cost, 1) + 1)
         batched = any(node.spec.batches for node in nodes)
         size = one.batch_size if batched else _STREAM_BATCH_SIZE if streams else _BATCH_SIZE
         ops = OpPlan.of(nodes, one.phase, size, Batch())

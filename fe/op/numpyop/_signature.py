@@ -153,7 +153,7 @@ class Signature:
         if "__wrapped__" in getattr(value, "__dict__", ()):
             return [("wrapped", value.__wrapped__)]
         if all(is_ours(base) or base is object or not _is_library(base) for base in type(value).__mro__):
-            state = object.__getstate__(value)
+            state: Any = object.__getstate__(value)
             held = {
                 name: item
                 for part in (state if type(state) is tuple else [state])

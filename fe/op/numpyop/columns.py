@@ -117,7 +117,8 @@ class Columns(BatchedOp):
             ids[:, place] = lookup.ids(given[key], key)
             if len(self.outputs) == 1:
                 parts.append(ids[:, place, None] == np.arange(1, len(values["categorical"][key]) + 1))
-        return [np.concatenate(parts, axis=1, dtype=np.float32), ids][: len(self.outputs)]
+        vectors: np.ndarray = np.concatenate(parts, axis=1, dtype=np.float32)
+        return [vectors] if len(self.outputs) == 1 else [vectors, ids]
 
 
 def _check_size(key: str, numbers: np.ndarray, size: int) -> None:

@@ -97,7 +97,7 @@ class Watched:
         self._files = [f"file:{path}" for path in paths if os.path.isfile(path)]
         stems = {*paths, *map(os.path.dirname, paths)} if self._is_users else set()
         self._folders = sorted(filter(os.path.isdir, stems))
-        parents = (getattr(one.op, "parent_path", None) for one in inner)
+        parents: list[Any] = [getattr(one.op, "parent_path", None) for one in inner]
         self._parents = [
             as_text(parent) for parent in parents if isinstance(parent, str | os.PathLike) or is_uri(parent)
         ]
