@@ -145,7 +145,7 @@ class _Copy:
                 f"train_data and let the op run in train mode, or give it a saved state_dict.\n{made_at(self.op)}"
             )
         if passes and (not fit.own or self._fitted_on not in (None, facts)):
-            fit.own = fit.learn(batch for one in passes for batch in self._batches(one))
+            fit.own = fit.learn(lambda probe: (batch for one in passes for batch in self._batches(one, probe)))
         self._fitted_on = facts
         return fit.own
 
@@ -167,9 +167,9 @@ class _Copy:
                         left.discard(id(source))
         return list(found.values())
 
-    def _batches(self, one: _Pass) -> Iterator[Mapping[str, Any]]:
+    def _batches(self, one: _Pass, probe: NumpyOp) -> Iterator[Mapping[str, Any]]:
         """The probe's outputs for each sample of a data set, once. The data and the ops are left as they were."""
-        runtime, probe, source = self._runtime, self._fit.probe(), one.source
+        runtime, source = self._runtime, one.source
         probe.__fe_origin__ = self.op.__fe_origin__
         nodes = (*one.nodes[:-1], Node(probe, one.nodes[-1].place))
         streams = source.stream is not None

@@ -87,7 +87,7 @@ class Grouped(Composed):
     def split(
         self, *fractions: Any, seed: int | None = None, stratify: str | None = None, group: str | None = None
     ) -> Any:
-        """Split every data set inside by the same fractions. `seed`, `stratify` and `group` act on each."""
+        """Split every data set inside by the same fractions. A `group` stays whole across them."""
         if not all(isinstance(fraction, float) for fraction in fractions):
             raise TypeError(f"A {type(self).__name__} is split by fractions such as 0.1, but got {fractions}.")
         for dataset in self.datasets:
@@ -98,6 +98,10 @@ class Grouped(Composed):
             "stratify": stratify,
             "group": group,
         }
+        from fe.dataset._folds import split_jointly  # It imports this class.
+
+        if group is not None and (joint := split_jointly(self, fractions, options["seed"], stratify, group)):
+            return joint[0] if len(joint) == 1 else joint
         for trial in (True, False):  # A split that fails for one data set leaves them all whole.
             distinct = {id(dataset): _twin(dataset) if trial else dataset for dataset in self.datasets}
             parts = {name: to_list(dataset.split(*fractions, **options)) for name, dataset in distinct.items()}

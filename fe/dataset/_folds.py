@@ -1,6 +1,7 @@
-"""Cut a data set into the folds of a cross-validation."""
+"""Cut a data set into the folds of a cross-validation, and keep groups whole across the data sets inside one."""
 
 import copy
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from fe._core.errors import DataError, check_count
 from fe.dataset._columns import factorize
 from fe.dataset._composed import ExtendDataset, Grouped
-from fe.dataset._split import deal
+from fe.dataset._split import choose, deal, parse_requests
 from fe.dataset._stream import GeneratorDataset
 from fe.dataset.dataset import FEDataset
 
@@ -35,21 +36,57 @@ def make_folds(
             )
         member._check_parts(parts)
 
-    def side(whole: Any, number: int, held_out: bool, made: dict[int, Any]) -> Any:
-        if id(whole) in made:
-            return made[id(whole)]
-        part = made[id(whole)] = copy.copy(whole)
-        if isinstance(whole, Grouped):
-            part.datasets = [side(inner, number, held_out, made) for inner in whole.datasets]
-            return part
-        rows = np.flatnonzero((folds[id(whole)] == number) == held_out)
-        part._narrow(rows)
+    def side(number: int, held_out: bool) -> Kind:
         record = {"fractions": [f"fold {number + 1} of {count}"], "folds": count, "fold": number, "seed": seed}
-        record |= {"stratify": stratify, "group": group, "parent_size": len(folds[id(whole)]), "size": len(rows)}
-        part._splits = [*whole._splits, {**record, "part": 0 if held_out else None}]
-        return part
+        record |= {"stratify": stratify, "group": group, "part": 0 if held_out else None}
+        return _part(dataset, lambda member: (folds[id(member)] == number) == held_out, record, {})
 
-    return [(side(dataset, number, False, {}), side(dataset, number, True, {})) for number in range(count)]
+    return [(side(number, False), side(number, True)) for number in range(count)]
+
+
+def split_jointly(
+    dataset: Grouped, fractions: Sequence[float], seed: int, stratify: str | None, group: str
+) -> list[Grouped]:
+    """The parts of `Grouped.split`, if some group has samples in several of its data sets. Else nothing."""
+    members = _members(dataset)
+    groups: Any = _groups(members, group)
+    edges = np.cumsum([len(member) for member in members])[:-1]
+    if sum(len(np.unique(own)) for own in np.split(groups, edges)) == len(np.unique(groups)):
+        return []
+    parts, _ = choose(parse_requests(fractions, len(groups)), len(groups), seed, _classes(members, stratify), groups)
+    chosen = np.full(len(groups), len(parts))
+    for number, rows in enumerate(parts):
+        chosen[rows] = number
+    sides = dict(zip(map(id, members), np.split(chosen, edges), strict=True))
+    if any(len(np.unique(own)) <= len(parts) for own in sides.values()):
+        raise DataError(
+            f"With each value of {group!r} on one side, a part would get nothing of one of the data sets. "
+            "Group by a finer key, or ask for other fractions or another seed."
+        )
+    record = {"fractions": list(fractions), "seed": seed, "stratify": stratify, "group": group}
+    children = [
+        _part(dataset, lambda member, number=number: sides[id(member)] == number, {**record, "part": number}, {})
+        for number in range(len(parts))
+    ]
+    for member in members:
+        _keep(member, sides[id(member)] == len(parts), {**record, "part": None})
+    return children
+
+
+def _part(whole: Kind, mask_of: Callable[..., np.ndarray], record: dict[str, Any], made: dict[int, Any]) -> Kind:
+    """A data set like `whole`, with the rows of each member that its mask picks. `made` has those so far, by id."""
+    if id(whole) not in made:
+        part: Any = made.setdefault(id(whole), copy.copy(whole))
+        if isinstance(whole, Grouped):
+            part.datasets = [_part(inner, mask_of, record, made) for inner in whole.datasets]
+        else:
+            _keep(part, mask_of(whole), record)
+    return made[id(whole)]
+
+
+def _keep(member: FEDataset, mask: np.ndarray, record: dict[str, Any]) -> None:
+    member._narrow(np.flatnonzero(mask))
+    member._splits = [*member._splits, {**record, "parent_size": len(mask), "size": int(mask.sum())}]
 
 
 def _members(dataset: object) -> list[FEDataset]:
@@ -57,9 +94,9 @@ def _members(dataset: object) -> list[FEDataset]:
     if isinstance(dataset, Grouped):
         return list({id(member): member for inner in dataset.datasets for member in _members(inner)}.values())
     if isinstance(dataset, ExtendDataset):
-        raise TypeError("An ExtendDataset repeats its samples, so it has no folds. Make the folds first, then extend.")
+        raise TypeError("An ExtendDataset repeats its samples, so it cannot be split. Split first, then extend.")
     if isinstance(dataset, GeneratorDataset) or not isinstance(dataset, FEDataset):
-        raise TypeError(f"Folds need an FEDataset whose samples have indices, not a {type(dataset).__name__}.")
+        raise TypeError(f"Only an FEDataset whose samples have indices can be split, not a {type(dataset).__name__}.")
     return [dataset]
 
 

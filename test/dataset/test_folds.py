@@ -95,6 +95,17 @@ def test_a_group_stays_whole_across_the_data_sets_of_a_batch_dataset():
     assert list(map(len, batches.datasets)) == [80, 60]
 
 
+def test_so_it_does_in_a_split():
+    batches = BatchDataset([visits(200), visits(160, 1, 200)], [2, 2])
+    sides = [*batches.split(0.2, 0.3, group="patient"), batches]
+    ids, patients = (
+        [np.concatenate([one[key] for one in side.datasets]) for side in sides] for key in ("id", "patient")
+    )
+    assert sorted(np.concatenate(ids)) == list(range(360))
+    assert sum(len(set(own)) for own in patients) == len(set(np.concatenate(patients)))
+    np.testing.assert_allclose(list(map(len, ids)), [72, 108, 180], atol=8)
+
+
 def test_pairs_are_folded_by_whole_classes(tmp_path):
     for name in "abcdef":
         (tmp_path / name).mkdir()

@@ -273,6 +273,14 @@ def a_stream_that_runs_out(setting):
 
 
 @scenario
+def cached_and_fitted_columns(setting):
+    columns = numpyop.Columns("x", outputs="x")
+    ops = [numpyop.Cache(numpyop.LambdaOp(np.exp, "x", "x"), setting.folder / "cache"), columns]
+    estimator = setting.estimator(tiny.regression(setting.model()), pipeline=ops)
+    return {**fitted(estimator), "mean": columns.state_dict()["numeric"]["x"]["mean"]}
+
+
+@scenario
 def removed_skipped_and_padded_samples(setting):
     def ragged(at):
         if at == 3:

@@ -1,10 +1,13 @@
 """What an op that is fitted on the training data declares to its Pipeline."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 from fe._state.snapshot import State
 from fe.op.numpyop.numpyop import NumpyOp
+
+Read = Callable[[NumpyOp], Iterable[Mapping[str, Any]]]
+"""Gives batches of the outputs of an op that stands in the fitted op's place, with each training sample once."""
 
 
 class Owner(Protocol):
@@ -49,12 +52,8 @@ class Fit:
         else:
             self.own, self.loaded = values, True
 
-    def probe(self) -> NumpyOp:
-        """An op that takes the fitted op's place, and writes what `learn` needs. It raises for the same samples."""
-        raise NotImplementedError
-
-    def learn(self, batches: Iterable[Mapping[str, Any]]) -> State:
-        """The values for these batches of the probe's outputs."""
+    def learn(self, read: Read) -> State:
+        """The values for the training data."""
         raise NotImplementedError
 
     def summary(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Turn the columns of a table into a model's input."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,10 @@ from fe._core.keys import Keys, parse_keys
 from fe._core.seeds import SampleRandom
 from fe._plan.spec import OpSpec
 from fe._state.snapshot import State
-from fe.op.numpyop._block import Column, objects
+from fe.op.numpyop._block import Column
 from fe.op.numpyop._cells import Category, Lookup, to_categories, to_numbers, to_vocabulary
-from fe.op.numpyop._fit import Fit
-from fe.op.numpyop.numpyop import BatchedOp, NumpyOp
+from fe.op.numpyop._fit import Fit, Read
+from fe.op.numpyop.numpyop import BatchedOp
 
 __all__ = ["Columns"]
 
@@ -145,19 +145,17 @@ class _TableFit(Fit):
             self._lookups = values, [Lookup(values["categorical"][key]) for key in self._categorical]
         return self._lookups[1]
 
-    def probe(self) -> NumpyOp:
-        return _Cells(self._numeric, self._categorical)
-
-    def learn(self, batches: Iterable[Mapping[str, Any]]) -> State:
+    def learn(self, read: Read) -> State:
+        cells = _Cells(self._numeric, self._categorical)
         moments: dict[str, _Moments] = {}
-        seen: dict[str, set[Category]] = {key: set() for key in self._categorical}
+        seen: dict[str, set[int]] = {key: set() for key in self._categorical}
         samples = 0
-        for batch in batches:
+        for batch in read(cells):
             samples += len(next(iter(batch.values())))
             for key in self._numeric:
                 moments.setdefault(key, _Moments(batch[key].shape[1])).add(key, batch[key])
             for key, found in seen.items():
-                found.update(cell.category for cell in batch[key])
+                found.update(np.unique(batch[key]).tolist())
                 if len(found) > self._max_categories:
                     raise DataError(
                         f"The column {key!r} has more than {self._max_categories} categories. Leave it out if it is an "
@@ -166,7 +164,10 @@ class _TableFit(Fit):
         return {
             "samples": samples,
             "numeric": {key: one.result() for key, one in moments.items()},
-            "categorical": {key: to_vocabulary(found) for key, found in seen.items()},
+            "categorical": {
+                key: to_vocabulary(one for one, code in cells.codes[key].items() if code in found)
+                for key, found in seen.items()
+            },
         }
 
     def summary(self) -> dict[str, Any]:
@@ -180,32 +181,23 @@ class _TableFit(Fit):
         return {"fitted samples": values["samples"], **columns}
 
 
-class _Boxed:
-    """A category in a form that batching leaves alone. It would turn an int beside a float into a float."""
-
-    __slots__ = ("category",)
-
-    def __init__(self, category: Category) -> None:
-        self.category = category
-
-
 class _Cells(BatchedOp):
-    """Reads the cells as `Columns` does, and goes no further."""
+    """Reads the cells as `Columns` does, and so fails on the same samples. `codes` numbers the categories."""
 
     def __init__(self, numeric: list[str], categorical: list[str]) -> None:
         super().__init__([*numeric, *categorical], [*numeric, *categorical])
-        self._numeric = numeric
+        self.codes: dict[str, dict[Category, int]] = {key: {} for key in categorical}
 
     def __fe_spec__(self) -> OpSpec:
         return OpSpec(takes_lists=True)
 
     def _apply(self, columns: Sequence[Column], rng: SampleRandom) -> list[np.ndarray]:
-        def boxed(column: Column, key: str) -> np.ndarray:
-            categories, codes = to_categories(column, key)
-            return objects([_Boxed(category) for category in categories])[codes]
+        def coded(column: Column, key: str) -> np.ndarray:
+            (categories, places), codes = to_categories(column, key), self.codes[key]
+            return np.array([codes.setdefault(category, len(codes)) for category in categories], np.int64)[places]
 
         pairs = zip(self.inputs, columns, strict=True)
-        return [(to_numbers if key in self._numeric else boxed)(column, key) for key, column in pairs]
+        return [(coded if key in self.codes else to_numbers)(column, key) for key, column in pairs]
 
 
 class _Moments:
