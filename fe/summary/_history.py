@@ -4,12 +4,13 @@ import json
 import os
 import socket
 import sqlite3
-import sys
 import time
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
+
+import platformdirs
 
 from fe._core.errors import DataError
 from fe._core.files import PathLike, atomic_path
@@ -74,8 +75,7 @@ def default_path() -> Path:
     """Where the database is unless FE_HISTORY names another."""
     if folder := os.environ.get("XDG_DATA_HOME"):
         return Path(folder, "fe", "history.db").expanduser().absolute()
-    usual = {"win32": os.environ.get("LOCALAPPDATA") or "~/AppData/Local", "darwin": "~/Library/Application Support"}
-    return Path(usual.get(sys.platform, "~/.local/share"), "fe", "history.db").expanduser()
+    return platformdirs.user_data_path("fe", appauthor=False) / "history.db"
 
 
 def database_at(path: PathLike) -> Path:
