@@ -102,7 +102,7 @@ class Evidence:
                 passes += case._judge_samples(values, size).tolist()
         for ledger in {id(ledger): ledger for ledger in self._ledgers.values()}.values():
             if selects(ledger.metric.ds_id, ds_id):
-                ledger.add(data, self.count, size)
+                ledger.add(data, self.count, size, self._owner.system.engine.latest.tallies)
         self._obstacles |= {key: ledger.obstacle for key, ledger in self._ledgers.items() if ledger.obstacle}
         self._need_subgroups()
         self.count += size

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,8 @@ import numpy as np
 from fe._core.data import Data
 from fe._core.nest import map_leaves
 from fe._state.describe import describe_error
-from fe.backend._dispatch import mask_of, to_number
+from fe.backend._dispatch import mask_of, set_mask, to_number
+from fe.op.tensorop._tallies import EACH, Tallies
 from fe.summary.summary import ValWithError
 from fe.trace.metric.classification import _ClassCounts
 from fe.trace.metric.metric import Metric, RowMetric, State, results_of
@@ -28,7 +30,12 @@ MOST_VALUES = 10_000
 
 
 class SampleMean(Metric):
-    """The mean over the samples of a key that comes with each batch. That of a loss is one number."""
+    """The mean over the samples of a key that comes with each batch. That of a loss is one number.
+
+    A sample weighs as much as it has counted, such as its tokens, if the data holds that under `COUNTS`.
+    """
+
+    COUNTS = "counts of the samples"
 
     def __init__(self, key: str, is_loss: bool) -> None:
         super().__init__(key, key)
@@ -36,10 +43,13 @@ class SampleMean(Metric):
 
     def measure(self, data: Data) -> State:
         values = to_number(data[self.inputs[0]]).astype(np.float64)
+        if self.COUNTS in data and (self._is_loss or values.ndim == 1):
+            counts = data[self.COUNTS].astype(np.float64)
+            return {"sum": (np.where(counts != 0, values, 0) * counts).sum(), "count": counts.sum()}
         return {"sum": values.mean() * len(values) if self._is_loss else values.sum(0), "count": len(values)}
 
     def result(self, state: State) -> Any:
-        return state["sum"] / state["count"]
+        return state["sum"] / state["count"] if state["count"] else math.nan
 
 
 class _Sparse:
@@ -68,8 +78,8 @@ class Ledger:
         self._states: list[State] = []
         self._adds = type(metric).merge in _ADDING
 
-    def add(self, data: Data, first: int, size: int) -> None:
-        """Take in a batch of `size` samples, which starts at the place `first`."""
+    def add(self, data: Data, first: int, size: int, tallies: Tallies) -> None:
+        """Take in a batch of `size` samples, which starts at the place `first`, with the tallies of its step."""
         batch = {key: data[key] for key in self.metric.inputs if key in data}
         if not batch:
             self.obstacle = f"{type(self.metric).__name__} reads no key of the batch"
@@ -78,6 +88,8 @@ class Ledger:
             self.obstacle = f"{key!r} has no value for each sample{loss}"
         if self.obstacle:
             return
+        if isinstance(self.metric, SampleMean) and EACH in (tally := tallies.get(self.metric.inputs[0], {})):
+            batch[SampleMean.COUNTS] = to_number(tally[EACH])
         with _no_warnings():
             for row in range(size):
                 try:
@@ -180,9 +192,7 @@ def _row(value: Any, row: int) -> Any:
     if isinstance(value, Mapping):
         return {key: _row(item, row) for key, item in value.items()}
     part, mask = value[row : row + 1], mask_of(value)
-    if mask is not None:
-        part._keras_mask = mask[row : row + 1]
-    return part
+    return part if mask is None else set_mask(part, mask[row : row + 1])
 
 
 @contextmanager

@@ -379,3 +379,18 @@ def test_each_update_of_one_model_is_unscaled_by_the_factor_that_it_was_scaled_b
 
     monkeypatch.setattr("fe.backend._update.LossScaler.PATIENCE", 1)
     np.testing.assert_allclose(moved("float16"), moved(False), rtol=0, atol=1e-3)
+
+
+def test_a_test_report_weighs_the_samples_of_a_subgroup_by_their_counts(tmp_path):
+    tokens, seen = np.arange(12, dtype="f4") % 5, []
+    data = {**DATA, "tokens": tokens, "site": np.arange(12) % 2}
+    case = fe.trace.io.TestCase("any", lambda loss: seen.append(float(loss)) or True, by="site")
+    report = fe.trace.io.TestReport(case, tmp_path)
+
+    def losses(model):
+        return [LambdaOp(squares, ("p", "y"), "loss")], "tokens"
+
+    scored("torch", losses, 5, data, traces=report)
+    each = whole("torch", losses)
+    expected = [np.average(each[rows], weights=tokens[rows]) for rows in (slice(12), slice(0, 12, 2), slice(1, 12, 2))]
+    np.testing.assert_allclose(seen[-3:], expected, rtol=1e-5)
