@@ -10,7 +10,7 @@ from fe._core.errors import DataError
 from fe._core.keys import to_list
 from fe._core.part import made_at
 from fe._plan.slicing import check_sliced, cut_anything, owners_of
-from fe.backend._dispatch import mask_of, to_number
+from fe.backend._dispatch import mask_of, set_mask, to_number
 from fe.slicer.slicer import Joiner, Slicer, check_counts, same_kind
 
 Batch = dict[str, Any]
@@ -102,8 +102,7 @@ class _Masked:
         for _ in range(self._spread):
             if mask.ndim and (mask == mask[..., :1]).all():
                 mask = mask[..., 0]
-        joined._keras_mask = same_kind(mask, joined, "bool")
-        return joined
+        return set_mask(joined, same_kind(mask, joined, "bool"))
 
 
 @contextmanager

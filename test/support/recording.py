@@ -5,6 +5,7 @@ the models here makes all the records stale.
 """
 
 import csv
+import importlib
 import itertools
 import json
 import random
@@ -189,6 +190,8 @@ class Run:
     def __init__(self, folder, framework="torch", strategy=None, first=False, seed=3):
         self.folder, self.framework, self.strategy, self.first = Path(folder), framework, strategy, first
         self.events, self.models, self.summary = [], {}, None
+        if framework == "tf":  # The import draws from `random`, from which Keras's layers take their seeds.
+            importlib.import_module("keras")
         if seed is not None:
             fe.enable_deterministic(seed)
 

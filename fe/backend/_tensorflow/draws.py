@@ -14,11 +14,10 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context
-from tensorflow.python.framework import op_callbacks
 
 from fe._core.seeds import derive
 from fe.backend._framework import Tensor
+from fe.backend._tensorflow import private
 
 _REPLACED = "_replaced_by_stateless"
 
@@ -77,34 +76,29 @@ def _only_position() -> Position:
 def current_position() -> Position:
     """Call it outside `tf.function`, which would trace twice on seeing a new variable."""
     position = _only_position()
-    if position.followed is not _eager_generator():
-        position.followed, position.traces, seed = _eager_generator(), 0, context.global_seed()
+    if position.followed is not private.eager_generator():
+        position.followed, position.traces, seed = private.eager_generator(), 0, private.global_seed()
         with tf.init_scope():
             position.variable.assign([secrets.randbits(31) if seed is None else derive(int(seed)) % 2**31, 0])
     return position
 
 
-def _eager_generator() -> Any:
-    """The `random.Random` that seeds each eager op. `tf.random.set_seed` makes a new one."""
-    return getattr(context.context(), "_rng", None)
-
-
 def draw_state() -> dict[str, np.ndarray]:
     """The state of `tf.random` in traced steps and, if it is seeded, in eager ones."""
     state = {"traced": np.array(current_position().variable.numpy())}
-    if context.global_seed() is not None:
-        state["eager"] = np.array(_eager_generator().getstate()[1], np.uint32)
+    if private.global_seed() is not None:
+        state["eager"] = np.array(private.eager_generator().getstate()[1], np.uint32)
     return state
 
 
 def set_draw_state(state: Mapping[str, np.ndarray]) -> None:
     """Go back to what `draw_state` returned. A checkpoint may have neither part."""
-    position, seed = current_position(), context.global_seed()
+    position, seed = current_position(), private.global_seed()
     if "eager" in state and seed is not None:
-        version, words, gauss = _eager_generator().getstate()
+        version, words, gauss = private.eager_generator().getstate()
         if (saved := tuple(state["eager"].tolist())) != words:
             tf.random.set_seed(seed)  # This drops the kernels that have drawn.
-            position.followed = _eager_generator()
+            position.followed = private.eager_generator()
             position.followed.setstate((version, saved, gauss))
     if "traced" in state:
         position.variable.assign(state["traced"])
@@ -113,11 +107,11 @@ def set_draw_state(state: Mapping[str, np.ndarray]) -> None:
 @contextmanager
 def listening(callback: Callable[..., Any]) -> Iterator[None]:
     """Show `callback` each op that this thread makes during the block. In a graph, it returns the op's outputs."""
-    op_callbacks.add_op_callback(callback)
+    private.add_op_callback(callback)
     try:
         yield
     finally:
-        op_callbacks.remove_op_callback(callback)
+        private.remove_op_callback(callback)
 
 
 @contextmanager
@@ -144,7 +138,7 @@ def counted_draws(position: Position) -> Iterator[None]:
         drawn = tf.nest.flatten(_STATELESS[kind](op, tf.bitwise.bitwise_xor(key, [own, 0])))
         for new, old in zip(drawn, outputs, strict=True):
             new.set_shape(old.shape)
-        op._set_attr(_REPLACED, tf.compat.v1.AttrValue(b=True))
+        private.flag_op(op, _REPLACED)
         return drawn
 
     with listening(replace):
@@ -153,6 +147,6 @@ def counted_draws(position: Position) -> Iterator[None]:
 
 def stateful_draws(graph: Any) -> set[str]:
     """The types of the ops that still draw from a state of their own, with those inside loops and branches."""
-    inner = [node for function in graph._functions.values() for node in function.cached_definition.node_def]
+    inner = private.inner_nodes(graph)
     outer = [op.node_def for op in graph.get_operations() if op.type in _STATELESS or "Sampler" in op.type]
     return {n.op for n in (*inner, *outer) if (n.op in _STATELESS or "Sampler" in n.op) and _REPLACED not in n.attr}

@@ -31,7 +31,7 @@ def builder_of(nest: Any) -> Builder:
     if kind is dict:
         keyed = list(zip(nest, builders, strict=True))
         return lambda leaves: {key: build(leaves) for key, build in keyed}
-    if kind in (list, tuple) or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
+    if kind in (list, tuple) or (issubclass(kind, tuple) and hasattr(kind, "_asdict")):
         make = list if kind is list else lambda items: tuple.__new__(kind, items)
         return lambda leaves: make([build(leaves) for build in builders])
     outline = tf.nest.map_structure(lambda _: 0, nest)
@@ -41,6 +41,6 @@ def builder_of(nest: Any) -> Builder:
 def _parts(nest: Any) -> Any:
     if type(nest) is dict:
         return nest.values()
-    if type(nest) in (list, tuple) or (isinstance(nest, tuple) and hasattr(nest, "_fields")):
+    if type(nest) in (list, tuple) or (isinstance(nest, tuple) and hasattr(nest, "_asdict")):
         return nest
     return tf.nest.flatten(nest) if tf.nest.is_nested(nest) else None

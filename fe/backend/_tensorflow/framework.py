@@ -8,14 +8,13 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from keras.src.random.seed_generator import global_seed_generator
 
 from fe._core.cores import cpu_count
 from fe._core.part import Part
 from fe._core.seeds import host_rng_kept
 from fe.backend._framework import Framework, Invoke, Numbers, Result, StepFunction, Tensor, Values
 from fe.backend._handle import ModelHandle
-from fe.backend._tensorflow import control, draws, masks, penalties
+from fe.backend._tensorflow import control, draws, masks, penalties, private
 from fe.backend._tensorflow.function import GraphFunction
 from fe.backend._tensorflow.handle import KerasHandle, compute_in
 from fe.backend._tensorflow.watched import WatchedFunction
@@ -57,18 +56,18 @@ class TensorFlow(Framework):
     def reseed(self, seed: int) -> None:
         with host_rng_kept():
             keras.utils.set_random_seed(seed % 2**32)
-            global_seed_generator().state.assign([seed % 2**31, 0])
+            private.global_seed_generator().state.assign([seed % 2**31, 0])
 
     def _ask_for_determinism(self) -> None:
         tf.config.experimental.enable_op_determinism()
 
     def rng_state(self) -> dict[str, np.ndarray]:
         with host_rng_kept():  # The generator is made on first use, from `random`.
-            return {"keras": np.array(global_seed_generator().state.numpy()), **draws.draw_state()}
+            return {"keras": np.array(private.global_seed_generator().state.numpy()), **draws.draw_state()}
 
     def set_rng_state(self, state: Mapping[str, np.ndarray]) -> None:
         with host_rng_kept():
-            global_seed_generator().state.assign(state["keras"])
+            private.global_seed_generator().state.assign(state["keras"])
         draws.set_draw_state(state)
 
     def is_model(self, value: Any) -> bool:
@@ -127,7 +126,7 @@ class TensorFlow(Framework):
 
     @contextmanager
     def paused(self, tape: Any) -> Iterator[None]:
-        with tape.stop_recording() if tape is not None and tape._recording else nullcontext():
+        with tape.stop_recording() if tape is not None and private.is_recording(tape) else nullcontext():
             yield
 
     def detach(self, value: Any) -> Any:
@@ -149,12 +148,8 @@ class TensorFlow(Framework):
         if not higher_order:
             with self.paused(_need(tape)):
                 return list(tape.gradient(target, sources))
-        # The tape goes on recording, which is the point here. The flag only makes it warn about that.
-        recording, tape._recording = _need(tape)._recording, False
-        try:
+        with private.recording_unannounced(_need(tape)):
             return list(tape.gradient(target, sources))
-        finally:
-            tape._recording = recording
 
     def while_loop(
         self, condition: Callable[[Values], Any], body: Callable[[Values], Values], values: Values, limit: int | None

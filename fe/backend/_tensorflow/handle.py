@@ -17,7 +17,7 @@ from fe._core.formats import check_format
 from fe._core.nest import map_leaves
 from fe.backend._framework import Tensor
 from fe.backend._handle import ModelHandle
-from fe.backend._tensorflow import masks
+from fe.backend._tensorflow import masks, private
 from fe.backend._tensorflow import optimizer as optimizers
 from fe.backend._tensorflow.draws import listening
 from fe.backend._tensorflow.penalties import listen_to, penalties_of
@@ -88,7 +88,7 @@ class KerasHandle(ModelHandle):
             statistics = {id(weight) for weight in self.statistics()} if optimizer.use_ema else ()
             for at, weight in enumerate(weights):
                 if id(weight) in statistics:  # Keras's `fit` averages only what is trained, so each is its own average.
-                    optimizer._model_variables_moving_average[at] = weight
+                    private.moving_averages(optimizer)[at] = weight
 
     def _groups_of(self, optimizer: Any) -> list[dict[str, Any]]:
         return [optimizers.settings_of(optimizer)]
@@ -196,7 +196,7 @@ class KerasHandle(ModelHandle):
         found: dict[str, Any] = {}
 
         def visit(parent: Any, prefix: str) -> None:
-            for layer in parent._flatten_layers(include_self=False, recursive=False):
+            for layer in private.all_layers(parent, include_self=False, recursive=False):
                 found[layer.name if layer.name not in found else prefix + layer.name] = layer
                 visit(layer, f"{prefix}{layer.name}/")
 
@@ -207,7 +207,7 @@ class KerasHandle(ModelHandle):
         return list(self.model.layers)
 
     def freeze(self, layers: Sequence[Any]) -> Callable[[], None]:
-        inner = [part for layer in layers for part in layer._flatten_layers()]
+        inner = [part for layer in layers for part in private.all_layers(layer)]
         flags = [(item, item.trainable) for item in (*inner, *(w for layer in layers for w in layer.weights))]
         for layer in layers:
             layer.trainable = False

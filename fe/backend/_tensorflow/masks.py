@@ -8,6 +8,7 @@ import tensorflow as tf
 from fe._core.nest import leaves, map_leaves
 from fe.backend._dispatch import MASK
 from fe.backend._framework import Tensor, Values
+from fe.backend._tensorflow import private
 
 _LOST = "_lost_mask"
 """Marks a tensor whose positions an op has cut or flattened, so that its input's mask does not fit. See `mask_of`."""
@@ -112,6 +113,6 @@ def _loses(value: Tensor, source: Tensor) -> bool:
 
 def _marked(value: Tensor, name: str, mark: Tensor) -> Tensor:
     """A copy, as an op may return a tensor that it keeps. One that knows its logits is new, and would forget them."""
-    result = value if "_keras_logits" in vars(value) else tf.identity(value)
+    result = value if private.LOGITS in vars(value) else tf.identity(value)
     setattr(result, name, mark)
     return result

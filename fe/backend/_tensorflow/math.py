@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from fe.backend._math import Generator, Math, Tensor
+from fe.backend._tensorflow import private
 
 
 class CounterGenerator:
@@ -144,7 +145,7 @@ class TensorFlowMath(Math):
 
     def logits_behind(self, y_pred: Tensor, activation: str) -> Tensor | None:
         # Keras keeps the logits of both activations under one name, so it takes a look to tell which one ran.
-        logits = getattr(y_pred, "_keras_logits", None)
+        logits = getattr(y_pred, private.LOGITS, None)
         if logits is None:
             return None
         if tf.is_symbolic_tensor(y_pred):

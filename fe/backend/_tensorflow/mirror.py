@@ -10,6 +10,7 @@ from fe._collective import Group, shard_of
 from fe._collective.group import Extra, OnReplica
 from fe.backend._framework import Invoke, Values
 from fe.backend._handle import ModelHandle
+from fe.backend._tensorflow import private
 from fe.backend._tensorflow.masks import attached, masks_in
 
 
@@ -75,24 +76,8 @@ class Replicas(Group):
             handle.build_optimizers()  # type: ignore[attr-defined]
         owners = [*(handle.model for handle in handles), *optimizers]
         variables = list({id(variable): variable for owner in owners for variable in owner.variables}.values())
-        originals = [variable._value for variable in variables]
-        outside = [optimizer._distribution_strategy for optimizer in optimizers]
-        try:
-            with self._strategy.scope():
-                for variable, original in zip(variables, originals, strict=True):
-                    variable._value = tf.Variable(
-                        original.read_value(), trainable=original.trainable, aggregation=original.aggregation
-                    )
-                    variable._value.values[0]._unique_id = original._unique_id  # Optimizers know it by this.
-            for optimizer in optimizers:
-                optimizer._distribution_strategy = self._strategy
+        with private.mirrored(self._strategy, variables, optimizers):
             yield
-        finally:
-            for variable, original in zip(variables, originals, strict=True):
-                original.assign(variable._value.read_value())
-                variable._value = original
-            for optimizer, strategy in zip(optimizers, outside, strict=True):
-                optimizer._distribution_strategy = strategy
 
 
 def _cut(inputs: Values, rows: range, count: int) -> tuple[Any, ...]:

@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from fe.backend._framework import Tensor
-from fe.backend._tensorflow import control
+from fe.backend._tensorflow import control, private
 
 _EXTRAS = (
     *("amsgrad", "weight_decay", "clipnorm", "global_clipnorm", "clipvalue"),
@@ -55,8 +55,8 @@ def _fused_adam(optimizer: Any, variables: Sequence[Tensor], gradients: Sequence
     taken1, taken2 = (tf.where(condition, 1 - beta, 0.0) for beta in betas)
     length = rate * tf.sqrt(1 - power2) / (1 - power1)
     for variable, gradient in zip(variables, gradients, strict=True):
-        index, gradient = optimizer._get_variable_index(variable), tf.where(condition, gradient, 0.0)
-        weight, m, v = (part.value for part in (variable, optimizer._momentums[index], optimizer._velocities[index]))
+        gradient = tf.where(condition, gradient, 0.0)
+        weight, m, v = (part.value for part in (variable, *private.adam_moments(optimizer, variable)))
         if weight.shape.num_elements() >= _LARGE:
             tf.raw_ops.ResourceApplyAdam(
                 var=weight.handle, m=m.handle, v=v.handle, grad=gradient, lr=rate, epsilon=epsilon,

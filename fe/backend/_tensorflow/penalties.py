@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from fe.backend._framework import Tensor
+from fe.backend._tensorflow import private
 
 
 @dataclass
@@ -56,9 +57,9 @@ class _Reporting(list[Tensor]):
 
 def listen_to(model: Any) -> None:
     """Have the layers of `model` report their losses."""
-    for layer in model._flatten_layers():
-        if not isinstance(layer._losses, _Reporting):
-            vars(layer)["_losses"] = _Reporting(layer._losses)
+    for layer in private.all_layers(model):
+        if not isinstance(private.losses_of(layer), _Reporting):
+            private.replace_losses(layer, _Reporting)
 
 
 @contextmanager
@@ -75,7 +76,7 @@ def collecting(tape: Any = None) -> Iterator[Collected]:
 def add(losses: Mapping[str, Tensor]) -> None:
     """Take note of losses by layer, if a gradient can flow from them."""
     collected = _thread.collected
-    if collected is not None and collected.tape is not None and collected.tape._recording:
+    if collected is not None and collected.tape is not None and private.is_recording(collected.tape):
         for key, loss in losses.items():
             if key in collected.used:
                 collected.used.remove(key)
@@ -88,9 +89,9 @@ def penalties_of(model: Any) -> list[Tensor]:
     collected = _thread.collected
     if collected is None or collected.tape is None:
         return [_total(loss) for loss in model.losses]
-    lists = [layer._losses for layer in model._flatten_layers()]
+    lists = [private.losses_of(layer) for layer in private.all_layers(model)]
     calls = [loss for own in lists for loss in (collected.take(str(id(own))) if isinstance(own, _Reporting) else own)]
-    return [_total(loss) for loss in (*calls, *model._get_regularization_losses())]
+    return [_total(loss) for loss in (*calls, *private.regularization_losses(model))]
 
 
 def _total(loss: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from fe.backend._framework import Tensor
+from fe.backend._tensorflow import private
 from fe.backend._tensorflow.masks import with_mask_of
 
 _HALF = (tf.float16, tf.bfloat16)
@@ -40,5 +41,5 @@ class Widener:
             return with_mask_of(value, tf.reshape(tf.nn.softmax(logits), tf.shape(value)))
         logits = tf.ensure_shape(tf.reshape(logits, tf.shape(value)), value.shape)
         wide = _ACTIVATIONS[kind](logits)
-        wide._keras_logits = logits
+        setattr(wide, private.LOGITS, logits)
         return with_mask_of(value, wide)

@@ -1,9 +1,25 @@
-"""Every private name of TensorFlow and Keras that fe uses. A new release of either may move any of them."""
+"""Every private name of TensorFlow and Keras that a step uses. A new release of either may move any of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+import keras
+import tensorflow as tf
+from keras.src.random import seed_generator
+from tensorflow.python.eager import context
+from tensorflow.python.framework import op_callbacks
+
 from fe.backend._framework import Tensor
+
+LOGITS = "_keras_logits"
+"""The attribute in which Keras keeps the logits of a sigmoid's or softmax's output."""
+
+SETTINGS = {"_trainable", "_learning_rate", "_regularizer", "_constraint", "_dtype_policy"}
+"""What Keras keeps behind properties."""
+
+global_seed_generator, global_seed = seed_generator.global_seed_generator, context.global_seed
+add_op_callback, remove_op_callback = op_callbacks.add_op_callback, op_callbacks.remove_op_callback
 
 
 def call_flat(function: Any, tensors: Sequence[Tensor]) -> Any:
@@ -14,3 +30,95 @@ def call_flat(function: Any, tensors: Sequence[Tensor]) -> Any:
 def shape_tuple(tensor: Tensor) -> tuple[int, ...]:
     """The shape of an eager tensor, without making a TensorShape."""
     return tensor._shape_tuple()
+
+
+def inner_nodes(graph: tf.Graph) -> list[Any]:
+    """The NodeDefs of the bodies of a graph's loops, branches and calls."""
+    return [node for function in graph._functions.values() for node in function.cached_definition.node_def]
+
+
+def flag_op(op: tf.Operation, name: str) -> None:
+    """Give an op of a graph an attribute that is true."""
+    op._set_attr(name, tf.compat.v1.AttrValue(b=True))
+
+
+def eager_generator() -> Any:
+    """The `random.Random` that seeds each eager op. `tf.random.set_seed` makes a new one."""
+    return getattr(context.context(), "_rng", None)
+
+
+def is_recording(tape: tf.GradientTape) -> bool:
+    return tape._recording
+
+
+@contextmanager
+def recording_unannounced(tape: tf.GradientTape) -> Iterator[None]:
+    """The tape goes on recording, but does not warn of that when it is asked for a gradient."""
+    recording, tape._recording = tape._recording, False
+    try:
+        yield
+    finally:
+        tape._recording = recording
+
+
+def all_layers(layer: keras.Layer, include_self: bool = True, recursive: bool = True) -> list[keras.Layer]:
+    return layer._flatten_layers(include_self=include_self, recursive=recursive)
+
+
+def own_parts(layer: keras.Layer) -> tuple[Any, ...]:
+    """The layers and variables that it holds itself."""
+    return *layer._layers, *layer._trainable_variables, *layer._non_trainable_variables
+
+
+def losses_of(layer: keras.Layer) -> list[Tensor]:
+    """The list to which its `add_loss` adds."""
+    return layer._losses
+
+
+def replace_losses(layer: keras.Layer, make: Callable[[list[Tensor]], list[Tensor]]) -> None:
+    vars(layer)["_losses"] = make(layer._losses)
+
+
+def regularization_losses(model: keras.Layer) -> list[Tensor]:
+    return model._get_regularization_losses()
+
+
+def adam_moments(optimizer: Any, weight: keras.Variable) -> tuple[keras.Variable, keras.Variable]:
+    index = optimizer._get_variable_index(weight)
+    return optimizer._momentums[index], optimizer._velocities[index]
+
+
+def optimizer_state(optimizer: Any, weight: keras.Variable) -> list[keras.Variable]:
+    """The optimizer's variables for `weight`. Keras keeps them in lists that have an entry for each weight."""
+    index, count = optimizer._get_variable_index(weight), len(optimizer._trainable_variables)
+    others = ("_variables", "_trainable_variables")
+    lists = [value for name, value in vars(optimizer).items() if isinstance(value, list) and name not in others]
+    return [each[index] for each in lists if len(each) == count and isinstance(each[index], keras.Variable)]
+
+
+def moving_averages(optimizer: Any) -> list[keras.Variable]:
+    """The list of the averages that `use_ema` keeps, by weight."""
+    return optimizer._model_variables_moving_average
+
+
+@contextmanager
+def mirrored(strategy: Any, variables: Sequence[keras.Variable], optimizers: Sequence[Any]) -> Iterator[None]:
+    """During the block, mirrored variables stand behind Keras's, and the optimizers belong to `strategy`."""
+    originals = [variable._value for variable in variables]
+    outside = [optimizer._distribution_strategy for optimizer in optimizers]
+    try:
+        with strategy.scope():
+            for variable, original in zip(variables, originals, strict=True):
+                variable._value = tf.Variable(
+                    original.read_value(), trainable=original.trainable, aggregation=original.aggregation
+                )
+                variable._value.values[0]._unique_id = original._unique_id  # Optimizers know it by this.
+        for optimizer in optimizers:
+            optimizer._distribution_strategy = strategy
+        yield
+    finally:
+        for variable, original in zip(variables, originals, strict=True):
+            original.assign(variable._value.read_value())
+            variable._value = original
+        for optimizer, before in zip(optimizers, outside, strict=True):
+            optimizer._distribution_strategy = before

@@ -17,6 +17,7 @@ import numpy as np
 import tensorflow as tf
 
 from fe._core.part import Part
+from fe.backend._tensorflow import private
 from fe.backend._tensorflow.code import functions_of, is_installed, mentioned_by, names_in, package_of
 from fe.backend._tensorflow.snapshot import MISSING, MOST_ITEMS, Snapshot
 
@@ -28,8 +29,6 @@ _NO_SETTINGS = {
     *("optimizer", "train_function", "test_function", "predict_function"),
 }
 """Attributes of ops and layers that are the plan's business, or that change no result."""
-_PRIVATE_SETTINGS = {"_trainable", "_learning_rate", "_regularizer", "_constraint", "_dtype_policy"}
-"""What Keras keeps behind properties."""
 _NOT_CALLED = {"__init__", "__new__", "__post_init__", "__del__", "__repr__", "__str__", "__getstate__", "__setstate__"}
 _BY_ANY_NAME = {"getattr", "vars", "__dict__", "asdict", "astuple"}
 
@@ -115,8 +114,7 @@ class _Search:
         if isinstance(value, Part | keras.Layer) and package_of(type(value)) not in _FRAMEWORKS:
             self._packages.add(package_of(type(value)))
         if isinstance(value, keras.Layer):
-            inner = (*value._layers, *value._trainable_variables, *value._non_trainable_variables)
-            self._waiting += [(part, label) for part in inner]
+            self._waiting += [(part, label) for part in private.own_parts(value)]
             if not (value.built or self._unbuilt):
                 return
         self._holders.append(value)
@@ -229,4 +227,4 @@ def _is_setting(name: str, value: Any, kind: type) -> bool:
     """Whether an attribute that a framework's code mentions is one through which a user can change a result."""
     if not name.startswith("_"):
         return name not in _NO_SETTINGS
-    return name in _PRIVATE_SETTINGS if _is_keras(kind) else callable(value)
+    return name in private.SETTINGS if _is_keras(kind) else callable(value)

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from fe.backend._framework import Tensor
 from fe.backend._handle import ModelHandle
 from fe.backend._stepping import Stepping
+from fe.backend._tensorflow import private
 
 
 class KerasStepping(Stepping):
@@ -27,7 +27,7 @@ class KerasStepping(Stepping):
             (flag, variable, variable.value.read_value())
             for weight, flag in zip(weights, reached, strict=True)
             if flag is not True
-            for variable in (weight, *_state_of(handle.optimizer, weight))
+            for variable in (weight, *private.optimizer_state(handle.optimizer, weight))
         ]
         handle.apply(weights, gradients, condition)
         for flag, variable, before in doubtful:
@@ -43,14 +43,6 @@ class KerasStepping(Stepping):
             step()
         finally:
             handle.assign(variables, before)
-
-
-def _state_of(optimizer: Any, weight: Tensor) -> list[Any]:
-    """The optimizer's variables for `weight`. Keras keeps them in lists that have an entry for each weight."""
-    index, count = optimizer._get_variable_index(weight), len(optimizer._trainable_variables)
-    others = ("_variables", "_trainable_variables")
-    lists = [value for name, value in vars(optimizer).items() if isinstance(value, list) and name not in others]
-    return [each[index] for each in lists if len(each) == count and isinstance(each[index], keras.Variable)]
 
 
 STEPPING = KerasStepping

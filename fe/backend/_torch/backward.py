@@ -9,6 +9,7 @@ from torch.autograd.function import BackwardCFunction
 
 from fe._core.errors import GraphError
 from fe.backend._framework import Tensor
+from fe.backend._torch import private
 
 _PURE = ("fe.", "torch._functorch.", "torch._dynamo.", "torch._library.")
 """The modules whose autograd Functions are known to do nothing but return gradients."""
@@ -27,7 +28,7 @@ def _nodes(target: Tensor) -> Iterator[Any]:
 
 def python_functions(target: Tensor) -> list[type]:
     """The autograd Functions behind `target` that may call hooks, or a backward pass of their own."""
-    classes = [node._forward_cls for node in _nodes(target) if isinstance(node, BackwardCFunction)]  # type: ignore[attr-defined]
+    classes = [private.function_of(node) for node in _nodes(target) if isinstance(node, BackwardCFunction)]
     return [cls for cls in classes if not cls.__module__.startswith(_PURE)]
 
 
@@ -52,11 +53,11 @@ def whole_backward(
 
 def refuse_recomputing(model: torch.nn.Module, name: str) -> Callable[[], None]:
     """Make a checkpoint raise if it runs a layer of `model` again for an earlier call. Returns what ends that."""
-    now = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+    now = private.next_node_number()
 
     def refuse(layer: torch.nn.Module, inputs: Any) -> None:
-        node = None if torch.compiler.is_compiling() else torch._C._current_autograd_node()
-        if node is not None and node._sequence_nr() < now:
+        node = None if torch.compiler.is_compiling() else private.running_node()
+        if node is not None and private.node_number(node) < now:
             raise GraphError(
                 f"This gradient passes through checkpointed layers of model {name!r}, which would be run again after "
                 "an UpdateOp has changed their weights. Give that UpdateOp defer=True, or move it after this op."

@@ -14,11 +14,9 @@ from torch.utils.checkpoint import CheckpointFunction
 from fe._core.errors import GraphError
 from fe.backend._framework import Framework, Tensor
 from fe.backend._handle import ModelHandle
+from fe.backend._torch import private
 from fe.backend._torch.backward import python_functions, whole_backward
 from fe.backend._torch.handle import TorchHandle
-
-_run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
-"""What `torch.autograd.grad` calls after checks that cost a small model a tenth of its step."""
 
 
 class _Slot:
@@ -175,8 +173,8 @@ class Torch(Framework):
         if not (tracked and target.requires_grad):
             return [None] * len(sources)
         arguments = (target,), (torch.ones_like(target),), retain or higher_order, higher_order, tuple(tracked), True
-        if _run_backward and target.is_floating_point() and not torch.overrides.has_torch_function((target, *tracked)):
-            found = iter(_run_backward(*arguments, accumulate_grad=False))
+        if target.is_floating_point() and not torch.overrides.has_torch_function((target, *tracked)):
+            found = iter(private.run_backward(*arguments, accumulate_grad=False))
         else:
             found = iter(torch.autograd.grad(target, tracked, *arguments[1:4], allow_unused=True))
         return [next(found) if source.requires_grad else None for source in sources]
@@ -198,9 +196,9 @@ class Torch(Framework):
         values = [_elements(tensor) if tensor.is_sparse or tensor.requires_grad else tensor for tensor in tensors]
         if self.asynchronous:
             values = [value for value in values if value.numel()]  # An empty tensor has no largest element.
-            return torch.stack(torch._foreach_norm(values, math.inf)).isfinite().all() if values else True
+            return torch.stack(private.foreach_norm(values, math.inf)).isfinite().all() if values else True
         # The norm is the quickest pass over the data. Only when it overflows are the elements looked at.
-        if math.isfinite(sum([norm.item() for norm in torch._foreach_norm(values)])):
+        if math.isfinite(sum([norm.item() for norm in private.foreach_norm(values)])):
             return True
         return all(bool(value.isfinite().all()) for value in values)
 
@@ -211,13 +209,13 @@ class Torch(Framework):
         return gradient.to_dense() if gradient.is_sparse else gradient
 
     def scaled(self, tensors: Sequence[Tensor], factor: Any) -> list[Tensor]:
-        return list(torch._foreach_mul(list(tensors), factor))
+        return list(private.foreach_mul(list(tensors), factor))
 
     def global_norm(self, tensors: Sequence[Tensor]) -> Tensor:
-        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm([_elements(tensor) for tensor in tensors])))
+        return torch.linalg.vector_norm(torch.stack(private.foreach_norm([_elements(tensor) for tensor in tensors])))
 
     def clamped(self, tensors: Sequence[Tensor], bound: float) -> list[Tensor]:
-        return list(torch._foreach_clamp_max(torch._foreach_clamp_min(list(tensors), -bound), bound))
+        return list(private.foreach_clamp_max(private.foreach_clamp_min(list(tensors), -bound), bound))
 
 
 def _elements(tensor: Tensor) -> Tensor:
@@ -232,11 +230,11 @@ def _recording_copies(overwritten: Sequence[ModelHandle]) -> Iterator[None]:
     def pack(tensor: Tensor) -> Tensor:
         is_weight = not tensor.is_sparse and tensor.untyped_storage().data_ptr() in storages
         kept = tensor.detach().clone() if is_weight else tensor.detach()
-        return kept, kept._version
+        return kept, private.version(kept)
 
     def unpack(packed: tuple[Tensor, int]) -> Tensor:
         kept, version = packed
-        if kept._version != version:  # With hooks installed, autograd leaves this check to them.
+        if private.version(kept) != version:  # With hooks installed, autograd leaves this check to them.
             raise RuntimeError("A tensor that a gradient needs was changed in place. Use an out-of-place operation.")
         return kept
 

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from fe.backend._torch import private
+
 _ARITHMETIC = (
     *("getitem", "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "pos", "abs"),
     *("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "lshift", "rshift"),
@@ -82,7 +84,7 @@ def encode(module: Any, device: Any) -> dict[str, Any]:
     nodes, steps = list(module.graph.nodes), []
     for node in nodes:
         if node.op not in ("placeholder", "get_attr", "output") and str(node.target) not in _SKIPPED:
-            is_operator = isinstance(node.target, torch._ops.OpOverload)
+            is_operator = isinstance(node.target, private.Operator)
             name = str(node.target) if is_operator else getattr(node.target, "__name__", str(node.target))
             _function(name)
             kwargs = {keyword: value(item) for keyword, item in node.kwargs.items()}
@@ -142,7 +144,7 @@ def _function(name: str) -> Callable[..., Any]:
     parts = name.split(".")
     if len(parts) == 3 and parts[1] not in _ON_FILES:
         found = getattr(getattr(getattr(torch.ops, parts[0]), parts[1], None), parts[2], None)
-        if isinstance(found, torch._ops.OpOverload):
+        if isinstance(found, private.Operator):
             return found
         raise ValueError(f"torch has no operator {name}. If a library defines it, import that library first")
     raise ValueError(f"its graph calls {name}, which a bundle does not run")

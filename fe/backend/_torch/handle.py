@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.conv import _ConvNd
 
 from fe._core.attributes import attributes_kept
 from fe._core.errors import GraphError
@@ -19,7 +17,7 @@ from fe._core.nest import map_leaves
 from fe._core.seeds import host_rng_kept
 from fe.backend._framework import Tensor
 from fe.backend._handle import ModelHandle
-from fe.backend._torch import groups, layout, precision
+from fe.backend._torch import groups, layout, precision, private
 from fe.backend._torch import optimizer as optimizers
 from fe.backend._torch.modes import Modes
 
@@ -44,7 +42,11 @@ class TorchHandle(ModelHandle):
 
     @functools.cached_property
     def _norms(self) -> list[Any]:
-        return [module for module in self._modules if isinstance(module, _NormBase) and module.track_running_stats]
+        return [
+            module
+            for module in self._modules
+            if isinstance(module, private.Normalization) and module.track_running_stats
+        ]
 
     def make_optimizer(self, optimizer_fn: Any) -> Any:
         self.record.offered = tuple(name for name, _ in self.model.named_parameters())
@@ -255,7 +257,7 @@ class TorchHandle(ModelHandle):
         for key, value in inputs.items():
             if not isinstance(value, torch.Tensor):
                 continue
-            if isinstance(first, _ConvNd):
+            if isinstance(first, private.Convolution):
                 rank, channels, shape = len(first.kernel_size) + 2, first.in_channels, tuple(value.shape)
                 wanted = f"The model's first layer takes {channels} channel{'s' * (channels != 1)} on axis 1"
                 if value.ndim == rank and shape[1] != channels and shape[-1] == channels:
@@ -265,7 +267,11 @@ class TorchHandle(ModelHandle):
                     )
                 if value.ndim == rank - 1 and channels == 1:
                     return f"{key!r} has shape {shape}, with no channel axis. {wanted}. Add ExpandDims(axis=0)."
-            if isinstance(first, _ConvNd | torch.nn.Linear) and not value.is_floating_point() and len(inputs) == 1:
+            if (
+                isinstance(first, private.Convolution | torch.nn.Linear)
+                and not value.is_floating_point()
+                and len(inputs) == 1
+            ):
                 return (
                     f"{key!r} is {self.framework.describe(value)[1]}, but the model's weights are {self.float_type()}. "
                     "Convert it in the Pipeline, with Minmax, Normalize or ToArray(dtype='float32')."
@@ -283,7 +289,12 @@ class TorchHandle(ModelHandle):
 
     def freeze(self, layers: Sequence[Any]) -> Callable[[], None]:
         weights = [weight for layer in layers for weight in layer.parameters() if weight.requires_grad]
-        norms = [weakref.ref(module) for layer in layers for module in layer.modules() if isinstance(module, _NormBase)]
+        norms = [
+            weakref.ref(module)
+            for layer in layers
+            for module in layer.modules()
+            if isinstance(module, private.Normalization)
+        ]
         for weight in weights:
             weight.requires_grad_(False)
         self.record.held += norms
@@ -325,12 +336,12 @@ class TorchHandle(ModelHandle):
     def snapshot(self) -> Callable[[], None]:
         restore_values = super().snapshot()
         # A module may replace a buffer rather than write into it.
-        modules = [(module, dict(module._buffers)) for module in self._modules]
+        modules = [(module, dict(private.buffers(module))) for module in self._modules]
         restore_modes = self._modes.snapshot()
 
         def restore() -> None:
             for module, buffers in modules:
-                module._buffers.update(buffers)
+                private.buffers(module).update(buffers)
             restore_modes()
             restore_values()
 
@@ -351,7 +362,7 @@ class TorchHandle(ModelHandle):
             if prefix in modules and not hasattr(modules[prefix], leaf):  # The forward pass registers it.
                 modules[prefix].register_buffer(leaf, None, persistent=name in state["stored"])
         for prefix, module in modules.items():
-            for leaf, buffer in list(module._buffers.items()):
+            for leaf, buffer in list(private.buffers(module).items()):
                 name = f"{prefix}.{leaf}" if prefix else leaf
                 saved = state["stored"].get(name, state["buffers"].get(name))
                 if saved is None:
@@ -408,11 +419,7 @@ def _compiled(model: Any) -> Callable[..., Any]:
     compiled = _compiled_call()
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        # A donated buffer would forbid a second gradient through the same graph, as in a GAN.
-        # Each model, mode and shape has an entry in the one cache, and by default torch gives up at the ninth.
-        # By default it would also miss a hook that is added later.
-        dynamo = torch._dynamo.config.patch(recompile_limit=128, skip_nnmodule_hook_guards=False)
-        with torch._functorch.config.patch(donated_buffer=False), dynamo:
+        with private.compiler_settings():
             return compiled(model, *args, **kwargs)
 
     return call

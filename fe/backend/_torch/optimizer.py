@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from fe.backend._framework import Tensor
+from fe.backend._torch import private
 
-_GLOBAL_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 _BY_NAME = {
     "adadelta": torch.optim.Adadelta,
     "adagrad": torch.optim.Adagrad,
@@ -36,12 +35,6 @@ def make(optimizer_fn: Any, parameters: Sequence[Tensor]) -> Any:
 def weights_of(optimizer: Any) -> list[Tensor]:
     """The weights of all its groups."""
     return [weight for group in optimizer.param_groups for weight in group["params"]]
-
-
-def step_hooks(optimizer: Any) -> list[Any]:
-    """The dicts of the hooks that are called around its step. A wrapper of another optimizer may have none."""
-    own = (vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post"))
-    return [*(hooks for hooks in own if hooks is not None), *_GLOBAL_HOOKS]
 
 
 def fuse(optimizer: Any) -> None:
@@ -81,7 +74,7 @@ class Stepper:
         if not (condition is True and self._direct and self._knows(variables)):
             return _step(self.optimizer, variables, gradients, condition)
         group, (steps, means, squares) = self.optimizer.param_groups[0], self._moments
-        kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+        kernel = private.fused_adamw if group["decoupled_weight_decay"] else private.fused_adam
         gradients = [gradient.contiguous() for gradient in gradients]
         for count in self._counts:  # Several times quicker than adding to the tensors that they are views of.
             count[0] += 1
@@ -95,8 +88,7 @@ class Stepper:
     def _knows(self, variables: Sequence[Tensor]) -> bool:
         """Whether the optimizer has made the state of these weights, and nobody wants to see its `step` called."""
         optimizer = self.optimizer
-        watchers = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks, *_GLOBAL_HOOKS)
-        if any(watchers) or "step" in vars(optimizer) or len(optimizer.param_groups) > 1:
+        if any(private.step_hooks(optimizer)) or "step" in vars(optimizer) or len(optimizer.param_groups) > 1:
             return False
         if not all(map(torch.Tensor.is_contiguous, variables)):  # `weight.data = ...` may change that at any time.
             return False

@@ -12,8 +12,9 @@ from fe._core.seeds import host_rng_kept
 from fe.backend._framework import Tensor
 from fe.backend._handle import ModelHandle
 from fe.backend._stepping import Evaluate, Evaluation, Stepping
+from fe.backend._torch import private
 from fe.backend._torch.backward import python_functions, refuse_recomputing, whole_backward
-from fe.backend._torch.optimizer import step_hooks, weights_of
+from fe.backend._torch.optimizer import weights_of
 
 _NEEDS_CLOSURE: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
 
@@ -39,11 +40,11 @@ class TorchStepping(Stepping):
     ) -> list[Tensor | None]:
         if target.grad_fn is not None:
             # Nodes are numbered as they are made. The graph is searched only if this step made more or fewer.
-            node = target.grad_fn._sequence_nr()
+            node = private.node_number(target.grad_fn)
             if node - self._last_node != self._growth:
                 self._whole = bool(python_functions(target))
             self._last_node, self._growth = node, node - self._last_node
-        if target.requires_grad and (self._whole or any(w._post_accumulate_grad_hooks for w in weights)):
+        if target.requires_grad and (self._whole or any(map(private.has_gradient_hooks, weights))):
             return whole_backward(target, weights, retain, [w for model in models for w in model.parameters()])
         return handle.framework.pure_gradients(target, weights, retain)  # type: ignore[attr-defined]
 
@@ -133,7 +134,7 @@ def _on_trial(optimizer: Any) -> Iterator[None]:
     undo: list[Callable[[], Any]] = []
     _remember(optimizer, undo, set())
     gradients = [(weight, weight.grad) for weight in weights_of(optimizer)]
-    hooks = [(each, dict(each)) for each in step_hooks(optimizer)]
+    hooks = [(each, dict(each)) for each in private.step_hooks(optimizer)]
     try:
         for each, _ in hooks:
             each.clear()

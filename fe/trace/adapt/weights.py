@@ -111,10 +111,10 @@ class _Average:
         self._seen = framework.slot(read_slot(handle.record.updates))
         self._decay = decay
         self.moves = framework.slot(0.0)
-        self._functions: dict[Group, StepFunction[None, None]] = {}
+        self._movers: dict[Group, StepFunction[None, None]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_functions": {}}
+        return {**vars(self), "_movers": {}}
 
     def move(self, group: Group) -> None:
         """`move_inside_step`, compiled. A group may hold the model in variables of its own."""
@@ -122,9 +122,9 @@ class _Average:
         def step(inputs: Values, numbers: None, invoke: Invoke) -> None:
             self.move_inside_step()
 
-        if group not in self._functions:
-            self._functions = {group: self._handle.framework.compile(step)}
-        self._functions[group]({}, None)
+        if group not in self._movers:
+            self._movers = {group: self._handle.framework.compile(step)}
+        self._movers[group]({}, None)
 
     def move_inside_step(self) -> None:
         """Move towards the model, if an optimizer has stepped since the last call."""

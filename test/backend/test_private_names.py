@@ -1,0 +1,125 @@
+"""The private names of torch, TensorFlow and Keras still mean what fe takes them for."""
+
+import numpy as np
+import pytest
+
+
+def test_torch_kernels():
+    import torch
+
+    from fe.backend._torch import private
+
+    x = [torch.tensor([3.0, -4.0])]
+    assert private.foreach_norm(x)[0] == 5
+    assert private.foreach_mul(x, 2)[0].tolist() == [6, -8]
+    assert private.foreach_clamp_max(private.foreach_clamp_min(x, -1), 1)[0].tolist() == [1, -1]
+    settings = {"lr": 0.5, "beta1": 0.9, "beta2": 0.99, "eps": 0, "amsgrad": False, "maximize": False}
+    for kernel, expected in ((private.fused_adam, 0.5), (private.fused_adamw, 0.25)):
+        weight = torch.ones(1)
+        state = [torch.zeros(1)], [torch.zeros(1)], [], [torch.ones(())]
+        kernel([weight], [torch.ones(1)], *state, weight_decay=0.5, **settings)
+        assert weight.item() == pytest.approx(expected)
+
+
+def test_torch_modules_and_optimizers():
+    import torch
+
+    from fe.backend._torch import private
+
+    norm = torch.nn.BatchNorm1d(2, track_running_stats=False)
+    assert isinstance(norm, private.Normalization)
+    assert isinstance(torch.nn.Conv2d(1, 1, 1), private.Convolution)
+    assert isinstance(torch.ops.aten.add.Tensor, private.Operator)
+    assert private.buffers(norm)["running_mean"] is None
+    optimizer = torch.optim.SGD(norm.parameters())
+    assert not any(private.step_hooks(optimizer))
+    for register in (optimizer.register_step_pre_hook, optimizer.register_step_post_hook):
+        with register(print):
+            assert any(private.step_hooks(optimizer))
+    with private.compiler_settings():
+        assert torch._dynamo.config.recompile_limit == 128
+
+
+def test_torch_autograd():
+    import torch
+
+    from fe.backend._torch import private
+
+    class Twice(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, gradient):
+            running.append(private.running_node())
+            return 2 * gradient
+
+    running, weight, number = [], torch.ones((), requires_grad=True), private.next_node_number()
+    y = Twice.apply(weight)
+    assert (private.function_of(y.grad_fn), private.node_number(y.grad_fn)) == (Twice, number)
+    assert private.run_backward((y,), (torch.ones(()),), False, False, (weight,), True, accumulate_grad=False) == (2,)
+    assert running == [y.grad_fn]
+    assert not private.has_gradient_hooks(weight)
+    weight.register_post_accumulate_grad_hook(print)
+    assert private.has_gradient_hooks(weight)
+    x = torch.ones(1)
+    assert private.version(x) + 1 == private.version(x.add_(1))
+
+
+def test_tensorflow_graphs_tapes_and_seeds():
+    import tensorflow as tf
+
+    from fe.backend._tensorflow import private
+
+    def body(x):
+        private.flag_op(x.op, "_flagged")
+        return [tf.cond(x > 0, lambda: tf.sin(x), lambda: x)]
+
+    def note(kind, inputs, attrs, outputs, op_name=None, graph=None):
+        kinds.append(kind)
+        return outputs
+
+    kinds = []
+    private.add_op_callback(note)
+    try:
+        graph = tf.function(body, autograph=False).get_concrete_function(tf.TensorSpec(()))
+    finally:
+        private.remove_op_callback(note)
+    assert "Greater" in kinds
+    assert float(private.call_flat(graph, [tf.constant(1.0)])[0]) == pytest.approx(np.sin(1))
+    assert "Sin" in {node.op for node in private.inner_nodes(graph.graph)}
+    assert "_flagged" in graph.inputs[0].op.node_def.attr
+    assert private.shape_tuple(tf.ones((2, 3))) == (2, 3)
+    with tf.GradientTape() as tape:
+        with private.recording_unannounced(tape):
+            assert not private.is_recording(tape)
+        assert private.is_recording(tape)
+    before = private.eager_generator()
+    tf.random.set_seed(5)
+    assert private.global_seed() == 5
+    assert private.eager_generator() is not before
+
+
+def test_keras_layers_and_optimizers():
+    import keras
+
+    from fe.backend._tensorflow import private
+
+    dense = keras.layers.Dense(1, "sigmoid", kernel_regularizer="l2", activity_regularizer="l2")
+    model = keras.Sequential([dense])
+    assert hasattr(model(np.ones((1, 1), "f4")), private.LOGITS)
+    assert dense in private.all_layers(model, include_self=False)
+    assert list(map(id, private.own_parts(dense))) == [id(dense.kernel), id(dense.bias)]
+    assert len(private.losses_of(dense)) == len(private.regularization_losses(model)) == 1
+    private.replace_losses(dense, lambda losses: [])
+    assert len(model.losses) == 1
+    optimizer = keras.optimizers.Adam(use_ema=True)
+    optimizer.build(model.weights)
+    held = [*private.adam_moments(optimizer, dense.bias), private.moving_averages(optimizer)[1]]
+    assert set(map(id, held)) == set(map(id, private.optimizer_state(optimizer, dense.bias)))
+    assert {*vars(dense), *vars(dense.kernel), *vars(optimizer)} >= private.SETTINGS
+    state = private.global_seed_generator().state
+    before = state.numpy().tolist()
+    keras.random.uniform(())
+    assert state.numpy().tolist() != before
