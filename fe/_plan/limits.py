@@ -3,9 +3,9 @@
 from fe._collective import Group
 from fe._core.errors import GraphError
 from fe._core.part import made_at
-from fe._plan.block import changes_weights
 from fe._plan.network import NetworkPlan
 from fe._plan.node import Node, flatten
+from fe._plan.sequence import changes_weights
 from fe.backend._framework import Framework
 
 
@@ -17,7 +17,7 @@ def check_limits(plan: NetworkPlan, framework: Framework, group: Group, compiled
     for node in flatten(plan.nodes):
         if xla and node.spec.flow.asks and not node.spec.flow.capped:
             raise _refusal(node, "needs max_iter under compile=True, as XLA must know the most passes. Give it one")
-        if compiled and not xla and node.spec.differentiates_twice and plan.block.updates:
+        if compiled and not xla and node.spec.differentiates_twice and plan.sequence.updates:
             raise _refusal(node, "keeps gradients of gradients, which torch.compile lacks. Leave out compile=True")
         if group.replicas > group.size and _decides(node) and any(map(changes_weights, flatten(node.body))):
             raise _refusal(

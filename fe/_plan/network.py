@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from fe._core.modes import Phase
 from fe._core.part import Part, is_ours
-from fe._plan.block import Block, compile_block, takes_gradients
 from fe._plan.keyflow import KeyFlow
 from fe._plan.node import Node, flatten, reads, walk, writes
+from fe._plan.sequence import OpSequence, compile_sequence, takes_gradients
 from fe._plan.slicing import check_slicers
 from fe._plan.spec import SAMPLES, SUM
 from fe.schedule.schedule import Scheduled
@@ -30,7 +30,7 @@ class NetworkPlan:
         pops: The active NumpyOps that follow them.
         slicers: The active slicers.
         wanted: The keys that are read after the step.
-        block: `nodes`, ready to run.
+        sequence: `nodes`, ready to run.
         records: Whether the step records gradients.
     """
 
@@ -39,7 +39,7 @@ class NetworkPlan:
     pops: tuple[Node["NumpyOp"], ...]
     slicers: tuple["Slicer", ...]
     wanted: frozenset[str]
-    block: Block = field(compare=False)
+    sequence: OpSequence = field(compare=False)
     records: bool = field(compare=False)
 
     @classmethod
@@ -62,32 +62,32 @@ class NetworkPlan:
             wanted = {*(unsliced if slicers else writes(nodes)), *writes(pops)}
         tallied = _tallied(nodes, listed, wanted - {*writes(pops)}) if tallies else {}
         kept = {key for key, name in tallied.items() if name for key in (key, name)} - {SUM, SAMPLES}
-        block = compile_block(nodes, {*wanted, *reads(pops), *unsliced}, kept=kept)
-        block = replace(block, tallied=tuple(tallied.items()))
+        sequence = compile_sequence(nodes, {*wanted, *reads(pops), *unsliced}, kept=kept)
+        sequence = replace(sequence, tallied=tuple(tallied.items()))
         return cls(
-            mode, nodes, pops, tuple(slicers), frozenset(wanted), block, mode == "train" or takes_gradients(nodes)
+            mode, nodes, pops, tuple(slicers), frozenset(wanted), sequence, mode == "train" or takes_gradients(nodes)
         )
 
     @property
     def counts_samples(self) -> bool:
         """Whether the step of a lone worker must be told the size of its batch."""
-        controls = (inner for step in self.block.instructions for inner in flatten(step.node.body))
-        merges = any(node.spec.update and node.spec.update.merges for node in self.block.updates)
+        controls = (inner for step in self.sequence.instructions for inner in flatten(step.node.body))
+        merges = any(node.spec.update and node.spec.update.merges for node in self.sequence.updates)
         return merges or any(node.spec.is_loss for node in controls)
 
     @property
     def merges_users_loss(self) -> bool:
         """Whether `merge_grad` may be given a loss of the user's own, and is not told its count."""
-        updates = filter(None, (node.spec.update for node in self.block.updates))
-        theirs = (node.spec.calls_user_code or not is_ours(type(node.op)) for node in self.block.nodes())
-        models_give = {key for node in self.block.nodes() if node.op.get_fe_models() for key in node.op.outputs}
+        updates = filter(None, (node.spec.update for node in self.sequence.updates))
+        theirs = (node.spec.calls_user_code or not is_ours(type(node.op)) for node in self.sequence.nodes())
+        models_give = {key for node in self.sequence.nodes() if node.op.get_fe_models() for key in node.op.outputs}
         losses = {update.loss for update in updates if update.merges and not update.counted_by}
         return bool(losses) and (any(theirs) or not losses.isdisjoint(models_give))
 
     def batch_keys(self) -> set[str]:
         """The keys that the Pipeline should supply, if it has them."""
         sliced = (key for slicer in self.slicers for key in (*slicer.slice_inputs, *slicer.unslice_inputs))
-        return {*self.block.needs, *sliced} | ({*self.wanted, *reads(self.pops)} - self.block.surely_gives)
+        return {*self.sequence.needs, *sliced} | ({*self.wanted, *reads(self.pops)} - self.sequence.surely_gives)
 
     def check(
         self, available: Iterable[str], phase: Phase, listed: Sequence[Part], needed: Set[str] = frozenset()

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from fe._collective import Group
     from fe._core.files import Location
     from fe._core.previous import Previous
-    from fe._plan.block import Instruction
+    from fe._plan.sequence import Instruction
     from fe.backend._framework import Tensor, Values
     from fe.backend._handle import ModelHandle
     from fe.op.numpyop._fit import Fit

@@ -158,7 +158,7 @@ class Store(Reader):
         self._keep = keep
         self._writer: threading.Thread | None = None
         self._error: BaseException | None = None
-        self._buffers: Arrays = {}
+        self._copies: Arrays = {}
         self._journals = [Journal(), Journal()]
         """Checkpoints take turns with them, so that no damaged file can spoil both of the newest."""
         self._lock = filelock.FileLock(directory / "fe-checkpoint.lock", thread_local=False)
@@ -185,12 +185,12 @@ class Store(Reader):
         arrays: Arrays = {}
         stored = encode({**checkpoint.about, "parts": checkpoint.snapshot.shared}, arrays)
         for name, array in arrays.items():  # Memory that was used before is several times quicker to fill.
-            buffer = self._buffers.get(name)
+            buffer = self._copies.get(name)
             if buffer is None or (buffer.shape, buffer.dtype) != (array.shape, array.dtype):
                 buffer = np.empty(array.shape, array.dtype)
             np.copyto(buffer, array)
             arrays[name] = buffer
-        self._buffers = arrays
+        self._copies = arrays
         files = {f"rank-{rank:05}.safetensors": to_bytes(own) for rank, own in enumerate(checkpoint.snapshot.ranks)}
         history, before_ending = checkpoint.snapshot.history, checkpoint.before_ending
         self._in_background(lambda: self._write(number, stored, arrays, files, history, before_ending))
@@ -225,7 +225,7 @@ class Store(Reader):
 
     def close(self, wait: bool = True) -> None:
         """Give up the directory once the latest checkpoint is written, which without `wait` may be later."""
-        self._buffers = {}
+        self._copies = {}
         if wait or not (self._writer and self._writer.is_alive()):
             try:
                 self.wait()

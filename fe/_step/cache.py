@@ -37,7 +37,7 @@ class CompiledPlan:
         return self.function.stateful_draws() | self._steered[1].stateful_draws()
 
     def _compile(self, step: Traceable) -> StepFunction[Controls, StepResult]:
-        ops = [node.op for node in self.eager.plan.block.nodes()]
+        ops = [node.op for node in self.eager.plan.sequence.nodes()]
         return self.eager.framework.compile(step, self.tuning.compile, ops) if self._traced else StepFunction(step)
 
 

@@ -48,7 +48,7 @@ def find_sums(runtime: "NetworkRuntime", plan: NetworkPlan, phase: Phase, batch:
         return frozenset()
     summed: set[int] = set()
     dry_run(runtime, plan, phase, batch, summed=summed)
-    ops = [id(node.op) for node in plan.block.updates]
+    ops = [id(node.op) for node in plan.sequence.updates]
     verdicts = zip(ops, *runtime.group.gather([op in summed for op in ops]), strict=True)
     return frozenset(op for op, *found in verdicts if any(found))
 

@@ -40,7 +40,7 @@ class EagerStep:
         self._summed = summed
         self.consulted: set[str] = set()
         self.watch: Callable[[str], None] | None = None
-        updates = [(node, node.spec.update) for node in plan.block.updates if node.spec.update]
+        updates = [(node, node.spec.update) for node in plan.sequence.updates if node.spec.update]
         self.guards = [] if dry_run else [(node, update) for node, update in updates if update.raises]
         self.alarm = Alarm(framework)
         self._on_replicas = group.spread(self._on_replica, add_shards)
@@ -54,7 +54,7 @@ class EagerStep:
         call = Call(self.framework, self.phase, warmup, plan.records, samples, invoke, self.consulted, dry_run)
         call.group, call.watch, call.summed = self.group, self.watch, self._summed
         with nullcontext() if warmup else self.alarm:
-            result = run_scope(plan.block, dict(inputs), call)
+            result = run_scope(plan.sequence, dict(inputs), call)
         if self.watch:
             self.watch("")
         return result

@@ -34,8 +34,8 @@ class PhaseStep:
         self._step: Step = SlicedStep(fed, plan.slicers, framework, group) if plan.slicers else fed
         self._pop_keys = {*reads(plan.pops)}
         # A batch's value is stale once the Network has written or deleted its key, whether or not that is wanted.
-        block = plan.block
-        self._stale = {key for node in block.nodes() if not node.body for key in node.op.outputs} | block.removes
+        sequence = plan.sequence
+        self._stale = {key for node in sequence.nodes() if not node.body for key in node.op.outputs} | sequence.removes
 
     def __call__(self, batch: Batch) -> Values:
         """The batch with the outputs added, as arrays or as tensors on the device."""
@@ -74,7 +74,7 @@ class PhaseStep:
 
     def _fed(self, function: StepFunction[Controls, StepResult]) -> FedStep:
         upload = self._framework.upload if self._overlap else self._framework.to_tensor
-        return FedStep(function, self._framework, self._plan.block.needs, upload, self._narrow)
+        return FedStep(function, self._framework, self._plan.sequence.needs, upload, self._narrow)
 
     def _controls(self, batch: Batch, rates: Sequence[float] = ()) -> Controls:
         return Controls(tuple(rates), float(samples_in(batch)) if self._counts_samples else None)

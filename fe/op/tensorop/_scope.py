@@ -1,4 +1,4 @@
-"""Running blocks of TensorOps: one gradient scope at a time."""
+"""Running sequences of TensorOps: one gradient scope at a time."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence, Set
 from contextlib import contextmanager
@@ -8,8 +8,8 @@ from typing import Any
 from fe._collective import ALONE, Group
 from fe._core.modes import Phase
 from fe._core.nest import map_leaves
-from fe._plan.block import Block
 from fe._plan.node import Node
+from fe._plan.sequence import OpSequence
 from fe._plan.spec import SAMPLES, SUM
 from fe.backend._dispatch import handle_of
 from fe.backend._framework import Framework, Invoke, Values, invoke_directly
@@ -130,11 +130,11 @@ class Scope:
         values = {"mode": mode, "epoch": epoch, "ds_id": ds_id, "warmup": call.warmup, "tape": tape}
         self.state = State({**values, "deferred": self.deferred, "_scope": self}, call.consulted)
 
-    def run(self, block: Block, data: Values) -> None:
-        """Run `block` in this scope, changing `data`."""
+    def run(self, sequence: OpSequence, data: Values) -> None:
+        """Run `sequence` in this scope, changing `data`."""
         state, invoke, dry_run = self.state, self.call.invoke, self.call.dry_run
         watch, framework, counts, noted = self.call.watch, self.call.framework, self.call.counts, self.noted
-        for instruction in block.instructions:
+        for instruction in sequence.instructions:
             op = instruction.node.op
             if watch:
                 watch(instruction.node.label)
@@ -168,39 +168,39 @@ class Scope:
             for key in instruction.drops:
                 data.pop(key, None)
 
-    def run_pass(self, block: Block, data: Mapping[str, Any]) -> Values:
+    def run_pass(self, sequence: OpSequence, data: Mapping[str, Any]) -> Values:
         """What one pass of a loop gives. If it changes weights, it is a scope of its own, with detached values."""
-        if not block.updates:
-            return self.run_branch(block, data)
+        if not sequence.updates:
+            return self.run_branch(sequence, data)
         with self.call.framework.paused(self.tape):
-            inputs = {key: map_leaves(self.call.framework.detach, data[key]) for key in block.needs if key in data}
-            return _run_detached(block, inputs, self.call)
+            inputs = {key: map_leaves(self.call.framework.detach, data[key]) for key in sequence.needs if key in data}
+            return _run_detached(sequence, inputs, self.call)
 
-    def run_branch(self, block: Block, data: Mapping[str, Any]) -> Values:
+    def run_branch(self, sequence: OpSequence, data: Mapping[str, Any]) -> Values:
         """What a body that shares this scope gives. No update is left waiting, since none can leave a branch."""
         values = dict(data)
         outside = dict(self.deferred)
         self.deferred.clear()
-        self.run(block, values)
+        self.run(sequence, values)
         self.apply_deferred()
         self.deferred.update(outside)
-        return {key: values[key] for key in block.gives if key in values}
+        return {key: values[key] for key in sequence.gives if key in values}
 
-    def pass_over(self, block: Block, data: Mapping[str, Any], loops: bool) -> None:
+    def pass_over(self, sequence: OpSequence, data: Mapping[str, Any], loops: bool) -> None:
         """Take note of a body that did not run. A dry run runs it all the same, to check it, and drops the result."""
-        self.call.passed_over.update(id(model) for node in block.nodes() for model in node.op.get_fe_models())
+        self.call.passed_over.update(id(model) for node in sequence.nodes() for model in node.op.get_fe_models())
         if self.call.warmup:
             counts = dict(self.call.counts)
-            (self.run_pass if loops else self.run_branch)(block, data)
+            (self.run_pass if loops else self.run_branch)(sequence, data)
             self.call.counts.clear()
             self.call.counts.update(counts)
 
-    def carrier(self, blocks: Iterable[Block]) -> Carrier | None:
-        """What takes counts through a loop or a choice of `blocks`. None unless a graph is being traced."""
+    def carrier(self, sequences: Iterable[OpSequence]) -> Carrier | None:
+        """What takes counts through a loop or a choice of `sequences`. None unless a graph is being traced."""
         call, framework = self.call, self.call.framework
         if not (framework.compiles_steps and framework.is_traced(framework.ones((), "float32"))):
             return None
-        keys = {key for block in blocks for key in block.counted(call.counts)}
+        keys = {key for sequence in sequences for key in sequence.counted(call.counts)}
         return Carrier(framework, call.counts, sorted(keys), call.samples)
 
     @contextmanager
@@ -233,10 +233,10 @@ class Scope:
         updates.clear()
 
 
-def run_scope(block: Block, data: Values, call: Call) -> tuple[Values, Tallies]:
-    """Run `block` on `data` as a whole step. Returns what it gives, detached, and the tallies that it owes."""
-    outputs = _run_detached(block, data, call)
-    tallies = _tallies(block, data, call)
+def run_scope(sequence: OpSequence, data: Values, call: Call) -> tuple[Values, Tallies]:
+    """Run `sequence` on `data` as a whole step. Returns what it gives, detached, and the tallies that it owes."""
+    outputs = _run_detached(sequence, data, call)
+    tallies = _tallies(sequence, data, call)
     while call.trials:  # Last, since a step changes weights that the graph still refers to.
         with call.framework.paused(None):
             call.trials.pop(next(iter(call.trials)))()
@@ -244,10 +244,10 @@ def run_scope(block: Block, data: Values, call: Call) -> tuple[Values, Tallies]:
     return outputs, tallies
 
 
-def _tallies(block: Block, data: Values, call: Call) -> Tallies:
+def _tallies(sequence: OpSequence, data: Values, call: Call) -> Tallies:
     framework, found = call.framework, {}
     sharded, per_sample = call.group.replicas > 1, call.phase.mode == "test"
-    for key, name in block.tallied:
+    for key, name in sequence.tallied:
         count = call.counts.get(key)
         if name is not None and (name in data or name in (SUM, SAMPLES)) and framework.is_tensor(data.get(key)):
             count = named_count(framework, name, key, data, call.counts)
@@ -256,23 +256,23 @@ def _tallies(block: Block, data: Values, call: Call) -> Tallies:
     return found
 
 
-def _run_detached(block: Block, data: Values, call: Call) -> Values:
-    """Run `block` on `data` as a gradient scope of its own, and return what it gives, detached."""
+def _run_detached(sequence: OpSequence, data: Values, call: Call) -> Values:
+    """Run `sequence` on `data` as a gradient scope of its own, and return what it gives, detached."""
     framework = call.framework
-    overwritten = [] if call.warmup else [handle_of(m) for node in block.overwrites for m in node.op.get_fe_models()]
+    overwritten = [] if call.warmup else [handle_of(m) for node in sequence.overwrites for m in node.op.get_fe_models()]
     with framework.recording(call.records, overwritten) as tape:
-        scope = Scope(call, tape, block.models)
-        for node in block.updates:
+        scope = Scope(call, tape, sequence.models)
+        for node in sequence.updates:
             if node.spec.begin_scope:
                 node.spec.begin_scope(scope)
         try:
-            scope.run(block, data)
+            scope.run(sequence, data)
             scope.apply_deferred()
         finally:
             for undo in scope.undo:
                 undo()
     del scope.state["_scope"]  # Or a cycle would keep the step's tensors until a collection.
-    return {key: _detached(data[key], framework) for key in block.gives if key in data}
+    return {key: _detached(data[key], framework) for key in sequence.gives if key in data}
 
 
 def _detached(value: Any, framework: Framework) -> Any:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from fe._core.keys import to_list
-from fe._plan.block import Block, Instruction
+from fe._plan.sequence import Instruction, OpSequence
 from fe._plan.spec import ControlFlow, OpSpec
 from fe.backend._framework import Values
 from fe.backend._random import Stream
@@ -32,37 +32,37 @@ class _Choice(TensorControlOp):
     def _build_own(self, framework: str) -> None:
         self._stream.build(framework)
 
-    def _choose(self, bodies: Sequence[Block | None], shares: Sequence[float], data: Values, scope: Scope) -> None:
+    def _choose(self, bodies: Sequence[OpSequence | None], shares: Sequence[float], data: Values, scope: Scope) -> None:
         """Run one of `bodies`, where None does nothing, changing `data`."""
         framework = scope.call.framework
         self._stream.build(framework.name)
         draw = self._stream.uniform() * sum(shares)
         index = sum(framework.where(draw >= edge, 1, 0) for edge in itertools.accumulate(shares[:-1]))
-        blocks = [body for body in bodies if body]
+        sequences = [body for body in bodies if body]
         keys = [
             key
-            for key in dict.fromkeys(key for block in blocks for key in block.gives)
+            for key in dict.fromkeys(key for sequence in sequences for key in sequence.gives)
             if key in data or all(body and key in body.surely_gives for body in bodies)
         ]
         entered = set()
 
-        def run(body: Block | None) -> Values:
+        def run(body: OpSequence | None) -> Values:
             entered.add(id(body))
             values = {**data, **(scope.run_branch(body, data) if body else {})}
             return {key: values[key] for key in keys}
 
-        carrier = scope.carrier(blocks)
+        carrier = scope.carrier(sequences)
 
-        def carried(body: Block | None) -> Values:
+        def carried(body: OpSequence | None) -> Values:
             return carrier.around(lambda _: run(body))({}) if carrier else run(body)
 
         result = framework.switch(index, [functools.partial(carried, body) for body in bodies])
         result = carrier.unpack(result) if carrier else result
-        for block in blocks:
-            if id(block) not in entered:
-                scope.pass_over(block, data, loops=False)
+        for sequence in sequences:
+            if id(sequence) not in entered:
+                scope.pass_over(sequence, data, loops=False)
         data.update(result)
-        for key in set().union(*(block.removes for block in blocks)):
+        for key in set().union(*(sequence.removes for sequence in sequences)):
             data.pop(key, None)
 
     def __fe_spec__(self) -> OpSpec:

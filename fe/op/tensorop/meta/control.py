@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from fe._core.modes import Phase
-from fe._plan.block import Instruction, compile_block
 from fe._plan.node import Node, walk
+from fe._plan.sequence import Instruction, compile_sequence
 from fe._plan.spec import OpSpec
 from fe.backend._dispatch import default_framework
 from fe.backend._framework import Values
@@ -41,8 +41,8 @@ class TensorControlOp(ControlOp, TensorOp):
         call = outer.call if outer else Call(default_framework(data), phase, state.get("warmup", False))
         scope = Scope(call, state.get("tape"))
         if body := self._direct_body(state):
-            block = compile_block([Node(self, "called directly", body)], {*self.outputs}, ends_scope=False)
-            values.update(scope.run_branch(block, values))
+            sequence = compile_sequence([Node(self, "called directly", body)], {*self.outputs}, ends_scope=False)
+            values.update(scope.run_branch(sequence, values))
         return [values.get(key) for key in self.outputs]
 
     def _build_own(self, framework: str) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from fe._core.errors import GraphError, check_count
 from fe._core.nest import map_leaves
-from fe._plan.block import Block, Instruction
+from fe._plan.sequence import Instruction, OpSequence
 from fe._plan.spec import ControlFlow
 from fe.backend._framework import Values
 from fe.backend._math import get_math
@@ -83,7 +83,7 @@ class While(TensorControlOp):
             data.pop(key, None)
 
 
-def _loop(predicate: Predicate, limit: int | None, body: Block, data: Values, scope: Scope) -> bool:
+def _loop(predicate: Predicate, limit: int | None, body: OpSequence, data: Values, scope: Scope) -> bool:
     """Run passes while `predicate` holds, changing `data`. Returns whether the body was entered, or traced."""
     framework = scope.call.framework
     if scope.call.warmup and body.updates:  # A dry run changes no weights, so such a loop might never end.

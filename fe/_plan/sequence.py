@@ -11,7 +11,7 @@ from fe._plan.spec import ControlFlow
 
 @dataclass(frozen=True)
 class Instruction:
-    """One op of a block.
+    """One op of a sequence.
 
     Attributes:
         node: The op and its place.
@@ -24,7 +24,7 @@ class Instruction:
     """
 
     node: Node
-    bodies: tuple["Block", ...]
+    bodies: tuple["OpSequence", ...]
     retain: bool
     applies: bool
     drops: tuple[str, ...]
@@ -33,7 +33,7 @@ class Instruction:
 
 
 @dataclass(frozen=True)
-class Block:
+class OpSequence:
     """Instructions that run in order.
 
     Attributes:
@@ -71,8 +71,10 @@ class Block:
         return keys.intersection(self.gives)
 
 
-def compile_block(nodes: Sequence[Node], wanted: Set[str], ends_scope: bool = True, kept: Iterable[str] = ()) -> Block:
-    """The block that runs `nodes` and gives `wanted`. `ends_scope` says that no gradient is taken after it.
+def compile_sequence(
+    nodes: Sequence[Node], wanted: Set[str], ends_scope: bool = True, kept: Iterable[str] = ()
+) -> OpSequence:
+    """The sequence that runs `nodes` and gives `wanted`. `ends_scope` says that no gradient is taken after it.
 
     The keys `kept` stay in its data to the end, wherever they come from.
     """
@@ -95,7 +97,7 @@ def compile_block(nodes: Sequence[Node], wanted: Set[str], ends_scope: bool = Tr
         )
         instructions.insert(0, instruction)
         live = (live - sure_writes([node])) | set(reads([node]))
-    return Block(
+    return OpSequence(
         tuple(instructions),
         tuple(sorted(live)),
         tuple(gives),
@@ -107,15 +109,15 @@ def compile_block(nodes: Sequence[Node], wanted: Set[str], ends_scope: bool = Tr
     )
 
 
-def _compile_bodies(node: Node, live: Set[str]) -> tuple[Block, ...]:
+def _compile_bodies(node: Node, live: Set[str]) -> tuple[OpSequence, ...]:
     if not node.body:
         return ()
     shape = node.spec.flow
     if shape.picks_one:
-        return tuple(compile_block([inner], live, ends_scope=False) for inner in node.body)
+        return tuple(compile_sequence([inner], live, ends_scope=False) for inner in node.body)
     if shape.loops:
         live = {*live, *reads(node.body), *shape.reads_before, *shape.reads_after}
-    return (compile_block(node.body, live, ends_scope=shape.loops and bool(_updates(node.body))),)
+    return (compile_sequence(node.body, live, ends_scope=shape.loops and bool(_updates(node.body))),)
 
 
 def _unfused(nodes: Sequence[Node]) -> Iterator[Node]:
