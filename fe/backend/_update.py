@@ -81,8 +81,6 @@ class Updater:
         framework, accumulator = self._framework, self._accumulator
         sound, usable = self._judge(handle, batch)
         if accumulator is not None:
-            if batch.count is not None and not (framework.compiles_steps or framework.asynchronous):
-                batch.count = float(batch.count)  # Python's numbers are quicker, and precise enough for float64.
             if batch.blend is not None:
                 uneven = framework.settled(usable & accumulator.is_uneven(batch))
                 self.uneven.set(self.uneven.get() + framework.where(uneven, 1, 0))
@@ -134,8 +132,10 @@ class Updater:
         """Unscale the batch. Returns the conditions that it is no fault, and that its gradients are to be used."""
         framework = self._framework
         # With nothing counted, a loss may well be 0 / 0.
-        empty = False if batch.count is None else framework.settled(batch.count == 0)
         checked = [batch.loss, batch.count] if self.merges and framework.is_tensor(batch.count) else [batch.loss]
+        if batch.count is not None and not (framework.compiles_steps or framework.asynchronous):
+            batch.count = float(batch.count)  # Python's numbers are quicker, and precise enough for float64.
+        empty = False if batch.count is None else framework.settled(batch.count == 0)
         if batch.scale is None:
             sound = usable = framework.all_finite([*checked, *batch.gradients, *batch.penalties[1]])
         else:

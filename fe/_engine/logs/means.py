@@ -1,5 +1,6 @@
 """The losses and monitored keys: logged at log steps, and averaged over each epoch."""
 
+import math
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import replace
 from typing import Any
@@ -87,16 +88,18 @@ class Means(Trace):
     def _add_backlog(self) -> None:
         for key, ds_id, value, samples, given in self._backlog:
             tally = read_tally(given) if given and key not in self._by_samples else {}
-            array = np.asarray(tally["total"]) if "total" in tally else to_number(value)
+            if "total" in tally:
+                if math.isfinite(tally["total"]) or not (key in self._skippable and self.system.mode == "train"):
+                    entry = self._totals.setdefault(key, {}).setdefault(ds_id, [0.0, 0])
+                    entry[:] = entry[0] + tally["total"], entry[1] + tally["count"]
+                continue
+            array = to_number(value)
             if array.dtype.kind not in "biuf":
                 continue
             if key in self._skippable and self.system.mode == "train" and not np.isfinite(array).all():
                 continue
             total: Any
-            count: float = samples
-            if "total" in tally:
-                total, count = tally["total"], tally["count"]
-            elif key in self._losses:
+            if key in self._losses:
                 total = array.mean(dtype=np.float64) * samples if array.ndim else float(array) * samples
             elif self._per_sample.setdefault(key, array.shape[:1] == (samples,)):
                 total = array.sum(axis=0, dtype=np.float64)
@@ -110,7 +113,7 @@ class Means(Trace):
                     f"{key!r} cannot be averaged over the epoch: its shape changes from {np.shape(entry[0])} to "
                     f"{np.shape(total)}. Reduce it in the Network, or stop monitoring it."
                 )
-            entry[:] = entry[0] + total, entry[1] + count
+            entry[:] = entry[0] + total, entry[1] + samples
         self._backlog.clear()
 
     def on_epoch_end(self, data: Data) -> None:

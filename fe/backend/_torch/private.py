@@ -38,7 +38,8 @@ def has_gradient_hooks(weight: Tensor) -> bool:
 
 def step_hooks(optimizer: Any) -> list[dict[int, Any]]:
     """The dicts of the hooks that are called around its step. A wrapper of another optimizer may have none."""
-    own = vars(optimizer).get("_optimizer_step_pre_hooks", {}), vars(optimizer).get("_optimizer_step_post_hooks", {})
+    held = vars(optimizer)
+    own = held.get("_optimizer_step_pre_hooks", {}), held.get("_optimizer_step_post_hooks", {})
     return [*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
 
 

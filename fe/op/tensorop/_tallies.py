@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fe._plan.spec import SUM
-from fe.backend._dispatch import framework_name, to_number
+from fe.backend._dispatch import framework_name
 from fe.backend._framework import Framework, Tensor
 from fe.backend._math import get_math
 from fe.op.tensorop._counts import Mixed, counted_mean, has_sum
@@ -12,6 +12,7 @@ from fe.op.tensorop._counts import Mixed, counted_mean, has_sum
 Tally = dict[str, Tensor]
 """`total` and `count` of a mean; `sum` of a sum; or for each part of a `Mixed`, `value 0`, `total 0` and `count 0`.
 
+Where nothing is added up on the device, the step gives `mean` in place of `total`, which saves it a product.
 A sum and a value are to be divided by `pieces`. In test mode, `each` is each sample's count, of a loss per sample.
 """
 
@@ -28,8 +29,9 @@ def tally(framework: Framework, value: Tensor, count: Any, sharded: bool, per_sa
     value, count = counted_mean(framework, framework.detach(value), count)
 
     def of_mean(mean: Tensor, whole: Tensor, suffix: str = "") -> Tally:
-        if sharded:  # A replica with nothing to count must not spoil the others' mean with 0 / 0.
-            mean = framework.where(whole != 0, mean, 0.0)
+        if not sharded:
+            return {f"mean{suffix}": mean, f"count{suffix}": whole}
+        mean = framework.where(whole != 0, mean, 0.0)  # Or a replica's 0 / 0 would spoil the others' mean.
         return {f"total{suffix}": mean * get_math(framework.name).constant(whole, mean), f"count{suffix}": whole}
 
     if count is SUM:
@@ -47,10 +49,13 @@ def tally(framework: Framework, value: Tensor, count: Any, sharded: bool, per_sa
 
 def read_tally(given: Mapping[str, Tensor]) -> dict[str, float]:
     """The tally of a whole batch as numbers. A count of 0 has no total."""
-    numbers = {name: float(to_number(value)) for name, value in given.items() if name != EACH}
-    for name in numbers:
-        if name.startswith("total") and not numbers[name.replace("total", "count")]:
-            numbers[name] = 0.0
+    numbers = {name: float(value) for name, value in given.items() if name != EACH}
+    for name in [name for name in numbers if name.startswith("count")]:
+        total, mean, count = f"total{name[5:]}", f"mean{name[5:]}", numbers[name]
+        if mean in numbers:
+            numbers[total] = numbers.pop(mean) * count
+        if not count:
+            numbers[total] = 0.0
     return numbers
 
 
