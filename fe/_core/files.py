@@ -59,6 +59,11 @@ def as_text(path: PathLike | Location) -> str:
     return path.uri if isinstance(path, RemotePath) else os.fspath(path)
 
 
+def shown(path: str) -> str:
+    """A path as it is, and a URI without its password."""
+    return str(RemotePath(path)) if is_uri(path) else path
+
+
 def file_name(text: str) -> str:
     """`text` as the name of a file, which leads into no other folder."""
     return text.translate(_NOT_IN_NAMES)
@@ -116,6 +121,21 @@ def files_under(folder: Location) -> list[str]:
 
 def size_of(path: Location) -> int:
     return path.info()["size"] if isinstance(path, RemotePath) else path.stat().st_size
+
+
+def version_of(path: Location) -> str:
+    """Text that changes when the file is written again."""
+    if isinstance(path, RemotePath):
+        return repr(sorted(path.info().items()))
+    status = path.stat()
+    return f"{status.st_ino} {status.st_mtime_ns} {status.st_size}"
+
+
+def joined(folder: PathLike, name: str) -> Location:
+    """The file `name`, which lies in `folder` unless it is an absolute path or a URI."""
+    if is_uri(name):
+        return as_path(name)
+    return Path(name) if os.path.isabs(name) else as_path(folder) / name
 
 
 def sha256_of(path: Location) -> str:

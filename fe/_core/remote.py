@@ -35,9 +35,12 @@ class RemotePath:
     def __repr__(self) -> str:
         return repr(str(self))
 
+    def _schemes(self) -> list[str]:
+        return re.findall(r"(?:^|::)(\w+)://", self.uri)
+
     def require_library(self) -> None:
         """Name the extra that the URI needs, if it is missing."""
-        for scheme in re.findall(r"(?:^|::)(\w+)://", self.uri):
+        for scheme in self._schemes():
             if scheme in _EXTRAS:
                 require(*_EXTRAS[scheme], str(self))
 
@@ -46,7 +49,8 @@ class RemotePath:
         import fsspec
 
         self.require_library()
-        files, path = fsspec.url_to_fs(self.uri)
+        uncached = {scheme: {"use_listings_cache": False} for scheme in self._schemes() if scheme in _EXTRAS}
+        files, path = fsspec.url_to_fs(self.uri, **uncached)
         files.invalidate_cache()
         return files, path
 

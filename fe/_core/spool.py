@@ -5,7 +5,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from fe._core.files import Location, files_under
+from fe._core.files import Location, files_under, version_of
 from fe._core.previous import copy_file
 
 _SECONDS = 30
@@ -21,7 +21,7 @@ class Spool:
     def __init__(self, folder: Location, name: str | None = None) -> None:
         self._folder, self._name = folder, name
         self._copy: Path | None = None
-        self._sent: dict[str, tuple[int, ...]] = {}
+        self._sent: dict[str, str] = {}
         self._due = 0.0
 
     @property
@@ -63,6 +63,5 @@ class Spool:
         shutil.rmtree(copy)
 
 
-def _stamps(folder: Path) -> dict[str, tuple[int, ...]]:
-    found = {name: (folder / name).stat() for name in files_under(folder)}
-    return {name: (status.st_ino, status.st_size, status.st_mtime_ns) for name, status in found.items()}
+def _stamps(folder: Path) -> dict[str, str]:
+    return {name: version_of(folder / name) for name in files_under(folder)}

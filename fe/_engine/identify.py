@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fe._core.files import as_text, is_uri, shown
 from fe._core.modes import selects
 from fe._core.part import Described, Part, is_ours, made_with
 from fe._core.seeds import get_seed
@@ -69,7 +70,8 @@ def _part(part: Described, names: Mapping[int, str], parts: RunParts) -> Entry:
     live = {name: value for name, value in vars(part).items() if isinstance(value, SCALARS)}
     given |= {name: live[name] for name, value in given.items() if name in live and isinstance(value, SCALARS)}
     settings = {name: setting_text(name, value, names) for name, value in given.items()}
-    paths = [os.path.abspath(given[name]) for name, text in settings.items() if text == PATH and given[name]]
+    paths = [given[name] for name, text in settings.items() if text == PATH and given[name]]
+    paths = [shown(as_text(path)) if is_uri(path) else os.path.abspath(path) for path in paths]
     entry = Entry(type(part).__name__, settings, label=digest(repr(paths)))
     if isinstance(part, Scheduler) or not isinstance(part, Part):
         return entry

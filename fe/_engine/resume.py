@@ -1,9 +1,9 @@
 """Decide whether a checkpoint is of this run, and what the run takes from it."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
+from fe._core.files import Location
 from fe._core.seeds import get_seed
 from fe._engine.format1 import migrate
 from fe._engine.identify import data_facts, identify
@@ -14,7 +14,7 @@ from fe._state.snapshot import Snapshot, restore
 from fe._state.store import Checkpoint
 from fe.summary import System
 
-_EARLIER: dict[Path, tuple[Identity, Identity]] = {}
+_EARLIER: dict[Location, tuple[Identity, Identity]] = {}
 """By directory, the identity of this process's latest run there, and what its parts looked like when it ended."""
 
 
@@ -36,7 +36,7 @@ class Resume:
     final: dict[str, Any] = field(default_factory=dict)
 
 
-def plan_resume(system: System, parts: RunParts, checkpoint: Checkpoint, directory: Path) -> Resume:
+def plan_resume(system: System, parts: RunParts, checkpoint: Checkpoint, directory: Location) -> Resume:
     """Compare the run with `checkpoint`. One whose weights do not fit the models is refused."""
     current = identify(system, parts)
     if directory in _EARLIER:
@@ -81,6 +81,6 @@ def _adopt_splits(system: System, parts: RunParts, snapshot: Snapshot, current: 
     current.data = data_facts(system, parts.sources)
 
 
-def remember(directory: Path, system: System, parts: RunParts, identity: Identity) -> None:
+def remember(directory: Location, system: System, parts: RunParts, identity: Identity) -> None:
     """Note what a run did to its parts' settings, so that running the same objects again counts as no change."""
     _EARLIER[directory] = identity, identify(system, parts, data=False)

@@ -11,6 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from fe._core.errors import DataError
+from fe._core.files import as_path, local_copy
 from fe._core.formats import check_format
 
 FORMAT = 2
@@ -37,7 +38,9 @@ def write_archive(path: Path, contents: Contents) -> None:
 
 def read_archive(path: str) -> Contents:
     """Read a bundle, checking every part against its checksum."""
-    with open(path, "rb") as file:
+    location = as_path(path)
+    path = str(location)
+    with local_copy(location) as local, open(local, "rb") as file:
         if (start := file.read(4)) and not b"PK\3\4".startswith(start):
             raise _not_a_bundle(path)
         try:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from fe._core.errors import DataError
-from fe._core.files import PathLike
+from fe._core.files import PathLike, as_path
 from fe._core.keys import Keys
 from fe._core.modes import Phase
 from fe._core.seeds import host_rng_kept
@@ -27,7 +27,7 @@ def load(path: PathLike, trust_code: bool = False) -> "Bundle":
     """Load a bundle that `Estimator.export` wrote, and run its self-test.
 
     Args:
-        path: The file.
+        path: The file or URI.
         trust_code: Import the classes and functions outside fe that the bundle names, which runs their code.
             Without it, such a bundle is refused, with their names.
     """
@@ -57,8 +57,8 @@ class Bundle:
     """
 
     def __init__(self, path: str, trust_code: bool) -> None:
-        self.path = path
         contents = read_archive(path)
+        self.path = path = str(as_path(path))
         manifest = contents.manifest
         if manifest.get("framework") not in MODULES:
             raise damaged(path, "it names no framework")

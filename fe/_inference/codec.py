@@ -15,6 +15,7 @@ import numpy as np
 
 from fe._core.codec import CONTAINERS, PAIRS, Codec, Fields, Kind, paths
 from fe._core.errors import GraphError
+from fe._core.files import as_path
 from fe._core.members import attributes_of
 from fe._core.modes import Phase
 from fe._core.origin import Origin
@@ -205,7 +206,7 @@ class Encoder(Codec):
             places = [self.layers.get(id(layer)) for layer in part.intermediate_layers]
             changes["intermediate_layers"] = [Tagged({"$": "layer", "place": place}) for place in places]
         if type(part) is Calibrate and (file := calibrator_file(part)):
-            self.files[name := f"files/{len(self.files)}"] = Path(file).read_bytes()
+            self.files[name := f"files/{len(self.files)}"] = as_path(file).read_bytes()
             changes["calibration_fn"] = Tagged({"$": "calibrator", "name": name})
         args, kwargs = arguments_with(part, **changes)
         if isinstance(part, Op) and part.__fe_spec__().body:

@@ -1,6 +1,5 @@
 """Write an Estimator's infer-mode ops and models as a bundle."""
 
-import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
@@ -12,7 +11,7 @@ import numpy as np
 import fe
 from fe._core.attributes import attributes_kept
 from fe._core.errors import DataError, GraphError
-from fe._core.files import PathLike, atomic_path
+from fe._core.files import Location, PathLike, as_path, atomic_path
 from fe._core.keys import Keys, parse_keys
 from fe._core.members import attributes_of
 from fe._core.part import Part, is_ours, made_at
@@ -36,9 +35,9 @@ from fe.pipeline import Pipeline
 
 def export(
     predictor: Predictor, pipeline: Pipeline, path: PathLike, keys: Keys, class_names: Any, example: Any
-) -> Path:
+) -> Location:
     """See `Estimator.export`."""
-    path, wanted = Path(os.path.expanduser(path)), parse_keys(keys, "keys")
+    path, wanted = as_path(path), parse_keys(keys, "keys")
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder, but a bundle is one file. Name it, as in {path / 'model.fe'}.")
     path = output_file(path)

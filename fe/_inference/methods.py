@@ -1,11 +1,10 @@
 """The Estimator's `predict` and `export`."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fe import _inference
-from fe._core.files import PathLike
+from fe._core.files import Location, PathLike
 from fe._core.keys import Keys
 
 if TYPE_CHECKING:
@@ -59,13 +58,13 @@ class InferenceMethods:
         class_names: Sequence[str] | Mapping[str, int] | None = None,
         example: Any = None,
         ds_id: str | None = None,
-    ) -> Path:
+    ) -> Location:
         """Write the infer-mode ops and the models to one file, which `fe.load` reads without the training script.
 
         The file is written only if it loads and predicts as this Estimator does. It holds no sample of the data.
 
         Args:
-            path: The file, such as "model.fe".
+            path: The file or URI, such as "model.fe".
             keys: The keys that it predicts. By default, the models' outputs and all that follows from them alone.
             class_names: The name of each class in order, or a dict from name to label. By default, the class folders
                 of the training data.

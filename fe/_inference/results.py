@@ -1,16 +1,14 @@
 """What `predict` returns."""
 
 import csv
-import os
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fe._core.errors import DataError, did_you_mean
-from fe._core.files import PathLike, atomic_path
+from fe._core.files import Location, PathLike, as_path, atomic_path
 from fe._core.spreadsheet import inert
 from fe._inference.rows import concatenated
 from fe.op.numpyop._block import objects
@@ -55,7 +53,7 @@ class Predictions(Mapping[str, np.ndarray]):
 
         return pd.DataFrame(self._columns())
 
-    def to_csv(self, path: PathLike) -> Path:
+    def to_csv(self, path: PathLike) -> Location:
         """Write the columns of `to_pandas` as UTF-8, and return the path.
 
         Text that a spreadsheet would take for a formula is put behind an apostrophe.
@@ -106,9 +104,9 @@ def join(parts: Sequence[Predictions]) -> Predictions:
     return Predictions(values, parts[0].class_names, parts[0]._kept)
 
 
-def write_csv(parts: Iterable[Predictions], path: PathLike) -> Path:
+def write_csv(parts: Iterable[Predictions], path: PathLike | Location) -> Location:
     """Write predictions batch by batch. The file appears only once it is whole."""
-    path = Path(os.path.expanduser(path))
+    path = as_path(path)
     header = None
     with atomic_path(path) as temporary, open(temporary, "w", newline="", encoding="utf-8", errors="replace") as file:
         writer = csv.writer(file)
@@ -135,7 +133,7 @@ def _text(cell: Any, is_kept: bool = False) -> str:
     return "" if cell is None or (is_kept and isinstance(cell, float | np.floating) and np.isnan(cell)) else str(cell)
 
 
-def write(parts: Iterable[Predictions], path: Path) -> None:
+def write(parts: Iterable[Predictions], path: Location) -> None:
     """Write predictions as CSV, Parquet or `.npz`, by the ending of `path`."""
     if path.suffix.lower() == ".csv":
         write_csv(parts, path)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fe._core.files import locate
+from fe._core.files import is_uri, locate, shown
 from fe._core.secrets import mask_source
 from fe._data.entry import DataEntry, named_sources
 from fe._plan.node import walk
@@ -141,7 +141,7 @@ class _Reader:
         if self._limit and len(rows) > self._limit:
             rows = rows[np.linspace(0, len(rows) - 1, self._limit).astype(np.int64)]
         tables = [path for member in family(dataset) for path in table_files(member)]
-        entry["files"] = self._hashes.of(tables)
+        entry["files"] = {shown(path): digest for path, digest in self._hashes.of(tables).items()}
         digests: dict[str, Any] = {}
         folders: dict[str, list[str] | None] = {}
         forms: dict[str, list[Any]] = defaultdict(list)
@@ -188,7 +188,9 @@ class _Reader:
         """Where the files of a key lie, if its values are paths: an op opens them, or most of the first are files."""
         names = [name for value in values[:20] for name in _names(value)]
         folders = [*self._folders.get(key, ()), "", *(getattr(one, "parent_path", "") for one in family(dataset))]
-        if names and (key in self._folders or 2 * sum(os.path.isfile(locate(n, folders)) for n in names) > len(names)):
+        # A URI in the data is only text, unless it is one of the data set's own files: no host is asked about it.
+        candidates = (name for name in names if not is_uri(name) or name.startswith(tuple(filter(is_uri, folders))))
+        if names and (key in self._folders or 2 * sum(bool(locate(n, folders)) for n in candidates) > len(names)):
             return folders
         return None
 
@@ -198,11 +200,11 @@ class _Reader:
             return digest_each(values)
         paths = [[locate(name, folders) for name in _names(value)] for value in values]
         found = self._hashes.of(path for some in paths for path in some)
-        scan.entry["files"] |= {path: digest for path, digest in found.items() if digest}
+        scan.entry["files"] |= {shown(path): digest for path, digest in found.items() if digest}
         for index, value, some in zip(indices.tolist(), values, paths, strict=True):
             for name, path in zip(_names(value), some, strict=True):
                 if not found[path]:
-                    scan.missing.setdefault(name, index)
+                    scan.missing.setdefault(shown(name), index)
         return [
             digest_of([found[path] for path in some] if some and all(found[path] for path in some) else value)
             for some, value in zip(paths, values, strict=True)

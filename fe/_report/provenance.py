@@ -15,6 +15,7 @@ from types import FrameType
 from typing import Any
 
 import fe
+from fe._core.files import is_uri, shown
 from fe._core.secrets import mask_arguments, mask_source
 from fe._report.record import hash_file
 from fe.summary import System
@@ -40,7 +41,7 @@ def describe_code() -> dict[str, Any]:
     command = whole if is_current and (loaded or words[0] in whole or "-m" in whole) else words
     settings = re.search(r"--hyperparameters[=\0]([^\0]+)", "\0".join(command))
     if settings and (digest := hash_file(settings[1])):
-        files[os.path.abspath(settings[1])] = digest
+        files[shown(settings[1]) if is_uri(settings[1]) else os.path.abspath(settings[1])] = digest
     with suppress(SyntaxError, UnicodeError):
         code["source"] = _shortened(mask_source(importlib.util.decode_source(content)))
     return {**code, "script": script, "files": files, "command": mask_arguments(command)}

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from fe._core.files import is_uri
 from fe._core.origin import installed_folders
 from fe._core.part import Described, is_ours, made_with
 from fe._core.secrets import MASK, is_secret, mask_source
@@ -48,7 +49,11 @@ def digest(content: str | bytes) -> str:
 
 
 def _text(value: Any, names: Mapping[int, str], depth: int) -> str:
-    if isinstance(value, os.PathLike) or (isinstance(value, str) and len(value) > 1 and os.path.isabs(value)):
+    if (
+        is_uri(value)
+        or isinstance(value, os.PathLike)
+        or (isinstance(value, str) and len(value) > 1 and os.path.isabs(value))
+    ):
         return PATH
     if isinstance(value, SCALARS):
         return repr(value.item() if isinstance(value, np.generic) else value)

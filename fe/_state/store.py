@@ -6,6 +6,7 @@ of its name with ".partial" stands beside it, which tells it from one that has l
 
 import errno
 import functools
+import hashlib
 import json
 import re
 import sys
@@ -19,9 +20,11 @@ from typing import Any
 import numpy as np
 
 from fe._core.errors import CheckpointError, warn
+from fe._core.files import Location
 from fe._core.formats import check_format
 from fe._state.codec import Arrays, decode, encode, from_bytes, to_bytes
 from fe._state.journal import Journal, chained, replay
+from fe._state.lease import Lease
 from fe._state.snapshot import Snapshot
 from fe._state.storage import Storage
 
@@ -65,7 +68,7 @@ def name_of(number: int) -> str:
 class Reader:
     """Finds and reads the checkpoints in a directory, which another process may be writing to."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Location) -> None:
         self.directory, self._files = directory, Storage(directory)
 
     def numbers(self) -> list[int]:
@@ -120,9 +123,11 @@ class Reader:
             version = int(manifest["format_version"])
             check_format(files.path(folder), "checkpoint", version, FORMAT, manifest.get("fe_version"), CheckpointError)
             digests = manifest["sha256"]
-            changed = [
-                name for name in {_STATE, _ARRAYS, *digests} if files.digest(f"{folder}/{name}") != digests[name]
-            ]
+            contents = {name: files.read(f"{folder}/{name}") for name in {_STATE, *digests} - {_ARRAYS}}
+            changed = [name for name, data in contents.items() if hashlib.sha256(data).hexdigest() != digests[name]]
+            with files.reading(f"{folder}/{_ARRAYS}") as (path, digest):
+                changed += [_ARRAYS] * (digest != digests[_ARRAYS])
+                arrays = {} if changed else load_file(path)
             journal = Journal(**manifest["history"]) if version > 1 else Journal()
             segments = [files.read(journal.file(at + 1)) for at in range(journal.count)]
         except FileNotFoundError as error:
@@ -133,27 +138,25 @@ class Reader:
             changed.append(journal.file(0).replace("-000000.", "-*."))
         if changed:
             raise Damaged(f"{changed[0]} does not match its checksum")
-        state = decode(json.loads(files.read(f"{folder}/{_STATE}")), load_file(files.path(f"{folder}/{_ARRAYS}")))
+        state = decode(json.loads(contents[_STATE]), arrays)
         if version == 1:
             return Checkpoint(state, Snapshot({}), format=1, path=files.path(folder))
-        ranks = [from_bytes(files.read(f"{folder}/{name}")) for name in sorted(digests) if name.startswith("rank-")]
-        history = replay([*segments, *([files.read(f"{folder}/{_HISTORY}")] if _HISTORY in digests else [])])
-        final = from_bytes(files.read(f"{folder}/{_FINAL}")) if _FINAL in digests else None
+        ranks = [from_bytes(contents[name]) for name in sorted(digests) if name.startswith("rank-")]
+        history = replay([*segments, *([contents[_HISTORY]] if _HISTORY in digests else [])])
+        final = from_bytes(contents[_FINAL]) if _FINAL in digests else None
         snapshot = Snapshot(state.pop("parts"), ranks, history)
         return Checkpoint(state, snapshot, manifest["before_ending"], final, version, files.path(folder))
 
 
 class Store(Reader):
-    """Also writes checkpoints. It holds the directory's lock from its construction until `close`.
+    """Also writes checkpoints. It holds the directory's lease from its construction until `close`.
 
     Args:
         directory: The directory, which is made if need be.
         keep: How many checkpoints to keep.
     """
 
-    def __init__(self, directory: Path, keep: int) -> None:
-        import filelock
-
+    def __init__(self, directory: Location, keep: int) -> None:
         super().__init__(directory)
         self._keep = keep
         self._writer: threading.Thread | None = None
@@ -161,15 +164,8 @@ class Store(Reader):
         self._copies: Arrays = {}
         self._journals = [Journal(), Journal()]
         """Checkpoints take turns with them, so that no damaged file can spoil both of the newest."""
-        self._lock = filelock.FileLock(directory / "fe-checkpoint.lock", thread_local=False)
         try:
-            directory.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise CheckpointError(
-                f"Another run is using {directory} for its checkpoints. Stop it, or give this RestoreWizard a "
-                "directory of its own."
-            ) from None
+            self._lease = Lease(self._files)
         except OSError as error:
             raise CheckpointError(f"RestoreWizard needs a directory that it can write to: {error}") from error
 
@@ -199,6 +195,7 @@ class Store(Reader):
     def add_final(self, models: Mapping[str, Any]) -> None:
         """Add the models as `fit` leaves them to the newest checkpoint."""
         self.wait()
+        self._lease.confirm()
         number = self.numbers()[-1]
         manifest = self._manifest(number)
         if manifest["format_version"] == FORMAT and _FINAL not in manifest["sha256"]:
@@ -212,11 +209,15 @@ class Store(Reader):
         self.check()
 
     def check(self) -> None:
-        """Raise if a checkpoint could not be written."""
+        """Raise if a checkpoint could not be written, or another run has taken over."""
         error, self._error = self._error, None
+        if self._lease.lost:
+            self._lease.confirm()
         if error is not None:
             full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error)
-            kept = self.numbers()
+            kept = []
+            with suppress(Exception):  # The store may still be out of reach.
+                kept = self.numbers()
             raise CheckpointError(
                 f"A checkpoint could not be written to {self.directory}: {'the disk is full' if full else error}. "
                 + (f"The last one, {name_of(kept[-1])}, is intact. " if kept else "")
@@ -230,13 +231,13 @@ class Store(Reader):
             try:
                 self.wait()
             finally:
-                self._lock.release()
+                self._lease.release()
         else:
             threading.Thread(target=self._release_after, args=(self._writer,), daemon=True).start()
 
     def _release_after(self, writer: threading.Thread) -> None:
         writer.join()
-        self._lock.release()
+        self._lease.release()
 
     def _in_background(self, work: Callable[[], Any]) -> None:
         def run() -> None:
@@ -260,6 +261,7 @@ class Store(Reader):
         from safetensors.numpy import save_file
 
         files, folder, journal = self._files, name_of(number), self._journals[number % 2]
+        self._lease.confirm()
         for leftover in set(self._numbers(".partial")) - set(self.numbers()):
             self._remove(leftover)
         try:
@@ -271,16 +273,17 @@ class Store(Reader):
             else:
                 contents[_HISTORY] = news
             contents[_STATE] = json.dumps(stored, allow_nan=False).encode()
-            with files.writing(f"{folder}/{_ARRAYS}") as path:
-                save_file(arrays, path)
-            digests = {name: files.write(f"{folder}/{name}", content) for name, content in contents.items()}
-            digests[_ARRAYS] = files.digest(f"{folder}/{_ARRAYS}")
+            digests = {_ARRAYS: files.write_with(f"{folder}/{_ARRAYS}", lambda path: save_file(arrays, path))}
+            digests |= {name: files.write(f"{folder}/{name}", content) for name, content in contents.items()}
+            self._lease.confirm()
             versions = {"format_version": FORMAT, "fe_version": sys.modules["fe"].__version__}
             self._publish(
                 number, {**versions, "sha256": digests, "history": journal.marks(), "before_ending": before_ending}
             )
         except BaseException:
-            self._remove(number)
+            with suppress(Exception):  # The next run removes what is left.
+                self._lease.confirm()
+                self._remove(number)
             raise
         files.remove(f"{folder}.partial")
         self._prune()
@@ -292,7 +295,7 @@ class Store(Reader):
         """Delete all but the newest checkpoints, those that they refer to, and the history of either."""
         numbers, manifests = self.numbers(), {}
         for number in numbers:
-            with suppress(OSError, ValueError):
+            with suppress(FileNotFoundError, ValueError):
                 manifests[number] = self._manifest(number)
         kept = set(numbers[-self._keep :])
         kept |= {manifests.get(number, {}).get("before_ending") or number for number in kept}

@@ -9,10 +9,11 @@ import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
 from fe._core.errors import did_you_mean
+from fe._core.files import as_path
 from fe.cli._errors import UsageError
 
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -88,11 +89,13 @@ def _group(flags: Sequence[str]) -> list[tuple[str, list[str]]]:
 
 def _read_json(file: str) -> dict[str, Any]:
     try:
-        values = json.loads(Path(file).expanduser().read_bytes())
+        values = json.loads(as_path(file).read_bytes())
     except OSError as error:
-        raise UsageError(f"Cannot read --hyperparameters {file}: {error.strerror}.") from None
+        raise UsageError(
+            f"Cannot read --hyperparameters {as_path(file)}: {error.strerror or 'there is no such file'}."
+        ) from None
     except ValueError as error:
-        raise UsageError(f"--hyperparameters {file} is not valid JSON: {error}.") from None
+        raise UsageError(f"--hyperparameters {as_path(file)} is not valid JSON: {error}.") from None
     if not isinstance(values, dict):
         raise UsageError(f'--hyperparameters {file} must hold one object, such as {{"epochs": 2}}.')
     return values

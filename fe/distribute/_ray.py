@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import secrets
 import shutil
 import sys
 import tempfile
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from fe._collective import WorkerLost
 from fe._core.cores import cpu_count
 from fe._core.errors import GraphError, check_choice, check_count, check_number, warn
-from fe._core.files import PathLike
+from fe._core.files import Location, PathLike, as_path, check_writable, files_under
 from fe._engine.job import Job
 from fe._engine.logs.recorder import RunRecorder
 from fe._engine.strategy import Strategy
@@ -40,8 +41,8 @@ class Ray(Strategy):
         use_gpu: Give each worker a GPU.
         address: The cluster to connect to, as for `ray.init`. With None, the Ray that the script has connected to is
             used. Failing that, one is started on this machine for each call, and contacts nothing outside it.
-        storage_path: The folder for the checkpoints of a `fit` that has no RestoreWizard. They are removed when it
-            has finished. On a cluster, all nodes should see it. By default it is the temporary folder.
+        storage_path: The folder or URI for the checkpoints of a `fit` that has no RestoreWizard. They are removed when
+            it has finished. On a cluster, all nodes should see it. By default it is the temporary folder.
         max_retries: How often to start again, from the last checkpoint, after a worker has died.
         resources_per_worker: Ray resources, such as `{"CPU": 4}`. A worker has as many threads as CPUs. By default,
             it has one CPU of a cluster, or its share of this machine's cores.
@@ -61,14 +62,10 @@ class Ray(Strategy):
         self.max_retries = check_count("max_retries", max_retries, minimum=0)
         if not isinstance(address, str | None):
             raise TypeError(f"address is text such as 'auto' or '10.0.0.1:6379', or None, but got {address!r}.")
-        if not isinstance(storage_path, str | os.PathLike | None):
-            raise TypeError(f"storage_path must be the path of a folder, but got {storage_path!r}.")
-        if "://" in str(storage_path):
-            raise ValueError(f"storage_path must be a folder, not a URL such as {storage_path}. Mount the storage.")
         if not isinstance(resources_per_worker, Mapping | None):
             raise TypeError(f"resources_per_worker is a dict such as {{'CPU': 4}}, but got {resources_per_worker!r}.")
         self.address = address
-        self.storage_path = None if storage_path is None else Path(storage_path).expanduser().absolute()
+        self.storage_path = None if storage_path is None else as_path(storage_path, "storage_path").absolute()
         self.resources_per_worker = {
             name: check_number(f"resources_per_worker[{name!r}]", amount, at_least=0)
             for name, amount in (resources_per_worker or {}).items()
@@ -176,12 +173,14 @@ class Ray(Strategy):
         }
 
     @contextmanager
-    def _folder(self) -> Iterator[Path]:
+    def _folder(self) -> Iterator[Location]:
         """A new folder. After a failure it is kept if it is under `storage_path` and holds a checkpoint."""
         try:
+            folder: Location
             if self.storage_path:
-                self.storage_path.mkdir(parents=True, exist_ok=True)
-            folder = Path(tempfile.mkdtemp(prefix="fe-run-", dir=self.storage_path))
+                check_writable(folder := self.storage_path / f"fe-run-{secrets.token_hex(4)}")
+            else:
+                folder = Path(tempfile.mkdtemp(prefix="fe-run-"))
         except OSError as error:
             error.add_note(f"storage_path must be a folder that can be written to, but {self.storage_path} is not.")
             raise
@@ -193,14 +192,17 @@ class Ray(Strategy):
                 error.add_note(f"To go on from the last checkpoint, add RestoreWizard({str(folder)!r}).")
             raise
         finally:
-            if not kept:
+            if not kept and isinstance(folder, Path):
                 shutil.rmtree(folder, ignore_errors=True)
+            elif not kept:
+                for name in files_under(folder):
+                    (folder / name).unlink()
 
 
 class _Safeguard(RestoreWizard):
     """The checkpoints that only a retry reads. Nobody asked for them, so they are mentioned only when one is used."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Location) -> None:
         super().__init__(directory, every_minutes=10)
 
     def __fe_spec__(self) -> TraceSpec:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from fe._core.errors import check_choice, check_count, did_you_mean
-from fe._core.files import PathLike
+from fe._core.files import PathLike, as_text
 from fe._core.imports import require
 from fe._core.keys import to_list
 from fe._core.modes import Phase, selects
@@ -327,7 +327,7 @@ class TorchEstimator:
         return tables
 
     def _opener(self, stack: ExitStack, directory: PathLike | None = None, compression: str | None = None) -> Opener:
-        shared = directory or (self._strategy.storage_path if self._strategy else None)
+        shared = directory or (as_text(place) if self._strategy and (place := self._strategy.storage_path) else None)
         return Opener(stack, self._start_ray, shared, handover.check_compression(compression), self._workers_are_local)
 
     def _workers_are_local(self) -> bool:

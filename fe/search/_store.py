@@ -3,14 +3,13 @@
 import json
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fe._core.codec import NOT_FINITE, PAIRS, Codec, Fields, Kind, items_of, of_type, paths
 from fe._core.errors import DataError
-from fe._core.files import atomic_path
+from fe._core.files import Location, atomic_path
 from fe._core.formats import check_format
 from fe._state.describe import describe
 from fe.summary.summary import ValWithError
@@ -94,14 +93,14 @@ class TrialCodec(Codec):
         return name
 
 
-def write_search(path: Path, content: Mapping[str, Any]) -> None:
+def write_search(path: Location, content: Mapping[str, Any]) -> None:
     """Replace the file with `content`, which is already encoded."""
     with atomic_path(path) as temporary:
         text = json.dumps({"kind": _KIND, "format": FORMAT, **content}, indent=1, allow_nan=False)
         temporary.write_text(text + "\n", encoding="ascii")
 
 
-def read_search(path: Path) -> dict[str, Any]:
+def read_search(path: Location) -> dict[str, Any]:
     """What `write_search` wrote, decoded."""
     advice = "It is left as it is: move it away, or give the search another name or folder."
     try:

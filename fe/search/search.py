@@ -4,13 +4,12 @@ import inspect
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fe._core.errors import DataError, check_choice, did_you_mean
-from fe._core.files import PathLike
+from fe._core.files import Location, PathLike, as_path
 from fe.search._store import TrialCodec, read_search, write_search
 from fe.summary.summary import ValWithError, plain
 
@@ -189,8 +188,8 @@ class Search:
     def _key(self, params: Mapping[str, Any]) -> str:
         return self._codec.key({name: value for name, value in params.items() if name != "search_idx"})
 
-    def _path(self, folder: PathLike) -> Path:
-        return Path(folder).expanduser() / f"{self.name}.json"
+    def _path(self, folder: PathLike) -> Location:
+        return as_path(folder) / f"{self.name}.json"
 
     def _say_best(self) -> None:
         if self.best_mode:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fe._core.files import PathLike
+from fe._core.files import Location, PathLike
 from fe._display._output import save, view
 from fe._report.document import printable
 
@@ -79,7 +79,7 @@ def draw_cells(axes: Any, values: np.ndarray) -> None:
                 axes.text(column, row, text, ha="center", va="center", color=color, fontsize=size)
 
 
-def present(figure: Any, name: str, save_path: PathLike | None, verbose: bool) -> None:
+def present(figure: Any, name: str, save_path: PathLike | Location | None, verbose: bool) -> None:
     """Save the figure, or without a path show it."""
     if save_path is None:
         view(figure, name)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import sqlite3
 import time
 from collections.abc import Mapping
@@ -15,6 +14,7 @@ import platformdirs
 from fe._core.errors import DataError
 from fe._core.files import PathLike, atomic_path
 from fe._core.formats import check_format
+from fe._core.processes import is_alive
 
 FORMAT = 1
 _APPLICATION_ID = int.from_bytes(b"feRH")
@@ -150,27 +150,10 @@ def read_runs(path: Path) -> list[dict[str, Any]]:
     return sorted(runs.values(), key=lambda run: run["started"], reverse=True)
 
 
-def process_mark(pid: int) -> str | None:
-    """On Linux, "boot/namespace/start time": what tells a live process from another with its number. Else None."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        namespace = os.stat("/proc/self/ns/pid").st_ino
-        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return None
-    return None if state == b"Z" else f"{boot}/{namespace}/{int(fields[18])}"
-
-
 def _present_status(run: Mapping[str, Any]) -> str:
     """The status of a run that has not recorded its end."""
-    here, mine, theirs = run["host"] == socket.gethostname(), process_mark(os.getpid()), run["process"]
-    if here and mine and theirs and mine.rpartition("/")[0] == theirs.rpartition("/")[0]:
-        return "running" if process_mark(run["pid"]) == theirs else "killed"
-    if here and os.name == "posix" and not theirs:
-        try:
-            os.kill(run["pid"], 0)
-        except (ProcessLookupError, PermissionError):
-            return "killed"
+    if (alive := is_alive(run["host"], run["pid"], run["process"])) is not None:
+        return "running" if alive else "killed"
     return "running" if time.time() - run["updated"] < _SILENCE_SECONDS else "unknown"
 
 

@@ -158,7 +158,7 @@ def test_synchronized_batch_norm_on_keras_is_refused_unless_it_is_frozen(no_star
         ({"num_workers": 0}, "num_workers must be at least 1"),
         ({"max_retries": -1}, "max_retries must be at least 0"),
         ({"address": 6379}, "address is text"),
-        ({"storage_path": "s3://bucket/runs"}, "not a URL"),
+        ({"storage_path": 3}, "storage_path must be the path"),
         ({"resources_per_worker": 4}, "is a dict"),
         ({"resources_per_worker": {"CPU": -1}}, "at least 0"),
         ({"resources_per_worker": {"CPU": 0}}, "must reserve something"),

@@ -16,9 +16,10 @@ from typing import Any
 
 from fe._core.data import Data
 from fe._core.errors import warn
+from fe._core.processes import process_mark
 from fe._core.secrets import mask_arguments, mask_text
 from fe._plan.spec import Priority, TraceSpec
-from fe.summary._history import history_path, process_mark, write_run
+from fe.summary._history import history_path, write_run
 from fe.summary.summary import Summary, ValWithError
 from fe.summary.system import status_of
 from fe.trace.trace import Trace

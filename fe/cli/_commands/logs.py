@@ -1,7 +1,8 @@
 """`fe logs PATH...`."""
 
 import argparse
-from pathlib import Path
+
+from fe._core.files import as_path
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
     from fe.summary.logs.log_parse import find_files, read_files
     from fe.summary.logs.log_plot import visualize_logs
 
-    given = [Path(path).expanduser() for path in args.paths]
+    given = [as_path(path) for path in args.paths]
     found = {path: find_files(path, args.extension, args.recursive) for path in given if path.is_dir()}
     paths = [file for path in given for file in found.get(path, [path])]
     summaries = read_files(paths, args.extension, args.group_by, optional=[path for path in paths if path not in given])

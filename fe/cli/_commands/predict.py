@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from fe._core.files import as_path
 from fe.cli._errors import UsageError
 
 _FORMATS = (".csv", ".parquet", ".npz")
@@ -33,11 +34,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Predict, and write the results. The file appears only once it is whole."""
-    out = Path(args.out).expanduser()
+    out = as_path(args.out)
     if out.suffix.lower() not in _FORMATS or out.is_dir():
-        raise UsageError(f"--out takes a file that ends in {', '.join(_FORMATS)}, but got {args.out}.")
-    for source in (Path(args.input).expanduser(), Path(args.bundle).expanduser()):
-        if out.exists() and source.exists() and out.samefile(source):
+        raise UsageError(f"--out takes a file that ends in {', '.join(_FORMATS)}, but got {out}.")
+    for source in map(as_path, (args.input, args.bundle)):
+        are_here = isinstance(out, Path) and isinstance(source, Path) and out.exists() and source.exists()
+        if os.path.samefile(str(out), str(source)) if are_here else out == source:
             raise UsageError(f"--out would overwrite {source}. Give it another name.")
     if args.batch_size is not None and args.batch_size < 1:
         raise UsageError(f"--batch-size must be at least 1, but got {args.batch_size}.")
@@ -58,5 +60,5 @@ def run(args: argparse.Namespace) -> int:
             yield part
 
     write(counted(), out)
-    print(f"Wrote {rows} row{'s' * (rows != 1)} to {args.out}.")
+    print(f"Wrote {rows} row{'s' * (rows != 1)} to {out}.")
     return 0

@@ -2,11 +2,11 @@
 
 import argparse
 import os
-import re
 from collections.abc import Mapping
 
 from fe._core.files import PREVIOUS, Location, as_path, as_text, is_uri
 from fe._core.previous import set_aside_since
+from fe._core.secrets import MASK
 from fe._report.document import printable
 from fe._report.hashes import FileHashes
 from fe._report.record import FILES, PDF, RECORD, Record, check_files, folder_of, hash_file, latest_runs, read_record
@@ -99,15 +99,16 @@ def _place(path: str, record: Record, here: Location) -> Location:
 
 def _moved(path: str, then: str, here: Location) -> Location:
     """Where a file lies from the report, if the two were moved together, or else where it was."""
-    root = re.match(r"(.*?://[^/]*)?", then)[0]  # type: ignore[index]
+    root = "/".join(then.split("/")[:3]) if is_uri(then) else ""
+    recorded = as_path(path.replace(f"://{MASK}@", "://"))  # The library has to find the credentials.
     if is_uri(path) != bool(root) or (root and not path.startswith(f"{root}/")) or (then == str(here) and not root):
-        return as_path(path)
+        return recorded
     try:
         relative = os.path.relpath(path.removeprefix(root), then.removeprefix(root) or "/")
     except ValueError:  # On another drive.
-        return as_path(path)
+        return recorded
     moved = here / relative.replace(os.sep, "/") if is_uri(here) else as_path(os.path.normpath(f"{here}/{relative}"))
-    return moved if not relative.startswith(os.pardir) or moved.exists() else as_path(path)
+    return moved if not relative.startswith(os.pardir) or moved.exists() else recorded
 
 
 def _followed(record: Record, here: Location) -> Record:

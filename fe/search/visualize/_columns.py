@@ -3,13 +3,12 @@
 import math
 import numbers
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fe._core.errors import DataError, did_you_mean
-from fe._core.files import PathLike
+from fe._core.files import Location, PathLike, as_path
 from fe._core.keys import Keys, parse_keys, unique
 from fe.search._store import TrialCodec, read_search
 from fe.search.search import Search, as_number
@@ -67,7 +66,7 @@ class Columns:
             trials, codec, self.name = search.get_search_summary(), search._codec, search.name
             self.best_mode, self.optimize_field = search.best_mode, search.optimize_field
         else:
-            content, codec = read_search(_file(Path(search).expanduser())), TrialCodec()
+            content, codec = read_search(_file(as_path(search))), TrialCodec()
             trials, self.name = content["trials"], str(content.get("name"))
             self.best_mode, self.optimize_field = content.get("best_mode"), content.get("optimize_field")
         if not trials:
@@ -120,10 +119,10 @@ def _text(value: Any, codec: TrialCodec) -> str:
     return encoded["$object"] if isinstance(encoded, dict) and "$object" in encoded else str(value)
 
 
-def _file(path: Path) -> Path:
+def _file(path: Location) -> Location:
     if not path.is_dir():
         return path
-    files = sorted(path.glob("[!.]*.json"))
+    files = sorted(path.glob("[!.]*.json"), key=str)
     if len(files) != 1:
         raise ValueError(f"{path} holds the JSON files {[file.name for file in files]}. Name the file of one search.")
     return files[0]

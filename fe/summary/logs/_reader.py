@@ -3,12 +3,12 @@
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fe._core.errors import DataError, warn
+from fe._core.files import Location
 from fe.dataset._text_file import read_text
 from fe.summary.summary import Summary, ValWithError
 
@@ -18,7 +18,7 @@ _NUMBER = re.compile(r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|
 _SETTINGS = ("logging_interval", "num_device")
 
 
-def read_runs(path: Path, name: str) -> list[Summary]:
+def read_runs(path: Location, name: str) -> list[Summary]:
     """A Summary for each run in the file. A run that was resumed counts as one, whose later values win."""
     runs, last, shortened = [Summary(name)], 0, set()
     for event, step, fields in _records(_lines(path)):
@@ -44,9 +44,9 @@ def read_runs(path: Path, name: str) -> list[Summary]:
     return runs
 
 
-def _lines(path: Path) -> list[str]:
+def _lines(path: Location) -> list[str]:
     try:
-        text = read_text(str(path), None, "strict")
+        text = read_text(path, None, "strict")
     except DataError:  # Other programs' output, or a crash, can leave any bytes between the lines that matter.
         text = path.read_bytes().decode(errors="replace")
         if not _HEAD.search(text):

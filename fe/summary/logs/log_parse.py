@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from fe._core.errors import DataError, warn
-from fe._core.files import PathLike
+from fe._core.files import Location, PathLike, as_path
 from fe._core.keys import Keys, to_list
 from fe.summary.logs._reader import read_runs
 from fe.summary.logs.log_plot import visualize_logs
@@ -24,7 +24,7 @@ def parse_log_file(file_path: PathLike, file_extension: str) -> Summary:
         file_path: The file, which may be compressed.
         file_extension: The ending to remove from the file's name, which gives the Summary's.
     """
-    path = Path(file_path).expanduser()
+    path = as_path(file_path)
     *earlier, last = read_runs(path, _without(path.name, file_extension))
     if earlier:
         warn(f"{path} holds {len(earlier) + 1} runs, of which this is the last. parse_log_files reads them all.")
@@ -56,7 +56,7 @@ def parse_log_files(
         group_by: A regular expression with a group, such as `(.*)_seed[0-9]+`. Runs whose file names give the same
             text for that group are drawn as their `average_summaries`.
     """
-    paths = [Path(path).expanduser() for path in to_list(file_paths)]
+    paths = [as_path(path) for path in to_list(file_paths)]
     if not paths:
         raise ValueError("file_paths is empty. Name at least one log file.")
     summaries = read_files(paths, log_extension, group_by)
@@ -81,7 +81,7 @@ def parse_log_dir(
 
     With `recursive_search`, those in its subfolders count too. One that is not a log is left out, with a warning.
     """
-    folder = Path(dir_path).expanduser()
+    folder = as_path(dir_path)
     paths = find_files(folder, log_extension, recursive_search)
     summaries = read_files(paths, log_extension, group_by, optional=paths)
     target = _target(save, save_path, folder)
@@ -89,16 +89,16 @@ def parse_log_dir(
     return summaries
 
 
-def find_files(folder: Path, extension: str, recursive: bool) -> list[Path]:
+def find_files(folder: Location, extension: str, recursive: bool) -> list[Location]:
     """The files with that ending, in order of name, less hidden ones."""
     if not folder.is_dir():
         raise NotADirectoryError(f"{folder} is not a folder.")
     paths = [
         path
-        for path in sorted(folder.glob("**/*" if recursive else "*"))
+        for path in sorted(folder.glob("**/*" if recursive else "*"), key=lambda path: Path(str(path)))
         if path.name.lower().endswith(extension.lower())
         and path.is_file()
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        and not any(part.startswith(".") for part in Path(str(path)).relative_to(str(folder)).parts)
     ]
     if not paths:
         raise FileNotFoundError(
@@ -109,16 +109,16 @@ def find_files(folder: Path, extension: str, recursive: bool) -> list[Path]:
 
 
 def read_files(
-    paths: Sequence[Path], extension: str, group_by: str | None, optional: Sequence[Path] = ()
+    paths: Sequence[Location], extension: str, group_by: str | None, optional: Sequence[Location] = ()
 ) -> list[Summary]:
     """The runs in `paths`, named by what tells the paths apart. Those in `optional` need not be logs."""
     pattern = _compiled(group_by)
-    paths = list({os.path.abspath(path): path for path in paths}.values())
-    root = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in paths])
+    paths = list({os.path.abspath(str(path)): path for path in paths}.values())
+    root = os.path.commonpath([os.path.dirname(os.path.abspath(str(path))) for path in paths])
     summaries, skipped = [], []
     groups: dict[str, list[Summary]] = {}
     for path in paths:
-        relative = Path(os.path.relpath(path, root)).as_posix()
+        relative = Path(os.path.relpath(str(path), root)).as_posix()
         try:
             runs = read_runs(path, _without(relative, extension))
         except DataError as error:
@@ -158,8 +158,8 @@ def _without(name: str, extension: str) -> str:
     return re.sub(rf"(?<=.)\.?{re.escape(extension.lstrip('.'))}$", "", name, count=1, flags=re.IGNORECASE)
 
 
-def _target(save: bool, save_path: PathLike | None, folder: Path) -> Path | None:
+def _target(save: bool, save_path: PathLike | None, folder: Location) -> Location | None:
     if save_path is None:
         return folder / "logs.png" if save else None
-    path = Path(save_path).expanduser()
+    path = as_path(save_path)
     return path / "logs.png" if path.is_dir() else path

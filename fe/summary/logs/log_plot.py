@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fe._core.errors import did_you_mean, warn
-from fe._core.files import PathLike
+from fe._core.files import Location, PathLike
 from fe._core.keys import Keys, base_key, parse_keys
 from fe.summary._figures import add_legend, colors, draw_cells, label, literal, panels, present, tidy
 from fe.summary.summary import Summary, ValWithError, check_summaries, plain
@@ -79,7 +79,7 @@ def plot_logs(
 
 def visualize_logs(
     experiments: Summary | Iterable[Summary],
-    save_path: PathLike | None = None,
+    save_path: PathLike | Location | None = None,
     smooth_factor: float = 0,
     pretty_names: bool = False,
     ignore_metrics: Keys = None,

@@ -1,11 +1,9 @@
 """The trace that lets a run stop anywhere and go on as if it had not."""
 
 import dataclasses
-import os
-from pathlib import Path
 
 from fe._core.errors import check_choice, check_count
-from fe._core.files import PathLike
+from fe._core.files import Location, PathLike, as_path
 from fe._plan.spec import CheckpointPolicy, Every, TraceSpec
 from fe._state.store import Reader
 from fe.trace.trace import Trace
@@ -19,7 +17,7 @@ class RestoreWizard(Trace):
     `test`, `evaluate`, `predict` and `export` use the weights of the run in the directory.
 
     Args:
-        directory: Where the checkpoints go. One run uses it at a time, and other files in it are left alone.
+        directory: The folder or URI of the checkpoints. One run uses it at a time, and other files are left alone.
         frequency: Save after the epochs whose number this divides, once they have been evaluated.
         every_steps: Also save after the training steps whose number this divides.
         every_minutes: Also save when this long has passed since the last checkpoint, in training or evaluation.
@@ -30,7 +28,7 @@ class RestoreWizard(Trace):
 
     def __init__(
         self,
-        directory: PathLike,
+        directory: PathLike | Location,
         frequency: int = 1,
         *,
         every_steps: int | None = None,
@@ -39,13 +37,9 @@ class RestoreWizard(Trace):
         accept_changes: bool = False,
     ) -> None:
         super().__init__()
-        if not isinstance(directory, str | os.PathLike):
-            raise TypeError(f"directory must be the path of a folder, but got {directory!r}.")
-        if "://" in str(directory):
-            raise ValueError(f"directory must be a folder, not a URL such as {directory}. Mount the storage.")
         if every_minutes is not None and not (isinstance(every_minutes, int | float) and every_minutes > 0):
             raise ValueError(f"every_minutes must be a number above 0, or None, but got {every_minutes!r}.")
-        self.directory = Path(directory).expanduser().absolute()
+        self.directory = as_path(directory, "directory").absolute()
         self.frequency, self.keep = check_count("frequency", frequency), check_count("keep", keep)
         self.every_steps = None if every_steps is None else check_count("every_steps", every_steps)
         self.every_minutes = every_minutes

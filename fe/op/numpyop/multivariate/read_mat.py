@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fe._core.errors import DataError, did_you_mean
-from fe._core.files import PathLike
+from fe._core.files import PathLike, joined
 from fe._core.keys import Keys, parse_keys
 from fe.op.numpyop.numpyop import NumpyOp
 
@@ -45,8 +45,8 @@ class ReadMat(NumpyOp):
 
         if not isinstance(data, str | bytes | os.PathLike):
             raise DataError(f"ReadMat needs a path in {self.inputs[0]!r}, but got a {type(data).__name__}.")
-        path = os.path.join(os.path.expanduser(self.parent_path), os.fsdecode(data))
-        with open(path, "rb") as file:
+        path = joined(self.parent_path, os.fsdecode(data))
+        with path.open("rb") as file:
             try:
                 variables = loadmat(file, variable_names=self._names)
             except NotImplementedError:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fe._core.errors import DataError, check_count, check_number
+from fe._core.files import as_path, as_text, version_of
 from fe._core.keys import Keys
 from fe._core.seeds import SampleRandom
 from fe.layers._hadamard import hadamard_codes
@@ -108,10 +109,8 @@ class Calibrate(NumpyOp):
         check_paired(self)
         if not callable(calibration_fn) and not isinstance(calibration_fn, str | os.PathLike):
             raise TypeError(f"calibration_fn must be a function or a path, but got {calibration_fn!r}.")
-        self._source = (
-            calibration_fn if callable(calibration_fn) else os.path.abspath(os.path.expanduser(calibration_fn))
-        )
-        self._loaded: tuple[tuple[int, ...], Callable[[np.ndarray], Any]] | None = None
+        self._source = calibration_fn if callable(calibration_fn) else as_text(as_path(calibration_fn).absolute())
+        self._loaded: tuple[str, Callable[[np.ndarray], Any]] | None = None
 
     def forward(self, data: Any, state: Mapping[str, Any]) -> Any:
         return [self._calibrate(np.asarray(value)[None], state)[0] for value in data]
@@ -136,12 +135,11 @@ class Calibrate(NumpyOp):
         return calibrated.astype(batch.dtype, copy=False) if batch.dtype.kind == "f" else calibrated
 
     def _load(self, path: str) -> Callable[[np.ndarray], Any]:
-        if not os.path.exists(path):
+        if not (file := as_path(path)).exists():
             raise FileNotFoundError(
-                f"Calibrate found no calibrator at {path}. Save one there first, with PBMCalibrator(save_path=...)."
+                f"Calibrate found no calibrator at {file}. Save one there first, with PBMCalibrator(save_path=...)."
             )
-        status = os.stat(path)
-        version = (status.st_ino, status.st_mtime_ns, status.st_size)
+        version = version_of(file)
         if self._loaded is None or self._loaded[0] != version:
             self._loaded = version, load_calibrator(path)
         return self._loaded[1]

@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 
 from fe._core.errors import DataError, check_choice, check_count, warn
-from fe._core.files import locate
+from fe._core.files import as_path, as_text, is_uri, joined, locate
 from fe._core.keys import Keys
 from fe.op.numpyop.univariate._base import SampleOp
 from fe.op.numpyop.univariate._decode import Request, decode
@@ -97,7 +97,7 @@ class ReadImage(SampleOp):
         lossy: bool = False,
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
-        self.parent_path = os.path.expanduser(parent_path)
+        self.parent_path = as_text(as_path(parent_path)) if is_uri(parent_path) else os.path.expanduser(parent_path)
         self._request = _parse_flag(color_flag, check_count("max_pixels", max_pixels))
         self.lossy = lossy
         self._warned: bool | None = None
@@ -135,6 +135,8 @@ class ReadImage(SampleOp):
             found = f"an array of shape {value.shape}" if isinstance(value, np.ndarray) else repr(value)
             raise DataError(f"ReadImage takes the path of a file, or its bytes, but got {found}.")
         name = os.fsdecode(name)
+        if is_uri(name) or is_uri(self.parent_path):
+            return self._download(name)
         path = os.path.join(self.parent_path, name)
         try:
             return open(path, "rb")
@@ -148,6 +150,18 @@ class ReadImage(SampleOp):
             if os.path.isdir(path):
                 raise DataError(f"Cannot read the image {path}: it is a folder. Give the path of a file.") from None
             raise
+
+    def _download(self, name: str) -> io.BufferedReader:
+        path = joined(self.parent_path, name)
+        try:
+            content = _Content(path.read_bytes())
+        except FileNotFoundError:
+            if not (other := locate(name, [self.parent_path])):
+                message = f"There is no image at {path}. Check the name, and ReadImage's parent_path."
+                raise FileNotFoundError(message) from None
+            content = _Content(as_path(other).read_bytes())
+        content.name = str(path)
+        return io.BufferedReader(content)
 
     def _narrow(self, pixels: np.ndarray, path: str) -> np.ndarray:
         fix = 'Pass color_flag="unchanged" to keep its values.'
