@@ -54,7 +54,7 @@ nav:
   - Manual:
       - Data: [data.md, shards.md, pipeline.md, numpy-ops.md, geometry.md]
       - The step: [network.md, tensor-ops.md, models.md, keras.md, slicers.md]
-      - Training: [estimator.md, traces.md, metrics.md, resume.md, search.md, command-line.md]
+      - Training: [estimator.md, traces.md, metrics.md, resume.md, storage.md, search.md, command-line.md]
       - Speed and scale: [speed.md, scale-out.md, spark.md]
       - Results: [predict.md, history.md, explanations.md, reports.md, test-reports.md]
   - API: [] # docs/_site.py lists the packages.
