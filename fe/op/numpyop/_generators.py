@@ -139,6 +139,8 @@ class _Search:
         self._kinds: tuple[type, ...] = (np.random.BitGenerator, np.random.RandomState, random.Random)
         self._kinds += (torch.Generator,) if torch else ()
         self._atoms: tuple[type, ...] = (*_ATOMS, random.SystemRandom, *([torch.Tensor] if torch else []))
+        if fsspec := sys.modules.get("fsspec"):  # Its connections lead to an event loop, and draw nothing for a run.
+            self._atoms += (fsspec.AbstractFileSystem,)
         for shared in (random._inst, np.random.mtrand._rand, getattr(torch, "default_generator", None)):  # type: ignore[attr-defined]
             self._seen[id(shared)] = shared
 
@@ -179,7 +181,10 @@ class _Search:
             if not _is_installed(sys.modules.get(value.__module__)):
                 yield from self._members_of(value).items()
         elif kind.__module__ != "builtins" and _is_searched(kind):
-            own = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else {}
+            try:
+                own = object.__getattribute__(value, "__dict__")
+            except AttributeError:
+                own = {}
             yield from (
                 (name, own[name]) for name in sorted(own, key=str) if name not in ("__fe_origin__", "__fe_arguments__")
             )
