@@ -1,11 +1,10 @@
 """The version check of every stored format."""
 
 from fe._core.errors import DataError
-from fe._core.files import PathLike
 
 
 def check_format(
-    path: PathLike,
+    path: object,
     kind: str,
     version: object,
     newest: int,
@@ -15,7 +14,7 @@ def check_format(
     """Refuse a file whose format is none of those that this fe reads.
 
     Args:
-        path: The file.
+        path: The file's path or URI.
         kind: What it is, such as "checkpoint".
         version: The format that it states.
         newest: The format that this fe writes. It reads all from 1 up to that.

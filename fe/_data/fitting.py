@@ -49,7 +49,7 @@ class Fitting:
             if op.__fe_spec__().fit:
                 self._copy_of(op)
 
-    def own(self, nodes: Sequence[Node]) -> tuple[Node, ...]:
+    def own(self, nodes: Sequence[Node[NumpyOp]]) -> tuple[Node[NumpyOp], ...]:
         """`nodes`, with the copies in place of the ops. They may not be fitted yet."""
         owned = []
         for node in nodes:
@@ -62,7 +62,7 @@ class Fitting:
             owned.append(node)
         return tuple(owned)
 
-    def settle(self, nodes: Sequence[Node], recheck: bool = False) -> None:
+    def settle(self, nodes: Sequence[Node[NumpyOp]], recheck: bool = False) -> None:
         """Fit the copies among `nodes` that are not. `recheck` is as for `Owner.values`."""
         for one in self._copies:
             if any(node.op is one.twin for node in flatten(nodes)):
@@ -94,7 +94,7 @@ class _Pass(NamedTuple):
 
     source: DataEntry
     phase: Phase
-    nodes: tuple[Node, ...]
+    nodes: tuple[Node[NumpyOp], ...]
     batch_size: int | None
 
 
@@ -236,7 +236,7 @@ def _facts(passes: Sequence[_Pass]) -> object:
     ]
 
 
-def _leading_to(op: NumpyOp, nodes: Sequence[Node]) -> tuple[Node, ...]:
+def _leading_to(op: NumpyOp, nodes: Sequence[Node[NumpyOp]]) -> tuple[Node[NumpyOp], ...]:
     """The nodes up to that of `op`, but for built-in ones that bear neither on it nor on which samples get there."""
     last = next((number for number, node in enumerate(nodes) if node.op is op), None)
     if last is None:
@@ -247,6 +247,6 @@ def _leading_to(op: NumpyOp, nodes: Sequence[Node]) -> tuple[Node, ...]:
         decides = any(one.spec.filters or one.spec.batches or not is_ours(type(one.op)) for one in inner)
         if decides or all_needed or needed.intersection(writes([node])):
             needed = (needed - sure_writes([node])) | set(reads([node]))
-            all_needed |= node.spec.batches and node.op.collate_fn is not None
+            all_needed |= isinstance(node.op, Batch) and node.op.collate_fn is not None
             kept.insert(0, node)
     return tuple(kept)

@@ -16,7 +16,7 @@ from fe.dataset._samples import to_sample
 from fe.op.numpyop._block import Column, SampleBlock, merge, own
 from fe.op.numpyop._generators import OwnGenerator, Salts, generators_of, salts_of
 from fe.op.numpyop._run import Dropped, OpChain, OpContext, user_code
-from fe.op.numpyop.numpyop import FilteredData
+from fe.op.numpyop.numpyop import FilteredData, NumpyOp
 
 _SLICE_BYTES = 2 << 20
 """Ops that take one sample at a time get few enough samples that their results stay within this, and in the cache."""
@@ -94,7 +94,7 @@ class Transform:
     def finish(self, block: SampleBlock, run: OpContext) -> dict[str, Any] | FilteredData:
         """Batch the samples, and run the ops on batches."""
         if self._options.collate_fn:
-            batch = self._collate_by_user(block, run)
+            batch = self._collate_by_user(self._options.collate_fn, block, run)
         elif self._as_is:
             batch = detach(block.samples()[0])
         else:
@@ -119,14 +119,14 @@ class Transform:
             batch = {k: detach(v) if k in self._written_after else v for k, v in done.samples()[0].items()}
         return {key: value for key, value in batch.items() if self._keys is None or key in self._keys}
 
-    def _collate_by_user(self, block: SampleBlock, run: OpContext) -> dict[str, Any]:
+    def _collate_by_user(self, collate_fn: Callable[..., Any], block: SampleBlock, run: OpContext) -> dict[str, Any]:
         node = cast(Node, self.plan.batch)
         if run.watch:
             run.watch(node.label, -1)
         try:
             with run.each(block.positions[:1], [node.place], "collate") as seed:
                 seed(0)
-                batch = node.op.collate_fn(own(block.samples()))
+                batch = collate_fn(own(block.samples()))
             if not isinstance(batch, Mapping):
                 raise TypeError(f"collate_fn must return a dict of keys, but returned a {type(batch).__name__}.")
         except Exception as error:
@@ -282,7 +282,7 @@ def _check_same_keys(keys: Sequence[Set[str]], positions: Any, describe: Callabl
 
 
 def run_on_batch(
-    nodes: Sequence[Node],
+    nodes: Sequence[Node[NumpyOp]],
     batch: Mapping[str, Any],
     state: Mapping[str, Any],
     phase: Phase,

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from fe._core.modes import MODES, parse_modes
 from fe._core.part import made_at
 from fe._inference.narrowing import arguments_with, narrowed
 from fe._plan.node import Node, flatten
+from fe.op.numpyop import NumpyOp
 from fe.op.numpyop._draws import seeding
 from fe.op.op import Op
 
@@ -60,7 +61,7 @@ def _names_infer(op: Op) -> bool:
 def _varies(node: Node) -> bool:
     """Whether the op makes different things of one image of dark noise. True if it takes no such image."""
     first = node.op.inputs[0]
-    op = (narrowed(node, lambda source, _: source == first) or node).op
+    op = cast(NumpyOp, (narrowed(node, lambda source, _: source == first) or node).op)
     for size in _SIZES:
         noise = (256 * np.random.default_rng(0).random((*size, 3), np.float32) ** 3).astype(np.uint8)
         with seeding() as reseed, contextlib.suppress(Exception):  # A crop may need a larger image.

@@ -287,8 +287,8 @@ class Decoder(Codec):
         self._phase, self._arrays, self._files, self._trust = phase, arrays, files, trust
         self.models: list[Any] = []
 
-    def node(self, encoded: Mapping[str, Any]) -> Node:
-        """An op at its place."""
+    def node(self, encoded: Mapping[str, Any]) -> Node[Any]:
+        """An op at its place, of whichever class the bundle names."""
         op, place = self.decode(encoded["op"]), encoded["place"]
         return Node(op, place, resolve(op.__fe_spec__().body, self._phase, f"{place}."))
 

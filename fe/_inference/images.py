@@ -10,7 +10,7 @@ from fe._core.errors import DataError
 from fe._inference.narrowing import narrowed
 from fe._inference.recipe import Recipe
 from fe._plan.node import Node, writes
-from fe.op.numpyop import LambdaOp
+from fe.op.numpyop import LambdaOp, NumpyOp
 from fe.op.numpyop.univariate import ReadImage
 
 _FLAGS = {(): "gray", (1,): "gray", (3,): "color", (4,): "unchanged"}
@@ -30,7 +30,7 @@ def image_readers(recipe: Recipe) -> dict[str, ReadImage]:
 def taking_pixels(recipe: Recipe, sample: Mapping[str, Any]) -> Recipe:
     """The recipe without the reading of those images that `sample` holds as arrays."""
     pixels = {key for key in image_readers(recipe) if getattr(sample.get(key), "ndim", 0) > 1}
-    before: list[Node] = []
+    before: list[Node[NumpyOp]] = []
     for node in recipe.before:
         if not (isinstance(node.op, ReadImage) and pixels.intersection(node.op.inputs)):
             before.append(node)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 from fe._core.part import Part, is_ours
-from fe._plan.node import Node
+from fe._plan.node import AnOp, Node
 from fe.op.numpyop.multivariate._base import GeometricOp
 from fe.op.numpyop.univariate._base import ColumnOp, SampleOp
 from fe.op.op import Op
@@ -31,7 +31,7 @@ def arguments_with(part: Part, **changes: Any) -> tuple[tuple[Any, ...], dict[st
     return args, {name: value for name, value in named.items() if value is not None or name not in changes}
 
 
-def narrowed(node: Node, wanted: Callable[[str, str], bool]) -> Node | None:
+def narrowed(node: Node[AnOp], wanted: Callable[[str, str], bool]) -> Node[AnOp] | None:
     """The node with only the pairs of an input and its output that are `wanted`. None if it cannot be cut so."""
     op = node.op
     if not (is_ours(type(op)) and isinstance(op, GeometricOp | ColumnOp | SampleOp | KeywiseOp)):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from fe._core.errors import GraphError, check_choice, did_you_mean
 from fe._core.keys import unique
@@ -155,13 +155,13 @@ class _Flow:
         self._made: set[str] = set()
         self._lost: dict[str, tuple[Node, str]] = {}
 
-    def follow(self, nodes: Nodes, deletes: bool = False) -> Nodes:
+    def follow(self, nodes: Nodes[AnOp], deletes: bool = False) -> Nodes[AnOp]:
         """Those of `nodes` that can run. Deleting is needed only where all keys are handed on."""
-        kept = []
+        kept: list[Node[AnOp]] = []
         for node in nodes:
             if removed := node.spec.removes:
                 if deletes and (present := [key for key in removed if key in self.have]):
-                    kept.append(Node(Delete(present), node.place))
+                    kept.append(Node(cast(AnOp, Delete(present)), node.place))
                 self.have -= set(removed)
                 continue
             missing = [key for key in reads([node]) if key not in self.have]
@@ -194,13 +194,13 @@ class _Flow:
         )
 
 
-def _needed(nodes: Sequence[Node], needed: set[str]) -> Nodes:
+def _needed(nodes: Sequence[Node[AnOp]], needed: set[str]) -> Nodes[AnOp]:
     """Those of `nodes` that bear on the keys `needed`, which become the keys that these take from outside."""
 
     def is_needed(_: str, target: str) -> bool:
         return target in needed
 
-    kept: list[Node] = []
+    kept: list[Node[AnOp]] = []
     for node in reversed(nodes):
         if node.op.outputs and not needed.intersection(writes([node])):
             continue
@@ -220,7 +220,7 @@ def _results(nodes: Nodes) -> list[str]:
     return found or writes(nodes)
 
 
-def _plain(nodes: Nodes) -> Iterator[Node]:
+def _plain(nodes: Nodes[AnOp]) -> Iterator[Node[AnOp]]:
     """`nodes` with each Fuse opened, and without the ops that remove samples or change weights."""
     for node in nodes:
         if node.body and node.spec.flow == ControlFlow():

@@ -12,9 +12,13 @@ from fe._plan.spec import ControlFlow, OpSpec
 from fe.schedule.schedule import Scheduled, Scheduler, all_values, current_values
 
 if TYPE_CHECKING:
+    import typing_extensions
+
     from fe.op.op import Op
 
-AnOp = TypeVar("AnOp", bound="Op", covariant=True)
+    AnOp = typing_extensions.TypeVar("AnOp", bound=Op, covariant=True, default=Op)
+else:  # A default needs Python 3.13.
+    AnOp = TypeVar("AnOp", covariant=True)
 
 
 @dataclass(frozen=True)
@@ -136,7 +140,7 @@ def flatten(nodes: Sequence[Node[AnOp]]) -> Iterator[Node[AnOp]]:
         yield from flatten(node.body)
 
 
-def opened(nodes: Sequence[Node]) -> list[Node]:
+def opened(nodes: Sequence[Node[AnOp]]) -> list[Node[AnOp]]:
     """`nodes`, with the ops of each plain sequence, such as a Fuse, in its place."""
     found = []
     for node in nodes:

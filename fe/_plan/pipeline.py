@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from fe._core.errors import GraphError
 from fe._core.modes import Phase
@@ -36,12 +36,12 @@ class OpPlan:
     options: "Batch" = field(compare=False)
 
     @classmethod
-    def of(cls, nodes: tuple[Node, ...], phase: Phase, batch_size: int | None, default: "Batch") -> "OpPlan":
+    def of(cls, nodes: tuple[Node["NumpyOp"], ...], phase: Phase, batch_size: int | None, default: "Batch") -> "OpPlan":
         """The plan of the ops `nodes`, which are those of `phase`."""
         found = [index for index, node in enumerate(nodes) if node.spec.batches]
         if not found:
             return cls(nodes, None, (), batch_size, default)
-        batch = nodes[found[0]]
+        batch = cast("Node[Batch]", nodes[found[0]])
         if len(found) > 1:
             second = nodes[found[1]]
             raise GraphError(
@@ -51,14 +51,14 @@ class OpPlan:
         return cls(nodes[: found[0]], batch, nodes[found[0] + 1 :], batch.op.batch_size or batch_size, batch.op)
 
     @property
-    def nodes(self) -> tuple[Node, ...]:
+    def nodes(self) -> tuple[Node["NumpyOp"], ...]:
         """All the ops, in order."""
         return (*self.before, *([self.batch] if self.batch else []), *self.after)
 
     @property
     def filters(self) -> list["RemoveIf"]:
         """The ops that may remove samples or batches."""
-        return [node.op for node in flatten(self.nodes) if node.spec.filters]
+        return [cast("RemoveIf", node.op) for node in flatten(self.nodes) if node.spec.filters]
 
     def check(self, available: Iterable[str], phase: Phase, ops: Sequence[Scheduled["Op"]]) -> set[str]:
         """Check the keys that the ops read, and return the batch's. What follows a collate_fn cannot be known."""
@@ -85,6 +85,6 @@ class PipelinePlan:
         return self.ops.batch_size
 
     @property
-    def nodes(self) -> tuple[Node, ...]:
+    def nodes(self) -> tuple[Node["NumpyOp"], ...]:
         """All the ops that run, in order."""
         return tuple(dict.fromkeys(node for _, ops in self.parts or [("", self.ops)] for node in ops.nodes))

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fe._core.part import is_ours
 from fe._plan.node import Node, flatten, reads, sure_writes, writes
 from fe._plan.spec import ControlFlow
+
+if TYPE_CHECKING:
+    from fe.op.tensorop import TensorOp
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class Instruction:
         uses_models: Whether the op holds a model.
     """
 
-    node: Node
+    node: Node["TensorOp"]
     bodies: tuple["OpSequence", ...]
     retain: bool
     applies: bool
@@ -53,12 +56,12 @@ class OpSequence:
     gives: tuple[str, ...]
     surely_gives: frozenset[str]
     removes: frozenset[str]
-    updates: tuple[Node, ...]
-    overwrites: tuple[Node, ...]
+    updates: tuple[Node["TensorOp"], ...]
+    overwrites: tuple[Node["TensorOp"], ...]
     models: tuple[Any, ...]
     tallied: tuple[tuple[str, str | None], ...] = ()
 
-    def nodes(self) -> Iterator[Node]:
+    def nodes(self) -> Iterator[Node["TensorOp"]]:
         """Every node, at any depth."""
         return flatten([instruction.node for instruction in self.instructions])
 
@@ -72,7 +75,7 @@ class OpSequence:
 
 
 def compile_sequence(
-    nodes: Sequence[Node], wanted: Set[str], ends_scope: bool = True, kept: Iterable[str] = ()
+    nodes: Sequence[Node["TensorOp"]], wanted: Set[str], ends_scope: bool = True, kept: Iterable[str] = ()
 ) -> OpSequence:
     """The sequence that runs `nodes` and gives `wanted`. `ends_scope` says that no gradient is taken after it.
 
@@ -109,7 +112,7 @@ def compile_sequence(
     )
 
 
-def _compile_bodies(node: Node, live: Set[str]) -> tuple[OpSequence, ...]:
+def _compile_bodies(node: Node["TensorOp"], live: Set[str]) -> tuple[OpSequence, ...]:
     if not node.body:
         return ()
     shape = node.spec.flow
@@ -120,7 +123,7 @@ def _compile_bodies(node: Node, live: Set[str]) -> tuple[OpSequence, ...]:
     return (compile_sequence(node.body, live, ends_scope=shape.loops and bool(_updates(node.body))),)
 
 
-def _unfused(nodes: Sequence[Node]) -> Iterator[Node]:
+def _unfused(nodes: Sequence[Node["TensorOp"]]) -> Iterator[Node["TensorOp"]]:
     for node in nodes:
         if node.body and node.spec.flow == ControlFlow():
             yield from _unfused(node.body)
@@ -128,21 +131,21 @@ def _unfused(nodes: Sequence[Node]) -> Iterator[Node]:
             yield node
 
 
-def changes_weights(node: Node) -> bool:
+def changes_weights(node: Node["TensorOp"]) -> bool:
     return bool(node.spec.update) or bool(node.op.get_fe_loss_keys())
 
 
-def _updates(nodes: Sequence[Node]) -> tuple[Node, ...]:
+def _updates(nodes: Sequence[Node["TensorOp"]]) -> tuple[Node["TensorOp"], ...]:
     return tuple(node for node in flatten(nodes) if not node.body and changes_weights(node))
 
 
-def takes_gradients(nodes: Sequence[Node]) -> bool:
+def takes_gradients(nodes: Sequence[Node["TensorOp"]]) -> bool:
     """Whether any op among `nodes` takes gradients."""
     return bool(_updates(nodes)) or any(node.op.needs_gradients for node in flatten(nodes))
 
 
-def _overwrites(instructions: Sequence[Instruction]) -> tuple[Node, ...]:
-    found: list[Node] = []
+def _overwrites(instructions: Sequence[Instruction]) -> tuple[Node["TensorOp"], ...]:
+    found: list[Node[TensorOp]] = []
     for index, instruction in enumerate(instructions):
         applied_at = next(
             at for at in range(index, len(instructions)) if instructions[at].applies or instruction.bodies

@@ -19,6 +19,7 @@ from fe._step.dry_run import dry_run
 from fe.backend._dispatch import framework_name, get_framework, handle_of
 from fe.dataset._composed import Grouped
 from fe.dataset._samples import to_sample
+from fe.op.numpyop import NumpyOp
 from fe.op.numpyop._block import SampleBlock, own
 from fe.op.numpyop._draws import seeding
 from fe.op.numpyop._run import OpChain, OpContext
@@ -180,7 +181,9 @@ def _is_regular(value: Any) -> bool:
     return not isinstance(value, list | tuple) or all(isinstance(item, str | bytes) for item in value)
 
 
-def _follow(nodes: Sequence[Node], values: Mapping[str, Any], phase: Phase, seen: Seen, whole: bool) -> dict[str, Any]:
+def _follow(
+    nodes: Sequence[Node[NumpyOp]], values: Mapping[str, Any], phase: Phase, seen: Seen, whole: bool
+) -> dict[str, Any]:
     """Run each NumpyOp once, whatever its control op would decide, and note what goes in and comes out."""
     values = dict(values)
     for node in nodes:

@@ -143,12 +143,12 @@ class NetworkRuntime:
                 if put_back or handle.record.users:
                     handle.attach(current_optimizer=optimizer)
 
-    def nodes(self, phase: Phase) -> tuple[Node, ...]:
+    def nodes(self, phase: Phase) -> tuple[Node[TensorOp], ...]:
         """The TensorOps that are active in `phase`."""
         nodes = resolve(self.network.ops, phase, "network op ")
         return follow_ranges(nodes, self.input_ranges(phase) if self.input_ranges else {})[0]
 
-    def parts(self, phase: Phase) -> tuple[tuple[Node, ...], tuple[Node, ...], tuple[Slicer, ...]]:
+    def parts(self, phase: Phase) -> tuple[tuple[Node[TensorOp], ...], tuple[Node[NumpyOp], ...], tuple[Slicer, ...]]:
         """The ops, pops and slicers that are active in `phase`."""
         slicers = tuple(
             slicer for slicer in current_values(self.network.slicers, phase.epoch) if is_active(slicer, phase)

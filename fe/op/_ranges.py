@@ -4,19 +4,20 @@ import inspect
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from fe._core.errors import GraphError
 from fe._core.part import is_ours, made_at
-from fe._plan.node import Node
+from fe._plan.node import AnOp, Node
 from fe._plan.spec import ControlFlow
 from fe.op.op import Op
 
 Ranges = Mapping[str, str]
 """The keys that an op scaled to [0, 1]. Each has the label of a later op that may have undone that, or else ""."""
 
+_Own = TypeVar("_Own", bound=Op)
 _FIX = "Pass max_pixel_value=1 for values in [0, 1], or max_pixel_value=255"
 
 
@@ -61,7 +62,7 @@ _copies: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 """For each Normalize, its copy for [0, 1]. It is made once, so that equal plans stay equal."""
 
 
-def follow_ranges(nodes: Sequence[Node], ranges: Ranges) -> tuple[tuple[Node, ...], Ranges]:
+def follow_ranges(nodes: Sequence[Node[AnOp]], ranges: Ranges) -> tuple[tuple[Node[AnOp], ...], Ranges]:
     """`nodes`, with `max_pixel_value=1` in each Normalize that has none and reads [0, 1]; and the ranges after them."""
     settled = []
     for node in nodes:
@@ -73,7 +74,7 @@ def follow_ranges(nodes: Sequence[Node], ranges: Ranges) -> tuple[tuple[Node, ..
     return tuple(settled), ranges
 
 
-def _follow_control(node: Node, ranges: Ranges) -> tuple[Node, Ranges]:
+def _follow_control(node: Node[AnOp], ranges: Ranges) -> tuple[Node[AnOp], Ranges]:
     flow = node.spec.flow
     if flow == ControlFlow():
         body, ranges = follow_ranges(node.body, ranges)
@@ -87,7 +88,7 @@ def _follow_control(node: Node, ranges: Ranges) -> tuple[Node, Ranges]:
     return node, {key: max(other.get(key, node.label) for other in ends) for end in ends for key in end}
 
 
-def _settle(node: Node[Op], ranges: Ranges) -> Node:
+def _settle(node: Node[AnOp], ranges: Ranges) -> Node[AnOp]:
     op = node.op
     if not isinstance(op, Normalizing) or op.max_pixel_value is not None or ranges.keys().isdisjoint(op.inputs):
         return node
@@ -103,7 +104,7 @@ def _settle(node: Node[Op], ranges: Ranges) -> Node:
     raise GraphError(f"{node.label} cannot tell which value is white: {cause}. {_FIX}.\n{made_at(op)}")
 
 
-def _for_unit_range(op: Op) -> Op:
+def _for_unit_range(op: _Own) -> _Own:
     args, kwargs = op.__fe_arguments__
     _, *named = inspect.signature(type(op).__init__).bind(op, *args, **kwargs).arguments.items()
     twin = _copies.setdefault(op, object.__new__(type(op)))

@@ -201,3 +201,9 @@ def test_a_folder_loses_no_image_to_its_name(tmp_path):
     (tmp_path / "phone.heic").write_bytes(b"\0\0\0\x18ftypheic" + bytes(64))
     with pytest.raises(fe.DataError, match="phone.heic.*Convert it"):
         estimator.predict(tmp_path)
+
+
+def test_what_an_op_holds_in_a_slot_is_stored(reloaded):
+    estimator = untrained(ops=(shift := served.SlottedShift(1, "x", "x")))
+    shift.by = 3
+    close(reloaded(estimator).predict(X)["y_pred"], by_hand(X + 3))

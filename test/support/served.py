@@ -35,6 +35,10 @@ class Shift(NumpyOp):
         return data + np.float32(self.by)
 
 
+class SlottedShift(Shift):
+    __slots__ = ("by",)
+
+
 class Through(TensorOp):
     """Calls a model itself."""
 

@@ -4,7 +4,7 @@ import itertools
 from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -28,6 +28,8 @@ _Kept = TypeVar("_Kept")
 
 Passes = tuple[int, ...]
 """Which pass each enclosing loop is in. Every pass draws its own random numbers."""
+
+_Body = tuple[Node[NumpyOp], ...]
 
 
 class Dropped(NamedTuple):
@@ -86,7 +88,7 @@ class OpContext:
         # Their own generators get no tag, so that two with one seed, as for an image and its mask, stay in step.
         return _RowSeeder(self.draw(positions, *tag, *passes), list(own.values()), self.draw(positions, "own", *passes))
 
-    def fail(self, error: Exception, position: int, node: Node | None = None) -> None:
+    def fail(self, error: Exception, position: int, node: Node[NumpyOp] | None = None) -> None:
         """Drop the sample on which an op, or else the data set, raised `error`; or raise it with both named."""
         if self.skip and not isinstance(error, GraphError | MemoryError):
             culprit = node.label if node else "the data set"
@@ -136,7 +138,7 @@ class MetaOp(ControlOp, NumpyOp):
         sample = dict(zip(self.inputs, to_list(data), strict=True))
         run = _direct_run(state, whole)
         if body := self._direct_body(state):
-            control = _Control(Node(self, "op 1", body), whole)
+            control = _Control(Node(self, "op 1", cast(_Body, body)), whole)
             block = merge(list(self._route(SampleBlock.of_one(sample), Body(control, run, ()))))
             if not len(block):
                 return FilteredData(run.dropped[0].replacement)
@@ -152,7 +154,7 @@ class OpChain:
         whole: The ops get batches, through `forward_batch`.
     """
 
-    def __init__(self, nodes: Sequence[Node], whole: bool = False) -> None:
+    def __init__(self, nodes: Sequence[Node[NumpyOp]], whole: bool = False) -> None:
         self._steps: list[Callable[[SampleBlock, OpContext, Passes], SampleBlock]] = []
         for kind, group in itertools.groupby(nodes, _kind):
             if kind is _Each:
@@ -175,7 +177,7 @@ class OpChain:
         return block
 
 
-def _kind(node: Node) -> Any:
+def _kind(node: Node[NumpyOp]) -> Any:
     if type(node.op).forward is MetaOp.forward:
         return _Control
     if type(node.op).forward is Delete.forward:
@@ -183,7 +185,7 @@ def _kind(node: Node) -> Any:
     return _Stacked if runs_on_batches(node.op) and node.op.inputs else _Each
 
 
-def _first_of_run(before: Sequence[Node]) -> str | None:
+def _first_of_run(before: Sequence[Node[NumpyOp]]) -> str | None:
     """If only inline ops come `before` some per-sample ops, the place at which their run would begin without those."""
     if not all(node.spec.inline for node in before):
         return None
@@ -201,9 +203,9 @@ def _is_trusted(op: Op) -> bool:
     return not getattr(op, "_draws_from_host", True)
 
 
-def user_code(nodes: Sequence[Node]) -> dict[str, Any]:
+def user_code(nodes: Sequence[Node[NumpyOp]]) -> dict[str, Any]:
     """What may hold the user's own generators, by place: ops, and of a meta op all but the ops inside it."""
-    holders = {}
+    holders: dict[str, Any] = {}
     for node in flatten(nodes):
         if _kind(node) is _Control:
             holders[node.place] = [value for value in vars(node.op).values() if isinstance(value, Predicate)]
@@ -213,7 +215,7 @@ def user_code(nodes: Sequence[Node]) -> dict[str, Any]:
 
 
 class _Remove:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node[NumpyOp]) -> None:
         self._keys = node.spec.removes
 
     def __call__(self, block: SampleBlock, run: OpContext, passes: Passes) -> SampleBlock:
@@ -225,7 +227,7 @@ class _Remove:
 class _Each:
     """Consecutive ops that take one sample at a time. Each sample goes through all of them under one seed."""
 
-    def __init__(self, nodes: Sequence[Node], seed_place: str | None = None) -> None:
+    def __init__(self, nodes: Sequence[Node[NumpyOp]], seed_place: str | None = None) -> None:
         self._seed_place = seed_place or nodes[0].place
         self._nodes = [(node, node.label, _is_trusted(node.op)) for node in nodes]
         self._places = [node.place for node in nodes]
@@ -284,7 +286,7 @@ class _Each:
 class _Stacked:
     """A built-in op that takes the stacked block, if its inputs stack."""
 
-    def __init__(self, node: Node, whole: bool) -> None:
+    def __init__(self, node: Node[BatchedOp], whole: bool) -> None:
         self._node = node
         self._label = node.label
         self._whole = whole
@@ -298,7 +300,7 @@ class _Stacked:
             return self._each(block, run, passes)
         if run.watch:
             run.watch(self._label, -1)
-        columns = []
+        columns: list[Any] = []
         for key in op.inputs:
             if (column := block.columns[key] if self._node.spec.takes_lists else stack(block.columns[key])) is None:
                 return self._each(block, run, passes)
@@ -316,7 +318,9 @@ class _Stacked:
     def _check_ranges(self, block: SampleBlock, run: OpContext) -> None:
         for key in self._node.op.inputs:
             try:
-                self._node.op.check_range(np.concatenate([np.ravel(value) for value in block.columns[key]]))
+                cast(Normalizing, self._node.op).check_range(
+                    np.concatenate([np.ravel(value) for value in block.columns[key]])
+                )
             except GraphError as error:
                 self._node.blame(error, run.phase)
                 raise
@@ -325,7 +329,7 @@ class _Stacked:
 class _Control:
     """A meta op. Only the columns that it touches are split up and put together again."""
 
-    def __init__(self, node: Node, whole: bool) -> None:
+    def __init__(self, node: Node[NumpyOp], whole: bool) -> None:
         self.node = node
         self.body = OpChain(node.body, whole)
         self.branches = [OpChain([inner], whole) for inner in node.body] if node.spec.flow.picks_one else []
@@ -340,7 +344,7 @@ class _Control:
     def __call__(self, block: SampleBlock, run: OpContext, passes: Passes) -> SampleBlock:
         # A key that only some samples may have is dropped, so that a batch's keys never depend on chance.
         keys = (block.columns.keys() - self._removes) | self._sure
-        pieces = self.node.op._route(block.only(self._touches), Body(self, run, passes))
+        pieces = cast(MetaOp, self.node.op)._route(block.only(self._touches), Body(self, run, passes))
         done = merge([piece.only(keys) for piece in pieces])
         if len(done) < len(block):
             block = block.select(np.isin(block.positions, done.positions))
@@ -417,12 +421,12 @@ def forward_numpyop(
     Returns:
         None, or a marker with the op's `replacement` if a RemoveIf removed the sample. `data` is then unchanged.
     """
-    nodes = []
+    nodes: list[Node[NumpyOp]] = []
     for number, op in enumerate(to_list(ops), 1):
         check_part(op, NumpyOp, "forward_numpyop")
         body = op._direct_body(state) if isinstance(op, MetaOp) else ()
         if body or not op.__fe_spec__().body:
-            nodes.append(Node(op, f"op {number}", body))
+            nodes.append(Node(op, f"op {number}", cast(_Body, body)))
     run = _direct_run(state, batched is not None)
     given = {key: to_number(data[key]) if batched else data[key] for key in reads(nodes) if key in data}
     block = OpChain(follow_ranges(nodes, {})[0], run.whole)(SampleBlock.of_one({**data, **given}), run)

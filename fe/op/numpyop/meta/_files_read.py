@@ -73,7 +73,7 @@ class Stamper:
         shallow = Path.cwd().is_relative_to(os.path.abspath(top))
         for folder, inner, names in os.walk(top, followlinks=True):
             real = Path(folder).resolve()
-            targets = {name: (real / name).resolve() for name in ([] if shallow else inner)}
+            targets = {name: (real / name).resolve() for name in inner if not shallow}
             inner[:] = [
                 name for name, to in targets.items() if str(to) != self._skipped and not real.is_relative_to(to)
             ]

@@ -22,6 +22,7 @@ from fe.op.numpyop._generators import OwnGenerator, generators_of
 from fe.op.numpyop._run import OpChain, OpContext, user_code
 from fe.op.numpyop._signature import Memo, Signature
 from fe.op.numpyop.meta._files_read import Reading
+from fe.op.numpyop.numpyop import NumpyOp
 from fe.op.op import Op
 
 _TRIED_SAMPLES, _RANGE_TRIALS, _FEW_TEXTS = 3, 8, 1000
@@ -83,7 +84,7 @@ class Watched:
         read_once: The files that ops read for their first sample alone, to which more are added.
     """
 
-    def __init__(self, node: Node, whole: bool, memo: Memo, read_once: set[str]) -> None:
+    def __init__(self, node: Node[NumpyOp], whole: bool, memo: Memo, read_once: set[str]) -> None:
         self._node, self._chain, self._read_once = node, OpChain([node], whole), read_once
         self._reads, self._writes, self._tried = reads([node]), writes([node]), 0
         inner, signature = list(flatten([node])), Signature(memo).add_nodes([node])
@@ -162,10 +163,11 @@ class Watched:
         for text in sorted(texts):
             for parent in self._parents:
                 yield f"file:{_joined(parent, text)}"
-            for folder in ["", *self._folders] if self._is_users and not is_uri(text) else []:
-                yield f"file:{(path := os.path.join(folder, text))}"
-                if self._is_native and os.path.exists(path):
-                    yield f"tree:{path if os.path.isdir(path) else os.path.dirname(path) or os.curdir}"
+            if self._is_users and not is_uri(text):
+                for folder in ["", *self._folders]:
+                    yield f"file:{(path := os.path.join(folder, text))}"
+                    if self._is_native and os.path.exists(path):
+                        yield f"tree:{path if os.path.isdir(path) else os.path.dirname(path) or os.curdir}"
         if self._is_native:
             yield from (f"tree:{folder}" for folder in self._folders)
 

@@ -96,7 +96,7 @@ class _Notes:
 class _Lookups:
     """A Cache during one epoch, in one process."""
 
-    def __init__(self, cache: Cache, nodes: Sequence[Node], whole: bool) -> None:
+    def __init__(self, cache: Cache, nodes: Sequence[Node[NumpyOp]], whole: bool) -> None:
         self._cache, self._store, self._notes = cache, cache._store, cache._notes
         self._nodes, self._whole = opened(nodes), whole
         self._writes = writes(nodes)

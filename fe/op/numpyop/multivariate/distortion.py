@@ -66,7 +66,7 @@ class ElasticTransform(GeometricOp):
         self._alpha_affine = check_number("alpha_affine", alpha_affine, at_least=0)
         self._sigma = check_number("sigma", sigma, above=0)
         self._kernel = (17, 17) if approximate else (0, 0)
-        self._fields = 1 if same_dxdy else 2
+        self._field_count = 1 if same_dxdy else 2
         self._sampling = parse_sampling(
             interpolation, self._border_mode(border_mode, value, mask_value), value, mask_value
         )
@@ -77,7 +77,7 @@ class ElasticTransform(GeometricOp):
         reach = min(size) / 3
         anchors = np.array([[reach, reach, 1], [reach, -reach, 1], [-reach, -reach, 1]])
         drift = np.linalg.solve(anchors, moves).T.tolist()
-        noise = generator.random((self._fields, *size), np.float32) * 2 - 1
+        noise = generator.random((self._field_count, *size), np.float32) * 2 - 1
         fields = [self._alpha * cv2.GaussianBlur(field, self._kernel, self._sigma) for field in noise]
         y, x = np.indices(size, np.float32, sparse=True)
         across, down = x - (size.width - 1) / 2, y - (size.height - 1) / 2

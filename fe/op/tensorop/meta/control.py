@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from fe._core.modes import Phase
 from fe._plan.node import Node, walk
@@ -41,7 +41,8 @@ class TensorControlOp(ControlOp, TensorOp):
         call = outer.call if outer else Call(default_framework(data), phase, state.get("warmup", False))
         scope = Scope(call, state.get("tape"))
         if body := self._direct_body(state):
-            sequence = compile_sequence([Node(self, "called directly", body)], {*self.outputs}, ends_scope=False)
+            whole = Node(self, "called directly", cast(tuple[Node[TensorOp], ...], body))
+            sequence = compile_sequence([whole], {*self.outputs}, ends_scope=False)
             values.update(scope.run_branch(sequence, values))
         return [values.get(key) for key in self.outputs]
 

@@ -62,7 +62,7 @@ class ModelOp(TensorOp):
         intermediate_layers: Any = None,
     ) -> None:
         self._keywords = list(inputs) if isinstance(inputs, Mapping) else None
-        self._fields = list(outputs) if isinstance(outputs, Mapping) else None
+        self._field_names = list(outputs) if isinstance(outputs, Mapping) else None
         super().__init__(
             list(inputs.values()) if isinstance(inputs, Mapping) else inputs,
             list(outputs.values()) if isinstance(outputs, Mapping) else outputs,
@@ -119,8 +119,8 @@ class ModelOp(TensorOp):
         """The model's output as one value for each of its keys."""
         count = len(self.outputs) - len(self.intermediate_layers)
         if isinstance(output, Mapping):
-            names = (self._fields or self.outputs)[:count]
-            if count == 1 and not self._fields and names[0] not in output:
+            names = (self._field_names or self.outputs)[:count]
+            if count == 1 and not self._field_names and names[0] not in output:
                 return [output]
             for name in names:
                 if name not in output:
@@ -129,9 +129,9 @@ class ModelOp(TensorOp):
                         f"{did_you_mean(name, output)} Pick them with outputs={{'field': 'key'}}."
                     )
             return [output[name] for name in names]
-        if self._fields:
+        if self._field_names:
             raise GraphError(
-                f"outputs picks the fields {self._fields}, but model {self._handle.name!r} returned a "
+                f"outputs picks the fields {self._field_names}, but model {self._handle.name!r} returned a "
                 f"{type(output).__name__}, which has none. Give outputs as a key or a list of keys."
             )
         values = output if isinstance(output, list | tuple) else [output]
