@@ -12,6 +12,7 @@ from fe._state.adapt import adapt, refusal
 from fe._state.identity import Change, Identity, compare
 from fe._state.snapshot import Snapshot, restore
 from fe._state.store import Checkpoint
+from fe.dataset._lineage import recall_indexes
 from fe.summary import System
 
 _EARLIER: dict[Location, tuple[Identity, Identity]] = {}
@@ -38,6 +39,9 @@ class Resume:
 
 def plan_resume(system: System, parts: RunParts, checkpoint: Checkpoint, directory: Location) -> Resume:
     """Compare the run with `checkpoint`. One whose weights do not fit the models is refused."""
+    if checkpoint.format > 1:
+        for name, entry in parts.sources.items():
+            recall_indexes(entry.given, checkpoint.snapshot.shared.get(name))
     current = identify(system, parts)
     if directory in _EARLIER:
         current.rewind(*_EARLIER[directory])

@@ -10,6 +10,9 @@ from fe._core.files import as_path, is_uri
 from fe._core.secrets import MASK, mask_text
 from fe.dataset.dataset import FEDataset
 
+SHARD_INDEXES = "shard indexes"
+"""Their name in the state of a ShardedDataset."""
+
 
 def family(dataset: object) -> list[FEDataset]:
     """`dataset` and those that it draws from, as far as they are fe's."""
@@ -46,6 +49,16 @@ def table_files(dataset: FEDataset) -> list[str]:
         *local,
         *(path for path in paths if is_uri(path) and MASK not in mask_text(path) and as_path(path).is_file()),
     ]
+
+
+def recall_indexes(dataset: object, state: object) -> None:
+    """Offer the indexes in a saved state to the shards that `dataset` draws from, before anything asks for theirs."""
+    if isinstance(state, dict) and SHARD_INDEXES in state:
+        for member in (member for member in family(dataset) if hasattr(member, "_recall_indexes")):
+            member._recall_indexes(state[SHARD_INDEXES])  # type: ignore[attr-defined]
+    elif isinstance(state, dict | list):
+        for inner in state.values() if isinstance(state, dict) else state:
+            recall_indexes(dataset, inner)
 
 
 def take_columns(dataset: object, indices: np.ndarray, keys: Iterable[str] | None = None) -> dict[str, Any] | None:

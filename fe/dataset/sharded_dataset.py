@@ -10,6 +10,7 @@ import numpy as np
 from fe._core.errors import DataError, check_choice, check_count
 from fe._core.files import PathLike, as_path
 from fe._core.keys import Keys, parse_keys, to_list
+from fe.dataset._lineage import SHARD_INDEXES
 from fe.dataset._shards.cache import DiskCache
 from fe.dataset._shards.catalog import FORMATS, Catalog, format_of
 from fe.dataset._shards.columns import parse_dtype
@@ -84,12 +85,15 @@ class Streamed(FEDataset):
 
     def state_dict(self) -> dict[str, Any]:
         """The shards' indexes, so that a resume on another machine need not read them all again."""
-        return {"indexes": self._catalog.saved}
+        return {SHARD_INDEXES: self._catalog.saved}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take the saved indexes of those shards that are as they were. Any state will do."""
-        if "indexes" in state:
-            self._catalog.recall(state["indexes"])
+        if SHARD_INDEXES in state:
+            self._recall_indexes(state[SHARD_INDEXES])
+
+    def _recall_indexes(self, saved: np.ndarray) -> None:
+        self._catalog.recall(saved)
 
     def _keys(self) -> list[str]:
         return self._catalog.names()
