@@ -34,7 +34,7 @@ def uri(tmp_path, monkeypatch):
 
 def test_a_killed_run_goes_on_from_the_bucket_and_outlasts_a_server_that_drops(s3):  # noqa: F811
     # The library's retries come after random pauses, of which enough must outlast the drop.
-    done = s3(SUPPORT / "bucket_run.py", env={"AWS_MAX_ATTEMPTS": "10"})
+    done = s3(SUPPORT / "bucket_run.py")
     found = json.loads(done.stdout.splitlines()[-1])
     resumed, unbroken = found["resumed"], found["unbroken"]
     assert found["killed"] == -signal.SIGKILL

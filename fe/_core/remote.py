@@ -1,6 +1,7 @@
 """A file or folder that a URI names, with the methods of `pathlib.Path` that an object store can offer."""
 
 import io
+import os
 import posixpath
 import re
 from collections.abc import Iterator
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
 
 _EXTRAS = {"s3": ("s3fs", "s3"), "s3a": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "gcs": ("gcsfs", "gcs")}
 """For a scheme, the library that serves it and the extra that installs that."""
+
+_S3_RETRIES = {"mode": "standard", "total_max_attempts": 8}
+"""About half a minute. botocore's own default gives up within a second in one request of fifteen."""
 
 
 @dataclass(frozen=True, order=True, repr=False)
@@ -49,8 +53,12 @@ class RemotePath:
         import fsspec
 
         self.require_library()
-        uncached = {scheme: {"use_listings_cache": False} for scheme in self._schemes() if scheme in _EXTRAS}
-        files, path = fsspec.url_to_fs(self.uri, **uncached)
+        options: dict[str, Any] = {name: {"use_listings_cache": False} for name in self._schemes() if name in _EXTRAS}
+        if not {"AWS_MAX_ATTEMPTS", "AWS_RETRY_MODE"} & os.environ.keys():
+            for name in options.keys() & {"s3", "s3a"}:
+                own = fsspec.config.conf.get(name, {}).get("config_kwargs", {})
+                options[name]["config_kwargs"] = {"retries": dict(_S3_RETRIES), **own}
+        files, path = fsspec.url_to_fs(self.uri, **options)
         files.invalidate_cache()
         return files, path
 
