@@ -19,7 +19,7 @@ from fe._data.timing import benchmark
 from fe._plan.node import walk
 from fe.backend._dispatch import get_framework
 from fe.dataset._adapt import check_compatible
-from fe.dataset._composed import BatchDataset
+from fe.dataset._composed import BatchDataset, Grouped
 from fe.dataset._reading import check_column_order
 from fe.dataset._samples import to_sample
 from fe.op.numpyop._block import SampleBlock
@@ -38,7 +38,8 @@ class Pipeline:
 
     Args:
         train_data: A data set: anything with `__len__` and `__getitem__`, a table, a dict of columns, a torch
-            DataLoader, a `tf.data.Dataset` or another iterable. Also a dict of data sets by ds_id, or a scheduler.
+            DataLoader, a `tf.data.Dataset`, another iterable or a `Source`. Also a dict of data sets by ds_id, or a
+            scheduler.
         eval_data: Likewise, for evaluation.
         test_data: Likewise, for testing.
         batch_size: A number, a dict by mode, or a scheduler. With None, each item is handed on as it is.
@@ -51,6 +52,8 @@ class Pipeline:
         max_skipped: With "skip", the share of an epoch's samples past which it is an error. One is always allowed.
         worker_timeout: The seconds that a worker may spend in one call of an op. None waits for ever.
         whole_batches: Fetch arrays and run built-in ops for a whole batch at once. False gives the same, more slowly.
+        balance: A key of the training data, such as "label", whose classes are to come equally often. An epoch keeps
+            its length, so the samples of a small class repeat, and those of a large one take turns over the epochs.
 
     Attributes:
         runtime: The engine's side of this Pipeline. It may change in any release.
@@ -71,6 +74,7 @@ class Pipeline:
         max_skipped: float = 0.1,
         worker_timeout: float | None = 300.0,
         whole_batches: bool = True,
+        balance: str | None = None,
     ) -> None:
         self.batch_size = batch_size
         self.ops = to_list(ops)
@@ -92,7 +96,10 @@ class Pipeline:
         if validation_split is not None:
             self._hold_out(validation_split)
         self._check_data()
-        self.runtime = PipelineRuntime(self, self._data, shuffle, skippable, whole_batches, worker_timeout)
+        self._check_streams()
+        if balance is not None:
+            self._check_balance(balance)
+        self.runtime = PipelineRuntime(self, self._data, shuffle, skippable, whole_batches, worker_timeout, balance)
 
     def __call__(
         self,
@@ -127,7 +134,7 @@ class Pipeline:
     ) -> Any:
         """The first batch of an epoch, or, if `num_steps` is above 1, a list of up to that many."""
         count = check_count("num_steps", num_steps)
-        with self._checked_loader(self._phase(mode, epoch, ds_id), max_steps=count, shuffle=shuffle) as loader:
+        with self._checked_loader(self._phase(mode, epoch, ds_id), first=count, shuffle=shuffle) as loader:
             batches = list(loader)
         return batches[0] if count == 1 else batches
 
@@ -269,6 +276,30 @@ class Pipeline:
             if not any(isinstance(source.dataset, BatchDataset) for source in sources):
                 raise DataError(f"{message} Leave it out, and set the batch size there.")
             warn(f"{message} Leave it out.")
+
+    def _check_streams(self) -> None:
+        trained = {id(item): entry for entry in all_sources(self._data["train"]) for item in entry.iterated}
+        for entry in all_sources(self._data["eval"]):
+            for other in (trained[id(item)] for item in entry.iterated if id(item) in trained):
+                if any(stream.is_recorded for stream in entry.streams):
+                    raise DataError(
+                        f"{other.name} and {entry.name} read one generator, so an evaluation would take samples away "
+                        "from the training, and score others each time. Give each a generator of its own."
+                    )
+                for stream in (*entry.streams, *other.streams):  # One state cannot tell of two places.
+                    stream.has_state = False
+
+    def _check_balance(self, key: str) -> None:
+        if not isinstance(key, str) or not key:
+            raise TypeError(f"balance takes the name of a key, such as 'label', but got {key!r}.")
+        if not (entries := all_sources(self._data["train"])):
+            raise ValueError("balance draws from the training data. Pass train_data, or leave it out.")
+        for entry in entries:
+            if entry.sequential or isinstance(entry.dataset, Grouped):
+                raise TypeError(
+                    f"balance picks samples by index, which a {type(entry.dataset).__name__} does not allow. Pass a "
+                    "data set of samples, or set the shares with a BatchDataset of one data set for each class."
+                )
 
 
 def _check_batch_size(size: Any) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from fe._core.nest import leaves
-from fe._data.job import LoadJob, Result, Task
-from fe._data.readers import Feed
+from fe._data.job import LoadJob, Result, Task, cut
+from fe._data.readers import EpochReader
 
 _MOST_BYTES = 1 << 20
 _MOST_BATCHES = 32
@@ -24,23 +24,28 @@ def can_load_in_bulk(job: LoadJob) -> bool:
 
 
 def in_bulk(
-    feed: Feed, tasks_from: Callable[[int], Iterator[Task]], run: Callable[[Task], Result], start: int, end: int
+    reader: EpochReader, run: Callable[[Task], Result], end: int | None, drop_last: bool
 ) -> Iterator[tuple[Task, Result]]:
-    """Each task from the cursor `start` to `end`, with its result. `tasks_from` gives them singly."""
-    stride, count = feed.stride, 1
-    while start + count * stride <= end:
-        task = feed.task(start, start + count * stride)
-        batch = task and _stacked(task, run, count * stride)
-        if not (task and batch):
-            break
-        for row in range(0, count * stride, stride):
-            part = {key: value[row : row + stride].copy() for key, value in batch.items()} if count > 1 else batch
-            yield Task(start + row, start + row + stride, start + row, ()), Result(part, {})
-        start += count * stride
-        size = sum(array.nbytes for array in leaves([batch, task.pieces[0].columns])) // count
-        count = max(1, min(_MOST_BATCHES, _MOST_BYTES // max(size, 1), (end - start) // stride))
-    for task in tasks_from(start):
-        yield task, run(task)
+    """The reader's next tasks with their results, up to the cursor `end`, for as long as they go in bulk."""
+    stride, count = reader.stride, 1
+    while count := count if end is None else min(count, max(end - reader.position, 0) // stride):
+        before = reader.state_dict()
+        if (task := reader.read(count * stride)) is None:
+            return
+        batch, whole = _stacked(task, run, task.rows), task.rows - task.rows % stride * drop_last
+        for row in range(0, whole, stride):
+            start, stop = task.start + row, min(task.start + row + stride, task.stop)
+            state = task.state if stop == task.stop else before
+            if batch:
+                part = {key: value[row : row + stride].copy() for key, value in batch.items()} if count > 1 else batch
+                yield Task(start, stop, start, (), state, stop - start), Result(part, {})
+            else:
+                single = Task(start, stop, start, cut(task.pieces, range(row, row + stride)), state, stop - start)
+                yield single, run(single)
+        if not (batch and whole):
+            return
+        size = sum(array.nbytes for array in leaves([batch, task.pieces[0].columns])) * stride // task.rows
+        count = max(1, min(_MOST_BATCHES, _MOST_BYTES // max(size, 1)))
 
 
 def _stacked(task: Task, run: Callable[[Task], Result], rows: int) -> dict[str, Any] | None:
@@ -50,7 +55,7 @@ def _stacked(task: Task, run: Callable[[Task], Result], rows: int) -> dict[str, 
         values = columns.values() if isinstance(columns, dict) else [None]
         return all(isinstance(v, np.ndarray) and v.dtype.kind in "biufc" and v.shape[:1] == (rows,) for v in values)
 
-    if not are_arrays(task.pieces[0].columns):
+    if len(task.pieces) != 1 or not are_arrays(task.pieces[0].columns):
         return None
     try:
         batch = run(task).output

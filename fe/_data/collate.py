@@ -13,6 +13,11 @@ Namer = Callable[[int], str]
 """Names the sample in a row, for errors."""
 
 
+def pad_value_of(pad_value: Any, key: str) -> Any:
+    """What pads `key`, given a Batch's `pad_value`. None if nothing does."""
+    return pad_value.get(key) if isinstance(pad_value, Mapping) else pad_value
+
+
 def collate(column: Column, key: str, pad_value: Any, name: Namer) -> Any:
     """One key of a batch, as a C-contiguous, writable array of native byte order. Dicts are batched key by key."""
     if isinstance(column, np.ndarray) and column.dtype.kind != "O":
@@ -35,8 +40,8 @@ def collate(column: Column, key: str, pad_value: Any, name: Namer) -> Any:
     if pad_value is None:
         raise DataError(
             f"{key!r} cannot be batched: it has the shape {arrays[0].shape} in {name(0)}, but {arrays[odd].shape} in "
-            f"{name(odd)}. Give the samples one shape with an op such as Resize, pad them with Batch(pad_value=0), "
-            f"or drop the key with Delete({key!r})."
+            f"{name(odd)}. Give the samples one shape with an op such as Resize, pad them with Batch(pad_value=0) "
+            f"or with a value for each key, as in {{{key!r}: 0}}, or drop the key with Delete({key!r})."
         )
     return _pad(arrays, key, pad_value, name)
 

@@ -14,7 +14,8 @@ from fe._core.nest import leaves
 from fe._core.part import is_ours, made_at
 from fe._core.seeds import get_seed
 from fe._data.entry import DataEntry
-from fe._data.loader import Loader, Request
+from fe._data.loader import Loader
+from fe._data.opening import Request
 from fe._plan.node import Node, flatten, opened, reads, sure_writes, writes
 from fe._plan.pipeline import OpPlan, PipelinePlan
 from fe._plan.spec import ControlFlow
@@ -200,6 +201,8 @@ class _Copy:
             stack.enter_context(attributes_kept(before))
             for op in before:
                 stack.callback(op.load_state_dict, op.state_dict())
+            if one.source.stream and not ahead:
+                stack.enter_context(one.source.stream.lent())
             count = 0
             for batch in stack.enter_context(closing(Loader(PipelinePlan(source, ops), one.phase, request, None))):
                 rows = len(batch[probe.outputs[0]])

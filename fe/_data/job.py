@@ -8,7 +8,7 @@ import numpy as np
 from fe._core.errors import DataError
 from fe._core.modes import Phase
 from fe._core.seeds import SampleRandom, derive
-from fe._data.collate import collate, detach
+from fe._data.collate import collate, detach, pad_value_of
 from fe._plan.keyflow import check_keys
 from fe._plan.node import Node, reads, writes
 from fe._plan.pipeline import OpPlan
@@ -23,21 +23,43 @@ _SLICE_BYTES = 2 << 20
 
 
 class Piece(NamedTuple):
-    """Samples from one data set: its number in the job, their indices, and their columns if those were fetched."""
+    """Samples from one data set.
+
+    Attributes:
+        dataset: The data set's number in the job.
+        indices: The samples' indices.
+        columns: Their values, if those were fetched.
+        error: Why the one sample could not be read.
+    """
 
     dataset: int
     indices: np.ndarray
     columns: dict[str, Column] | None
+    error: Exception | None = None
+
+
+def cut(pieces: Sequence[Piece], rows: range, paired: bool = False) -> list[Piece]:
+    """The pieces that hold some `rows` of all the samples in `pieces`."""
+    kept, first = [], 0
+    for piece in pieces:
+        part = slice(max(rows.start - first, 0), max(rows.stop - first, 0))
+        if len(indices := piece.indices[part]):
+            columns = piece.columns and {key: column[part].copy() for key, column in piece.columns.items()}
+            kept.append(piece._replace(indices=indices, columns=columns))
+        first += 0 if paired else len(piece.indices)
+    return kept
 
 
 class Task(NamedTuple):
-    """A stretch of an epoch.
+    """A stretch of an epoch, with this rank's samples of it.
 
     Attributes:
         start: The cursor before it.
         stop: The cursor after it.
         first: The position of its first sample.
         pieces: Its samples.
+        state: What the reader's `state_dict` returned after it, or at some earlier place.
+        rows: The number of its samples over all ranks.
         paired: The pieces hold different keys of the same samples.
         part: Which of the job's stages it goes through.
     """
@@ -46,6 +68,8 @@ class Task(NamedTuple):
     stop: int
     first: int
     pieces: Sequence[Piece]
+    state: Mapping[str, Any]
+    rows: int
     paired: bool = False
     part: int = 0
 
@@ -84,12 +108,15 @@ class Transform:
         self._keys = keys
         self._as_is = as_is
         self._batched = None if keys is None or self._options.collate_fn else {*keys, *reads(plan.after)}
-        self.fetched = None if self._batched is None else {*self._batched, *self.required}
+        self._kept = self._batched
+        if self._batched is not None and self._options.bucket_by:
+            self._kept = {*self._batched, self._options.bucket_by}
+        self.fetched = None if self._kept is None else {*self._kept, *self.required}
 
     def transform(self, block: SampleBlock, run: OpContext) -> SampleBlock:
         """Run the ops on samples, and keep the keys that are to be batched."""
         block = self.before(block, run)
-        return block if self._batched is None or self._batched == self.fetched else block.only(self._batched)
+        return block if self._kept is None or self._kept == self.fetched else block.only(self._kept)
 
     def finish(self, block: SampleBlock, run: OpContext) -> dict[str, Any] | FilteredData:
         """Batch the samples, and run the ops on batches."""
@@ -104,7 +131,7 @@ class Transform:
 
             pad_value, wanted = self._options.pad_value, self._batched
             batch = {
-                key: collate(column, key, pad_value, name)
+                key: collate(column, key, pad_value_of(pad_value, key), name)
                 for key, column in block.columns.items()
                 if wanted is None or key in wanted
             }
@@ -191,12 +218,11 @@ class LoadJob:
 
     def __call__(self, task: Task, describe: Callable[[int], str] | None = None) -> Result:
         stage, run = self.stages[task.part], self.start(task.part, describe)
-        piece = task.pieces[0]
-        if len(task.pieces) == 1 and piece.columns is not None and not stage.before.per_sample:
+        if len(task.pieces) == 1 and (piece := task.pieces[0]).columns is not None and not stage.before.per_sample:
             positions = np.arange(task.first, task.first + len(piece.indices))
             block = stage.transform(SampleBlock(dict(piece.columns), positions), run)
         else:
-            block = join(list(self._slices(task, stage, run)), describe)
+            block = join(list(self._slices(task, stage, run)) or [SampleBlock({}, np.arange(0))], describe)
         if self.refills:
             return Result(block, run.dropped)
         return Result(stage.finish(block, run) if len(block.positions) else FilteredData(), run.dropped)
@@ -205,6 +231,9 @@ class LoadJob:
         first = task.first
         for pieces in [task.pieces] if task.paired else [[piece] for piece in task.pieces]:
             count, done = len(pieces[0].indices), 0
+            if pieces[0].error is not None:
+                run.fail(pieces[0].error, first)
+                done = count
             sliced = stage.before.per_sample or any(piece.columns is None for piece in pieces)
             while done < count:
                 rows = slice(done, min(count, done + self._slice) if sliced else count)

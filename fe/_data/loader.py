@@ -1,23 +1,24 @@
 """One epoch of batches, with a cursor."""
 
 import functools
-from collections.abc import Callable, Generator, Iterator, Mapping, Set
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+from fe._collective import ALONE, Group
 from fe._core.errors import DataError, GraphError, check_count, warn
 from fe._core.modes import Phase
 from fe._core.seeds import derive
+from fe._data.buckets import WINDOW, into_buckets
 from fe._data.bulk import can_load_in_bulk, in_bulk
 from fe._data.entry import DataEntry
-from fe._data.job import LoadJob, Result, Task, Transform, join
+from fe._data.job import LoadJob, Result, Task, join
 from fe._data.manager import WorkerManager
-from fe._data.readers import Feed, GroupFeed, IndexFeed, StreamFeed
+from fe._data.opening import Request, open_reader
+from fe._data.readers import State
 from fe._plan.pipeline import PipelinePlan
-from fe.dataset._composed import Grouped, filters_in
+from fe.dataset._composed import filters_in
 from fe.op.numpyop._block import SampleBlock
-from fe.op.numpyop._generators import Salts
 from fe.op.numpyop._run import Dropped
 from fe.op.numpyop.numpyop import FilteredData
 
@@ -25,37 +26,18 @@ Batches = Generator[dict[str, Any], None, None]
 Results = Iterator[tuple[Task, Result]]
 
 
-@dataclass
-class Request:
-    """What a loader is asked for.
+class _Window(NamedTuple):
+    """How far the batches of the samples that were sorted into buckets have been handed out.
 
     Attributes:
-        seed: The Pipeline's seed.
-        shuffle: Whether to shuffle.
-        keys: The keys wanted. None means all.
-        steps: The number of batches, reached by going through the data again if need be.
-        max_steps: The most batches.
-        warmup: Leave no mark.
-        max_skipped: The share of samples that may raise and be skipped. None lets the first error through.
-        skipped: Where the records of skipped samples go.
-        check: Raises a GraphError if the keys do not fit, which explains an error better than its symptom does.
-        stacks: Samples may be fetched and transformed all at once.
-        salts: What sets apart the generators that ops and data sets hold. Those of new ones are added.
-        once: Give each sample exactly once, as a test does, whatever the mode.
+        room: The samples that were asked for.
+        done: The batches that were made.
+        returned: The samples of removed batches, which others are to replace.
     """
 
-    seed: int
-    shuffle: bool = False
-    keys: Set[str] | None = None
-    steps: int | None = None
-    max_steps: int | None = None
-    warmup: bool = False
-    max_skipped: float | None = None
-    skipped: list[dict[str, Any]] = field(default_factory=list)
-    check: Callable[[], Any] = lambda: None
-    stacks: bool = True
-    salts: Salts = field(default_factory=dict)
-    once: bool = False
+    room: int
+    done: int = 0
+    returned: int = 0
 
 
 class Loader:
@@ -67,31 +49,37 @@ class Loader:
         ended: Whether the last batch is known to have been handed out.
     """
 
-    def __init__(self, plan: PipelinePlan, phase: Phase, request: Request, manager: WorkerManager | None) -> None:
-        self._plan, self._phase, self.request, self._manager = plan, phase, request, manager
-        source: DataEntry = plan.source  # type: ignore[assignment]
-        key = derive(request.seed, phase.mode, phase.ds_id, phase.epoch)
-        stages, feed = _open(source, plan, phase, request, derive(key, "order") if request.shuffle else None)
-        filters = [op for stage in stages for op in stage.plan.filters] + filters_in(source.dataset)
+    def __init__(
+        self, plan: PipelinePlan, phase: Phase, request: Request, manager: WorkerManager | None, group: Group = ALONE
+    ) -> None:
+        self._plan, self._phase, self.request, self._manager, self._group = plan, phase, request, manager, group
+        entry: DataEntry = plan.source  # type: ignore[assignment]
+        caps = [
+            check_count("steps", cap) for cap in (request.steps, request.max_steps, request.first) if cap is not None
+        ]
+        stages, reader = open_reader(entry, plan, phase, request, group.rank, group.size)
+        filters = [op for stage in stages for op in stage.plan.filters] + filters_in(entry.dataset)
         drops = bool(filters) or request.max_skipped is not None
-        self._feed = feed
-        self._stream = feed if isinstance(feed, StreamFeed) else None
-        self._job = LoadJob(stages, feed.datasets, key, request.max_skipped is not None, drops and feed.by_sample)
+        self._reader, self._bucket_by = reader, plan.ops.options.bucket_by
+        self._refills = reader.by_sample and (drops or bool(self._bucket_by))
+        key = derive(request.seed, phase.mode, phase.ds_id, phase.epoch)
+        self._job = LoadJob(stages, reader.datasets, key, request.max_skipped is not None, self._refills)
         self._job.settle_salts(request.salts)
         self._drop_last = plan.ops.options.drops_last_in(phase.mode) and not request.once
         self._replaces = phase.mode == "train" and not request.once
-        caps = [check_count("steps", cap) for cap in (request.steps, request.max_steps) if cap is not None]
         self._limit = min(caps, default=None)
-        self._budget = feed.size if request.steps is None or (filters and not self._replaces) else None
+        self._budget = reader.size if request.steps is None or (filters and not self._replaces) else None
         self._end = self._budget
-        if feed.by_sample and self._replaces and any(op.replacement for op in filters):
+        if reader.by_sample and self._replaces and any(op.replacement for op in filters):
             self._end = None
-        elif not drops and self._limit is not None:
-            self._end = min(self._limit * feed.stride, self._end or self._limit * feed.stride)
-        if (request.steps is None or self._budget) and (size := feed.expected()) is not None:
-            caps.append(size // feed.stride if self._drop_last else -(-size // feed.stride))
+        elif not (drops or reader.has_seams or self._bucket_by) and self._limit is not None:
+            self._end = min(self._limit * reader.stride, self._end or self._limit * reader.stride)
+        if (request.steps is None or self._budget) and (size := reader.expected()) is not None:
+            caps.append(size // reader.stride if self._drop_last else -(-size // reader.stride))
         self.steps = min(caps, default=None)
         self._position = self._step = self._spent = self._skips = self._barren = 0
+        self._state: State = reader.state_dict()
+        self._window: _Window | None = None
         self._batches: Batches | None = None
         self.ended = self._begun = False
 
@@ -115,7 +103,8 @@ class Loader:
             self.close()
             self._position = self._step = self._spent = self._skips = 0
             self.ended = False
-            self._feed.restart()
+            self._reader.restart()
+            self._state, self._window = self._reader.state_dict(), None
         if self._batches is None or self._batches.gi_frame is None:  # type: ignore[attr-defined]
             self._batches = self._run()
         return self._batches
@@ -128,8 +117,9 @@ class Loader:
         if self._batches is not None:
             self._batches.close()
             self._batches = None
-        if self._begun and self._stream and not self.request.warmup:
-            self._stream.stream.end_epoch()
+        goes_on = self.request.carries_on(self._phase) and (not self.ended or self._step == self._limit)
+        if self._begun and not (goes_on or self.request.warmup):
+            self._reader.end_epoch()
         self._begun = False
 
     def suspend(self) -> None:
@@ -144,7 +134,8 @@ class Loader:
             "step": self._step,
             "spent": self._spent,
             "skipped": self._skips,
-            "origin": self._feed.origin,
+            "reader": self._reader.state_at(self._state, self._position),
+            "window": self._window and list(self._window),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -153,14 +144,17 @@ class Loader:
             raise RuntimeError("Load a loader's state before iterating over it.")
         self._position, self._step = state["position"], state["step"]
         self._spent, self._skips = state["spent"], state["skipped"]
-        self._feed.resume(state["origin"], self._position)
+        self._state = state.get("reader") or self._reader.migrate(self._position, state["origin"])
+        self._window = _Window(*state["window"]) if state.get("window") else None
+        self._reader.load_state_dict(self._state)
 
     def _run(self) -> Batches:
         self._begun = True
         try:
             if self._step != self._limit and self._spent != self._budget:
-                with closing(self._results()) as results:
-                    yield from self._refill(results) if self._job.refills else self._direct(results)
+                self._reader.load_state_dict(self._reader.state_at(self._state, self._position))
+                with closing(self._reader), closing(self._results()) as results:
+                    yield from self._refill(results) if self._refills else self._direct(results)
         except Exception:
             self.check_keys()
             raise
@@ -168,44 +162,40 @@ class Loader:
         self._check_length()
 
     def _results(self) -> Generator[tuple[Task, Result], None, None]:
-        run_here = functools.partial(self._job, describe=self._feed.describe)
+        run_here = functools.partial(self._job, describe=self._reader.describe)
         if self.request.warmup:
-            return ((task, run_here(task)) for task in self._tasks(self._position))
+            return ((task, run_here(task)) for task in self._tasks())
 
         def run_all_here(tasks: Iterator[Task]) -> Generator[tuple[Task, Result], None, None]:
             for task in tasks:
                 yield task, run_here(task)
-                if self._end is not None and self._goes_in_bulk():
-                    yield from in_bulk(self._feed, self._tasks, run_here, task.stop, self._end)
+                if self._group.size == 1 and self._reader.in_bulk and can_load_in_bulk(self._job):
+                    yield from in_bulk(self._reader, run_here, self._end, self._drop_last)
+                    yield from ((task, run_here(task)) for task in tasks)
                     return
 
         if self._manager is None:
-            return run_all_here(self._tasks(self._position))
-        return self._manager.results(
-            self._plan, self._job, self._feed, self._tasks(self._position), run_here, run_all_here
-        )
+            return run_all_here(self._tasks())
+        return self._manager.results(self._plan, self._job, self._reader, self._tasks(), run_here, run_all_here)
 
-    def _goes_in_bulk(self) -> bool:
-        return isinstance(self._feed, IndexFeed) and can_load_in_bulk(self._job)
-
-    def _tasks(self, start: int) -> Iterator[Task]:
-        end, feed = self._end, self._feed
-        while end is None or start < end:
-            task = self._task(start, start + feed.stride if end is None else min(end, start + feed.stride))
-            if task is None or (self._drop_last and not self._job.refills and task.stop - start < feed.stride):
+    def _tasks(self) -> Iterator[Task]:
+        end, reader, left_out = self._end, self._reader, 0
+        while (end is None or reader.position < end) and left_out < 3:  # After three, no pass fills a batch.
+            task = reader.read(reader.stride if end is None else min(reader.stride, end - reader.position))
+            if task is None:
                 return
-            start = task.stop
+            if self._drop_last and not self._refills and task.stop - task.start < reader.stride:
+                left_out += 1
+                continue
+            left_out = 0
             yield task
-
-    def _task(self, start: int, stop: int) -> Task | None:
-        return self._feed.task(start, stop)
 
     def _direct(self, results: Results) -> Batches:
         """Each task makes one batch."""
         for task, (batch, dropped) in results:
             if dropped:
-                self._record(dropped, task.stop, sum(len(p.indices) for p in task.pieces[: 1 if task.paired else None]))
-            self._advance(task.stop, task.stop)
+                self._record(dropped, task.stop, task.rows)
+            self._advance(task.state, task.stop, task.stop)
             if isinstance(batch, FilteredData):
                 self._count_barren(1)
                 continue
@@ -216,9 +206,10 @@ class Loader:
                 return
 
     def _refill(self, results: Results) -> Batches:
-        """Fill each batch with the samples that are left of several tasks."""
+        """Fill each batch, or each window of batches, with the samples that are left of several tasks."""
+        hand_out = self._hand_out_buckets if self._bucket_by else self._hand_out
         held: list[SampleBlock] = []
-        count, position, spent = 0, self._position, self._spent
+        count, room, state, position, spent = 0, self._room(), self._state, self._position, self._spent
         for task, (block, dropped) in results:
             taken = row = 0
             for position in range(task.start + 1, task.stop + 1):
@@ -226,37 +217,78 @@ class Loader:
                     row, count, spent = row + 1, count + 1, spent + 1
                 else:
                     spent += not (fate.replacement and self._replaces)
-                    self._record({position - 1: fate}, position)
+                    if not self._window:  # A window that is filled again has had its samples recorded.
+                        self._record({position - 1: fate}, position)
                     self._count_barren(1)
-                if count == self._feed.stride or spent == self._budget:
+                if count == room or spent == self._budget:
                     held.append(block.select(slice(taken, row)))
-                    yield from self._hand_out(held, count, position, spent)
-                    held, count, taken, spent = [], 0, row, self._spent
+                    yield from hand_out(held, count, task.state if position == task.stop else state, position, spent)
+                    held, count, room, taken, spent = [], 0, self._room(), row, self._spent
                     if self._step == self._limit or spent == self._budget:
                         return
                 elif fate is None and not self._job.stages[0].plan.after:
                     self._barren = 0
             held.append(block.select(slice(taken, row)))
-        yield from self._hand_out(held, count, position, spent)
+            state = task.state
+        yield from hand_out(held, count, state, position, spent)
 
-    def _hand_out(self, held: list[SampleBlock], count: int, position: int, spent: int) -> Batches:
+    def _room(self) -> int:
+        """How many samples are gathered before they are batched. An epoch gathers none that it will not use."""
+        if self._window:
+            return self._window.room
+        if not self._bucket_by:
+            return self._reader.stride
+        length = self.request.epoch_length
+        return self._reader.stride * (WINDOW if length is None else min(WINDOW, length - self._step))
+
+    def _hand_out(self, held: list[SampleBlock], count: int, state: State, position: int, spent: int) -> Batches:
         batch: Any = FilteredData(replacement=False)
-        if count == self._feed.stride or (count and not self._drop_last):
-            describe = self._feed.describe
-            batch = self._job.stages[0].finish(join(held, describe), self._job.start(0, describe))
+        if count == self._reader.stride or (count and not self._drop_last):
+            batch = self._finish(join(held, self._reader.describe))
         if isinstance(batch, FilteredData):
-            self._advance(position, spent - count * (batch.replacement and self._replaces))
+            self._advance(state, position, spent - count * (batch.replacement and self._replaces))
             self._count_barren(count)
             return
-        self._advance(position, spent)
+        self._advance(state, position, spent)
         self._step += 1
         self._barren = 0
         yield batch
 
-    def _advance(self, position: int, spent: int) -> None:
-        self._position, self._spent = position, spent
+    def _hand_out_buckets(
+        self, held: list[SampleBlock], count: int, state: State, position: int, spent: int
+    ) -> Batches:
+        """The cursor stays before a window until its last batch, so a resume sorts the same samples again."""
+        size, describe, window = self._reader.stride, self._reader.describe, self._window or _Window(self._room())
+        seed = derive(self._job.key, "buckets", position) if self.request.shuffle else None
+        blocks = []
+        if kept := count - count % size * self._drop_last:
+            blocks = into_buckets(join(held, describe).select(slice(kept)), self._bucket_by or "", size, seed, describe)
+        else:
+            self._advance(state, position, spent)
+        for block in blocks[window.done :]:
+            batch = self._finish(block)
+            replaced = isinstance(batch, FilteredData) and batch.replacement and self._replaces
+            self._window = window = _Window(window.room, window.done + 1, window.returned + len(block) * replaced)
+            if window.done == len(blocks):
+                self._window = None
+                self._advance(state, position, spent - window.returned)
+            if isinstance(batch, FilteredData):
+                self._count_barren(len(block))
+                continue
+            self._step += 1
+            self._barren = 0
+            yield batch
+            if self._step == self._limit:
+                return
+
+    def _finish(self, block: SampleBlock, part: int = 0) -> dict[str, Any] | FilteredData:
+        return self._job.stages[part].finish(block, self._job.start(part, self._reader.describe))
+
+    def _advance(self, state: State, position: int, spent: int) -> None:
+        """Commit the reader's state, as the samples before `position` are consumed."""
+        self._state, self._position, self._spent = state, position, spent
         if not self.request.warmup:
-            self._feed.consume(position)
+            self._reader.commit(state, position)
 
     def _record(self, dropped: Mapping[int, Dropped], seen: int, unit: int = 1) -> None:
         """List the samples that were skipped, and stop if they are too many. `seen` counts `unit`s of samples."""
@@ -264,15 +296,15 @@ class Loader:
         for position, fate in sorted(dropped.items()):
             if not fate.error or request.max_skipped is None:
                 continue
-            index, file = self._feed.locate(position)
-            cause = f"{fate.op} raised {fate.error} on {self._feed.describe(position)}"
+            index, file = self._reader.locate(position)
+            cause = f"{fate.op} raised {fate.error} on {self._reader.describe(position)}"
             if not request.warmup:
                 if not self._skips:
                     warn(f"Skipping a sample in {self._phase}: {cause}. The history lists every skipped sample.")
                 record = {"index": index, "file": file, "op": fate.op, "error": fate.error}
                 request.skipped.append({**self._phase._asdict(), **record})
             self._skips += 1
-            total = unit * max(seen, self._feed.expected() or 100 // unit)
+            total = unit * max(seen, self._reader.expected() or 100 // unit)
             if self._skips > max(1, request.max_skipped * total):
                 raise DataError(
                     f"{self._skips} samples failed in {self._phase}, more than max_skipped={request.max_skipped} of "
@@ -281,7 +313,7 @@ class Loader:
 
     def _count_barren(self, count: int) -> None:
         self._barren += count
-        if self._barren > max(1000, 2 * (self._feed.size or 50_000)):
+        if self._barren > max(1000, 2 * (self._reader.size or 50_000)):
             raise DataError(f"The last {self._barren} items in {self._phase} were all removed. Check each RemoveIf.")
 
     def _check_length(self) -> None:
@@ -290,7 +322,7 @@ class Loader:
             causes = "the data is empty or used up, every sample was removed, or drop_last left out the only batch"
             raise DataError(f"There is no batch in {self._phase}: {causes}.")
         asked = self.request.steps is not None or self._budget is not None
-        if self._stream and self._stream.ran_out and asked and self._step < (self.steps or 0):
+        if self._reader.ran_out and asked and self._step < (self.steps or 0):
             warn(f"The data ended after {self._step} of {self.steps} batches in {self._phase}, so the epoch is short.")
 
     def check_keys(self) -> None:
@@ -301,28 +333,3 @@ class Loader:
             raise error from None
         except Exception:  # The check met the same fault, which the caller reports.
             return
-
-
-def _open(
-    source: DataEntry, plan: PipelinePlan, phase: Phase, request: Request, order: int | None
-) -> tuple[list[Transform], Feed]:
-    grouped = isinstance(source.dataset, Grouped)
-    splits = source.in_batches and not grouped and bool(plan.ops.before or plan.ops.batch)
-    as_is = not grouped and not splits and (source.in_batches or plan.batch_size is None)
-    options = plan.ops.options
-    if source.in_batches and (options.batch_size or (options.drops_last_in(phase.mode) and not grouped)):
-        warn(f"A {type(source.dataset).__name__} forms its own batches: Batch's batch_size and drop_last do not apply.")
-    stages = [
-        Transform(ops, phase._replace(ds_id=ds_id), request.keys, request.warmup, as_is, request.stacks)
-        for ds_id, ops in plan.parts or [(phase.ds_id, plan.ops)]
-    ]
-    if source.stream:
-        return stages, StreamFeed(source, stages, request.seed, splits)
-    length = None if request.once else source.length_in(phase.mode)
-    if not grouped:
-        return stages, IndexFeed(source, stages, order, length)
-    # A set number of batches goes round the data, unless that would bring samples back in place of removed ones.
-    filters = any(stage.plan.filters for stage in stages) or filters_in(source.dataset)
-    scored = request.once or phase.mode == "test" or (phase.mode == "eval" and length is None)
-    once = scored and (request.steps is None or bool(filters))
-    return stages, GroupFeed(source, stages, request.seed, order, length, once)

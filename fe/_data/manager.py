@@ -15,7 +15,7 @@ from fe._core.nest import leaves
 from fe._data.job import LoadJob, Result, Task
 from fe._data.pickling import dump_job
 from fe._data.pool import AHEAD, Failed, Lost, Pool, Worker
-from fe._data.readers import Feed
+from fe._data.readers import EpochReader
 from fe._plan.node import flatten
 from fe.op.numpyop._block import SampleBlock
 
@@ -62,14 +62,14 @@ class WorkerManager:
         self,
         plan: Hashable,
         job: LoadJob,
-        feed: Feed,
+        reader: EpochReader,
         tasks: Iterator[Task],
         run_here: Runner,
         run_all_here: Callable[[Iterator[Task]], Results],
     ) -> Results:
         """Each task with its result, in order. Those that no worker takes go to `run_all_here`."""
         if self.size is None and plan not in self._chosen:
-            yield from self._measure(plan, job, feed, tasks, run_here)
+            yield from self._measure(plan, job, reader, tasks, run_here)
         count = self._chosen.get(plan, 0) if self.size is None else self.size
         if count and not self._busy:  # A loader that opens while another has the workers does without.
             first = next(tasks, None)
@@ -78,8 +78,8 @@ class WorkerManager:
             tasks = itertools.chain([first], tasks)
             self._busy = True
             try:
-                if pool := (yield from self._start(plan, job, feed, count, tasks, run_here)):
-                    yield from self._spread(pool, job, feed, tasks, run_here)
+                if pool := (yield from self._start(plan, job, reader, count, tasks, run_here)):
+                    yield from self._spread(pool, job, reader, tasks, run_here)
             except (GeneratorExit, Exception):
                 raise
             except BaseException:  # An interrupt may have cut a message in two.
@@ -92,25 +92,27 @@ class WorkerManager:
                         worker.cancel()
         yield from run_all_here(tasks)
 
-    def _measure(self, plan: Hashable, job: LoadJob, feed: Feed, tasks: Iterator[Task], run_here: Runner) -> Results:
+    def _measure(
+        self, plan: Hashable, job: LoadJob, reader: EpochReader, tasks: Iterator[Task], run_here: Runner
+    ) -> Results:
         """Run tasks here until it is clear how many workers would pay."""
         meter = self._meters.setdefault(plan, _Meter())
         for task in tasks:
             count = meter.workers()
-            before = _fingerprint(job, feed) if count else None
+            before = _fingerprint(job, reader) if count else None
             start = time.perf_counter()
             result = run_here(task)
             done = time.perf_counter()
             if count is not None:
                 # Ops or data sets that keep state would give other values in workers, and timing must change none.
-                self._chosen[plan] = count if before and before == _fingerprint(job, feed) else 0
+                self._chosen[plan] = count if before and before == _fingerprint(job, reader) else 0
                 yield task, result
                 return
             yield task, result
             meter.add(done - start, time.perf_counter() - done, result)
 
     def _start(
-        self, plan: Hashable, job: LoadJob, feed: Feed, count: int, tasks: Iterator[Task], run_here: Runner
+        self, plan: Hashable, job: LoadJob, reader: EpochReader, count: int, tasks: Iterator[Task], run_here: Runner
     ) -> Generator[tuple[Task, Result], None, Pool | None]:
         """Give the workers the job, and return them. Where they were not asked for, work here while they start."""
         if stateful := _stateful(job):
@@ -122,7 +124,7 @@ class WorkerManager:
             self.release()
         try:
             pool = self._pool = self._pool or Pool(count)
-            for step in (lambda: pool.load(_portable(job, feed)), pool.confirm):
+            for step in (lambda: pool.load(_portable(job, reader)), pool.confirm):
                 while self.size is None and not pool.started and not pool.answered():
                     if (task := next(tasks, None)) is None:
                         return None
@@ -141,7 +143,9 @@ class WorkerManager:
             self._chosen[plan] = 0
         return self._pool
 
-    def _spread(self, pool: Pool, job: LoadJob, feed: Feed, tasks: Iterator[Task], run_here: Runner) -> Results:
+    def _spread(
+        self, pool: Pool, job: LoadJob, reader: EpochReader, tasks: Iterator[Task], run_here: Runner
+    ) -> Results:
         pending: deque[tuple[Task, Worker]] = deque()
         turns = itertools.cycle(pool.workers)
         failure: Exception | None = None
@@ -151,7 +155,7 @@ class WorkerManager:
             try:
                 while not failure and len(pending) < AHEAD * len(pool.workers) and (task := next(tasks, None)):
                     worker = next(turns)
-                    worker.give(task)
+                    worker.give(task._replace(state={}))
                     pending.append((task, worker))
             except Exception as error:  # It is raised when its turn comes, as it would be without workers.
                 failure = error
@@ -159,7 +163,7 @@ class WorkerManager:
         top_up()
         while pending and self._pool is pool:
             task, worker = pending.popleft()
-            result = self._collect(task, worker, job, feed, run_here)
+            result = self._collect(task, worker, job, reader, run_here)
             top_up()
             yield task, result
             del result
@@ -168,7 +172,7 @@ class WorkerManager:
         if failure:
             raise failure
 
-    def _collect(self, task: Task, worker: Worker, job: LoadJob, feed: Feed, run_here: Runner) -> Any:
+    def _collect(self, task: Task, worker: Worker, job: LoadJob, reader: EpochReader, run_here: Runner) -> Any:
         phase = job.stages[task.part].phase
         try:
             return worker.take(self._timeout)
@@ -176,7 +180,9 @@ class WorkerManager:
             self.release()
             what, label, position, remedy = lost.args
             sample = (
-                feed.describe(position) if position >= 0 else f"the batch that starts with {feed.describe(task.first)}"
+                reader.describe(position)
+                if position >= 0
+                else f"the batch that starts with {reader.describe(task.first)}"
             )
             raise RuntimeError(
                 f"A Pipeline worker {what} in {label or 'the loader'}, on {sample}, in {phase}. {remedy}."
@@ -220,9 +226,9 @@ class _Meter:
         return min(cores, _MOST_WORKERS, math.ceil(1.5 * loading / max(using, 1e-6)))
 
 
-def _portable(job: LoadJob, feed: Feed) -> LoadJob:
+def _portable(job: LoadJob, reader: EpochReader) -> LoadJob:
     twin = copy.copy(job)
-    twin.datasets, twin.watch = feed.sent_datasets(), None
+    twin.datasets, twin.watch = reader.sent_datasets(), None
     return twin
 
 
@@ -235,12 +241,12 @@ def _stateful(job: LoadJob) -> list[str]:
     ]
 
 
-def _fingerprint(job: LoadJob, feed: Feed) -> bytes | None:
+def _fingerprint(job: LoadJob, reader: EpochReader) -> bytes | None:
     """A digest of the ops and data sets that workers would get. None if they cannot or should not be sent."""
     if _stateful(job):
         return None
     try:
-        header, buffers = dump_job(([stage.plan for stage in job.stages], feed.sent_datasets()))
+        header, buffers = dump_job(([stage.plan for stage in job.stages], reader.sent_datasets()))
     except Exception as error:
         warn(f"Workers would speed up the Pipeline, but its ops or data set cannot be sent to them: {error}")
         return None

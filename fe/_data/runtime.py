@@ -13,8 +13,9 @@ from fe._core.part import made_at
 from fe._core.seeds import get_seed
 from fe._data.entry import DataEntry, named_sources
 from fe._data.fitting import Fitting
-from fe._data.loader import Loader, Request
+from fe._data.loader import Loader
 from fe._data.manager import WorkerManager
+from fe._data.opening import Request
 from fe._data.shards import sharded_loader
 from fe._plan.duration import PassLength
 from fe._plan.node import resolve, walk
@@ -36,6 +37,7 @@ class PipelineRuntime:
     Attributes:
         data: By mode, the data as it was given, with a DataEntry in place of each data set.
         max_skipped: The share of samples that may raise and be skipped. None lets the first error through.
+        balance: A key whose classes come equally often in training.
         own_seed: The seed of a script that has set none.
         skipped: The samples that were skipped: mode, epoch, ds_id, index, file, op and error.
     """
@@ -48,9 +50,10 @@ class PipelineRuntime:
         max_skipped: float | None,
         whole_batches: bool,
         worker_timeout: float | None,
+        balance: str | None,
     ) -> None:
         self._pipeline, self._whole_batches = pipeline, whole_batches
-        self.data, self.shuffle, self.max_skipped = data, shuffle, max_skipped
+        self.data, self.shuffle, self.max_skipped, self.balance = data, shuffle, max_skipped, balance
         self.own_seed = secrets.randbits(63)
         self.skipped: list[dict[str, Any]] = []
         self.manager = WorkerManager(worker_timeout)
@@ -132,7 +135,7 @@ class PipelineRuntime:
         if keys is not None and not any(ops.options.collate_fn for ops in plans):
             return keys
         steps = len(plan.source.dataset.pattern) if plan.parts and plan.source else 1
-        with attributes_kept(self.all_ops()), self.loader(phase, max_steps=steps, warmup=True) as loader:
+        with attributes_kept(self.all_ops()), self.loader(phase, first=steps, warmup=True) as loader:
             return set.intersection(*map(set, loader))
 
     def check_keys(self, phase: Phase) -> set[str]:
@@ -155,8 +158,9 @@ class PipelineRuntime:
         shuffle: bool | None = None,
         in_process: bool = False,
         group: Group = ALONE,
+        first: int | None = None,
     ) -> Loader:
-        """The batches of `phase`, or this worker's share of them in `group`. `Request` explains the arguments."""
+        """The batches of `phase`, or this rank's shard of them in `group`. `Request` explains the arguments."""
         plan = self.plan(phase)
         if plan.source is None:
             raise ValueError(f"The Pipeline has no data in {phase}.")
@@ -173,6 +177,8 @@ class PipelineRuntime:
             functools.partial(self.check_keys, phase),
             self._whole_batches,
             self._salts,
+            first=first,
+            balance=self.balance,
         )
         self.manager.size = self._pipeline.num_process
         manager = None if in_process or self._pipeline.num_process == 0 else self.manager

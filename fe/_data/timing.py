@@ -14,7 +14,7 @@ _REST = "fetching and batching"
 
 def benchmark(open_loader: Callable[..., Loader], phase: Phase, steps: int, interval: int, detailed: bool) -> None:
     """Print the speed of up to `steps` batches, and then the cost of each op."""
-    with open_loader(max_steps=steps) as loader:
+    with open_loader(first=steps) as loader:
         batches, step, since = iter(loader), 0, time.perf_counter()
         while sizes := [get_batch_size(batch) for batch in itertools.islice(batches, interval)]:
             step, seconds = step + len(sizes), time.perf_counter() - since
@@ -24,7 +24,7 @@ def benchmark(open_loader: Callable[..., Loader], phase: Phase, steps: int, inte
             )
             since = time.perf_counter()
     if detailed:
-        with open_loader(max_steps=min(steps, interval), in_process=True) as loader:
+        with open_loader(first=min(steps, interval), in_process=True) as loader:
             _print_costs(*op_costs(loader))
 
 

@@ -250,7 +250,7 @@ class SavedCheckpoints(Checkpoints):
 
     def _inexact_parts(self) -> Iterator[str]:
         for name, source in self._parts.sources.items():
-            if source.stream and not name.startswith("test"):
+            if source.is_replayed and not name.startswith("test"):
                 yield (
                     f"the {name} is a {type(source.given).__name__}, which can only be read again from its start, and "
                     "must then give the same items"

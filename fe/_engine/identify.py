@@ -57,6 +57,8 @@ def data_facts(system: System, sources: Mapping[str, DataEntry]) -> dict[str, st
         facts[f"batch size of {name}"] = setting_text("", size, {})
         steps, most = system.engine.duration.length(mode)
         facts |= {f"{mode}_steps_per_epoch": str(steps), f"max_{mode}_steps_per_epoch": str(most)}
+    if pipeline.runtime.balance:
+        facts["balance"] = pipeline.runtime.balance
     return {**facts, "shuffle": str(pipeline.runtime.shuffle)}
 
 

@@ -175,7 +175,7 @@ class Profile(LoadTimer):
         pipeline, keys = self._system.pipeline, self._plans[phase].step.batch_keys()
         if pipeline.runtime.sources(phase.mode, phase.epoch)[phase.ds_id].stream:
             return {"reading the stream": 1.0}
-        loader = pipeline.runtime.loader(phase, keys, max_steps=_SAMPLED_BATCHES, warmup=True)
+        loader = pipeline.runtime.loader(phase, keys, first=_SAMPLED_BATCHES, warmup=True)
         with attributes_kept(pipeline.runtime.all_ops()), loader:
             return op_costs(loader)[0]
 

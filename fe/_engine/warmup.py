@@ -62,10 +62,10 @@ def _is_left(system: System, phase: Phase) -> bool:
 
 
 def _cursor(system: System, plan: PhasePlan) -> Cursor | None:
-    """Where a resumed run goes on within this phase, if it does, and can get there without reading a stream."""
+    """Where a resumed run goes on within this phase, if it does."""
     progress, (mode, number, ds_id) = system.engine.progress, plan.phase
     cursor = progress.cursors.get(mode) if system.engine.resumed and number == progress.data_pass else None
-    return cursor if cursor and cursor.ds_id == ds_id and plan.data.source and not plan.data.source.stream else None
+    return cursor if cursor and cursor.ds_id == ds_id else None
 
 
 def _try_phase(system: System, plan: PhasePlan, batch: Batch, eager: bool) -> None:

@@ -26,10 +26,8 @@ EXAMPLES = 6
 def examples_of(pipeline: Pipeline, phase: Phase) -> list[Sample]:
     """A few samples, spread over the data that is most like what will be predicted. Empty if there is none."""
     for source in _sources(pipeline, phase):
-        if source.stream:
-            items = source.stream.peek(
-                source.stream.consumed, 1 if source.in_batches else EXAMPLES, pipeline.runtime.seed
-            )
+        if source.sequential:
+            items = source.first_items(1 if source.in_batches else EXAMPLES, pipeline.runtime.seed)
             samples = [row for item in items for row in (rows_of(item) if source.in_batches else [item])]
         else:
             samples, dataset = [], source.dataset

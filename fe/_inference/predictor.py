@@ -14,8 +14,9 @@ from fe._core.keys import Keys, parse_keys, unique
 from fe._core.nest import get_batch_size
 from fe._core.seeds import derive
 from fe._data.entry import DataEntry
-from fe._data.loader import Loader, Request
+from fe._data.loader import Loader
 from fe._data.manager import WorkerManager
+from fe._data.opening import Request
 from fe._inference.chance import refuse_chance
 from fe._inference.examples import Sample, Schema, class_names_of, examples_of, schema_of, training_readings
 from fe._inference.images import image_readers, taking_files, taking_pixels

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, cast
 
-from fe._core.errors import GraphError
+from fe._core.errors import GraphError, did_you_mean
 from fe._core.modes import Phase
 from fe._core.part import made_at
 from fe._plan.keyflow import check_keys
@@ -62,6 +62,14 @@ class OpPlan:
 
     def check(self, available: Iterable[str], phase: Phase, ops: Sequence[Scheduled["Op"]]) -> set[str]:
         """Check the keys that the ops read, and return the batch's. What follows a collate_fn cannot be known."""
+        options = self.options
+        if self.batch and phase.mode != "infer" and options.bucket_by:
+            found = check_keys(self.before, available := list(available), phase, walk(ops))
+            if options.bucket_by not in found:
+                raise GraphError(
+                    f"{self.batch.label} has bucket_by={options.bucket_by!r}, but a sample in {phase} has "
+                    f"{', '.join(sorted(found))}.{did_you_mean(options.bucket_by, found)}\n{made_at(options)}"
+                )
         return check_keys(self.before if self.options.collate_fn else self.nodes, available, phase, walk(ops))
 
 

@@ -128,7 +128,7 @@ class _Reader:
 
     def read(self, scan: Scan, source: DataEntry) -> None:
         entry, dataset = scan.entry, scan.dataset
-        if source.stream or stream_of(dataset):
+        if source.sequential or stream_of(dataset):
             entry["note"] = "It can only be read in order, so it has no fingerprint and is not checked for leakage."
             return
         entry["splits"] = [describe_split(split) for split in splits_of(dataset)]

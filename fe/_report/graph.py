@@ -161,8 +161,8 @@ def _specs(values: Mapping[str, Any]) -> Specs:
 
 def _first_sample(source: DataEntry, part: int, seed: int) -> dict[str, Any]:
     """One of the first samples that can be read. Of data that comes in batches, the first row."""
-    if source.stream:
-        item: dict[str, Any] = next(iter(source.stream.peek(source.stream.consumed, 1, seed)), {})
+    if source.sequential:
+        item: dict[str, Any] = next(iter(source.first_items(1, seed)), {})
         if source.in_batches:
             return {key: value[0] if np.ndim(value) else value for key, value in item.items() if _is_regular(value)}
         return item

@@ -6,12 +6,28 @@ from typing import Any
 from fe._core.errors import DataError
 from fe.dataset.numpy_dataset import NumpyDataset, is_table
 
+_HELD_OUT = ("test", "validation", "valid", "val", "eval", "dev")
+
 
 def as_dataset(data: Any) -> Any:
     """A pandas or Arrow table, or a dict of columns, as a NumpyDataset. Anything else is returned as it is."""
     if is_table(data) or (isinstance(data, Mapping) and data and all(map(_is_column, data.values()))):
         return NumpyDataset(data)
     return data
+
+
+def check_not_splits(data: Mapping[Any, Any], name: str) -> None:
+    """Refuse a dict of data sets that holds the splits of one, as all of them would be used in one mode."""
+    splits = list(map(str, data))
+    of_library = any(kind.__name__.endswith("DatasetDict") for kind in type(data).__mro__)
+    held_out = [split for split in splits if split.lower() in _HELD_OUT]
+    trains_on_them = name.startswith("train") and held_out and (of_library or "train" in splits)
+    if trains_on_them or (of_library and len(splits) > 1):
+        raise DataError(
+            f"{name} is a {type(data).__name__} of the splits {splits}, and all of them would be used. Pass each "
+            "split by itself, as in Pipeline(train_data=splits['train'], test_data=splits['test']). To use several "
+            "in one mode, pass a plain dict of those under names of your own."
+        )
 
 
 def _is_column(values: Any) -> bool:

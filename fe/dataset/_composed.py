@@ -141,7 +141,7 @@ class BatchDataset(Grouped):
     Data sets with the same keys each give some of a batch's samples, as for balancing classes. Data sets with no key
     in common give the keys of the same samples, paired at random. An epoch lasts until the slowest has been gone
     through once; the others repeat. In eval and test mode each sample comes once: the data sets that are left fill the
-    later batches. Only a shorter data set that is paired with a longer one repeats there.
+    later batches. A shorter data set that is paired with a longer one repeats in eval mode, and is refused in a test.
 
     Args:
         datasets: The data sets.
@@ -398,3 +398,45 @@ def filters_in(dataset: Any) -> list[RemoveIf]:
     ops = walk(dataset.ops) if isinstance(dataset, OpDataset) else []
     found = [op for op in ops if isinstance(op, RemoveIf)]
     return found + [op for inner in dataset.datasets for op in filters_in(inner)]
+
+
+def leaves_of(dataset: Any) -> list[Any]:
+    """The data sets whose samples a BatchDataset or an InterleaveDataset picks. Any other stands for itself."""
+    if not isinstance(dataset, Grouped):
+        return [dataset]
+    return [leaf for inner in dataset.datasets for leaf in leaves_of(inner)]
+
+
+def part_names_of(dataset: Any) -> list[str]:
+    """For an InterleaveDataset, the name of each data set in it, which is empty in a list."""
+    if not isinstance(dataset, InterleaveDataset):
+        return []
+    return dataset._names or [""] * len(dataset.datasets)
+
+
+def layout_of(
+    dataset: Grouped, key: int | None, batch_sizes: Sequence[int | None], whole: Sequence[bool] | None = None
+) -> Layout:
+    """The batches of `dataset` under the shuffle `key`. With `whole`, each sample comes once: see `_single_pass`."""
+    return dataset._layout(key, batch_sizes) if whole is None else dataset._single_pass(key, batch_sizes, whole)
+
+
+def check_scored_once(dataset: Any, name: str) -> None:
+    """Refuse the test data called `name` if a data set inside it repeats samples."""
+    members = dataset._datasets if isinstance(dataset, CombinedDataset) else []
+    members = dataset.datasets if isinstance(dataset, Composed) else members
+    paired = isinstance(dataset, BatchDataset) and dataset._paired
+    for member in members:
+        if stream_of(member):
+            continue
+        if paired and len(member) < max(map(len, members)):
+            raise DataError(
+                f"{name} pairs data sets of the lengths {list(map(len, members))}, so a test would score samples of "
+                "the shorter twice. Give them one length: ExtendDataset shortens one, or repeats it on purpose."
+            )
+        if not paired and isinstance(member, ExtendDataset) and len(member) > len(member.datasets[0]):
+            raise DataError(
+                f"{name} holds an ExtendDataset that makes {len(member)} samples of {len(member.datasets[0])}, so a "
+                "test would score some twice. Leave out the ExtendDataset."
+            )
+        check_scored_once(member, name)

@@ -22,7 +22,8 @@ from fe._state.identity import VARIES
 from fe.backend._dispatch import framework_name, to_number
 from fe.dataset._composed import BatchDataset, Composed, ExtendDataset, Grouped, InterleaveDataset, OpDataset
 from fe.dataset._digest import column_facts, digest, is_array, is_path, spaced
-from fe.dataset._samples import is_indexed, to_sample
+from fe.dataset._foreign import is_data_loader
+from fe.dataset._samples import is_indexed, is_source, to_sample
 from fe.dataset._stream import GeneratorDataset
 from fe.dataset.combined_dataset import CombinedDataset
 from fe.dataset.dataset import FEDataset, InMemoryDataset, _Selection
@@ -68,6 +69,8 @@ def _facts(dataset: Any, read: bool, above: tuple[int, ...]) -> dict[str, str]:
     if id(dataset) in above or len(above) > _DEPTH:
         return {}
     above += (id(dataset),)
+    if is_source(dataset):
+        return _source_facts(dataset, above)
     if isinstance(dataset, GeneratorDataset) or not is_indexed(dataset):
         return _stream_facts(dataset, read, above)
     if type(dataset) in (list, tuple):
@@ -94,6 +97,16 @@ def _facts(dataset: Any, read: bool, above: tuple[int, ...]) -> dict[str, str]:
     return facts
 
 
+def _source_facts(source: Any, above: tuple[int, ...]) -> dict[str, str]:
+    if callable(getattr(source, "fingerprint", None)):
+        facts = {str(name): str(text) for name, text in source.fingerprint().items()}
+    else:
+        facts = _attribute_facts(source, 1, above)
+    if isinstance(source, FEDataset) and source._kept_rows is not None:
+        facts |= column_facts("rows of the split", source._kept_rows)
+    return {"class": type(source).__name__} | facts
+
+
 def _stream_facts(stream: Any, read: bool, above: tuple[int, ...]) -> dict[str, str]:
     if isinstance(stream, GeneratorDataset):
         return {"class": type(stream).__name__, "samples_per_epoch": str(len(stream))}
@@ -101,7 +114,7 @@ def _stream_facts(stream: Any, read: bool, above: tuple[int, ...]) -> dict[str, 
         size = int(stream.cardinality())
         return {"class": "tf.data.Dataset", "items": str(size) if size >= 0 else VARIES}
     facts = {"class": type(stream).__name__}
-    if not all(hasattr(stream, name) for name in ("collate_fn", "batch_sampler", "dataset")):
+    if not is_data_loader(stream):
         return facts | _class_names(stream) | _attribute_facts(stream, 1, above)
     batches = stream if stream.batch_sampler is None else stream.batch_sampler
     facts |= {name: str(getattr(batches, name, None)) for name in ("batch_size", "drop_last")}

@@ -1,5 +1,6 @@
 """Read samples from any data set as dicts of NumPy data."""
 
+import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -55,3 +56,11 @@ def is_indexed(data: Any) -> bool:
     if any(base.__name__ == "IterableDataset" for base in kind.__mro__) or issubclass(kind, str | bytes):
         return False
     return hasattr(kind, "__len__") and hasattr(kind, "__getitem__")
+
+
+def is_source(data: Any) -> bool:
+    """Whether `data` is a `Source`. An indexed or iterable data set may have an `open` of its own, as for a file."""
+    if not inspect.isfunction(method := getattr(type(data), "open", None)):
+        return False
+    named = list(inspect.signature(method).parameters)[1:3] == ["order", "shard"]
+    return named or not (is_indexed(data) or isinstance(data, Iterable))

@@ -129,7 +129,7 @@ def test_skipping_stops_past_its_share_and_never_hides_a_wrong_graph():
             return {"y": index // (index % 5 and 1)}
 
     assert len(flat_labels(epoch_of(fe.Pipeline(Flaky(20), batch_size=4, on_error="skip", max_skipped=0.2)))) == 16
-    assert fe.Pipeline(Flaky(20), batch_size=4, on_error="skip", shuffle=False)._keys(TRAIN) == {"y"}
+    assert fe.Pipeline(Flaky(20), batch_size=4, on_error="skip", shuffle=False).runtime.keys(TRAIN) == {"y"}
     with pytest.raises(fe.DataError, match="3 samples failed.*max_skipped=0.1 of 20.*ZeroDivisionError"):
         epoch_of(fe.Pipeline(Flaky(20), batch_size=4, on_error="skip"))
     with pytest.raises(ZeroDivisionError, match="data set in train mode, epoch 1, on sample 0"):
@@ -172,10 +172,10 @@ def native_batches(framework, count):
 def test_a_frameworks_own_loader_gives_its_batches_with_or_without_ops(framework):
     data = native_batches(framework, 10)
     plain = fe.Pipeline(data)
-    assert plain._keys(TRAIN) == {"x", "y"} and plain._loader(TRAIN).steps == 3
+    assert plain.runtime.keys(TRAIN) == {"x", "y"} and plain.runtime.loader(TRAIN).steps == 3
     for epoch in (1, 2):
         assert labels(epoch_of(plain, epoch=epoch)) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
-    assert labels(epoch_of(plain, steps_per_epoch=1)) == labels(epoch_of(plain, steps_per_epoch=1)) == [[0, 1, 2, 3]]
+    assert [flat_labels(epoch_of(plain, steps_per_epoch=1)) for _ in range(3)] == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
     with pytest.warns(UserWarning, match="ended after 3 of 5 batches"):
         assert len(epoch_of(plain, steps_per_epoch=5)) == 3
     summed = fe.Pipeline(data, ops=LambdaOp(lambda x: x.sum(), "x", "y"))
@@ -198,10 +198,10 @@ def test_a_shuffling_data_loader_resumes_in_a_later_epoch():
         second += loader
     assert labels(first) != labels(second)
     resumed.load_state_dict(saved)
-    list(resumed._loader(TRAIN, max_steps=1, warmup=True))
+    with pytest.warns(UserWarning, match="Resuming a stream"):
+        list(resumed.runtime.loader(TRAIN, first=1, warmup=True))
     with resumed("train", 2) as loader:
-        with pytest.warns(UserWarning, match="Resuming a stream"):
-            loader.load_state_dict(cursor)
+        loader.load_state_dict(cursor)
         assert_same(list(loader), second[2:])
 
 

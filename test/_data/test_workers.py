@@ -212,7 +212,7 @@ def test_workers_start_after_tensorflow_has_run_and_map_a_memmap(tmp_path):
     data = Mapped(3)
     data.array = np.load(tmp_path / "x.npy", mmap_mode="r")
     ops = LambdaOp(lambda: "tensorflow" in sys.modules, outputs="loaded")
-    (batch,) = fe.Pipeline(data, batch_size=3, ops=ops, num_process=1, shuffle=False)._loader(Phase("train"))
+    (batch,) = fe.Pipeline(data, batch_size=3, ops=ops, num_process=1, shuffle=False).runtime.loader(Phase("train"))
     assert batch["y"].tolist() == [0, 1, 2] and set(batch["file"]) == {"x.npy"} and not batch["loaded"].any()
 
 

@@ -117,9 +117,8 @@ def test_a_generator_resumes_in_the_middle_of_an_epoch():
         next(loader)
         saved, cursor = json.loads(json.dumps([pipeline.state_dict(), loader.state_dict()]))
         rest = list(loader)
-    with pytest.warns(UserWarning, match="first 8 items"):
-        resumed.load_state_dict(saved)
-    with resumed("train", 2) as loader:
+    resumed.load_state_dict(saved)
+    with pytest.warns(UserWarning, match="first 8 items"), resumed("train", 2) as loader:
         loader.load_state_dict(cursor)
         assert_same(list(loader), rest)
 

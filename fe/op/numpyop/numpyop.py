@@ -157,24 +157,36 @@ class Batch(NumpyOp):
     Args:
         batch_size: Overrides the Pipeline's batch size.
         drop_last: Leave out a last batch that is not full. In a test it holds only if `mode` names "test".
-        pad_value: Pad samples of unequal shape with this value, at the end of each axis.
+        pad_value: Pad samples of unequal shape with this value, at the end of each axis. A dict gives each key its own.
         collate_fn: Takes the list of samples, each a dict, and returns the batch as a dict.
+        bucket_by: A key whose length varies. The samples of 32 batches at a time are sorted by it and then batched, so
+            that little is padded. Where the data is shuffled, so are those batches. `predict` keeps its rows' order.
     """
 
     def __init__(
         self,
         batch_size: int | None = None,
         drop_last: bool = False,
-        pad_value: float | str | None = None,
+        pad_value: float | str | Mapping[str, float | str] | None = None,
         collate_fn: Callable[[list[dict[str, Any]]], Mapping[str, Any]] | None = None,
         mode: Keys = None,
         ds_id: Keys = None,
+        *,
+        bucket_by: str | None = None,
     ) -> None:
         super().__init__(None, None, mode, ds_id)
         if pad_value is not None and collate_fn is not None:
             raise ValueError("Batch takes a pad_value or a collate_fn, not both. Pad inside the collate_fn.")
-        if pad_value is not None and not np.isscalar(pad_value):
-            raise TypeError(f"pad_value must be one number or string, but got {pad_value!r}.")
+        if isinstance(pad_value, Mapping):
+            pad_value = dict(pad_value)
+            valid = all(isinstance(key, str) and np.isscalar(value) for key, value in pad_value.items())
+        else:
+            valid = pad_value is None or np.isscalar(pad_value)
+        if not valid:
+            raise TypeError(f"pad_value must be one number or string, or a dict of them by key, but got {pad_value!r}.")
+        if bucket_by is not None and not (isinstance(bucket_by, str) and bucket_by):
+            raise TypeError(f"bucket_by takes the name of one key, such as 'ids', but got {bucket_by!r}.")
+        self.bucket_by = bucket_by
         self.batch_size = None if batch_size is None else check_count("batch_size", batch_size)
         self.drop_last = drop_last
         self.pad_value: Any = pad_value
