@@ -19,6 +19,7 @@ from fe.backend import load_model, save_model
 from fe.cli import main
 from fe.op.numpyop.univariate import Calibrate, ReadImage
 from fe.search import GridSearch
+from fe.summary._history import database_at
 from fe.trace.io import BestModelSaver, CSVLogger, RestoreWizard, TensorBoard, Traceability
 
 pytestmark = pytest.mark.filterwarnings("ignore:Data leakage")
@@ -87,6 +88,11 @@ def test_images_and_calibrators_are_read_from_a_uri(uri):
     for hits in (scores > 0.5, scores > 0.2):
         (calibrator := fit_calibrator(hits, scores, 2)).save(f"{uri}/c.json")
         np.testing.assert_array_equal(op.forward_batch([scores], {})[0], calibrator(scores))
+
+
+def test_the_history_refuses_a_uri(uri):
+    with pytest.raises(ValueError, match="must be a local file"):
+        database_at(uri)
 
 
 class Vault(MemoryFileSystem):

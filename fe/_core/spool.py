@@ -49,12 +49,13 @@ class Spool:
             (self._folder / name).unlink(missing_ok=True)
         self._sent, self._due = stamps, time.monotonic() + _SECONDS
 
-    def close(self) -> None:
+    def close(self, flush: bool = True) -> None:
         copy = self._copy
         if copy is None:
             return
         try:
-            self.flush()
+            if flush:
+                self.flush()
         except Exception as error:
             error.add_note(f"What could not be written to {self._folder} is in {copy}.")
             raise

@@ -29,6 +29,10 @@ _HELD: set[str] = set()
 """The tokens of this process's leases."""
 
 
+class LeaseLost(CheckpointError):
+    """Another run has taken over, so this one's traces must write nothing more either."""
+
+
 class Lease:
     """Held from its construction until `release`. A directory whose holder lives is refused.
 
@@ -62,7 +66,7 @@ class Lease:
         """Raise unless this run still holds the lease."""
         if self.lost or not self._is_held():
             self.lost = True
-            raise CheckpointError(
+            raise LeaseLost(
                 f"Another run has taken over {self._files.root}, or its lease was deleted, so this one stops without "
                 "writing there again. If no other is going on, run the script again."
             )

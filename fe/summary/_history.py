@@ -12,7 +12,7 @@ from typing import Any
 import platformdirs
 
 from fe._core.errors import DataError
-from fe._core.files import PathLike, atomic_path
+from fe._core.files import PathLike, as_path, atomic_path
 from fe._core.formats import check_format
 from fe._core.processes import is_alive
 
@@ -80,7 +80,9 @@ def default_path() -> Path:
 
 def database_at(path: PathLike) -> Path:
     """The database that `path` names: itself, or the one in that folder."""
-    found = Path(path).expanduser().absolute()
+    found = as_path(path).absolute()
+    if not isinstance(found, Path):
+        raise ValueError(f"The history is an SQLite database, which must be a local file, but got {found}.")
     return found / "history.db" if found.is_dir() else found
 
 

@@ -17,7 +17,7 @@ from fe._core.files import as_path, files_under
 from fe._state import lease
 from fe._state.lease import Lease
 from fe._state.storage import Storage
-from fe.trace.io import RestoreWizard
+from fe.trace.io import RestoreWizard, Traceability
 
 HOLD = """
 import sys
@@ -97,10 +97,14 @@ def fit(directory, epochs, *traces):
 
 
 def test_a_run_that_has_lost_its_lease_stops_writing(files):
-    take_over = Hook(on_epoch_begin=lambda *_: write_foreign(files, 2))
+    def take_over(system, data):
+        write_foreign(files, 2)
+        files.write("record.json", b"theirs")
+
     with pytest.raises(CheckpointError, match="taken over"):
-        fit(files.root, 3, take_over)
-    assert files_under(files.root) == ["fe-lease-000002.json"]
+        fit(files.root, 3, Hook(on_epoch_begin=take_over), Traceability(files.root))
+    assert [name for name in files_under(files.root) if name.startswith("fe-")] == ["fe-lease-000002.json"]
+    assert files.read("record.json") == b"theirs"
 
 
 def test_a_damaged_checkpoint_is_passed_over_without_renaming_a_folder(files, monkeypatch):

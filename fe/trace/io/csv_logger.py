@@ -21,6 +21,7 @@ from fe._core.previous import Previous
 from fe._core.spool import Spool
 from fe._core.spreadsheet import inert
 from fe._plan.spec import TraceSpec
+from fe._state.lease import LeaseLost
 from fe.backend._dispatch import to_number
 from fe.summary.system import is_log_step
 from fe.trace.adapt._claim import claim, holds
@@ -201,7 +202,7 @@ class CSVLogger(Trace):
             rows = {frozenset(row.items()) for row in self._table.read()}
             if not rows.issuperset(frozenset(row.items()) for row in replaced[1]):
                 Previous().write(self.filename, replaced[0])
-        self._table.spool.close()
+        self._table.spool.close(flush=not isinstance(error, LeaseLost))
 
     def _chosen(self, values: Mapping[str, Any]) -> dict[str, Any]:
         everything = not self._names or WILDCARD in self._names

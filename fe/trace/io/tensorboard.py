@@ -15,6 +15,7 @@ from fe._core.keys import WILDCARD, Keys, base_key, ds_key, parse_keys, to_list,
 from fe._core.modes import Phase
 from fe._plan.node import resolve
 from fe._plan.spec import Every, TraceSpec
+from fe._state.lease import LeaseLost
 from fe.backend._dispatch import handle_of, to_number
 from fe.backend._handle import ModelHandle
 from fe.backend._math import get_math
@@ -162,7 +163,7 @@ class TensorBoard(Trace):
 
     def on_close(self, error: BaseException | None) -> None:
         if self._folder:
-            self._folder.close()
+            self._folder.close(flush=not isinstance(error, LeaseLost))
 
     def _write(self, *groups: Iterator[Any]) -> None:
         mode, step = self.system.mode, self.system.global_step or 0

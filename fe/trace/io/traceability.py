@@ -26,6 +26,7 @@ from fe._report.models import describe_model, hash_models, hash_weights, named_m
 from fe._report.pages import write_report
 from fe._report.record import FILES, HTML, RECORD, Record, check_files, new_record, now, read_record
 from fe._state.describe import describe, describe_each, describe_error, is_environment
+from fe._state.lease import LeaseLost
 from fe.backend._dispatch import handle_of
 from fe.schedule.schedule import all_values
 from fe.summary.system import status_of
@@ -151,7 +152,9 @@ class Traceability(Trace):
         try:
             # A resume that is refused, or fails before its first step, leaves the run's report alone.
             in_vain = self.system.engine.resumed or isinstance(error, CheckpointError)
-            if self._writes is False or (self._writes is None and in_vain and (self.save_path / RECORD).exists()):
+            if self._writes is None and in_vain and (self.save_path / RECORD).exists():
+                return
+            if self._writes is False or isinstance(error, LeaseLost):
                 return
             if self._run is None:
                 self._begin()

@@ -86,6 +86,21 @@ def test_a_stopped_run_keeps_the_weights_that_it_ended_with(step, hook, mode, fi
         np.testing.assert_array_equal(stored(f"out/{name}"), last)
 
 
+@pytest.mark.parametrize(
+    ("limits", "files"),
+    [
+        ({"steps": 5}, ["m_epoch_1", "m_step_5"]),
+        ({"steps": 6}, ["m_epoch_1", "m_epoch_2"]),
+        ({"steps": 5, "eval_every": 2}, ["m_epoch_1", "m_epoch_2", "m_step_5"]),
+        ({"max_time": 1e-9}, ["m_step_1"]),
+    ],
+)
+def test_part_of_an_epoch_never_passes_for_a_whole_one(limits, files):
+    last = fit(lambda model: [ModelSaver(model, "out")], None, **limits)
+    assert listed() == [f"{name}.pt" for name in files]
+    np.testing.assert_array_equal(stored(f"out/{files[-1]}.pt"), last)
+
+
 def test_the_last_weights_are_saved_before_the_best_are_loaded(framework):
     def traces(model):
         best = BestModelSaver(model, "best", "accuracy", load_best_final=True)

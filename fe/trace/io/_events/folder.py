@@ -60,9 +60,9 @@ class RunFolder:
             writer.write(Event(wall_time=time.time(), **fields).SerializeToString())
         self.spool.flush(now=False)
 
-    def close(self) -> None:
+    def close(self, flush: bool) -> None:
         """Send what is left to send, and remove the folder if it is empty. It can be written to again."""
-        self.spool.close()
+        self.spool.close(flush)
         with contextlib.suppress(OSError):
             self.path.rmdir()
 
