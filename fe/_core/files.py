@@ -92,12 +92,18 @@ def locate(name: str, folders: Sequence[str]) -> str:
 
 def matching(pattern: PathLike | Location) -> list[Location]:
     """What a pattern such as `s3://bucket/train-*.parquet` matches, sorted. `**` goes into folders."""
-    folder, names = as_path(pattern), []
+    folder, names = as_path(pattern), list[str]()
     while re.search(r"[*?[]", as_text(folder)) and folder.parent != folder and not folder.exists():
         folder, names = folder.parent, [folder.name, *names]
     if not names:
         return [folder] if folder.exists() else []
-    return sorted(folder.glob("/".join(names)), key=as_text)
+    return found_in(folder, "/".join(names))
+
+
+def found_in(folder: Location, pattern: str) -> list[Location]:
+    """What `pattern` matches within `folder`, sorted."""
+    found: list[Location] = list(folder.glob(pattern))
+    return sorted(found, key=lambda path: Path(as_text(path)))
 
 
 def names_in(folder: Location) -> list[str]:

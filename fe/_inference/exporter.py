@@ -34,7 +34,7 @@ from fe.pipeline import Pipeline
 
 
 def export(
-    predictor: Predictor, pipeline: Pipeline, path: PathLike, keys: Keys, class_names: Any, example: Any
+    predictor: Predictor, pipeline: Pipeline, path: PathLike | Location, keys: Keys, class_names: Any, example: Any
 ) -> Location:
     """See `Estimator.export`."""
     path, wanted = as_path(path), parse_keys(keys, "keys")

@@ -6,7 +6,7 @@ import re
 from datetime import UTC, datetime
 from typing import Any
 
-from fe._core.files import Location, PathLike, as_path, sha256_of, write_file
+from fe._core.files import Location, PathLike, as_path, found_in, sha256_of, write_file
 from fe._core.formats import check_format
 
 Record = dict[str, Any]
@@ -56,7 +56,7 @@ def folder_of(path: PathLike) -> Location:
     folder = found.parent if found.is_file() else found
     if not any((folder / name).exists() for name in (RECORD, SUMS)):
         problem = f"holds no {RECORD}" if folder.exists() else "does not exist"
-        inside = next((f" Did you mean {path.parent}?" for path in sorted(folder.glob(f"*/{RECORD}"))), "")
+        inside = next((f" Did you mean {path.parent}?" for path in found_in(folder, f"*/{RECORD}")), "")
         raise ValueError(f"{folder} {problem}. Give the folder that was Traceability's save_path.{inside}")
     return folder
 
@@ -69,7 +69,7 @@ def read_record(path: Location) -> Record:
         raise ValueError(f"{path} is damaged, as it is not JSON: {error}.") from None
     if not isinstance(record, dict) or record.get("format") != _KIND:
         raise ValueError(f"{path} was not written by Traceability.")
-    check_format(path, "record", record.get("format_version"), FORMAT)
+    check_format(str(path), "record", record.get("format_version"), FORMAT)
     if missing := sorted(new_record(path).keys() - record.keys()):
         raise ValueError(f"{path} is damaged: it lacks {', '.join(missing)}.")
     return record

@@ -7,13 +7,12 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from fe._core.errors import check_choice, check_count, did_you_mean
-from fe._core.files import PathLike, as_text
+from fe._core.files import Location, PathLike, as_text
 from fe._core.imports import require
 from fe._core.keys import to_list
 from fe._core.modes import Phase, selects
@@ -241,7 +240,7 @@ class TorchEstimator:
         models = self._blueprint.models
         return list(models) if len(models) > 1 else models[0]
 
-    def save(self, checkpoint: PathLike) -> Path:
+    def save(self, checkpoint: PathLike) -> Location:
         """Write the state of the models, optimizers and schedulers to one file, and return its path."""
         self._blueprint.install()
         columns = self._layout and [column and dataclasses.asdict(column) for column in _named(self._layout)]

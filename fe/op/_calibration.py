@@ -64,7 +64,8 @@ def fit_calibrator(hits: np.ndarray, probabilities: np.ndarray, num_bins: int) -
 
 def load_calibrator(path: PathLike | Location) -> Calibrator:
     """Read a file that PBMCalibrator saved. The result is a function from (N, K) probabilities to calibrated ones."""
-    content = as_path(path).read_bytes()
+    path = as_path(path)
+    content = path.read_bytes()
     try:
         saved = json.loads(content)
         kind, version = saved["kind"], saved["format"]
@@ -75,7 +76,7 @@ def load_calibrator(path: PathLike | Location) -> Calibrator:
             f"{path} is not a calibrator. Make one with PBMCalibrator(save_path=...), which writes JSON; "
             "pickles are not read."
         )
-    check_format(path, "calibrator", version, _FORMAT)
+    check_format(str(path), "calibrator", version, _FORMAT)
     try:
         curves = [_read_curve(entry) for entry in saved["classes"]]
         if not curves:

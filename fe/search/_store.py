@@ -109,7 +109,7 @@ def read_search(path: Location) -> dict[str, Any]:
         raise DataError(f"{path} is not valid JSON, or is damaged: {error}. {advice}") from None
     if not (isinstance(content, dict) and content.get("kind") == _KIND and isinstance(content.get("format"), int)):
         raise DataError(f"{path} is not the file of a search. {advice}")
-    check_format(path, "search", content["format"], FORMAT)
+    check_format(str(path), "search", content["format"], FORMAT)
     if not (isinstance(content.get("trials"), list) and all(map(_is_trial, content["trials"]))):
         raise DataError(f"{path} is damaged: each of its trials needs a param and a result. {advice}")
     return content

@@ -4,7 +4,6 @@ import hashlib
 import json
 import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import safetensors
@@ -12,7 +11,7 @@ import safetensors.numpy
 
 from fe._core.codec import NotPlain
 from fe._core.errors import CheckpointError
-from fe._core.files import PathLike, atomic_path
+from fe._core.files import Location, PathLike, as_path, atomic_path, local_copy
 from fe._core.formats import check_format
 from fe._state.codec import Arrays, pack, unpack
 from fe.backend._dispatch import handle_of
@@ -21,9 +20,9 @@ from fe.dataset._files import existing_file
 KIND, FORMAT = "fe TorchEstimator", 1
 
 
-def write(path: PathLike, models: Sequence[Any], progress: Mapping[str, Any]) -> Path:
+def write(path: PathLike | Location, models: Sequence[Any], progress: Mapping[str, Any]) -> Location:
     """Store the models, their optimizers and `progress`."""
-    path = Path(path).expanduser()
+    path = as_path(path)
     if path.is_dir():
         raise IsADirectoryError(f"save writes one file, but {path} is a folder. Try {path / 'model.safetensors'}.")
     if not all(handle_of(model).built for model in models):
@@ -60,7 +59,7 @@ def read_into(path: PathLike, models: Sequence[Any]) -> dict[str, Any]:
 
 def _read(path: str) -> dict[str, Any]:
     try:
-        with safetensors.safe_open(path, "np") as file:
+        with local_copy(path) as local, safetensors.safe_open(local, "np") as file:
             header = file.metadata() or {}
             if header.get("kind") != KIND:
                 raise CheckpointError(f"{path} was not written by TorchEstimator.save.")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fe._core.errors import DataError, did_you_mean
-from fe._core.files import Location, PathLike, as_path
+from fe._core.files import Location, PathLike, as_path, found_in
 from fe._core.keys import Keys, parse_keys, unique
 from fe.search._store import TrialCodec, read_search
 from fe.search.search import Search, as_number
@@ -122,7 +122,7 @@ def _text(value: Any, codec: TrialCodec) -> str:
 def _file(path: Location) -> Location:
     if not path.is_dir():
         return path
-    files = sorted(path.glob("[!.]*.json"), key=str)
+    files = found_in(path, "[!.]*.json")
     if len(files) != 1:
         raise ValueError(f"{path} holds the JSON files {[file.name for file in files]}. Name the file of one search.")
     return files[0]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from fe._core.errors import DataError, warn
-from fe._core.files import Location, PathLike, as_path
+from fe._core.files import Location, PathLike, as_path, found_in
 from fe._core.keys import Keys, to_list
 from fe.summary.logs._reader import read_runs
 from fe.summary.logs.log_plot import visualize_logs
@@ -95,7 +95,7 @@ def find_files(folder: Location, extension: str, recursive: bool) -> list[Locati
         raise NotADirectoryError(f"{folder} is not a folder.")
     paths = [
         path
-        for path in sorted(folder.glob("**/*" if recursive else "*"), key=lambda path: Path(str(path)))
+        for path in found_in(folder, "**/*" if recursive else "*")
         if path.name.lower().endswith(extension.lower())
         and path.is_file()
         and not any(part.startswith(".") for part in Path(str(path)).relative_to(str(folder)).parts)
