@@ -26,9 +26,10 @@ from fe.distribute._ray import Ray
 from fe.distribute._tables import handover, saved
 from fe.distribute._tables.columns import Column, Layout, Selection
 from fe.distribute._tables.opening import Opener, Table
-from fe.distribute._tables.parquet import TablePipeline
+from fe.distribute._tables.shards import TableShards
 from fe.distribute._tables.statistics import Statistics, take_statistics
 from fe.estimator import Estimator
+from fe.pipeline import Pipeline
 from fe.schedule.schedule import OneOrMany, Scheduled, all_values
 from fe.summary import Summary
 from fe.trace import Trace
@@ -344,8 +345,8 @@ class TorchEstimator:
         self._ray.enter_context(local_ray(cpus, self._strategy.address if self._strategy else None))
         atexit.register(self._ray.close)
 
-    def _pipeline(self, tables: Mapping[str, Table]) -> TablePipeline:
-        pipeline = TablePipeline(
+    def _pipeline(self, tables: Mapping[str, Table]) -> Pipeline:
+        pipeline = Pipeline(
             **{f"{mode}_data": table.dataset for mode, table in tables.items()},
             batch_size=self.batch_size,
             ops=[op for table in tables.values() for op in table.ops],
@@ -353,6 +354,9 @@ class TorchEstimator:
             shuffle=self.shuffle,
         )
         pipeline.runtime.own_seed = self._seed
+        for table in tables.values():
+            if isinstance(table.dataset, TableShards):
+                table.dataset.runtime = pipeline.runtime
         return pipeline
 
     def _network(self, layout: Layout) -> "TableNetwork":

@@ -6,35 +6,22 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from shard_files import batches_of, loader_of
 
 import fe
-from fe._collective import Group, samples_in
-from fe._core.modes import Phase
-from fe.distribute._tables import parquet
+from fe.dataset._shards.parquet import Parquet
+from fe.distribute._tables import shards
 from fe.distribute._tables.columns import Column, Selection
 from fe.distribute._tables.handover import scratch_folder
 from fe.distribute._tables.values import to_array
 
 
 def stream(path, batch_size, shuffle=True, in_order=True, columns=None, seed=1):
-    files = parquet.ParquetFiles([path], "data")
-    layout = Selection(columns, None, "int64", None, None, None).layout(files.names, "data", labelled=False)
-    rows = parquet.ParquetRows(files, layout, "data", in_order)
-    pipeline = parquet.TablePipeline(rows, batch_size=batch_size, shuffle=shuffle, num_process=0)
-    pipeline.runtime.own_seed = seed
+    selection = Selection(columns, None, "int64", None, None, None)
+    rows = shards.TableShards([path], lambda names: selection.layout(names, "data", labelled=False), "data", in_order)
+    pipeline = fe.Pipeline(rows, batch_size=batch_size, shuffle=shuffle, num_process=0)
+    rows.runtime, pipeline.runtime.own_seed = pipeline.runtime, seed
     return pipeline
-
-
-def loader_of(pipeline, rank=0, size=1, epoch=1):
-    group = Group()
-    group.rank, group.size = rank, size
-    return pipeline.runtime.loader(Phase("train", epoch), group=group)
-
-
-def ids(loader):
-    return [batch["id"][: samples_in(batch), 0].tolist() for batch in loader]
 
 
 def write(folder, sizes, group_size):
@@ -45,42 +32,12 @@ def write(folder, sizes, group_size):
     return folder
 
 
-@given(
-    sizes=st.lists(st.integers(0, 40), min_size=1, max_size=4).filter(any),
-    group_size=st.integers(3, 50),
-    batch_size=st.integers(1, 20),
-    workers=st.integers(2, 5),
-    held=st.sampled_from([64, 400, 1 << 20]),
-    order=st.sampled_from(["shuffled", "spread", "stored"]),
-    stop=st.integers(0, 9),
-)
-def test_each_row_comes_once_in_batches_that_depend_on_neither_workers_nor_a_resume(
-    tmp_path_factory, sizes, group_size, batch_size, workers, held, order, stop
-):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(parquet, "HELD_BYTES", held)
-        patch.setattr(parquet, "_CHUNK_BYTES", 40)
-        folder, total = write(tmp_path_factory.mktemp("rows"), sizes, group_size), sum(sizes)
-        pipeline = stream(folder, batch_size, order == "shuffled", order == "stored")
-        batches = ids(loader_of(pipeline))
-        rows = [row for batch in batches for row in batch]
-        assert (rows if order == "stored" else sorted(rows)) == list(range(total))
-        assert list(map(len, batches)) == [min(batch_size, total - at) for at in range(0, total, batch_size)]
-
-        shares = [ids(loader_of(pipeline, rank, workers)) for rank in range(workers)]
-        assert [[row for share in step for row in share] for step in zip(*shares, strict=True)] == batches
-
-        first, resumed = loader_of(pipeline, 1, workers), loader_of(pipeline)
-        done = len(list(zip(range(stop), first, strict=False)))
-        resumed.load_state_dict(first.state_dict())
-        assert ids(resumed) == batches[done:]
-
-
 def test_the_shuffle_is_a_function_of_seed_and_epoch_and_mixes_a_sorted_table(tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet, "HELD_BYTES", 8 * 400)
+    monkeypatch.setattr(shards, "HELD_BYTES", 8 * 400)
     write(tmp_path, [4000], 4000)
     runs = [
-        ids(loader_of(stream(tmp_path, 32, seed=seed), epoch=epoch)) for seed, epoch in [(1, 1), (1, 1), (1, 2), (2, 1)]
+        batches_of(loader_of(stream(tmp_path, 32, seed=seed), epoch=epoch))
+        for seed, epoch in [(1, 1), (1, 1), (1, 2), (2, 1)]
     ]
     assert runs[0] == runs[1] and runs[2] != runs[0] != runs[3]
     assert all(8 <= sum(row < 2000 for row in batch) <= 24 for batch in runs[0])
@@ -89,12 +46,10 @@ def test_the_shuffle_is_a_function_of_seed_and_epoch_and_mixes_a_sorted_table(tm
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_a_worker_decodes_little_more_than_its_own_part(tmp_path, monkeypatch, shuffle):
     pipeline, decoded = stream(write(tmp_path, [4000] * 2, 50), 64, shuffle, in_order=False), []
-    chunks = parquet.ParquetRows.chunks
-    monkeypatch.setattr(parquet, "HELD_BYTES", 8 * 800)
-    monkeypatch.setattr(
-        parquet.ParquetRows, "chunks", lambda *given: (decoded.append(len(c)) or c for c in chunks(*given))
-    )
-    assert sum(map(len, ids(loader_of(pipeline, 1, 4)))) == 2000
+    read = Parquet.read
+    monkeypatch.setattr(shards, "HELD_BYTES", 8 * 800)
+    monkeypatch.setattr(Parquet, "read", lambda *given: (decoded.append(c.size) or c for c in read(*given)))
+    assert sum(map(len, batches_of(loader_of(pipeline, rank=1, size=4)))) == 2000
     assert 2000 <= sum(decoded) <= 2000 + 2 * 50
 
 
@@ -146,3 +101,13 @@ def test_a_scratch_folder_goes_and_its_neighbours_stay(tmp_path, form):
         assert len(list(tmp_path.iterdir())) == 2
         raise KeyError
     assert [path.name for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_the_order_and_the_cursor_are_those_of_the_first_release(tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "HELD_BYTES", 72)
+    pipeline = stream(write(tmp_path, [9, 11], 4), 3)
+    recorded = [[8, 11, 19], [3, 10, 17], [4, 12, 18], [6, 14, 2], [5, 15, 0], [7, 13, 1], [9, 16]]
+    assert batches_of(loader_of(pipeline, epoch=2)) == recorded
+    resumed = loader_of(pipeline, epoch=2)
+    resumed.load_state_dict({"position": 6, "step": 2, "spent": 6, "skipped": 0, "origin": 0})
+    assert batches_of(resumed) == recorded[2:]

@@ -13,7 +13,7 @@ from fe.dataset._samples import is_indexed, keys_of
 from fe.dataset.numpy_dataset import NumpyDataset, is_table
 from fe.distribute._tables import handover
 from fe.distribute._tables.columns import Layout
-from fe.distribute._tables.parquet import ParquetFiles, ParquetRows
+from fe.distribute._tables.shards import TableShards
 from fe.distribute._tables.values import Convert, to_array
 
 
@@ -44,27 +44,25 @@ class Opener:
     readers_are_local: Callable[[], bool]
 
     def open(self, data: Any, source: str, mode: str, choose: Callable[[list[str]], Layout], in_order: bool) -> Table:
-        """`data` as a Table. `choose` picks from its column names, and `ParquetRows` explains `in_order`."""
+        """`data` as a Table. `choose` picks from its column names, and `ShardedDataset` explains `in_order`."""
         if is_table(data):
             return _in_memory(data, source, choose)
         if (frame := handover.spark_frame(data)) is not None:
             layout = choose(list(frame.columns))
             folder = self._folder(handover.spark_is_local(frame), "fs_directory or storage_path")
             handover.write_spark(frame, layout, source, folder, self.compression)
-            files = ParquetFiles([folder], source)
+            rows = TableShards([folder], lambda names: layout, source, in_order)
         elif handover.is_from(data, "ray.data", "Dataset"):
             self.start_ray()
             if not (names := data.columns()):
                 raise DataError(f"{source} is empty: a data set needs at least one sample.")
             layout, folder = choose(list(names)), self._folder(handover.ray_is_local(), "storage_path")
             handover.write_ray(data, layout, folder)
-            files = ParquetFiles([folder], source)
+            rows = TableShards([folder], lambda names: layout, source, in_order)
         elif paths := _paths(data):
-            files = ParquetFiles(paths, source)
-            layout = choose(files.names)
+            rows = TableShards(paths, choose, source, in_order)
         else:
             return _by_sample(data, source, mode, choose)
-        rows = ParquetRows(files, layout, source, in_order)
         return Table(rows, rows.layout)
 
     def _folder(self, writers_are_local: bool, argument: str) -> str:
