@@ -133,7 +133,10 @@ def test_damage_follows_on_error(tmp_path):
         list(pipeline_of(data, 4, on_error="skip")("train"))
     pipeline = pipeline_of(data, 4, on_error="skip", max_skipped=0.5)
     assert sorted(flat(batches_of(pipeline("train")))) == [*range(10), *range(20, 41)]
-    assert {Path(record["file"]).name for record in pipeline.skipped} == {"part-01.jsonl.gz", "part-04.jsonl, row 2"}
+    assert {Path(record["file"]).name for record in pipeline.runtime.skipped} == {
+        "part-01.jsonl.gz",
+        "part-04.jsonl, row 2",
+    }
 
 
 class Stop(Trace):
@@ -168,11 +171,11 @@ def test_a_resume_on_a_new_machine_is_exact_and_rereads_only_what_was_open(tmp_p
     whole, expected = estimator_of(folder)
     whole.fit()
     with pytest.raises(KeyboardInterrupt):
-        estimator_of(folder, [RestoreWizard(run, "1 step"), Stop(58)])[0].fit()
+        estimator_of(folder, [RestoreWizard(run, every_steps=1), Stop(58)])[0].fit()
     shutil.copytree(run, tmp_path / "again")
     monkeypatch.setenv("FE_DATA_DIR", str(tmp_path / "empty"))
     touched.clear()
-    resumed, model = estimator_of(folder, [RestoreWizard(run, "1 step")])
+    resumed, model = estimator_of(folder, [RestoreWizard(run, every_steps=1)])
     resumed.fit()
     assert torch.equal(model.weight, expected.weight)
     assert len(set(touched)) <= 12  # Two lanes, of three shards at most: where they stand, and for the warm-up.
@@ -180,9 +183,9 @@ def test_a_resume_on_a_new_machine_is_exact_and_rereads_only_what_was_open(tmp_p
     moved = shutil.copytree(folder, tmp_path / "moved")
     (moved / "07.jsonl").write_text((folder / "07.jsonl").read_text().replace("[0]", "[1]"))
     with pytest.raises(fe.CheckpointError, match="content of train data"):
-        estimator_of(moved, [RestoreWizard(tmp_path / "again", "1 step")])[0].fit()
+        estimator_of(moved, [RestoreWizard(tmp_path / "again", every_steps=1)])[0].fit()
     shutil.copy(folder / "07.jsonl", moved)
-    resumed, model = estimator_of(moved, [RestoreWizard(tmp_path / "again", "1 step")])
+    resumed, model = estimator_of(moved, [RestoreWizard(tmp_path / "again", every_steps=1)])
     resumed.fit()
     assert torch.equal(model.weight, expected.weight)
 
@@ -226,7 +229,7 @@ def test_remote_shards_give_the_same_batches_and_an_outage_is_never_skipped(tmp_
     pipeline = pipeline_of(data, 8, on_error="skip", max_skipped=1)
     with pytest.raises(ConnectionError, match="could not be fetched: OSError\\('no answer"):
         list(pipeline("train"))
-    assert not pipeline.skipped
+    assert not pipeline.runtime.skipped
 
 
 def test_a_cache_spares_a_second_download(tmp_path, remote, monkeypatch):
@@ -269,5 +272,5 @@ for batch in pipeline("train"):
     if not rows:
         bucket.drop(1)
     rows += ids_of(batch)
-assert sorted(rows) == list(range(24 * 14)) and not pipeline.skipped
+assert sorted(rows) == list(range(24 * 14)) and not pipeline.runtime.skipped
 """)

@@ -6,6 +6,7 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, BinaryIO
 from urllib.parse import unquote
 
@@ -196,4 +197,5 @@ def _is_marker(name: str) -> bool:
 
 
 def _stamp(info: Mapping[str, Any]) -> str:
-    return next(filter(None, ("|".join(str(info[k]) for k in keys if info.get(k)) for keys in (_VERSIONS, _TIMES))), "")
+    marks = [info[key] for key in _VERSIONS if info.get(key)] or [info[key] for key in _TIMES if info.get(key)]
+    return "|".join(f"{mark.timestamp() if isinstance(mark, datetime) else mark}" for mark in marks)
