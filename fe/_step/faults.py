@@ -15,6 +15,8 @@ class FaultLog:
 
     def add(self, phase: Phase, number: int | None, step: EagerStep, faults: Faults, wait: bool) -> None:
         """Take note of what `step` gave at the global step `number`. Unless it may `wait`, look at it now."""
+        if not (wait or self._unread or faults.alarm or any(faults.nonfinite)):
+            return
         self._unread.append((phase, number, step, faults))
         if not wait or len(self._unread) >= self._LIMIT:
             self.settle()

@@ -236,7 +236,7 @@ class Scope:
 def run_scope(sequence: OpSequence, data: Values, call: Call) -> tuple[Values, Tallies]:
     """Run `sequence` on `data` as a whole step. Returns what it gives, detached, and the tallies that it owes."""
     outputs = _run_detached(sequence, data, call)
-    tallies = _tallies(sequence, {**data, **outputs}, call) if sequence.tallied else {}
+    tallies = _tallies(sequence, {**data, **outputs}, call)
     while call.trials:  # Last, since a step changes weights that the graph still refers to.
         with call.framework.paused(None):
             call.trials.pop(next(iter(call.trials)))()

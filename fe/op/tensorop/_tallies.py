@@ -25,6 +25,8 @@ _ADDED = ("total", "count", "sum")
 
 def tally(framework: Framework, value: Tensor, count: Any, sharded: bool, per_sample: bool) -> Tally:
     """The tally of a key that has `value` and `count`, on a batch that may be `sharded` among replicas."""
+    if not sharded and framework.is_tensor(count) and not len(count.shape) and not len(value.shape):  # The usual case.
+        return {"mean": framework.detach(value), "count": count}
     each = {EACH: count} if per_sample and len(getattr(count, "shape", ())) else {}
     value, count = counted_mean(framework, framework.detach(value), count)
 

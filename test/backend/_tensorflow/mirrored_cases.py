@@ -60,8 +60,12 @@ def test_flush_matches_one_replica():
     def flushed(strategy):
         model = tiny.mlp("tf", optimizer="adam")
         ops = tiny.regression(model, merge_grad=9)
-        flush = tiny.Hook(mode="train", on_epoch_end=lambda system, data: ops[-1].flush(system.engine.group))
-        return fit(strategy, lambda: model, lambda _: ops, extra=[flush])
+
+        def flush(system, data):
+            if system.batch_idx == 2:
+                ops[-1].flush(system.engine.group)
+
+        return fit(strategy, lambda: model, lambda _: ops, extra=[tiny.Hook(mode="train", on_batch_end=flush)])
 
     np.testing.assert_allclose(flushed(MIRRORED), flushed(None), atol=1e-5)
     assert not np.allclose(flushed(None)[:31], tiny.weights(tiny.mlp("tf")))
