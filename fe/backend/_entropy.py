@@ -8,7 +8,7 @@ import numpy as np
 from fe.backend import _labels
 from fe.backend._align import Shape, fits, same_but_for_ones, without
 from fe.backend._arguments import weight_table
-from fe.backend._dispatch import to_number
+from fe.backend._dispatch import mask_of, to_number
 from fe.backend._labels import ROUNDING, Terms, Truth
 from fe.backend._math import Math, Tensor
 
@@ -96,6 +96,16 @@ def entropy(
             y_true = math.convert(y_true > 0.5, "int64") if form == "binary" else math.argmax(y_true, axis)
         losses = losses * math.take(math.constant(weight_table(class_weights, classes), losses), y_true)
     return Terms(losses, kept)
+
+
+def plain_mean(math: Math, y_pred: Tensor, y_true: Tensor, from_logits: bool, ignored: int | None) -> Tensor | None:
+    """The mean of the sparse form in one kernel, if each sample plainly has one class that counts. Otherwise None."""
+    if len(y_pred.shape) != 2 or len(y_true.shape) != 1 or math.dtype(y_true) != "int64" or not math.at_hand(y_pred):
+        return None
+    if mask_of(y_pred) is not None or not _labels.plainly_within(math, y_true, 0, y_pred.shape[1] - 1, ignored):
+        return None
+    scores, from_logits = _class_scores(math, y_pred, 1, from_logits)
+    return math.mean_sparse_entropy(scores, y_true, from_logits)
 
 
 def binary_entropy(math: Math, y_pred: Tensor, y_true: Tensor, from_logits: bool) -> Tensor:

@@ -73,7 +73,7 @@ def targets(math: Math, y_pred: Tensor, y_true: Tensor, truth: Truth, lowest: in
     """A truth of the prediction's shape that runs from `lowest` to 1, with 0 for what does not count."""
     kept, y_true = unmasked(math, y_pred), pair(math, y_pred, y_true)[1]
     low, high = lowest - ROUNDING, 1 + ROUNDING
-    if kept is None and _plainly_within(math, y_true, low, high, truth.ignore_index):
+    if kept is None and plainly_within(math, y_true, low, high, truth.ignore_index):
         return Terms(y_true)
     if truth.ignore_index is not None:
         kept = both(kept, y_true != truth.ignore_index)
@@ -92,7 +92,7 @@ def indices(
     floats = math.dtype(y_true) in FLOATS
     y_true = math.precise(y_true) if floats else math.convert(y_true, "int64")
     known = isinstance(classes, int)
-    if kept is None and known and not floats and _plainly_within(math, y_true, 0, classes - 1, truth.ignore_index):
+    if kept is None and known and not floats and plainly_within(math, y_true, 0, classes - 1, truth.ignore_index):
         return Terms(y_true), None
     if truth.ignore_index is not None:
         kept = both(kept, y_true != truth.ignore_index)
@@ -114,7 +114,7 @@ def distributions(math: Math, y_pred: Tensor, y_true: Tensor, axis: int, truth: 
     names_class = ignored is not None and 0 <= ignored < (width or 2)
     rows, kept = targets(math, y_pred, y_true, truth._replace(ignore_index=None) if names_class else truth)
     sums = math.reduce("sum", math.stop_gradient(rows), (axis,))
-    if kept is None and not names_class and _plainly_within(math, sums, LEAST_IN_A_ROW, MOST_IN_A_ROW, None):
+    if kept is None and not names_class and plainly_within(math, sums, LEAST_IN_A_ROW, MOST_IN_A_ROW, None):
         return Terms(rows)
     kept = None if kept is None else ~math.reduce("all", ~kept, (axis,))
     wrong = sums > MOST_IN_A_ROW
@@ -137,7 +137,7 @@ def spoil(math: Math, wrong: Tensor | None, values: Tensor) -> Tensor:
     return values if wrong is None else math.where(wrong, math.constant(nan, values), values)
 
 
-def _plainly_within(math: Math, values: Tensor, low: float, high: float, ignored: int | None) -> bool:
+def plainly_within(math: Math, values: Tensor, low: float, high: float, ignored: int | None) -> bool:
     """Whether one quick look, which waits for no device, shows that all `values` are in range and none is ignored."""
     if not math.at_hand(values) or 0 in tuple(values.shape):
         return False

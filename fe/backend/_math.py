@@ -145,6 +145,10 @@ class Math(ABC):
     def sparse_entropy(self, y_pred: Tensor, indices: Tensor, axis: int, from_logits: bool) -> Tensor:
         """Cross entropy against int64 class indices, which lack the class axis."""
 
+    def mean_sparse_entropy(self, y_pred: Tensor, indices: Tensor, from_logits: bool) -> Tensor:
+        """The mean of `sparse_entropy` for a prediction of shape (N, K)."""
+        return self.reduce("mean", self.sparse_entropy(y_pred, indices, 1, from_logits))
+
     def dense_entropy(self, y_pred: Tensor, y_true: Tensor, axis: int, from_logits: bool) -> Tensor:
         """Cross entropy against a distribution along `axis`."""
         return -self.reduce("sum", y_true * self.log_probabilities(y_pred, axis, from_logits), (axis,))

@@ -117,6 +117,9 @@ class TorchMath(Math):
             log_probabilities = log_probabilities.movedim(axis, 1)
         return functional.nll_loss(log_probabilities, indices, reduction="none")
 
+    def mean_sparse_entropy(self, y_pred: Tensor, indices: Tensor, from_logits: bool) -> Tensor:
+        return functional.nll_loss(self.log_probabilities(y_pred, 1, from_logits), indices)
+
     def sigmoid_entropy(self, logits: Tensor, y_true: Tensor) -> Tensor:
         return functional.binary_cross_entropy_with_logits(logits, y_true, reduction="none")
 

@@ -9,7 +9,7 @@ from fe._plan.spec import SUM
 from fe.backend import _losses
 from fe.backend._align import sample_axes, weigh
 from fe.backend._arguments import parse_weights
-from fe.backend._entropy import FORMS, Layout, check_logits, check_totals, class_axes, entropy, find_layout
+from fe.backend._entropy import FORMS, Layout, check_logits, check_totals, class_axes, entropy, find_layout, plain_mean
 from fe.backend._labels import IGNORED, Terms
 from fe.backend._math import Math, Tensor
 from fe.op.tensorop.loss.loss import Counted, LabelLoss
@@ -105,6 +105,10 @@ class CrossEntropy(LabelLoss):
 
     def _loss(self, math: Math, y_pred: Tensor, y_true: Tensor, weights: Tensor | None) -> Counted:
         layout = self._layout_of(math, y_pred, y_true)
+        if layout.form == "sparse" and self.average_loss and weights is None and not self.class_weights:
+            mean = plain_mean(math, y_pred, y_true, self.from_logits, self.ignore_index)
+            if mean is not None:
+                return mean, math.convert(float(len(y_true)), "float32", mean)
         terms = entropy(math, y_pred, y_true, layout, self.from_logits, self._truth(), self.class_weights)
         return self._reduce(math, terms, weights, sample_axes(terms.values) if layout.form == "binary" else ())
 
