@@ -159,10 +159,9 @@ class SourceReader(EpochReader):
 
     def read(self, count: int) -> Task | None:
         while True:
-            skip = self._place.skip
-            if (samples := self._next(self.stride if skip else count)) is None:
+            if (samples := self._next(self.stride if self._place.skip else count)) is None:
                 return None
-            pieces, given, total = self._pieces(samples)
+            skip, (pieces, given, total) = self._place.skip, self._pieces(samples)
             if skip < total:
                 break
             self._place.skip -= total
@@ -231,6 +230,9 @@ class SourceReader(EpochReader):
                 self._reader = self._entry.dataset.open(order, self._shard)
                 if place.reader is not None:
                     self._reader.load_state_dict(copy.deepcopy(place.reader))
+                if place.skip > self.stride and hasattr(self._reader, "skip"):
+                    place.skip -= self._reader.skip((place.skip - 1) // self.stride)
+                    place.reader = self._reader.state_dict()
             if (samples := self._reader.read(count)) is not None:
                 place.reader = self._reader.state_dict()
                 self._asked = count

@@ -67,7 +67,11 @@ class Samples:
 
 
 class Reader(Protocol):
-    """One pass over a source. If it has a `close()`, the loader calls that when it has done with it."""
+    """One pass over a source. If it has a `close()`, the loader calls that when it has done with it.
+
+    A resume may come to lie some batches after a saved state. Those are read and dropped, unless the reader has a
+    `skip(batches)`, which passes over up to that many, but never the last, and returns how many rows that was.
+    """
 
     def read(self, count: int) -> Samples | None:
         """The next `count` global rows, or fewer if they are the last. None once the pass is over.

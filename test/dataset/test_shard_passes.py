@@ -178,7 +178,7 @@ def test_a_resume_on_a_new_machine_is_exact_and_rereads_only_what_was_open(tmp_p
     resumed, model = estimator_of(folder, [RestoreWizard(run, every_steps=1)])
     resumed.fit()
     assert torch.equal(model.weight, expected.weight)
-    assert len(set(touched)) <= 12  # Two lanes, of three shards at most: where they stand, and for the warm-up.
+    assert len(set(touched)) <= 6  # Each of two lanes has a window of 8 rows, in three shards at most.
 
     moved = shutil.copytree(folder, tmp_path / "moved")
     (moved / "07.jsonl").write_text((folder / "07.jsonl").read_text().replace("[0]", "[1]"))

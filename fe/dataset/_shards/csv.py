@@ -18,7 +18,7 @@ from fe.dataset._csv_fields import MAX_FIELD_BYTES, Layout, Record, bytes_of, si
 from fe.dataset._csv_layout import _ends_in_total, _ragged, _samples, _width, find_head
 from fe.dataset._csv_values import _NUMBER_LIKE, COMMA, POINT, Cells, Notation, Values, booleans
 from fe.dataset._shards.blocks import BlockFormat, Scan, line_ends
-from fe.dataset._shards.columns import CAST_ERRORS, EXACT, cast, common_type, is_whole, to_arrays
+from fe.dataset._shards.columns import CAST_ERRORS, EXACT, ColumnType, cast, common_type, is_whole, to_arrays
 from fe.dataset._shards.files import ShardFile
 from fe.dataset._shards.format import Chunk, Damaged, Indexed, Types
 from fe.dataset._shards.index import ShardIndex
@@ -92,12 +92,12 @@ class Csv(BlockFormat):
             kind = common_type(kind, other) or pa.string()
         return pa.float64() if pa.types.is_null(kind) else kind
 
-    def types(self, shards: Sequence[Indexed]) -> Any:
+    def types(self, shards: Sequence[Indexed]) -> dict[str, ColumnType]:
         types = super().types(shards)
-        for name in (name for name, (kind, _) in types.items() if name not in self.dtypes and kind == pa.string()):
-            tallies = [(shard.file.shown, *shard.facts.details["tallies"].get(name, (0, 0, 0))) for shard in shards]
-            if 2 * sum(tally[1] for tally in tallies) > sum(tally[2] for tally in tallies):
-                for shown, _, _, line in (tally for tally in tallies if tally[3]):
+        for name in [name for name in types if name not in self.dtypes and types[name].arrow == pa.string()]:
+            numeric, cells, lines = np.array([facts.details["tallies"].get(name, [0, 0, 0]) for _, facts in shards]).T
+            if 2 * numeric.sum() > cells.sum():
+                for shown, line in ((shards[at].file.shown, lines[at]) for at in np.flatnonzero(lines)):
                     raise DataError(
                         f"{shown}, line {line}: the column {name!r} holds mostly numbers, but not here. If numbers are "
                         "written in another way, pass decimal, thousands or na_values in csv_options. If the line is "

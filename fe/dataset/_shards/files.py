@@ -169,7 +169,9 @@ def _listed(given: str) -> list[ShardFile]:
         if info.get("size") is None:
             raise DataError(f"The server of {mask_text(given)} does not tell its size. Download the shards first.")
         shown = mask_text(system.unstrip_protocol(name)) if remote else os.path.normpath(name)
-        values = dict(map(unquote, part.split("=", 1)) for part in parts[:-1] if "=" in part)
+        values = {
+            unquote(key): unquote(text) for key, mark, text in (part.partition("=") for part in parts[:-1]) if mark
+        }
         plain = posixpath.basename(name.partition("?")[0] if on_web else name)
         files.append(ShardFile(system, name, plain, shown, info["size"], _stamp(info), remote, values))
     if wild and not files:
@@ -179,7 +181,7 @@ def _listed(given: str) -> list[ShardFile]:
 
 def _files_in(system: "AbstractFileSystem", found: Mapping[str, Any], above: frozenset[str]) -> dict[str, Any]:
     """The files among `found` and inside its folders. A link counts as what it leads to."""
-    files = {}
+    files: dict[str, Any] = {}
     for name, listed in found.items():
         info = system.info(name) if listed.get("islink") else listed
         real = os.path.realpath(name) if "file" in system.protocol else name

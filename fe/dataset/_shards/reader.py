@@ -47,7 +47,7 @@ class Lane:
 
     def window(self, number: int) -> Window:
         parts: list[Arrays] = []
-        faults, size = {}, 0
+        faults, size = dict[int, str](), 0
         try:
             for stretch in self._order.stretches(self._lane, number):
                 for chunk in self._read(stretch):
@@ -133,7 +133,7 @@ class ShardReader:
         if (count := min(count, self._total - self._position)) <= 0:
             return None
         rows = self._shard.rows(count)
-        start, done, failed = self._position + rows.start, 0, {}
+        start, done, failed = self._position + rows.start, 0, dict[int, DataError]()
         pieces = list(self._order.pieces(start, start + len(rows)))
         if self._pool:
             for lane, number, _ in pieces:
@@ -155,6 +155,12 @@ class ShardReader:
         return Samples(
             columns, count, failed, lambda place: self._contents.locate(*self._order.stored_at(start + place))
         )
+
+    def skip(self, batches: int) -> int:
+        size = self._shard.batch_size
+        rows = size * min(batches, max(self._total - self._position - 1, 0) // size)
+        self._position += rows
+        return rows
 
     def state_dict(self) -> dict[str, Any]:
         return {"position": self._position}
