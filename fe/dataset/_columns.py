@@ -154,9 +154,9 @@ class TextColumn(Column):
 class ObjectColumn(Column):
     """Anything else: arrays of unequal shape, lists of boxes, values that some samples lack."""
 
-    def __init__(self, values: list[Any]) -> None:
+    def __init__(self, values: list[Any], is_complete: bool = False) -> None:
         self.values = values
-        self.absent = sum(map(operator.is_, values, itertools.repeat(ABSENT)))
+        self.absent = 0 if is_complete else sum(map(operator.is_, values, itertools.repeat(ABSENT)))
 
     def __len__(self) -> int:
         return len(self.values)

@@ -158,6 +158,7 @@ def split(text: str, path: Location, layout: Layout, first_line: int, width: int
         tables.append(pyarrow.csv.read_csv(pa.BufferReader(piece), reading, parsing, as_text))
         done += len(tables[-1]) + len(odd) - before
     columns = [column.combine_chunks() for column in pa.concat_tables(tables).columns]
+    tables.clear()
     if odd:
         gaps = np.zeros(done, bool)
         gaps[list(odd)] = True
@@ -165,7 +166,7 @@ def split(text: str, path: Location, layout: Layout, first_line: int, width: int
     heights = np.ones(len(columns[0]), np.int64)
     heights[list(odd)] = [len(re.split(_BREAK, row)) for row in odd.values()]
     for column in columns:
-        if (quote or layout.escapechar) and any(map(bytes_of(column).__contains__, (b"\n", b"\r"))):
+        if (quote or layout.escapechar) and _has_breaks(column):
             heights += pc.count_substring_regex(column, _BREAK).to_numpy()
     lines = first_line + np.cumsum(heights) - heights
     for column in filter(lambda column: column.nbytes > MAX_FIELD_BYTES, columns):
@@ -180,6 +181,11 @@ def bytes_of(texts: pa.Array) -> bytes:
     _, offsets, data = texts.buffers()
     start, end = np.frombuffer(offsets, np.int64)[[texts.offset, texts.offset + len(texts)]]
     return data[start:end].to_pybytes() if end > start else b""
+
+
+def _has_breaks(texts: pa.Array) -> bool:
+    codes = np.frombuffer(texts.buffers()[2] or b"", np.uint8)
+    return codes.min(initial=255) <= ord("\r") and any(map(bytes_of(texts).__contains__, (b"\n", b"\r")))
 
 
 def _pieces(text: str, start: int, quote: str | None, layout: Layout) -> Iterator[tuple[bytes, bool]]:
@@ -198,6 +204,8 @@ def _pieces(text: str, start: int, quote: str | None, layout: Layout) -> Iterato
 
 def _quotes_close(data: bytes, quote: str, delimiter: str) -> bool:
     """Whether quotes come in pairs around whole fields."""
+    if ord(quote) not in data:
+        return True
     codes, edges = np.frombuffer(data, np.uint8), np.zeros(256, bool)
     edges[list(f"{quote}{delimiter}\r\n".encode())] = True
     places = np.flatnonzero(codes == ord(quote))

@@ -191,13 +191,15 @@ def _samples(fields: Fields, header: list[str], first: Record, path: Location, l
         wanted &= ~np.fromiter(map(layout.skips(), range(first.number, first.number + len(lines))), bool)
     rows = np.flatnonzero(wanted)
     rows = rows[: max(len(rows) - (layout.skipfooter or 0), 0)][: layout.nrows]
-    if sum(map(bool, header)) > 1:  # The header comes again where files were joined.
+    if sum(map(bool, header)) > 1 and is_header.any():  # The header comes again where files were joined.
         rows = rows[~is_header[rows]]
     ragged = np.zeros(len(lines), bool)
     ragged[list(odd)] = True
     if padding := columns[len(header) :]:
         ragged |= ~_spell(padding, [""] * len(padding))[0]
     ragged &= ~blank
+    if not ragged.any():
+        return rows
     for row in rows[ragged[rows]].tolist():
         cells, line = odd.get(row) or [column[row].as_py() for column in columns], lines[row]
         if [name for name in header if name] == [name for cell in cells if (name := cell.strip("\ufeff "))]:
@@ -224,9 +226,10 @@ def _spell(columns: Sequence[pa.Array], *rows: Sequence[str]) -> np.ndarray:
     """For each of `rows`, which rows of the columns hold its cells, give or take spaces."""
     same = np.ones((len(rows), len(columns[0])), bool)
     for column, *cells in zip(columns, *rows, strict=False):
-        if not (left := same.any(0)).any():
+        if not (alike := same.any(0)).any():
             break
-        texts = pc.utf8_trim(column if left.all() else column.filter(left), " \t\r\n\xa0\u3000\ufeff")
+        left: slice | np.ndarray = slice(None) if alike.all() else alike
+        texts = pc.utf8_trim(column.filter(alike) if left is alike else column, " \t\r\n\xa0\u3000\ufeff")
         for flags, cell in zip(same, cells, strict=True):
             flags[left] &= pc.equal(texts, cell).to_numpy(zero_copy_only=False)
     return same

@@ -144,7 +144,8 @@ class Cells:
         words, codes = coded.dictionary.to_numpy(zero_copy_only=False), coded.indices.to_numpy()
         absent = np.bincount(codes[self.no_text], minlength=len(words)) > 0
         cells, reading = np.where(absent, np.nan, words)[codes], reading_of(to_column(coded.dictionary.filter(~absent)))
-        return Parsed(ObjectColumn(cells.tolist()).read_as(reading) if reading else to_column(cells), self.no_text)
+        column = ObjectColumn(cells.tolist(), is_complete=True).read_as(reading) if reading else to_column(cells)
+        return Parsed(column, self.no_text)
 
     def spread(self, values: np.ndarray) -> Parsed:
         """The values of the cells that are present, with NaN for the others."""
