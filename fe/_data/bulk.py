@@ -29,18 +29,16 @@ def in_bulk(
     """The reader's next tasks with their results, up to the cursor `end`, for as long as they go in bulk."""
     stride, count = reader.stride, 1
     while count := count if end is None else min(count, max(end - reader.position, 0) // stride):
-        before = reader.state_dict()
         if (task := reader.read(count * stride)) is None:
             return
         batch, whole = _stacked(task, run, task.rows), task.rows - task.rows % stride * drop_last
         for row in range(0, whole, stride):
             start, stop = task.start + row, min(task.start + row + stride, task.stop)
-            state = task.state if stop == task.stop else before
             if batch:
                 part = {key: value[row : row + stride].copy() for key, value in batch.items()} if count > 1 else batch
-                yield Task(start, stop, start, (), state, stop - start), Result(part, {})
+                yield Task(start, stop, start, (), task.state, stop - start), Result(part, {})
             else:
-                single = Task(start, stop, start, cut(task.pieces, range(row, row + stride)), state, stop - start)
+                single = Task(start, stop, start, cut(task.pieces, range(row, row + stride)), task.state, stop - start)
                 yield single, run(single)
         if not (batch and whole):
             return

@@ -58,7 +58,7 @@ class Task(NamedTuple):
         stop: The cursor after it.
         first: The position of its first sample.
         pieces: Its samples.
-        state: What the reader's `state_dict` returned after it, or at some earlier place.
+        state: The state of its reader, which the loader commits once the task's samples are consumed.
         rows: The number of its samples over all ranks.
         paired: The pieces hold different keys of the same samples.
         part: Which of the job's stages it goes through.

@@ -222,7 +222,7 @@ class Loader:
                     self._count_barren(1)
                 if count == room or spent == self._budget:
                     held.append(block.select(slice(taken, row)))
-                    yield from hand_out(held, count, task.state if position == task.stop else state, position, spent)
+                    yield from hand_out(held, count, task.state, position, spent)
                     held, count, room, taken, spent = [], 0, self._room(), row, self._spent
                     if self._step == self._limit or spent == self._budget:
                         return

@@ -6,8 +6,10 @@ import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Hashable, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterator, Mapping
 from typing import Any
+
+import numpy as np
 
 from fe._core.cores import cpu_count
 from fe._core.errors import warn
@@ -78,8 +80,9 @@ class WorkerManager:
             tasks = itertools.chain([first], tasks)
             self._busy = True
             try:
-                if pool := (yield from self._start(plan, job, reader, count, tasks, run_here)):
-                    yield from self._spread(pool, job, reader, tasks, run_here)
+                pool = yield from self._start(plan, job, reader, count, tasks, run_here)
+                if pool and (self.size is not None or (yield from self._agrees(pool, plan, tasks, run_here))):
+                    yield from self._spread(pool, plan, job, reader, tasks, run_here)
             except (GeneratorExit, Exception):
                 raise
             except BaseException:  # An interrupt may have cut a message in two.
@@ -143,8 +146,33 @@ class WorkerManager:
             self._chosen[plan] = 0
         return self._pool
 
+    def _agrees(
+        self, pool: Pool, plan: Hashable, tasks: Iterator[Task], run_here: Runner
+    ) -> Generator[tuple[Task, Result], None, bool]:
+        """Run one task both here and in a worker. Where they differ, the workers miss something that the script set."""
+        if (task := next(tasks, None)) is None:
+            return False
+        pool.workers[0].give(task._replace(state={}))
+        result = run_here(task)
+        try:
+            agrees = _equal(pool.workers[0].take(self._timeout), result)
+        except (Failed, Lost):
+            agrees = False
+        if not agrees:
+            self._stay_here(plan)
+        yield task, result
+        return agrees and self._pool is pool
+
+    def _stay_here(self, plan: Hashable) -> None:
+        warn(
+            "Loading goes on without workers, as one gave another result than this process. A worker imports modules "
+            "anew: what the script changed in one, set inside the op or the data set that needs it."
+        )
+        self.release()
+        self._chosen[plan] = 0
+
     def _spread(
-        self, pool: Pool, job: LoadJob, reader: EpochReader, tasks: Iterator[Task], run_here: Runner
+        self, pool: Pool, plan: Hashable, job: LoadJob, reader: EpochReader, tasks: Iterator[Task], run_here: Runner
     ) -> Results:
         pending: deque[tuple[Task, Worker]] = deque()
         turns = itertools.cycle(pool.workers)
@@ -163,8 +191,9 @@ class WorkerManager:
         top_up()
         while pending and self._pool is pool:
             task, worker = pending.popleft()
-            result = self._collect(task, worker, job, reader, run_here)
-            top_up()
+            result = self._collect(task, worker, plan, job, reader, run_here)
+            if self._pool is pool:
+                top_up()
             yield task, result
             del result
         for task, _ in pending:  # The workers were released meanwhile.
@@ -172,7 +201,9 @@ class WorkerManager:
         if failure:
             raise failure
 
-    def _collect(self, task: Task, worker: Worker, job: LoadJob, reader: EpochReader, run_here: Runner) -> Any:
+    def _collect(
+        self, task: Task, worker: Worker, plan: Hashable, job: LoadJob, reader: EpochReader, run_here: Runner
+    ) -> Any:
         phase = job.stages[task.part].phase
         try:
             return worker.take(self._timeout)
@@ -190,7 +221,10 @@ class WorkerManager:
         except Failed as failed:
             trace = failed.args[0]
         # A sample is a pure function of its position, so it fails here too, with its own type and a live traceback.
-        run_here(task)
+        result = run_here(task)
+        if self.size is None:
+            self._stay_here(plan)
+            return result
         raise RuntimeError(f"A Pipeline worker failed in {phase}, on work that succeeds with num_process=0:\n{trace}")
 
 
@@ -224,6 +258,25 @@ class _Meter:
         if self._spent < _PATIENCE:
             return None
         return min(cores, _MOST_WORKERS, math.ceil(1.5 * loading / max(using, 1e-6)))
+
+
+def _equal(first: Any, second: Any) -> bool:
+    """Whether two results hold the same data. Objects that are not data count as equal if their classes' names are."""
+    if isinstance(first, SampleBlock) and isinstance(second, SampleBlock):
+        return _equal([first.columns, first.positions], [second.columns, second.positions])
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return first.keys() == second.keys() and all(_equal(first[key], second[key]) for key in first)
+    if isinstance(first, np.ndarray | np.generic) and isinstance(second, np.ndarray | np.generic):
+        if (first.dtype, first.shape) != (second.dtype, second.shape):
+            return False
+        return (
+            _equal(first.tolist(), second.tolist()) if first.dtype.kind in "OT" else first.tobytes() == second.tobytes()
+        )
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_equal, first, second))
+    if isinstance(first, int | float | str | bytes):
+        return repr(first) == repr(second)
+    return type(first).__name__ == type(second).__name__
 
 
 def _portable(job: LoadJob, reader: EpochReader) -> LoadJob:

@@ -17,6 +17,7 @@ from typing import IO, Any
 from fe._core.origin import user_frame
 from fe._data.job import Task
 from fe._data.pickling import dump, dump_job
+from fe._data.settings import Setting, settings
 from fe._data.shm import SharedFile, Spans, Status, end_of, load, receive, send
 
 AHEAD = 2
@@ -67,10 +68,10 @@ class Worker:
         )
         threading.Thread(target=_collect, args=(self.process.stdout, self._replies), daemon=True).start()
 
-    def give_job(self, header: bytes, spans: Spans) -> None:
+    def give_job(self, header: bytes, spans: Spans, found: list[Setting]) -> None:
         """Start to load a job from the job file."""
         self._status.cancelled = False
-        self._send(None, "job", header, spans, os.getcwd(), _search_path(), {**os.environ, **_ONE_THREAD})
+        self._send(None, "job", header, spans, os.getcwd(), _search_path(), {**os.environ, **_ONE_THREAD}, found)
 
     def give(self, task: Task) -> None:
         """Add a task. Its arrays travel in the slot that will hold its result."""
@@ -184,9 +185,9 @@ class Pool:
             if not usable:
                 worker.stop()
                 self.workers[number] = Worker(self._job_file)
-        spans = self._job_file.write(buffers)
+        spans, found = self._job_file.write(buffers), settings()
         for worker in self.workers:
-            worker.give_job(header, spans)
+            worker.give_job(header, spans, found)
 
     def answered(self) -> bool:
         """Whether no worker is still at work."""

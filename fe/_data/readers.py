@@ -60,7 +60,7 @@ class EpochReader:
         self.position = state["position"]
 
     def state_at(self, state: State, position: int) -> dict[str, Any]:
-        """The state at `position`, given one from there or from before."""
+        """The state at `position`, given that of the task which reaches there."""
         return {**state, "position": position}
 
     def migrate(self, position: int, origin: Any) -> State:
@@ -68,7 +68,7 @@ class EpochReader:
         return {"position": position, "origin": origin}
 
     def commit(self, state: State, position: int) -> None:
-        """Use up the data before `position`. `state` is from there or from before."""
+        """Use up the data before `position`. `state` is that of the task which reaches there."""
 
     def restart(self) -> None:
         """Begin the epoch again, with data that is read in order where it stands."""

@@ -153,6 +153,7 @@ class SourceReader(EpochReader):
         self._goes_round, self._carries_on = goes_round or length is not None, carries_on
         self._reader: Reader | None = None
         self._asked = 0
+        self._before: State | None = None
         self._firsts: list[int] = []
         self._locators: list[tuple[int, Callable[[int], tuple[int, str]] | None]] = []
         self.restart()
@@ -173,7 +174,8 @@ class SourceReader(EpochReader):
         self.position = zero + total
         self._firsts.append(zero + given.start)
         self._locators.append((len(given), samples.locate))
-        return Task(start, self.position, zero + rows.start, pieces, self.state_dict(), total)
+        state = {**self.state_dict(), "before": self._before, "rows": total}
+        return Task(start, self.position, zero + rows.start, pieces, state, total)
 
     def state_dict(self) -> dict[str, Any]:
         return {"position": self.position, **self._place.to_dict()}
@@ -188,7 +190,10 @@ class SourceReader(EpochReader):
         return {"position": position, **_Place(self._epoch, 0, {"position": position}).to_dict()}
 
     def state_at(self, state: State, position: int) -> dict[str, Any]:
-        return {**state, "position": position, "skip": state["skip"] + position - state["position"]}
+        place = {name: state[name] for name in self.state_dict()}
+        if left := state["position"] - position:  # The read is made again, and the rows that were used are passed over.
+            place |= {"position": position, "reader": state["before"], "skip": state["rows"] - left}
+        return place
 
     def commit(self, state: State, position: int) -> None:
         done = max(bisect.bisect_left(self._firsts, position) - 1, 0)
@@ -234,7 +239,7 @@ class SourceReader(EpochReader):
                     place.skip -= self._reader.skip((place.skip - 1) // self.stride)
                     place.reader = self._reader.state_dict()
             if (samples := self._reader.read(count)) is not None:
-                place.reader = self._reader.state_dict()
+                self._before, place.reader = place.reader, self._reader.state_dict()
                 self._asked = count
                 return samples
             if place.reader is None or not (self._goes_round or place.inherited):
@@ -243,7 +248,7 @@ class SourceReader(EpochReader):
             reader, self._reader = self._reader, None
             close_reader(reader)
             number = place.number + 1 if place.epoch == self._epoch else 0
-            self._place = _Place(self._epoch, number, None, place.skip, place.inherited and place.skip > 0)
+            self._place = _Place(self._epoch, number, None, place.skip)
 
     def _pieces(self, samples: Samples) -> tuple[list[Piece], range, int]:
         """The pieces of what a reader gave, which of the global rows those are, and how many of these it read."""

@@ -13,6 +13,7 @@ from typing import IO, Any
 
 from fe._data.job import LoadJob
 from fe._data.pickling import dump
+from fe._data.settings import Setting, apply
 from fe._data.shm import SharedFile, Spans, Status, end_of, load, receive, send
 
 _PR_SET_PDEATHSIG = 1
@@ -62,12 +63,21 @@ class _Worker:
         self._slots = files[2:]
         self._job: LoadJob
 
-    def take_job(self, header: bytes, spans: Spans, folder: str, path: list[str], environment: dict[str, str]) -> None:
+    def take_job(
+        self,
+        header: bytes,
+        spans: Spans,
+        folder: str,
+        path: list[str],
+        environment: dict[str, str],
+        found: list[Setting],
+    ) -> None:
         self._status.report("loading the ops and the data set", -2)
         os.chdir(folder)
         os.environ.update(environment)
         sys.path[:] = path
         self._job = load(header, self._job_file.view(end_of(spans), private=True), spans)
+        apply(found)
         self._job.watch = self._status.report
 
     def run_task(self, header: bytes, spans: Spans, slot: int) -> tuple[bytes, Spans] | None:

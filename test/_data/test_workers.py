@@ -1,4 +1,5 @@
 import gc
+import importlib
 import os
 import signal
 import subprocess
@@ -169,12 +170,11 @@ def test_measuring_picks_workers_only_for_costly_ops_without_state(monkeypatch):
     slow = LambdaOp(lambda: time.sleep(0.02))
 
     def run(data, *ops):
-        pipeline = fe.Pipeline(data, batch_size=1, ops=[pid_op(), *ops])
+        pipeline = fe.Pipeline(data, batch_size=1, ops=ops)
         for epoch in range(1, 200):  # It loads in this process for as long as the workers take to start.
-            batches = epoch_of(pipeline, epoch=epoch)
-            assert sorted(flat_labels(batches)) == list(range(12))
-            if (others := pids(batches) - {os.getpid()}) or pipeline.runtime.manager._pool is None:
-                return others
+            assert sorted(flat_labels(epoch_of(pipeline, epoch=epoch))) == list(range(12))
+            if (pool := pipeline.runtime.manager._pool) is None or pool.started:
+                return pool is not None
         pytest.fail("The workers were started but never used.")
 
     assert run(numbers(12), slow)
@@ -184,6 +184,43 @@ def test_measuring_picks_workers_only_for_costly_ops_without_state(monkeypatch):
     for _ in range(50):
         meter.add(2e-5, 1e-4, manager.Result({"x": np.ones(9)}, {}))
     assert meter.workers() == 0
+
+
+def test_workers_see_what_the_script_set_in_its_own_package(tmp_path, monkeypatch):
+    (tmp_path / "clinic").mkdir()
+    (tmp_path / "clinic" / "__init__.py").write_text("")
+    (tmp_path / "clinic" / "units.py").write_text(
+        "SCALE, TABLE = 1, {'shift': 0}\n"
+        "class Limits:\n    top = 1000\n"
+        "def convert(y, table=TABLE):\n    return min(y * SCALE + table['shift'], Limits.top)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    units = importlib.import_module("clinic.units")
+    try:
+        units.SCALE, units.TABLE["shift"], units.Limits.top = 10, 1, 25
+        ops = LambdaOp(units.convert, "y", "y")
+        pipeline = fe.Pipeline(numbers(4), batch_size=2, ops=ops, num_process=1, shuffle=False)
+        assert flat_labels(epoch_of(pipeline)) == [1, 11, 21, 25]
+    finally:
+        del sys.modules["clinic"], sys.modules["clinic.units"]
+
+
+@pytest.mark.parametrize("missed", ["changes a value", "raises later"])
+def test_by_default_loading_stays_here_if_a_worker_gives_another_result(monkeypatch, missed):
+    def scaled(y):
+        import json
+
+        if missed == "raises later":
+            return y * json.scale if y else y
+        return y * 3 + 3 - getattr(json, "scale", 0)
+
+    monkeypatch.setattr("json.scale", 3, raising=False)
+    pipeline = fe.Pipeline(numbers(6), batch_size=1, ops=LambdaOp(scaled, "y", "y"), num_process=1, shuffle=False)
+    pipeline.get_results()
+    pipeline.num_process = None
+    pipeline.runtime.manager._chosen[pipeline.runtime.plan(Phase("train"))] = 1  # As if it had been measured.
+    with pytest.warns(UserWarning, match="without workers"):
+        assert flat_labels(epoch_of(pipeline)) == [0, 3, 6, 9, 12, 15]
 
 
 def test_an_op_that_declares_state_is_warned_of_and_a_release_loses_no_batch():
