@@ -45,7 +45,7 @@ def test_combining_keeps_the_class_names_of_the_part_that_has_them(tmp_path):
         (tmp_path / name).mkdir()
         (tmp_path / name / "a.txt").write_text(name)
     combined = CombinedDataset([LabeledDirDataset(tmp_path), NumpyDataset({"x": ["b.txt"], "y": [1]})])
-    assert combined._class_labels == {"cat": 0, "dog": 1}
+    assert combined.__fe_class_labels__ == {"cat": 0, "dog": 1}
 
 
 def test_a_filter_inside_a_combined_data_set_is_seen():

@@ -159,9 +159,9 @@ def test_resume_is_exact_with_the_defaults(tmp_path):
 
 def test_whole_batches_can_be_turned_off():
     class Counting(NumpyDataset):
-        def _take(self, indices, keys=None):
+        def __fe_take__(self, indices, keys=None):
             taken.append(len(indices))
-            return super()._take(indices, keys)
+            return super().__fe_take__(indices, keys)
 
     for whole, expected in ((True, [4]), (False, [])):
         taken = []

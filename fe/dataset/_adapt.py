@@ -39,7 +39,7 @@ def _is_column(values: Any) -> bool:
 
 def check_compatible(train: Any, other: Any, name: str) -> None:
     """Refuse the data set called `name` if its classes are numbered differently from those of `train`."""
-    ours, theirs = getattr(train, "_class_labels", None), getattr(other, "_class_labels", None)
+    ours, theirs = getattr(train, "__fe_class_labels__", None), getattr(other, "__fe_class_labels__", None)
     if not ours or not theirs:
         return
     owners = {repr(label): folder for folder, label in ours.items()}

@@ -60,7 +60,7 @@ class Composed(FEDataset):
                 dataset.load_state_dict(saved)
         super().load_state_dict(state["own"])
 
-    def _keys(self) -> list[str]:
+    def __fe_keys__(self) -> list[str]:
         return list(dict.fromkeys(key for dataset in self.datasets for key in keys_of(dataset)))
 
 
@@ -117,7 +117,7 @@ class Grouped(Composed):
         """The batches under the shuffle `key`, given the batch size for each part."""
         raise NotImplementedError
 
-    def _single_pass(self, key: int | None, batch_sizes: Sequence[int | None], whole: Sequence[bool]) -> Layout:
+    def __fe_single_pass__(self, key: int | None, batch_sizes: Sequence[int | None], whole: Sequence[bool]) -> Layout:
         """Like `_layout`, with each sample exactly once. `whole` says which parts leave out a short last batch."""
         raise NotImplementedError
 
@@ -194,7 +194,7 @@ class BatchDataset(Grouped):
 
         return Layout(size, group)
 
-    def _single_pass(self, key: int | None, batch_sizes: Sequence[int | None], whole: Sequence[bool]) -> Layout:
+    def __fe_single_pass__(self, key: int | None, batch_sizes: Sequence[int | None], whole: Sequence[bool]) -> Layout:
         orders = [Permutation(len(dataset), subkey(key, number)) for number, dataset in enumerate(self.datasets)]
         lengths = list(map(len, self.datasets))
         size = self.num_samples[0] if self._paired else sum(self.num_samples)
@@ -227,9 +227,9 @@ class InterleaveDataset(Grouped):
     """
 
     def __init__(self, datasets: Sequence[Any] | Mapping[str, Any], pattern: Sequence[int | str] | None = None) -> None:
-        self._names = parse_keys(list(datasets), "The names of datasets") if isinstance(datasets, Mapping) else []
+        self.__fe_names__ = parse_keys(list(datasets), "The names of datasets") if isinstance(datasets, Mapping) else []
         self._hold(list(datasets.values() if isinstance(datasets, Mapping) else datasets), (InterleaveDataset,))
-        choices: list[Any] = self._names or list(range(len(self.datasets)))
+        choices: list[Any] = self.__fe_names__ or list(range(len(self.datasets)))
         self.pattern = choices if pattern is None else [check_choice("pattern", turn, choices) for turn in pattern]
         if unused := [choice for choice in choices if choice not in self.pattern]:
             raise ValueError(f"pattern never uses the data sets {unused}. Add them to it, or leave them out.")
@@ -261,9 +261,9 @@ class InterleaveDataset(Grouped):
 
         return Layout(rounds * len(turns), group)
 
-    def _single_pass(self, key: int | None, batch_sizes: Sequence[int | None], whole: Sequence[bool]) -> Layout:
+    def __fe_single_pass__(self, key: int | None, batch_sizes: Sequence[int | None], whole: Sequence[bool]) -> Layout:
         parts = [
-            dataset._single_pass(subkey(key, number), (), [whole[number]])
+            dataset.__fe_single_pass__(subkey(key, number), (), [whole[number]])
             if isinstance(dataset, Grouped)
             else _plain_pass(dataset, self._size_of(number, batch_sizes), subkey(key, number), whole[number])
             for number, dataset in enumerate(self.datasets)
@@ -321,7 +321,7 @@ class ExtendDataset(Composed):
         """Always raises, since repeats of a sample would land on both sides."""
         raise TypeError("An ExtendDataset repeats its samples, so it cannot be split. Split first, then extend.")
 
-    def _describe(self, index: int) -> str:
+    def __fe_describe__(self, index: int) -> str:
         return describe(self.datasets[0], index % len(self.datasets[0]))
 
 
@@ -365,7 +365,7 @@ class OpDataset(Composed):
         if keys := sorted(candidates):
             warn(f"The keys {keys} are dropped, since nothing reads them. To keep one, add it to output_keys.")
 
-    def _keys(self) -> list[str]:
+    def __fe_keys__(self) -> list[str]:
         keys = dict.fromkeys(keys_of(self.datasets[0]))
         for op in self.ops:
             keys.update(dict.fromkeys(op.outputs))
@@ -373,13 +373,13 @@ class OpDataset(Composed):
                 keys.pop(key, None)
         return [key for key in keys if not self.output_keys or key in self.output_keys]
 
-    def _describe(self, index: int) -> str:
+    def __fe_describe__(self, index: int) -> str:
         return describe(self.datasets[0], index)
 
 
 def describe(dataset: Any, index: int) -> str:
     """The file of a sample of any data set, or an empty string."""
-    return dataset._describe(index) if isinstance(dataset, FEDataset) else ""
+    return dataset.__fe_describe__(index) if isinstance(dataset, FEDataset) else ""
 
 
 def stream_of(dataset: Any) -> Stream | None:
@@ -411,14 +411,14 @@ def part_names_of(dataset: Any) -> list[str]:
     """For an InterleaveDataset, the name of each data set in it, which is empty in a list."""
     if not isinstance(dataset, InterleaveDataset):
         return []
-    return dataset._names or [""] * len(dataset.datasets)
+    return dataset.__fe_names__ or [""] * len(dataset.datasets)
 
 
 def layout_of(
     dataset: Grouped, key: int | None, batch_sizes: Sequence[int | None], whole: Sequence[bool] | None = None
 ) -> Layout:
-    """The batches of `dataset` under the shuffle `key`. With `whole`, each sample comes once: see `_single_pass`."""
-    return dataset._layout(key, batch_sizes) if whole is None else dataset._single_pass(key, batch_sizes, whole)
+    """The batches of `dataset` under the shuffle `key`. With `whole`, each sample comes once: see `__fe_single_pass__`."""
+    return dataset._layout(key, batch_sizes) if whole is None else dataset.__fe_single_pass__(key, batch_sizes, whole)
 
 
 def check_scored_once(dataset: Any, name: str) -> None:

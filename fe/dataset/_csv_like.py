@@ -34,7 +34,7 @@ class CSVLike(CSVDataset):
         inferred: Callable[[Sequence[str]], Collection[str]],
         layout: Layout | None = None,
     ) -> None:
-        self._path, self.parent_path = path, folder_of(path)
+        self.__fe_path__, self.parent_path = path, folder_of(path)
         known = {name: Reading(whole.dtype) for whole in readings.values() for name in whole.parts}
         known |= {name: reading for name, reading in readings.items() if not reading.parts}
         layout = layout or Layout()

@@ -37,7 +37,7 @@ __all__ = ["VARIES", "fingerprint"]
 _LAST, _MEMBERS, _DEPTH = 8, 64, 8
 _READERS = ("__getitem__", "__iter__", "__next__")
 _MUTATORS = {"append", "extend", "insert", "pop", "remove", "clear", "update", "setdefault", "move_to_end", "fill"}
-_BOOKKEEPING = {"_columns", "_kept_rows", "_splits", "_lines", "_path", "_class_labels"}
+_BOOKKEEPING = {"_columns", "_kept_rows", "__fe_splits__", "_lines", "__fe_path__", "__fe_class_labels__"}
 """The attributes of fe's own data sets that say where rows came from, or have a fact of their own."""
 
 
@@ -133,7 +133,7 @@ def _layout(dataset: Composed | CombinedDataset) -> dict[str, str]:
     if isinstance(dataset, BatchDataset):
         settings = {"num_samples": dataset.num_samples, "probability": dataset.probability}
     elif isinstance(dataset, InterleaveDataset):
-        settings = {"names": dataset._names, "pattern": dataset.pattern, "batch sizes": dataset._batch_sizes}
+        settings = {"names": dataset.__fe_names__, "pattern": dataset.pattern, "batch sizes": dataset._batch_sizes}
     elif isinstance(dataset, ExtendDataset):
         settings = {"length": dataset.spoof_length}
     elif isinstance(dataset, OpDataset):
@@ -162,7 +162,7 @@ def _short(value: Any) -> str:
 
 def _class_names(dataset: Any) -> dict[str, str]:
     """The names in the order of their labels, or with their labels where those do not count from 0."""
-    held = "mapping" if isinstance(dataset, SiameseDirDataset) else "_class_labels"
+    held = "mapping" if isinstance(dataset, SiameseDirDataset) else "__fe_class_labels__"
     for attribute in (held, "class_to_idx", "classes", "class_names"):
         found = inspect.getattr_static(dataset, attribute, None)
         if isinstance(found, list | tuple) or (isinstance(found, np.ndarray) and found.ndim == 1):

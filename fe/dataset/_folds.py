@@ -86,7 +86,7 @@ def _part(whole: Kind, mask_of: Callable[..., np.ndarray], record: dict[str, Any
 
 def _keep(member: FEDataset, mask: np.ndarray, record: dict[str, Any]) -> None:
     member._narrow(np.flatnonzero(mask))
-    member._splits = [*member._splits, {**record, "parent_size": len(mask), "size": int(mask.sum())}]
+    member.__fe_splits__ = [*member.__fe_splits__, {**record, "parent_size": len(mask), "size": int(mask.sum())}]
 
 
 def _members(dataset: object) -> list[FEDataset]:

@@ -26,22 +26,22 @@ def family(dataset: object) -> list[FEDataset]:
 
 def splits_of(dataset: object) -> list[dict[str, Any]]:
     """The record of each split that `dataset`, or one that it draws from, has been through."""
-    return [split for member in family(dataset) for split in member._splits]
+    return [split for member in family(dataset) for split in member.__fe_splits__]
 
 
 def class_labels_of(dataset: object) -> dict[Any, Any]:
     """The label of each named class. Empty if it has none."""
-    return getattr(dataset, "_class_labels", None) or {}
+    return getattr(dataset, "__fe_class_labels__", None) or {}
 
 
 def holds_labels(dataset: object, key: str) -> bool:
     """Whether `key` may hold the labels of `class_labels_of`."""
-    return key == getattr(dataset, "_label_key", key)
+    return key == getattr(dataset, "__fe_label_key__", key)
 
 
 def table_files(dataset: FEDataset) -> list[str]:
     """The files that a table was loaded from, but for those whose URIs hold a password."""
-    given = getattr(dataset, "_path", None)
+    given = getattr(dataset, "__fe_path__", None)
     paths = [path for path in (given if isinstance(given, list) else [given]) if isinstance(path, str)]
     inside = [os.path.join(folder, name) for path in paths for folder, _, names in os.walk(path) for name in names]
     local = [os.path.abspath(path) for path in (*paths, *sorted(inside)) if os.path.isfile(path)]
@@ -63,4 +63,4 @@ def recall_indexes(dataset: object, state: object) -> None:
 
 def take_columns(dataset: object, indices: np.ndarray, keys: Iterable[str] | None = None) -> dict[str, Any] | None:
     """The samples at `indices` as columns, in one read. None if they must be read one by one."""
-    return dataset._take(indices, keys) if isinstance(dataset, FEDataset) else None
+    return dataset.__fe_take__(indices, keys) if isinstance(dataset, FEDataset) else None

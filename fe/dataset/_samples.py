@@ -41,8 +41,8 @@ def to_plain(value: Any) -> Any:
 
 def keys_of(dataset: Any, known: Iterable[str] = ()) -> list[str]:
     """The keys of a data set's samples. Where finding them means reading one, those that are `known` will do."""
-    if isinstance(dataset, FEDataset) and type(dataset)._keys is not FEDataset._keys:
-        return dataset._keys()
+    if isinstance(dataset, FEDataset) and type(dataset).__fe_keys__ is not FEDataset.__fe_keys__:
+        return dataset.__fe_keys__()
     if known:
         return list(known)
     with seeding() as seed:

@@ -146,6 +146,7 @@ class Stream:
     def end_epoch(self) -> None:
         """Let the next epoch start with a new pass, if the stream can."""
         if not self.restarts:
+            self._ended = False  # Some iterators go on after they have stopped once.
             return
         current = self._pass_of(self.consumed - 1)
         ends = [later.first for later in self._passes if later > current] + [self._read] * self._ended
@@ -259,7 +260,7 @@ class Stream:
         self._begun, self._cut_short = True, False
 
     def _open(self) -> Iterator[Any]:
-        items = self._make() if self._make and self._items is None else self._items
+        items: Any = self._make() if self._make and self._items is None else self._items
         self._take_back(items)
         if self.restarts and not self.repeats:
             set_epoch(items, self._passes[-1].before)
@@ -325,7 +326,7 @@ class GeneratorDataset(FEDataset):
         """Pass over the samples that were used when `state_dict` was called."""
         self._stream.load_state_dict(state)
 
-    def _keys(self) -> list[str]:
+    def __fe_keys__(self) -> list[str]:
         return list(self._upcoming())
 
     def _upcoming(self) -> dict[str, Any]:

@@ -58,8 +58,8 @@ class CombinedDataset(FEDataset):
         super().load_state_dict(state)
 
     @property
-    def _class_labels(self) -> dict[str, Any]:
-        mappings = [getattr(dataset, "_class_labels", None) or {} for dataset in self._datasets]
+    def __fe_class_labels__(self) -> dict[str, Any]:
+        mappings = [getattr(dataset, "__fe_class_labels__", None) or {} for dataset in self._datasets]
         return {name: label for mapping in mappings for name, label in mapping.items()}
 
     @property
@@ -74,11 +74,11 @@ class CombinedDataset(FEDataset):
         number = bisect.bisect_right(starts, position) - 1
         return self._datasets[number], position - starts[number]
 
-    def _describe(self, index: int) -> str:
+    def __fe_describe__(self, index: int) -> str:
         dataset, position = self._locate(index)
-        return dataset._describe(position) if isinstance(dataset, FEDataset) else ""
+        return dataset.__fe_describe__(position) if isinstance(dataset, FEDataset) else ""
 
-    def _take(self, indices: np.ndarray, keys: Iterable[str] | None = None) -> dict[str, Any] | None:
+    def __fe_take__(self, indices: np.ndarray, keys: Iterable[str] | None = None) -> dict[str, Any] | None:
         if type(self).__getitem__ is not CombinedDataset.__getitem__ or not len(indices):
             return None
         keys, starts = None if keys is None else list(keys), self._starts()
@@ -86,7 +86,7 @@ class CombinedDataset(FEDataset):
         batches = []
         for number in np.unique(owners):
             dataset, rows = self._datasets[number], indices[owners == number] - starts[number]
-            if not isinstance(dataset, FEDataset) or (batch := dataset._take(rows, keys)) is None:
+            if not isinstance(dataset, FEDataset) or (batch := dataset.__fe_take__(rows, keys)) is None:
                 return None
             batches.append(batch)
         order = np.argsort(np.argsort(owners, kind="stable"))

@@ -61,13 +61,13 @@ class CSVDataset(InMemoryDataset):
         fill_na: Any = "pandas_default",
         **kwargs: Any,
     ) -> None:
-        self._path = existing_file(file_path)
-        self.parent_path, path = folder_of(self._path), str(as_path(self._path))
+        self.__fe_path__ = existing_file(file_path)
+        self.parent_path, path = folder_of(self.__fe_path__), str(as_path(self.__fe_path__))
         if not isinstance(delimiter, _Unspecified):
             if "sep" in kwargs:
                 raise TypeError("delimiter and sep mean the same. Pass one of them.")
             kwargs["sep"] = delimiter
-        columns, self._lines = _read(self._path, fill_na, kwargs)
+        columns, self._lines = _read(self.__fe_path__, fill_na, kwargs)
         if include_if is not None:
             rows = np.flatnonzero(_included(include_if, columns, len(self._lines)))
             if not rows.size:
@@ -76,8 +76,8 @@ class CSVDataset(InMemoryDataset):
             columns, self._lines = {name: column.select(rows) for name, column in columns.items()}, self._lines[rows]
         self._set_columns(columns, path)
 
-    def _describe(self, index: int) -> str:
-        return f"{as_path(self._path)}, line {self._lines[self._source_rows(index)]}"
+    def __fe_describe__(self, index: int) -> str:
+        return f"{as_path(self.__fe_path__)}, line {self._lines[self._source_rows(index)]}"
 
 
 def _read(file: str, fill_na: Any, options: dict[str, Any]) -> tuple[dict[str, Column], np.ndarray]:

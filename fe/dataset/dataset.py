@@ -23,7 +23,7 @@ class FEDataset:
 
     # Defaults live on the class, so that a subclass need not call super().__init__().
     _kept_rows: np.ndarray | None = None  # The rows of the source that a split left here.
-    _splits: Sequence[dict[str, Any]] = ()
+    __fe_splits__: Sequence[dict[str, Any]] = ()
 
     def __len__(self) -> int:
         raise NotImplementedError(f"{type(self).__name__} must define __len__.")
@@ -72,7 +72,7 @@ class FEDataset:
         children = [copy.copy(self) for _ in parts]
         for dataset, rows, number in zip([*children, self], [*parts, rest], [*range(len(parts)), None], strict=True):
             dataset._narrow(rows)
-            dataset._splits = [*dataset._splits, {**record, "part": number, "size": len(rows)}]
+            dataset.__fe_splits__ = [*dataset.__fe_splits__, {**record, "part": number, "size": len(rows)}]
         return children[0] if len(children) == 1 else children
 
     def folds(
@@ -98,20 +98,23 @@ class FEDataset:
         flat = [item for sample in samples for item in (sample if isinstance(sample, list) else [sample])]
         keys = {key: summarize(_whole(column)) for key, column in _to_columns(flat).items()}
         single = [key for key in keys if keys[key].shape in ((), (1,))]
-        if single and self._take(np.arange(1), single) and (batch := self._take(np.arange(total), single)):
+        if single and self.__fe_take__(np.arange(1), single) and (batch := self.__fe_take__(np.arange(total), single)):
             keys |= {key: summarize(values) for key, values in batch.items()}
         inspected = len(indices) if len(indices) < total else None
-        return DatasetSummary(total, keys, copy.deepcopy(list(self._splits)), num_inspected=inspected)
+        return DatasetSummary(total, keys, copy.deepcopy(list(self.__fe_splits__)), num_inspected=inspected)
 
     def state_dict(self) -> dict[str, Any]:
         """Which rows of its source the data set holds, and how it was split. Empty if it never was."""
         if self._kept_rows is None:
             return {}
-        return {"rows": self._kept_rows.copy(), "splits": copy.deepcopy(list(self._splits))}
+        return {"rows": self._kept_rows.copy(), "splits": copy.deepcopy(list(self.__fe_splits__))}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Hold the rows that `state_dict` returned, whatever this process's split chose."""
-        saved, current = _sizes(state.get("splits", ())), _sizes(self._splits if self._kept_rows is not None else ())
+        saved, current = (
+            _sizes(state.get("splits", ())),
+            _sizes(self.__fe_splits__ if self._kept_rows is not None else ()),
+        )
         if saved != current:
             raise DataError(
                 f"The {type(self).__name__} was {saved} when it was saved, but is {current}. "
@@ -120,25 +123,25 @@ class FEDataset:
         if self._kept_rows is not None:
             if not np.array_equal(self._kept_rows, state["rows"]):
                 self._reselect(np.array(state["rows"], np.int64))
-            self._splits = copy.deepcopy(list(state["splits"]))
+            self.__fe_splits__ = copy.deepcopy(list(state["splits"]))
 
-    def _take(self, indices: np.ndarray, keys: Iterable[str] | None = None) -> dict[str, Any] | None:
+    def __fe_take__(self, indices: np.ndarray, keys: Iterable[str] | None = None) -> dict[str, Any] | None:
         """A batch in one step: a new array for each regular key, a list for the others. None if there is no way."""
         return None
 
-    def _keys(self) -> list[str]:
+    def __fe_keys__(self) -> list[str]:
         """The keys of a sample."""
         with host_rng_kept():
             sample = self[0]
         return list(sample[0] if isinstance(sample, list) else sample)
 
-    def _describe(self, index: int) -> str:
+    def __fe_describe__(self, index: int) -> str:
         """The file that a sample comes from, for an error message. Empty if there is none."""
         return ""
 
     def _values_of(self, key: str) -> np.ndarray | list[Any]:
         """One key of every sample."""
-        if (batch := self._take(np.arange(len(self)), [key])) is not None:
+        if (batch := self.__fe_take__(np.arange(len(self)), [key])) is not None:
             return batch[key]
         with host_rng_kept():
             return _whole(to_column([self[index].get(key) for index in range(len(self))]))
@@ -149,7 +152,7 @@ class FEDataset:
             return None
         if not isinstance(key, str):
             raise TypeError(f"{argument} takes the name of a key, such as 'y', but got a {type(key).__name__}.")
-        if key not in (keys := type(self)._keys(self)):  # A subclass may keep an attribute of that name.
+        if key not in (keys := self.__fe_keys__()):
             raise ValueError(f"{argument}={key!r} is not among the data set's keys, {keys}.{did_you_mean(key, keys)}")
         distinct, codes = factorize(self._values_of(key))
         if argument == "stratify" and len(distinct) == len(codes):
@@ -158,8 +161,9 @@ class FEDataset:
             first = int(blank.argmax())
             raise DataError(
                 f"{key!r} has no value in {blank.sum()} of {len(codes)} samples, such as "
-                f"{self._describe(first) or f'sample {first}'}. A split could part them from the groups that they "
-                "belong to. Fill in the values, with one such as 'unknown' to keep them together, or leave them out."
+                f"{self.__fe_describe__(first) or f'sample {first}'}. A split could part them from the groups that "
+                "they belong to. Fill in the values, with one such as 'unknown' to keep them together, or leave them "
+                "out."
             )
         return codes
 
@@ -222,11 +226,11 @@ class _Selection(FEDataset):
     def __getitem__(self, index: Any) -> Any:
         return self._unsplit()[int(self._kept_rows[self._position(index)])]
 
-    def _take(self, indices: np.ndarray, keys: Iterable[str] | None = None) -> dict[str, Any] | None:
-        return self._unsplit()._take(self._kept_rows[indices], keys)
+    def __fe_take__(self, indices: np.ndarray, keys: Iterable[str] | None = None) -> dict[str, Any] | None:
+        return self._unsplit().__fe_take__(self._kept_rows[indices], keys)
 
-    def _describe(self, index: int) -> str:
-        return self._unsplit()._describe(int(self._kept_rows[index]))
+    def __fe_describe__(self, index: int) -> str:
+        return self._unsplit().__fe_describe__(int(self._kept_rows[index]))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return (_new_selection, (self._source_class,), *super().__reduce_ex__(4)[2:])
@@ -276,8 +280,8 @@ class InMemoryDataset(FEDataset):
 
     # Keys that were written to here. Their columns are this data set's own, in its order. Others are the source's.
     _written: frozenset[str] = frozenset()
-    _class_labels: dict[Any, Any] | None = None  # The label of each named class, and the key that holds them.
-    _label_key: str | None = None
+    __fe_class_labels__: dict[Any, Any] | None = None  # The label of each named class, and the key that holds them.
+    __fe_label_key__: str | None = None
 
     def __init__(self, data: Mapping[int, Mapping[str, Any]] | Sequence[Mapping[str, Any]]) -> None:
         if isinstance(data, Mapping):
@@ -341,12 +345,12 @@ class InMemoryDataset(FEDataset):
             key: A key whose values name classes, as text or as numbers. White space around text does not count.
             label_mapping: The label of each name, such as the training set's. By default they go in sorted order.
         """
-        if key == self._label_key:
-            raise ValueError(f"The classes of {key!r} are already numbered: {self._class_labels}.")
+        if key == self.__fe_label_key__:
+            raise ValueError(f"The classes of {key!r} are already numbered: {self.__fe_class_labels__}.")
         self[key], mapping = number_classes(
-            self._column(key), key, label_mapping, lambda index: self._describe(index) or f"sample {index}"
+            self._column(key), key, label_mapping, lambda index: self.__fe_describe__(index) or f"sample {index}"
         )
-        self._class_labels, self._label_key, self._numbered_itself = mapping, key, label_mapping is None
+        self.__fe_class_labels__, self.__fe_label_key__, self._numbered_itself = mapping, key, label_mapping is None
         return dict(mapping)
 
     def summary(self) -> DatasetSummary:
@@ -359,7 +363,9 @@ class InMemoryDataset(FEDataset):
                 keys[key] = KeySummary(column.values.shape[1:], column.values.dtype.name)
             else:
                 keys[key] = summarize(_whole(column, self._rows_of(key, np.arange(len(self)))))
-        return DatasetSummary(len(self), keys, copy.deepcopy(list(self._splits)), copy.copy(self._class_labels))
+        return DatasetSummary(
+            len(self), keys, copy.deepcopy(list(self.__fe_splits__)), copy.copy(self.__fe_class_labels__)
+        )
 
     def _put(self, position: int, key: str, value: Any) -> None:
         if key in self._written:
@@ -381,7 +387,7 @@ class InMemoryDataset(FEDataset):
         """Whether samples are just what the columns hold, which a subclass may have changed."""
         return type(self).__getitem__ is InMemoryDataset.__getitem__
 
-    def _take(self, indices: np.ndarray, keys: Iterable[str] | None = None) -> dict[str, Any] | None:
+    def __fe_take__(self, indices: np.ndarray, keys: Iterable[str] | None = None) -> dict[str, Any] | None:
         wanted = self._columns if keys is None else set(keys)
         columns = {key: column for key, column in self._columns.items() if key in wanted}
         if not self._serves_columns() or any(getattr(column, "absent", 0) for column in columns.values()):
@@ -389,8 +395,8 @@ class InMemoryDataset(FEDataset):
         indices = np.asarray(indices, np.int64)
         return {key: column.take(self._rows_of(key, indices)) for key, column in columns.items()}
 
-    def _keys(self) -> list[str]:
-        return list(self._columns) if self._serves_columns() else super()._keys()
+    def __fe_keys__(self) -> list[str]:
+        return list(self._columns) if self._serves_columns() else super().__fe_keys__()
 
     def _column(self, key: str) -> np.ndarray | list[Any]:
         if key not in self._columns:

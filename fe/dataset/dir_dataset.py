@@ -19,7 +19,7 @@ from fe.dataset.dataset import FEDataset, InMemoryDataset
 class _PathDataset(InMemoryDataset):
     _path_key: str
 
-    def _describe(self, index: int) -> str:
+    def __fe_describe__(self, index: int) -> str:
         return mask_text(str(self._columns[self._path_key].get(self._rows_of(self._path_key, index))))
 
 
@@ -75,7 +75,7 @@ class LabeledDirDataset(_PathDataset):
         paths, labels, self.mapping = _read_classes(root_dir, label_mapping, file_extension)
         self._path_key = data_key
         self._numbered_itself = label_mapping is None
-        self._class_labels, self._label_key = self.mapping, label_key
+        self.__fe_class_labels__, self.__fe_label_key__ = self.mapping, label_key
         self._set_columns({data_key: paths, label_key: labels})
 
     def summary(self) -> DatasetSummary:
@@ -137,7 +137,13 @@ class SiameseDirDataset(FEDataset):
         else:
             partner = np.random.randint(len(self) - (end - start))
             partner += (end - start) * (partner >= start)
-        return dict(zip(self._pair_keys, [self._describe(position), self._describe(partner), int(match)], strict=True))
+        return dict(
+            zip(
+                self._pair_keys,
+                [self.__fe_describe__(position), self.__fe_describe__(partner), int(match)],
+                strict=True,
+            )
+        )
 
     def one_shot_trial(self, n: int) -> tuple[list[str], list[str]]:
         """Draw an n-way test: one file `n` times over, and `n` files of distinct classes, of which the first matches.
@@ -149,7 +155,9 @@ class SiameseDirDataset(FEDataset):
             raise ValueError(f"A trial of {n} classes was asked for, but the data set has {len(self._ends)}.")
         spans = [self._span(number) for number in np.random.choice(len(self._ends), n, replace=False)]
         query, *others = [np.random.randint(start, end) for start, end in spans]
-        return [self._describe(query)] * n, list(map(self._describe, [self._classmate(query, *spans[0]), *others]))
+        return [self.__fe_describe__(query)] * n, list(
+            map(self.__fe_describe__, [self._classmate(query, *spans[0]), *others])
+        )
 
     def summary(self) -> DatasetSummary:
         """The size, the keys, the classes' names and the split history."""
@@ -163,7 +171,7 @@ class SiameseDirDataset(FEDataset):
     def _classmate(position: int, start: int, end: int) -> int:
         return start + (position - start + np.random.randint(1, max(end - start, 2))) % (end - start)
 
-    def _describe(self, index: int) -> str:
+    def __fe_describe__(self, index: int) -> str:
         number = int(np.searchsorted(self._ends, index, "right"))
         return self._paths.get(self._class_starts[self._source_rows(number)] + index - self._span(number)[0])
 

@@ -42,7 +42,7 @@ class Streamed(FEDataset):
         return [file.shown for file in self._catalog.files]
 
     @property
-    def _path(self) -> list[str]:
+    def __fe_path__(self) -> list[str]:
         return self.files
 
     def __len__(self) -> int:
@@ -51,7 +51,7 @@ class Streamed(FEDataset):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         """One row, counted as they are stored. Its neighbours are read with it, so in any other order this is slow."""
-        found = self._looked_up(np.array([self._position(index)]), self._keys())
+        found = self._looked_up(np.array([self._position(index)]), self.__fe_keys__())
         if isinstance(found, DataError):
             raise found
         return {key: values[0] for key, values in found.items()}
@@ -95,11 +95,11 @@ class Streamed(FEDataset):
     def _recall_indexes(self, saved: np.ndarray) -> None:
         self._catalog.recall(saved)
 
-    def _keys(self) -> list[str]:
+    def __fe_keys__(self) -> list[str]:
         return self._catalog.names()
 
-    def _take(self, indices: np.ndarray, keys: Iterable[str] | None = None) -> dict[str, Any] | None:
-        names = self._keys() if keys is None else [name for name in self._keys() if name in keys]
+    def __fe_take__(self, indices: np.ndarray, keys: Iterable[str] | None = None) -> dict[str, Any] | None:
+        names = self.__fe_keys__() if keys is None else [name for name in self.__fe_keys__() if name in keys]
         found = self._looked_up(indices, names) if len(indices) else {name: [] for name in names}
         return None if isinstance(found, DataError) else found
 
@@ -111,7 +111,7 @@ class Streamed(FEDataset):
         self._lookups = dict([*self._lookups.items(), (tuple(keys), lookup)][-2:])
         return lookup.take(indices)
 
-    def _describe(self, index: int) -> str:
+    def __fe_describe__(self, index: int) -> str:
         contents = self._catalog.contents
         group = int(np.searchsorted(contents.firsts, index, side="right")) - 1
         return contents.locate(group, index - int(contents.firsts[group]))[1]

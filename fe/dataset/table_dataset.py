@@ -31,7 +31,7 @@ class ParquetDataset(InMemoryDataset):
     def __init__(self, file_path: PathLike | Iterable[PathLike], columns: Keys = None, filters: Any = None) -> None:
         import pyarrow as pa
 
-        self._path = paths = [existing_path(path) for path in to_list(file_path)]
+        self.__fe_path__ = paths = [existing_path(path) for path in to_list(file_path)]
         if not paths:
             raise DataError("file_path lists no files, so the data set would be empty.")
         self.parent_path = paths[0] if as_path(paths[0]).is_dir() else folder_of(paths[0])
@@ -84,10 +84,10 @@ class PickleDataset(InMemoryDataset):
     def __init__(self, file_path: PathLike) -> None:
         import pandas as pd
 
-        self._path = existing_file(file_path)
-        self.parent_path, path = folder_of(self._path), str(as_path(self._path))
+        self.__fe_path__ = existing_file(file_path)
+        self.parent_path, path = folder_of(self.__fe_path__), str(as_path(self.__fe_path__))
         try:
-            with local_copy(self._path) as file:
+            with local_copy(self.__fe_path__) as file:
                 data = pd.read_pickle(file)
         except (pickle.UnpicklingError, EOFError) as error:
             raise DataError(f"{path} is not a pickle, or is cut short ({error}). Save it again.") from error

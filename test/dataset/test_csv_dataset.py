@@ -143,7 +143,7 @@ def test_each_row_knows_its_line(load, texts, gaps, options, delimiter):
         )
     table = load(content, delimiter=delimiter, header=0, on_bad_lines="skip", dtype={"t": str}, **options)
     assert table["t"] == [f"{number}{text}." for number, text in enumerate(texts)]
-    assert [int(table._describe(row).rpartition(" ")[2]) for row in range(len(table))] == lines
+    assert [int(table.__fe_describe__(row).rpartition(" ")[2]) for row in range(len(table))] == lines
 
 
 @given(st.text("019+-.eEx", min_size=1, max_size=5))
@@ -316,7 +316,7 @@ def test_the_field_limit(load):
 def test_include_if(load, keep):
     data = load(CLEAN, include_if=keep)
     assert data["name"] == ["beta"]
-    assert data._describe(0).endswith("table.csv, line 3")
+    assert data.__fe_describe__(0).endswith("table.csv, line 3")
 
 
 @pytest.mark.parametrize("content", ["a,3\nb,4\n", "1,2,3\n4,5,6\n", "0.5,1\n0.2,0\n"])

@@ -49,10 +49,10 @@ class TestColumns:
         assert np.shares_memory(data[1]["x"], images)
         assert (data[-1]["y"], data[-1]["name"], data[-1]["box"]) == (9, "\udcff", boxes[2])
         assert data["y"] == [7, 8, 9]
-        batch = data._take(np.array([2, 0]))
+        batch = data.__fe_take__(np.array([2, 0]))
         np.testing.assert_array_equal(batch["x"], images[[2, 0]], strict=True)
         assert (batch["name"], batch["box"]) == (["\udcff", "猫"], [boxes[2], boxes[0]])
-        assert list(data._take(np.array([0]), ["y", "elsewhere"])) == ["y"]
+        assert list(data.__fe_take__(np.array([0]), ["y", "elsewhere"])) == ["y"]
 
     def test_tensors(self, framework):
         tensor = (
@@ -61,13 +61,13 @@ class TestColumns:
         data = NumpyDataset(
             {"x": tensor([[1.0], [2.0]]), "y": [tensor(3), tensor(4)], "z": [tensor([1]), tensor([1, 2])]}
         )
-        batch = data._take(np.array([1]))
+        batch = data.__fe_take__(np.array([1]))
         assert (batch["x"].dtype, batch["x"].tolist(), batch["y"].tolist()) == (np.float32, [[2.0]], [4])
         assert isinstance(batch["z"][0], np.ndarray)
 
     def test_changing_a_batch_leaves_the_data_set_alone(self):
         data = NumpyDataset({"x": np.ones((2, 2)).T, "ragged": [np.ones(1), np.ones(2)], "box": [[[1]], []]})
-        batch = data._take(np.array([0, 1]))
+        batch = data.__fe_take__(np.array([0, 1]))
         batch["x"][:] = batch["ragged"][0][:] = batch["box"][0][0][0] = 0
         assert (data["x"].sum(), data[0]["ragged"].sum(), data[0]["box"]) == (4, 1, [[1]])
 
@@ -90,8 +90,8 @@ class TestColumns:
                 return {"z": 2 * super().__getitem__(index)["x"]}
 
         data = Doubled({"x": np.arange(4)})
-        assert data._take(np.arange(2)) is None
-        assert data._keys() == list(data.summary().keys) == ["z"]
+        assert data.__fe_take__(np.arange(2)) is None
+        assert data.__fe_keys__() == list(data.summary().keys) == ["z"]
         assert data.split([3])[0] == {"z": 6}
 
     def test_stratify_reads_what_a_subclass_serves(self):
@@ -141,7 +141,7 @@ class TestColumns:
             {"n": [1, 2, 3], "t": list("abc"), "v": [[1.0, 2], [3, 4], [5, 6]], "r": [[1], [2, 3], [4]]}
         )
         frame["c"], frame["m"] = pd.Categorical(list("uvu")), pd.array([1, None, 3], "Int64")
-        batch = as_dataset(convert(frame)[1:])._take(np.array([0, 1]))
+        batch = as_dataset(convert(frame)[1:]).__fe_take__(np.array([0, 1]))
         assert (batch["n"].tolist(), batch["t"], batch["c"]) == ([2, 3], ["b", "c"], ["v", "u"])
         assert (batch["v"].tolist(), list(map(list, batch["r"]))) == ([[3, 4], [5, 6]], [[2, 3], [4]])
         np.testing.assert_array_equal(batch["m"], [np.nan, 3])
@@ -182,9 +182,12 @@ class TestAssignment:
     def test_a_new_key_row_by_row(self):
         data = numbered(2)
         data[0]["z"] = 5
-        assert "z" not in data[1] and data._take(np.arange(2)) is None
+        assert "z" not in data[1] and data.__fe_take__(np.arange(2)) is None
         data[1] = {"id": 9, "z": 6}
-        assert {key: value.tolist() for key, value in data._take(np.arange(2)).items()} == {"id": [0, 9], "z": [5, 6]}
+        assert {key: value.tolist() for key, value in data.__fe_take__(np.arange(2)).items()} == {
+            "id": [0, 9],
+            "z": [5, 6],
+        }
 
     def test_parts_do_not_see_each_others_changes(self):
         data = numbered(6)
@@ -348,20 +351,20 @@ class TestCombined:
     @given(indices=st.lists(st.integers(0, 6), min_size=1, max_size=12))
     def test_a_batch_equals_its_samples(self, indices):
         data = CombinedDataset([numbered(3, t=list("abc")), pd.DataFrame({"t": list("defg"), "id": range(3, 7)})])
-        batch = data._take(np.array(indices))
+        batch = data.__fe_take__(np.array(indices))
         assert (batch["id"].tolist(), batch["t"]) == (indices, ["abcdefg"[index] for index in indices])
         assert [data[index]["t"] for index in indices] == batch["t"]
 
     def test_pairs_and_exact_class_counts(self):
         data = CombinedDataset([[(0.5, 1)], {"x": np.zeros(3), "y": [0, 0, 0]}])
-        assert data[0] == {"x": 0.5, "y": 1} and data._take(np.arange(2)) is None
+        assert data[0] == {"x": 0.5, "y": 1} and data.__fe_take__(np.arange(2)) is None
         data = CombinedDataset([{"y": [0] * 500}, {"y": [1] * 3}])
         assert data.summary().keys["y"].class_counts == {0: 500, 1: 3}
 
     def test_a_split_leaves_the_members_whole(self):
         first = numbered(3)
         part = CombinedDataset([first, numbered(2)]).split([4, 2])
-        assert (len(first), part._take(np.arange(2))["id"].tolist()) == (3, [1, 2])
+        assert (len(first), part.__fe_take__(np.arange(2))["id"].tolist()) == (3, [1, 2])
 
     def test_refusals(self):
         with pytest.raises(DataError, match=r"data set 1 has \['z'\]"):

@@ -47,7 +47,7 @@ def test_paths_outlast_a_change_of_directory(tree, monkeypatch):
     root = tree("cat/a.jpg dog/b.jpg")
     monkeypatch.chdir(root)
     part = LabeledDirDataset(".").split([1])
-    assert part._describe(0) == part[0]["x"] == str(root.resolve() / "dog" / "b.jpg")
+    assert part.__fe_describe__(0) == part[0]["x"] == str(root.resolve() / "dog" / "b.jpg")
     assert part.summary().class_names == {"cat": 0, "dog": 1}
 
 

@@ -57,7 +57,7 @@ def test_every_format_gives_its_rows_in_a_pass_and_by_index(tmp_path, suffix):
     assert (len(data), ids_of(columns), failed) == (241, list(range(241)), {})
     assert columns["txt"] == [f'"{n}",\né' for n in range(241)]
     assert [data[n]["txt"][:4] for n in (-1, 8, 100)] == ['"240', '"8",', '"100']
-    assert data._describe(10).endswith(f"part-02.{suffix}, row 2")
+    assert data.__fe_describe__(10).endswith(f"part-02.{suffix}, row 2")
 
 
 def test_folders_patterns_ranges_and_lists_name_shards(tmp_path):

@@ -255,7 +255,7 @@ def test_a_batch_shares_no_memory_with_rows_that_are_still_held(tmp_path):
     (tmp_path / "a.parquet").write_bytes(parquet_of({"id": range(3), "x": [[1], [2, 3], [4]]}))
     data = ShardedDataset(tmp_path)
     data[1]["x"][:] = 0
-    assert data[1]["x"].tolist() == [2, 3] and ids_of(data._take(np.array([2, 0, 2]))) == [2, 0, 2]
+    assert data[1]["x"].tolist() == [2, 3] and ids_of(data.__fe_take__(np.array([2, 0, 2]))) == [2, 0, 2]
 
 
 def test_a_server_that_drops_for_a_moment_loses_no_row(s3):  # noqa: F811

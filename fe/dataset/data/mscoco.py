@@ -112,7 +112,7 @@ class _CocoDataset(FEDataset):
             sample[key] = [_decode(key, item, height, width) for item in json.loads(column.get(row))]
         return sample
 
-    def _describe(self, index: int) -> str:
+    def __fe_describe__(self, index: int) -> str:
         row = self._source_rows(index)
         path = os.path.join(self._folder, json.loads(self._images.get(row))[1])
         return f"an image drawn in place of {path}" if self._replacement and not self._complete[row] else path
