@@ -226,7 +226,7 @@ def _spell(columns: Sequence[pa.Array], *rows: Sequence[str]) -> np.ndarray:
     """For each of `rows`, which rows of the columns hold its cells, give or take spaces."""
     same = np.ones((len(rows), len(columns[0])), bool)
     for column, *cells in zip(columns, *rows, strict=False):
-        if not (alike := same.any(0)).any():
+        if not (alike := np.asarray(same.any(0))).any():
             break
         left: slice | np.ndarray = slice(None) if alike.all() else alike
         texts = pc.utf8_trim(column.filter(alike) if left is alike else column, " \t\r\n\xa0\u3000\ufeff")
