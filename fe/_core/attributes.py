@@ -248,7 +248,8 @@ def _awaits_build(layer: Any) -> bool:
     ancestry = _classes(layer)
     if "keras.Layer" in ancestry:
         return not layer.built and not getattr(type(layer).build, "_is_default", False)
-    return "torch.LazyModuleMixin" in ancestry and layer.has_uninitialized_params()
+    # One that took its weights from a file still changes its class, and drops its hooks, when it is first called.
+    return "torch.LazyModuleMixin" in ancestry and bool(layer.cls_to_become or layer.has_uninitialized_params())
 
 
 # Attributes

@@ -38,12 +38,14 @@ class NetworkRuntime:
     Attributes:
         group: The workers that take each step together.
         input_ranges: Gives the keys of a phase's batches that the Pipeline has scaled to [0, 1].
+        narrows: Whether a batch's float64 becomes float32, unless a model is float64.
     """
 
     def __init__(self, network: "Network", framework: str | None, tuning: Tuning) -> None:
         self.network, self._framework_name, self.tuning = network, framework, tuning
         self.group, self.cache, self.faults = ALONE, StepCache(), FaultLog()
         self.input_ranges: Callable[[Phase], Ranges] | None = None
+        self.narrows = True
         self._built: list[TensorOp] = []
         self.check_parts()
         if self._framework_name:
@@ -177,7 +179,7 @@ class NetworkRuntime:
         return self.phase_step(self.cache.get(plan, phase, eager, [h.fingerprint() for h in handles], make), phase)
 
     def phase_step(self, compiled: CompiledPlan, phase: Phase) -> PhaseStep:
-        narrows = all(handle_of(model).float_type() != "float64" for model in self.models())
+        narrows = self.narrows and all(handle_of(model).float_type() != "float64" for model in self.models())
         return PhaseStep(compiled, phase, narrows, self.faults)
 
     def stepper(self, plan: NetworkPlan, phase: Phase, eager: bool) -> Callable[[Mapping[str, Any]], PhaseStep]:

@@ -78,12 +78,10 @@ class TableNetwork(Network):
             ops.append(_Loss(losses, self.predictions, layout.label))
             ops += [UpdateOp(model, LOSS) for model in models if model.optimizer is not None]
         super().__init__(ops)
+        self.runtime.narrows = False
 
     def get_loss_keys(self) -> set[str]:
         return {LOSS}
-
-    def _narrows(self) -> bool:
-        return False
 
 
 class _AsGiven(TorchHandle):
