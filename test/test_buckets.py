@@ -125,3 +125,15 @@ def test_a_report_takes_uris_in_the_data_for_text(uri):
     pipeline = fe.Pipeline(rows, batch_size=4, num_process=0)
     fe.Estimator(pipeline, fe.Network(regression(mlp("torch"))), 1, traces=Traceability(uri)).fit(verbose=0)
     assert json.loads(as_path(f"{uri}/record.json").read_text())["data"][0]["files"] == {}
+
+
+def test_rays_own_checkpoints_stay_at_a_uri_only_after_a_failure(uri):
+    pytest.importorskip("ray")
+    strategy = fe.distribute.Ray(1, storage_path=uri)
+    with strategy._folder() as folder:
+        write_file(folder / "fe-checkpoint-000001/manifest.json", "{}")
+    assert files_under(as_path(uri)) == []
+    with pytest.raises(KeyError) as failure, strategy._folder() as folder:
+        write_file(folder / "fe-checkpoint-000001/manifest.json", "{}")
+        raise KeyError
+    assert f"RestoreWizard('{folder}')" in failure.value.__notes__[0] and len(files_under(folder)) == 1

@@ -90,7 +90,7 @@ def test_a_stopped_run_keeps_the_weights_that_it_ended_with(step, hook, mode, fi
     ("limits", "files"),
     [
         ({"steps": 5}, ["m_epoch_1", "m_step_5"]),
-        ({"steps": 6}, ["m_epoch_1", "m_epoch_2"]),
+        ({"steps": 6}, ["m_epoch_1", "m_step_6"]),
         ({"steps": 5, "eval_every": 2}, ["m_epoch_1", "m_epoch_2", "m_step_5"]),
         ({"max_time": 1e-9}, ["m_step_1"]),
     ],
