@@ -11,7 +11,7 @@ from fe._core.modes import selects
 from fe._core.seeds import get_seed, set_seed
 from fe._engine.job import FIT, Job
 from fe._engine.strategy import as_strategy
-from fe._engine.trained import load_trained
+from fe._engine.trained import decide, load_trained
 from fe._inference.methods import InferenceMethods
 from fe._plan.duration import Duration, PassLength
 from fe._state.engine import EngineState
@@ -208,10 +208,13 @@ class Estimator(InferenceMethods):
         return self._launch(Job(self, (mode,), last, eager, verbose))
 
     def _trained_pass(self, action: str) -> int:
-        engine = self.system.engine
+        system, engine = self.system, self.system.engine
         if not (engine.has_weights or engine.running):
-            load_trained(self.system, Job(self).plan, action)
-        return self.system.pass_idx or max(Job(self).plan().passes.stop - 1, 1)
+            load_trained(system, Job(self).plan, action)
+        last = system.pass_idx or max(Job(self).plan().passes.stop - 1, 1)
+        system.pipeline, system.network = self.pipeline, self.network
+        engine.decisions = {} if action == "evaluate" else decide(system, self.traces, last, action)
+        return last
 
 
 def _experiment_name(summary: Any) -> str | None:

@@ -1,18 +1,22 @@
 """Give a script that tests or predicts without `fit` the weights of the run in its RestoreWizard's directory."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from fe._core.errors import CheckpointError, warn
 from fe._engine.parts import RunParts
 from fe._engine.resume import plan_resume
 from fe._engine.warmup import make_weights
 from fe._plan.run import RunPlan
+from fe._plan.spec import Decision
 from fe._state.adapt import refusal
 from fe._state.snapshot import restore
 from fe._state.store import Reader
 from fe.backend._handle import ModelHandle
+from fe.schedule.schedule import current_values
 from fe.summary import System
+from fe.trace import Trace
 
 _OF_TRAINING = re.compile(r"seed$|shuffle$|batch size of |(max_)?\w+_steps_per_epoch$|model \d+: optimizer")
 """Changes that bear on how the weights came about, but not on what they mean."""
@@ -57,6 +61,9 @@ def load_trained(system: System, plan_fit: Callable[[], RunPlan], action: str) -
     restore(
         {name: part for name, part in (indexed | parts.learnt()).items() if name not in chosen}, resume.snapshot.shared
     )
+    deciding = {name for name, trace in parts.traces.items() if isinstance(trace, Trace) and trace.__fe_spec__().decide}
+    for saved in (resume.snapshot.shared, *resume.snapshot.ranks[:1]):
+        restore({name: part for name, part in parts.trace_states().items() if name in deciding & saved.keys()}, saved)
     for name in resume.final.keys() - chosen:
         parts.models[name].load_weights_state(resume.final[name])
     parts.load_history(resume.snapshot.history)
@@ -65,6 +72,13 @@ def load_trained(system: System, plan_fit: Callable[[], RunPlan], action: str) -
     system.engine.say(
         f"FastEstimator-RestoreWizard: Using the weights of step {system.global_step}, from {checkpoint.path}"
     )
+
+
+def decide(system: System, traces: Sequence[Any], data_pass: int, action: str) -> dict[str, Decision]:
+    """By key, the thresholds that `traces` have chosen for the weights that `action` is about to use."""
+    specs = (trace.__fe_spec__() for trace in current_values(traces, data_pass) if isinstance(trace, Trace))
+    decisions = filter(None, (spec.decide(system, data_pass, action) for spec in specs if spec.decide))
+    return {decision.op.inputs[0]: decision for decision in decisions}
 
 
 def _is_as_built(handle: ModelHandle) -> bool:

@@ -1,15 +1,18 @@
 """The Estimator's `predict` and `export`."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from fe import _inference
 from fe._core.files import Location, PathLike
 from fe._core.keys import Keys
+from fe._plan.node import Node
 
 if TYPE_CHECKING:
     from fe.network import Network
     from fe.pipeline import Pipeline
+    from fe.summary import System
 
 
 class InferenceMethods:
@@ -17,6 +20,7 @@ class InferenceMethods:
 
     pipeline: "Pipeline"
     network: "Network"
+    system: "System"
 
     def _trained_pass(self, action: str) -> int:
         """See that the models have their trained weights for `action`, and return the pass at which training ended."""
@@ -79,4 +83,7 @@ class InferenceMethods:
 
     def _predictor(self, ds_id: str | None, action: str) -> "_inference.Predictor":
         epoch = self._trained_pass(action)
-        return _inference.Predictor.of(self.pipeline, self.network, epoch, ds_id)
+        predictor = _inference.Predictor.of(self.pipeline, self.network, epoch, ds_id)
+        decided = (Node(decision.op, f"decision on {key}") for key, decision in self.system.engine.decisions.items())
+        predictor.recipe = replace(predictor.recipe, pops=(*predictor.recipe.pops, *decided))
+        return predictor

@@ -47,7 +47,8 @@ class Predictions(Mapping[str, np.ndarray]):
         """A DataFrame with a row for each sample.
 
         A vector gets a column for each entry: `y_pred_0`, `y_pred_1`. If it has one for each of `class_names`, they
-        are called `y_pred_cat`, `y_pred_dog`, and `y_pred` names the class of the largest. Larger values stay arrays.
+        are called `y_pred_cat`, `y_pred_dog`, and `y_pred` names the class of the largest, or the classes that
+        `y_pred_decision` holds, as in "cat|dog". Larger values stay arrays.
         """
         import pandas as pd
 
@@ -81,7 +82,11 @@ class Predictions(Mapping[str, np.ndarray]):
             names: Sequence[Any] = range(sizes[0])
             if len(self.class_names or ()) == sizes[0] and value.dtype.kind == "f" and key not in self._kept:
                 names = self.class_names or ()
-                yield key, np.where(np.isnan(value).any(1), "", np.array(names)[value.argmax(1)])
+                classes = self._values.get(f"{key}_decision", value.argmax(1)).reshape(len(value), -1)
+                if classes.shape == value.shape:
+                    yield key, np.array(["|".join(np.array(names)[row == 1]) for row in classes])
+                else:
+                    yield key, np.where(np.isnan(value).any(1), "", np.array(names)[classes[:, 0].astype(int)])
             yield from ((f"{key}_{name}", value[:, place]) for place, name in enumerate(names))
 
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from fe.backend._framework import Tensor, Values
     from fe.backend._handle import ModelHandle
     from fe.op.numpyop._fit import Fit
+    from fe.op.numpyop.univariate import Threshold
     from fe.op.op import Op
     from fe.op.tensorop._scope import Scope
     from fe.schedule import Scheduler
@@ -188,6 +189,13 @@ class InStep(NamedTuple):
     after: Callable[[], Callable[[], None] | None] | None = None
 
 
+class Decision(NamedTuple):
+    """How tests, predictions and exports turn one key's scores into classes: the op, and a sentence for reports."""
+
+    op: "Threshold"
+    text: str
+
+
 @dataclass(frozen=True)
 class CheckpointPolicy:
     """Where and when the engine saves a run. `RestoreWizard` explains the fields.
@@ -225,6 +233,7 @@ class TraceSpec:
         on_pass: Runs when a pass over the training data begins within an epoch, as under `eval_every`.
         higher_is_better: Which way one of its outputs improves. None if it does not know.
         failures: What the latest test found wrong, for `Estimator.test(strict=True)`.
+        decide: Gives its Decision for the weights as they are, from the run, the pass and an action such as "test".
     """
 
     priority: Priority = Priority.USER
@@ -241,3 +250,4 @@ class TraceSpec:
     on_pass: Callable[[], None] | None = None
     higher_is_better: Callable[[str], bool | None] | None = None
     failures: Callable[[], list[str]] | None = None
+    decide: "Callable[[System, int, str], Decision | None] | None" = None

@@ -9,6 +9,7 @@ from fe._state.progress import Progress
 
 if TYPE_CHECKING:
     from fe._plan.run import RunPlan
+    from fe._plan.spec import Decision
     from fe.op.tensorop._tallies import Tallies
     from fe.trace import Trace
 
@@ -45,6 +46,7 @@ class EngineState:
         has_weights: The models hold what this run has trained, from a `fit` or from its checkpoint.
         timed_out: `max_time` has ended this `fit`.
         signal: One that the run is to be saved and ended for, or 0.
+        decisions: By key, the thresholds of the latest test, prediction or export.
     """
 
     duration: Duration
@@ -61,6 +63,7 @@ class EngineState:
     has_weights: bool = False
     timed_out: bool = False
     signal: int = 0
+    decisions: "dict[str, Decision]" = field(default_factory=dict)
     _plan: "RunPlan | None" = None
 
     def __getstate__(self) -> dict[str, Any]:

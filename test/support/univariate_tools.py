@@ -149,6 +149,7 @@ OTHER_OPS = {
     "Hadamard": ({"n_classes": 5}, lambda random, n, folder: random.integers(0, 5, (n, 1))),
     "Onehot": ({"num_classes": 5}, lambda random, n, folder: random.integers(0, 5, (n, 2, 3))),
     "ReadImage": ({}, lambda random, n, folder: random.choice(list(map(str, folder.iterdir())), n)),
+    "Threshold": ({"threshold": 0.3}, lambda random, n, folder: random.dirichlet([1, 1, 1], n)),
     "Tokenize": ({}, lambda random, n, folder: random.choice(["a b", "c  d", " e\tf"], n)),
     "WordtoId": ({"mapping": {"a": 1, "b": 2}}, lambda random, n, folder: random.choice(["a", "b"], (n, 4))),
 }

@@ -2,6 +2,7 @@
 
 from fe.trace.metric.classification import MCC, Accuracy, ConfusionMatrix, F1Score, Precision, Recall
 from fe.trace.metric.detection import MeanAveragePrecision
+from fe.trace.metric.diagnostic import Sensitivity, Specificity
 from fe.trace.metric.metric import Metric
 from fe.trace.metric.probability import AUC, CalibrationError
 from fe.trace.metric.regression import MeanAbsoluteError
@@ -22,4 +23,6 @@ __all__ = [
     "Metric",
     "Precision",
     "Recall",
+    "Sensitivity",
+    "Specificity",
 ]

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from fe._core.errors import DataError
+from fe._core.errors import DataError, check_choice, check_count
 from fe._core.part import made_at
+from fe._plan.spec import Decision
 from fe.backend._dispatch import framework_name, mask_of, to_number
 from fe.backend._labels import IGNORED, LEAST_IN_A_ROW, MOST_IN_A_ROW, ROUNDING, check_ignore_index
 from fe.op._calibration import are_probabilities
@@ -17,7 +18,16 @@ from fe.trace.trace import Trace
 _MOST_CLASSES = 2**24
 """Counts are kept per class, so a larger label is taken for a mistake rather than given the memory."""
 
-_EACH_ON_ITS_OWN = "To score each value as a label of its own, give both a last axis of size 1."
+_EACH_ON_ITS_OWN = (
+    "To score each value as a label of its own, pass multi_label=True where the metric takes it, or give both a last "
+    "axis of size 1."
+)
+
+
+def decision_of(trace: Trace) -> Decision | None:
+    """How the prediction that `trace` reads is decided, if this is a test and a threshold was chosen for it."""
+    engine = getattr(getattr(trace, "system", None), "engine", None)
+    return engine.decisions.get(trace.inputs[1]) if engine and engine.progress.mode == "test" else None
 
 
 class Pair:
@@ -74,13 +84,24 @@ class LabelReader:
 
     Attributes:
         found: By rank, the class axis of the latest batch that left no doubt of it.
+        rule: How the latest batch's classes were decided, in words. None if the prediction held them already.
+        width: The number of scores in each row of that batch.
+        per_sample: The number of rows that each of its samples had, such as its pixels.
     """
 
-    def __init__(self, ignore_index: int | None, class_axis: int | None) -> None:
+    def __init__(
+        self, ignore_index: int | None, class_axis: int | None, multi_label: bool = False, positive: int | None = None
+    ) -> None:
         if class_axis is not None and not (isinstance(class_axis, numbers.Integral) and class_axis):
             raise ValueError(f"class_axis must be an axis other than the batch axis, or None, but got {class_axis!r}.")
         self.ignore_index, self.class_axis = check_ignore_index(ignore_index), class_axis
+        self.multi_label = check_choice("multi_label", multi_label, (True, False))
+        self.positive = None if positive is None else check_count("positive, a class's number,", positive, minimum=0)
+        if multi_label and positive is not None:
+            raise ValueError("With multi_label, each label is positive where it is 1, so leave out `positive`.")
         self.found: dict[int, int] = {}
+        self.rule: str | None = None
+        self.width = self.per_sample = 1
 
 
 class Rows(Pair):
@@ -89,6 +110,8 @@ class Rows(Pair):
     Attributes:
         truths: One column of labels, or a column for each class.
         scores: One column of predictions, or a column for each class.
+        class_axis: The prediction's class axis, or None if it has none.
+        per_sample: The number of rows that each sample had.
     """
 
     def __init__(self, trace: Trace, data: Mapping[str, Any], reader: LabelReader) -> None:
@@ -97,7 +120,10 @@ class Rows(Pair):
         axis = self._class_axis(reader)
         true, scores = self._table(self.true, axis), self._table(self.pred, axis)
         width = true.shape[1]
-        if width > 1 and self.ignore_index in range(width):
+        self._reader, self.class_axis = reader, axis if self.pred.ndim == self._rank else None
+        reader.width = scores.shape[1]
+        reader.per_sample = self.per_sample = len(scores) // max(len(self.pred), 1)
+        if width > 1 and self.ignore_index in range(width) and not reader.multi_label:
             dropped = (true.argmax(1) == self.ignore_index) & _are_shares(true)
             self._gaps = np.zeros(true.shape, bool)
         else:
@@ -113,18 +139,61 @@ class Rows(Pair):
 
         The predicted ones may be floats: a prediction that holds NaN gives NaN.
         """
-        scores = self.scores
-        if scores.shape[1] > 1:
-            pred, classes = scores.argmax(1), scores.shape[1]
+        scores, key, reader = self.scores, self._trace.inputs[1], self._reader
+        classes: int | None = max(scores.shape[1], 2)
+        if decision := self._decision():
+            pred, reader.rule = decision.op.of_rows(scores), decision.text
+        elif scores.shape[1] > 1:
+            pred, reader.rule = scores.argmax(1), f"The class with the highest {key} is given"
         elif from_logits:
-            pred, classes = (scores[:, 0] > 0).astype(np.int64), 2
+            pred, reader.rule = (scores[:, 0] > 0).astype(np.int64), f"Class 1 is given where {key} is above 0"
         else:
             pred, classes = self._rounded(scores[:, 0])
+            if classes and scores.dtype.kind == "f":
+                reader.rule = f"Class 1 is given where {key} is above 0.5"
             if classes is None and self.ignore_index == IGNORED:
                 self._refuse_what_a_loss_ignores()
         if scores.size and np.isnan(scores.max()):
             pred = np.where(np.isnan(scores).any(1), np.nan, pred)
-        return self._true_classes(classes), pred, max(self.truths.shape[1], scores.shape[1], 2)
+        return self.true_classes(classes), pred, max(self.truths.shape[1], scores.shape[1], 2)
+
+    def true_labels(self) -> np.ndarray:
+        """The truth of samples with several labels: 0 or 1 for each, or -1 where it is ignored."""
+        if self.truths.shape != self.scores.shape:
+            raise self.error("with multi_label, both need a value for each label. Make the truth multi-hot.")
+        return np.where(self._gaps, -1, self._shares(gaps=True) > 0.5).astype(np.int8)
+
+    def multi_labels(self, from_logits: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """`true_labels`, and the predicted ones as floats: 0, 1, or NaN where the prediction is."""
+        scores, true = self.scores, self.true_labels()
+        unknown = np.isnan(scores)
+        if decision := self._decision():
+            pred, self._reader.rule = decision.op.of_rows(scores), decision.text
+        else:
+            if not (from_logits or are_probabilities(scores[~unknown])):
+                raise self.error(
+                    f"the prediction runs from {np.nanmin(scores):g} to {np.nanmax(scores):g}, so it holds no "
+                    "probabilities. If it holds logits, pass from_logits=True."
+                )
+            pred = scores > (cut := 0 if from_logits else 0.5)
+            if from_logits or (scores.dtype.kind == "f" and (scores % 1).any()):
+                self._reader.rule = f"Each label is given where its {self._trace.inputs[1]} is above {cut}"
+        return true, np.where(unknown, np.nan, pred)
+
+    def positive(self, classes: int) -> int:
+        """The class that counts as positive among so many."""
+        positive = self._reader.positive
+        if positive is None and classes > 2:
+            raise self.error(f"there are {classes} classes. Say which is positive, as in positive={classes - 1}.")
+        if positive is not None and positive >= max(classes, 2):
+            raise self.error(f"positive is {positive}, but classes are numbered from 0 to {max(classes, 2) - 1}.")
+        return 1 if positive is None else positive
+
+    def _decision(self) -> Decision | None:
+        decision = decision_of(self._trace)
+        if decision and decision.op.multi_label != self._reader.multi_label:
+            raise self.error("ChooseThreshold and this metric read the same prediction, so need the same multi_label.")
+        return decision
 
     def hits(self, width: int, gaps: bool = False) -> np.ndarray:
         """The truth as (rows, width) booleans. A width of 1 marks the positive class.
@@ -132,7 +201,7 @@ class Rows(Pair):
         With `gaps`, a row of several labels may have ignored ones. They are -1, and the others 0 or 1.
         """
         if not self.truths.shape[1] == width > 1:
-            return self._true_classes(max(width, 2))[:, None] == (np.arange(width) if width > 1 else 1)
+            return self.true_classes(max(width, 2))[:, None] == (np.arange(width) if width > 1 else 1)
         true = self._shares(gaps)
         # Smoothed and mixed labels may stay under one half.
         strongest = true.argmax(1)[:, None] == np.arange(width)
@@ -177,7 +246,8 @@ class Rows(Pair):
                     "too, or ignore_index=None to score it as a class."
                 )
 
-    def _true_classes(self, classes: int | None) -> np.ndarray:
+    def true_classes(self, classes: int | None) -> np.ndarray:
+        """The class of each row, among so many if that is known."""
         if self.truths.shape[1] == 1:
             true = self.truths[:, 0]
             if true.dtype.kind == "f" and classes in (2, None):  # A soft binary label counts as the nearer class.
@@ -228,7 +298,7 @@ class Rows(Pair):
                 "of the same shape, or class indices without the class axis. Per pixel, the class axis is 1 on torch "
                 "and the last one otherwise, unless class_axis names it."
             )
-        if len(axes) == 1:
+        if len(axes) == 1 or reader.multi_label:
             reader.found[rank] = axes[0]
             return axes[0]
         if alike:

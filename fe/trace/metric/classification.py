@@ -11,10 +11,11 @@ from fe._core.errors import check_choice, check_count, did_you_mean
 from fe._core.keys import Keys, to_list
 from fe.backend._labels import IGNORED
 from fe.trace.metric._pairs import LabelReader, Rows
+from fe.trace.metric._proportion import Counts, LabelMetric
 from fe.trace.metric.metric import Metric, State, ratio
 
 
-class Accuracy(Metric):
+class Accuracy(LabelMetric):
     """The share of samples, pixels or tokens whose class is predicted correctly.
 
     Args:
@@ -27,6 +28,7 @@ class Accuracy(Metric):
         per_ds: Whether to also log a result for each named data set.
         ignore_index: The label to leave out. None leaves out none. Any other that is no class is refused.
         class_axis: The prediction's class axis, for shapes that leave it in doubt.
+        multi_label: A sample has any number of labels, and is correct if all of them are.
     """
 
     higher_is_better = True
@@ -43,20 +45,28 @@ class Accuracy(Metric):
         *,
         ignore_index: int | None = IGNORED,
         class_axis: int | None = None,
+        multi_label: bool = False,
     ) -> None:
         super().__init__((true_key, pred_key), output_name, mode, ds_id, per_ds)
         self.from_logits = from_logits
-        self._reader = LabelReader(ignore_index, class_axis)
+        self.reader = LabelReader(ignore_index, class_axis, multi_label)
 
     def measure(self, data: Data) -> State:
-        true, pred, _ = Rows(self, data, self._reader).labels(self.from_logits)
+        rows = Rows(self, data, self.reader)
+        if self.reader.multi_label:
+            true, pred = rows.multi_labels(self.from_logits)
+            return {"correct": np.count_nonzero(((true == pred) | (true < 0)).all(1)), "total": len(true)}
+        true, pred, _ = rows.labels(self.from_logits)
         return {"correct": np.count_nonzero(true == pred), "total": len(true)}
+
+    def counts(self, state: State) -> Counts:
+        return state["correct"], state["total"]
 
     def result(self, state: State) -> float:
         return ratio(state["correct"], state["total"])
 
 
-class ConfusionMatrix(Metric):
+class ConfusionMatrix(LabelMetric):
     """How often each true class (a row) is predicted as each class (a column).
 
     Args:
@@ -87,7 +97,7 @@ class ConfusionMatrix(Metric):
         **kwargs: Any,
     ) -> None:
         super().__init__((true_key, pred_key), output_name, mode, ds_id, per_ds)
-        self._reader = LabelReader(ignore_index, class_axis)
+        self.reader = LabelReader(ignore_index, class_axis)
         options = _options(self, kwargs, {"labels": None, "normalize": None})
         self.num_classes = check_count("num_classes", num_classes, minimum=2)
         self._from_logits = options["from_logits"]
@@ -97,7 +107,7 @@ class ConfusionMatrix(Metric):
             raise ValueError(f"labels must be below num_classes ({num_classes}), but got {self._labels}.")
 
     def measure(self, data: Data) -> State:
-        pair, size = Rows(self, data, self._reader), self.num_classes
+        pair, size = Rows(self, data, self.reader), self.num_classes
         true, pred, _ = pair.labels(self._from_logits)
         cells = pair.indices(true, "truth", size) * size + pair.indices(pred, "prediction", size)
         return {"matrix": np.bincount(cells, minlength=size * size).reshape(size, size)}
@@ -110,15 +120,18 @@ class ConfusionMatrix(Metric):
         return matrix / np.where(totals > 0, totals, math.nan)
 
 
-class _ClassCounts(Metric):
+class _ClassCounts(LabelMetric):
     """Keeps three rows of counts with a column per class: correct, true and predicted."""
 
     higher_is_better = True
     _from_logits: bool
-    _reader: LabelReader
 
     def measure(self, data: Data) -> State:
-        pair = Rows(self, data, self._reader)
+        pair = Rows(self, data, self.reader)
+        if self.reader.multi_label:
+            true, pred = pair.multi_labels(self._from_logits)
+            given = pair.indices(np.where(true < 0, 0, pred), "prediction") == 1
+            return {"counts": np.stack([x.sum(0) for x in ((true == 1) & given, true == 1, given)])}
         true, pred, classes = pair.labels(self._from_logits)
         pred = pair.indices(pred, "prediction")
         classes = max(classes, true.max(initial=0) + 1, pred.max(initial=0) + 1)
@@ -160,7 +173,7 @@ class MCC(_ClassCounts):
         **kwargs: Any,
     ) -> None:
         super().__init__((true_key, pred_key), output_name, mode, ds_id, per_ds)
-        self._reader = LabelReader(ignore_index, class_axis)
+        self.reader = LabelReader(ignore_index, class_axis)
         self._from_logits = _options(self, kwargs, {})["from_logits"]
 
     def result(self, state: State) -> float:
@@ -186,7 +199,7 @@ class _ClassScore(_ClassCounts):
         kwargs: Mapping[str, Any],
     ) -> None:
         super().__init__(keys, name, mode, ds_id, per_ds)
-        self._reader = reader
+        self.reader = reader
         options = _options(self, kwargs, {"average": "auto", "labels": None, "pos_label": 1, "zero_division": math.nan})
         self._from_logits = options["from_logits"]
         self._labels = _parse_labels(options["labels"])
@@ -197,6 +210,10 @@ class _ClassScore(_ClassCounts):
         self._zero_division = zero = options["zero_division"]
         if not (isinstance(zero, float) and math.isnan(zero)):
             check_choice("zero_division", zero, (0, 1, math.nan))
+        if reader.multi_label and (self._average == "binary" or self._pos_label != 1):
+            raise ValueError("multi_label scores every label. Choose among them with labels=[...], or average them.")
+        if self._average == "auto" and reader.multi_label:
+            self._average = None
         if self._average == "auto" and (self._labels or self._pos_label != 1):
             self._average = None if self._labels else "binary"
         if self._pos_label != 1 and (self._average != "binary" or self._pos_label):
@@ -207,7 +224,8 @@ class _ClassScore(_ClassCounts):
     def _denominator(self, true: np.ndarray, pred: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
-    def result(self, state: State) -> float | np.ndarray:
+    def _selected(self, state: State) -> tuple[np.ndarray, np.ndarray, str | None]:
+        """The counts of the classes that are scored, those classes, and how they are averaged."""
         counts, average = state["counts"], self._average
         if average == "auto":
             average = "binary" if counts.shape[1] == 2 else None
@@ -221,14 +239,29 @@ class _ClassScore(_ClassCounts):
             classes = np.array([self._pos_label])
         elif self._labels:
             counts, classes = _widened(counts, max(self._labels) + 1), np.array(self._labels)
-        elif average:
+        elif average and not self.reader.multi_label:
             classes = classes[counts.any(0)]
-        counts = counts[:, classes]
+        return counts[:, classes], classes, average
+
+    def counts(self, state: State) -> Counts | None:
+        (correct, true, pred), classes, average = self._selected(state)
+        trials = self._denominator(true, pred) * ((classes != self.reader.ignore_index) | self.reader.multi_label)
+        if average == "binary":
+            return int(correct[0]), int(trials[0])
+        return (np.minimum(correct, trials), trials) if average is None else None
+
+    def positive_class(self) -> int | None:
+        counted = [state["counts"].shape[1] for state in self.__fe_states__.values()]
+        binary = self._average == "binary" or (self._average == "auto" and max(counted, default=2) == 2)
+        return self._pos_label if binary else None
+
+    def result(self, state: State) -> float | np.ndarray:
+        counts, classes, average = self._selected(state)
         correct, true, pred = counts.sum(1, keepdims=True) if average == "micro" else counts
         whole = self._denominator(true, pred)
         scores = np.divide(correct, whole, out=np.full(len(whole), float(self._zero_division)), where=whole > 0)
-        if average != "micro":
-            scores[classes == self._reader.ignore_index] = math.nan
+        if average != "micro" and not self.reader.multi_label:
+            scores[classes == self.reader.ignore_index] = math.nan
         if average is None:
             return scores
         known = ~np.isnan(scores)
@@ -251,6 +284,7 @@ class Precision(_ClassScore):
         per_ds: Whether to also log a result for each named data set.
         ignore_index: The label to leave out. None leaves out none. Any other that is no class is refused.
         class_axis: The prediction's class axis, for shapes that leave it in doubt.
+        multi_label: A sample has any number of labels, each of which is scored as a class is.
         **kwargs: `from_logits`, as in Accuracy, and scikit-learn's `average`, `labels`, `pos_label` and
             `zero_division`.
     """
@@ -266,9 +300,10 @@ class Precision(_ClassScore):
         *,
         ignore_index: int | None = IGNORED,
         class_axis: int | None = None,
+        multi_label: bool = False,
         **kwargs: Any,
     ) -> None:
-        reader = LabelReader(ignore_index, class_axis)
+        reader = LabelReader(ignore_index, class_axis, multi_label)
         super().__init__((true_key, pred_key), mode, ds_id, output_name, per_ds, reader, kwargs)
 
     def _denominator(self, true: np.ndarray, pred: np.ndarray) -> np.ndarray:
@@ -289,9 +324,10 @@ class Recall(_ClassScore):
         *,
         ignore_index: int | None = IGNORED,
         class_axis: int | None = None,
+        multi_label: bool = False,
         **kwargs: Any,
     ) -> None:
-        reader = LabelReader(ignore_index, class_axis)
+        reader = LabelReader(ignore_index, class_axis, multi_label)
         super().__init__((true_key, pred_key), mode, ds_id, output_name, per_ds, reader, kwargs)
 
     def _denominator(self, true: np.ndarray, pred: np.ndarray) -> np.ndarray:
@@ -312,13 +348,17 @@ class F1Score(_ClassScore):
         *,
         ignore_index: int | None = IGNORED,
         class_axis: int | None = None,
+        multi_label: bool = False,
         **kwargs: Any,
     ) -> None:
-        reader = LabelReader(ignore_index, class_axis)
+        reader = LabelReader(ignore_index, class_axis, multi_label)
         super().__init__((true_key, pred_key), mode, ds_id, output_name, per_ds, reader, kwargs)
 
     def _denominator(self, true: np.ndarray, pred: np.ndarray) -> np.ndarray:
         return (true + pred) / 2
+
+    def counts(self, state: State) -> None:
+        return None
 
 
 def _options(metric: Metric, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from fe.op.numpyop.univariate.rua import RUA
 from fe.op.numpyop.univariate.scale import Binarize, FromFloat, Minmax, Normalize, ToFloat
 from fe.op.numpyop.univariate.shape import ChannelTranspose, ExpandDims, Reshape, ToArray
 from fe.op.numpyop.univariate.text import PadSequence, Tokenize, WordtoId
+from fe.op.numpyop.univariate.threshold import Threshold
 from fe.op.numpyop.univariate.tone import CLAHE, AutoContrast, Equalize, InvertImg, Posterize, RandomGamma, Solarize
 from fe.op.numpyop.univariate.weather import RandomFog, RandomRain, RandomShadow, RandomSnow, RandomSunFlare
 
@@ -76,6 +77,7 @@ __all__ = [
     "ShearX",
     "ShearY",
     "Solarize",
+    "Threshold",
     "ToArray",
     "ToFloat",
     "ToGray",

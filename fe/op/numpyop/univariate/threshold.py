@@ -1,0 +1,100 @@
+"""Turn scores into decisions."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fe._core.errors import DataError, check_choice, check_count, check_number
+from fe._core.keys import Keys
+from fe._core.seeds import SampleRandom
+from fe.backend._math import get_math
+from fe.op.numpyop.numpyop import BatchedOp
+from fe.op.numpyop.univariate._base import check_paired
+
+
+class Threshold(BatchedOp):
+    """Give each sample's class as int64: `positive` where its score is at least `threshold`, and else the best other.
+
+    A single score is that of class 1, and is compared as it is. With `positive=0`, class 0 is then given where it is
+    at most `threshold`. A score that is NaN gives -1.
+
+    Args:
+        threshold: The least score. With `multi_label`, one for all labels or one for each.
+        positive: The class that the threshold is for.
+        class_axis: The batch's class axis, which the result lacks. None if there is one score in each place.
+        from_logits: Take the softmax of a sample's scores first, if it has several.
+        multi_label: Decide on each label alone, and give 0 or 1 for each.
+    """
+
+    def __init__(
+        self,
+        threshold: float | Sequence[float],
+        inputs: Keys,
+        outputs: Keys,
+        mode: Keys = None,
+        ds_id: Keys = None,
+        *,
+        positive: int = 1,
+        class_axis: int | None = -1,
+        from_logits: bool = False,
+        multi_label: bool = False,
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        check_paired(self)
+        self.multi_label = check_choice("multi_label", multi_label, (True, False))
+        self.from_logits = check_choice("from_logits", from_logits, (True, False))
+        self.positive = check_count("positive", positive, minimum=0)
+        if multi_label and (positive != 1 or from_logits):
+            raise ValueError("multi_label compares each score as it is, so it takes no positive and no from_logits.")
+        if class_axis == 0:
+            raise ValueError("class_axis must be an axis other than the batch axis, or None, but got 0.")
+        self.class_axis = class_axis
+        self.threshold: float | list[float] = (
+            [check_number("Each threshold", value) for value in np.ravel(threshold).tolist()]
+            if multi_label and np.ndim(threshold)
+            else check_number("threshold", threshold)
+        )
+
+    def _apply(self, columns: Sequence[np.ndarray], rng: SampleRandom) -> list[np.ndarray]:
+        return [self.of_batch(column) for column in columns]
+
+    def of_batch(self, scores: np.ndarray) -> np.ndarray:
+        """The decisions on a batch."""
+        if self.class_axis is None or scores.ndim == 1:
+            return self.of_rows(scores[..., None]).reshape(scores.shape)
+        decisions = self.of_rows(np.moveaxis(scores, self.class_axis, -1))
+        return np.moveaxis(decisions, -1, self.class_axis) if self.multi_label else decisions
+
+    def of_rows(self, scores: np.ndarray) -> np.ndarray:
+        """The decisions on scores that have their classes in the last axis."""
+        scores, width = scores.astype(np.float64), scores.shape[-1]
+        if self.multi_label:
+            if np.size(self.threshold) not in (1, width):
+                raise DataError(f"Threshold has {np.size(self.threshold)} thresholds, but got {width} labels.")
+            return np.where(np.isnan(scores), -1, scores >= np.asarray(self.threshold)).astype(np.int64)
+        if self.positive >= max(width, 2):
+            raise DataError(f"Threshold has positive={self.positive}, but got scores for {max(width, 2)} classes.")
+        own = positive_scores(scores, self.positive, self.from_logits)
+        if width == 1:
+            classes = own >= self.threshold if self.positive else own > self.threshold
+        else:
+            other = np.delete(scores, self.positive, -1).argmax(-1)
+            classes = np.where(own >= self.threshold, self.positive, other + (other >= self.positive))
+        return np.where(np.isnan(scores).any(-1), -1, classes).astype(np.int64)
+
+    def rule(self) -> str:
+        """What it compares, in words."""
+        key = self.inputs[0]
+        if self.multi_label:
+            return f"Each label is given where its {key} is at least {self.threshold}"
+        score = f"the softmax of {key}" if self.from_logits else key
+        lone = " (a single score: at most)" * (not self.positive)
+        return f"Class {self.positive} is given where {score} is at least{lone} {self.threshold}"
+
+
+def positive_scores(scores: np.ndarray, positive: int, from_logits: bool) -> np.ndarray:
+    """What a threshold is compared with, in float64, of scores that have their classes in the last axis."""
+    scores = scores.astype(np.float64)
+    if scores.shape[-1] == 1:
+        return scores[..., 0]
+    return (np.exp(get_math(None).log_softmax(scores, -1)) if from_logits else scores)[..., positive]
