@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from fe._core.errors import CheckpointError, warn
 from fe._engine.parts import RunParts
@@ -14,7 +13,7 @@ from fe._state.adapt import refusal
 from fe._state.snapshot import restore
 from fe._state.store import Reader
 from fe.backend._handle import ModelHandle
-from fe.schedule.schedule import current_values
+from fe.schedule.schedule import Scheduled, current_values
 from fe.summary import System
 from fe.trace import Trace
 
@@ -74,7 +73,7 @@ def load_trained(system: System, plan_fit: Callable[[], RunPlan], action: str) -
     )
 
 
-def decide(system: System, traces: Sequence[Any], data_pass: int, action: str) -> dict[str, Decision]:
+def decide(system: System, traces: Sequence[Scheduled[Trace]], data_pass: int, action: str) -> dict[str, Decision]:
     """By key, the thresholds that `traces` have chosen for the weights that `action` is about to use."""
     specs = (trace.__fe_spec__() for trace in current_values(traces, data_pass) if isinstance(trace, Trace))
     decisions = filter(None, (spec.decide(system, data_pass, action) for spec in specs if spec.decide))
