@@ -32,13 +32,14 @@ def in_bulk(
         if (task := reader.read(count * stride)) is None:
             return
         batch, whole = _stacked(task, run, task.rows), task.rows - task.rows % stride * drop_last
+        first, state = task.start, task.state
         for row in range(0, whole, stride):
-            start, stop = task.start + row, min(task.start + row + stride, task.stop)
+            start, rows = first + row, stride if row + stride <= whole else whole - row
             if batch:
                 part = {key: value[row : row + stride].copy() for key, value in batch.items()} if count > 1 else batch
-                yield Task(start, stop, start, (), task.state, stop - start), Result(part, {})
+                yield Task(start, start + rows, start, (), state, rows), Result(part, {})
             else:
-                single = Task(start, stop, start, cut(task.pieces, range(row, row + stride)), task.state, stop - start)
+                single = Task(start, start + rows, start, cut(task.pieces, range(row, row + rows)), state, rows)
                 yield single, run(single)
         if not (batch and whole):
             return

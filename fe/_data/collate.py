@@ -15,7 +15,7 @@ Namer = Callable[[int], str]
 
 def pad_value_of(pad_value: Any, key: str) -> Any:
     """What pads `key`, given a Batch's `pad_value`. None if nothing does."""
-    return pad_value.get(key) if isinstance(pad_value, Mapping) else pad_value
+    return pad_value.get(key) if isinstance(pad_value, dict) else pad_value
 
 
 def collate(column: Column, key: str, pad_value: Any, name: Namer) -> Any:

@@ -1,8 +1,9 @@
 """What a user's data set is to the loader."""
 
+import itertools
 import math
-from collections.abc import Iterable, Mapping, Set
-from contextlib import suppress
+from collections.abc import Generator, Iterable, Mapping, Set
+from contextlib import closing, suppress
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ from fe.dataset._foreign import is_data_loader
 from fe.dataset._samples import is_indexed, is_source, keys_of, to_plain
 from fe.dataset._stream import Stream
 from fe.dataset.dataset import FEDataset
-from fe.dataset.source import Order, Reader, Samples, Shard
+from fe.dataset.source import Order, Reader, Samples, Shard, Source
 from fe.op.numpyop._block import Column, SampleBlock, own
 from fe.op.numpyop._draws import seeding
 from fe.op.numpyop._generators import generators_of
@@ -113,15 +114,8 @@ class DataEntry:
         """Up to `count` of the next items of a stream, or of the first of a source. None is used up."""
         if self.stream:
             return self.stream.peek(self.stream.consumed, count, seed)
-        items: list[dict[str, Any]] = []
-        reader = self.dataset.open(Order(), Shard(batch_size=count))
-        try:
-            while not items and (samples := reader.read(count)) is not None:
-                columns, rows = columns_of(samples, type(self.dataset).__name__, None)
-                items = SampleBlock(columns, np.arange(rows)).samples()
-        finally:
-            close_reader(reader)
-        return items
+        with closing(rows_in_order(self.dataset, count, skip=True)) as rows:
+            return list(itertools.islice(rows, count))
 
     def check_repeats(self, seed: int, scored: int) -> None:
         """Refuse an eval stream whose first `scored` items would not be the same in each evaluation."""
@@ -261,6 +255,19 @@ def _check_test_data(data: Any, name: str) -> None:
                 f"{name} is a DataLoader with drop_last=True, so a test would leave out the samples of a short last "
                 "batch. Pass drop_last=False."
             )
+
+
+def rows_in_order(source: Source, size: int, skip: bool = False) -> Generator[dict[str, Any], None, None]:
+    """The rows of an unshuffled pass, read `size` at a time. A damaged one raises, or with `skip` is left out."""
+    reader = source.open(Order(), Shard(batch_size=size))
+    try:
+        while (samples := reader.read(size)) is not None:
+            columns, rows = columns_of(samples, type(source).__name__, None)
+            if samples.failed and not skip:
+                raise samples.failed[min(samples.failed)]
+            yield from SampleBlock(columns, np.arange(rows)).samples()
+    finally:
+        close_reader(reader)
 
 
 def columns_of(samples: Samples, name: str, keys: Set[str] | None) -> tuple[dict[str, Column], int]:

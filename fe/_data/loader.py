@@ -79,6 +79,7 @@ class Loader:
         self.steps = min(caps, default=None)
         self._position = self._step = self._spent = self._skips = self._barren = 0
         self._state: State = reader.state_dict()
+        self._commits = bool(entry.streams or entry.is_source) and not request.warmup
         self._window: _Window | None = None
         self._batches: Batches | None = None
         self.ended = self._begun = False
@@ -287,7 +288,7 @@ class Loader:
     def _advance(self, state: State, position: int, spent: int) -> None:
         """Commit the reader's state, as the samples before `position` are consumed."""
         self._state, self._position, self._spent = state, position, spent
-        if not self.request.warmup:
+        if self._commits:
             self._reader.commit(state, position)
 
     def _record(self, dropped: Mapping[int, Dropped], seen: int, unit: int = 1) -> None:

@@ -140,10 +140,10 @@ class IndexedReader(EpochReader):
         self.stride = shard.batch_size
 
     def read(self, count: int) -> Task:
-        start, rows = self.position, self._shard.rows(count)
+        start, rows = self.position, self._shard.rows(count) if self._shard.ranks > 1 else range(count)
         self.position += count
         piece = self._piece(0, self._indices(start + rows.start, start + rows.stop))
-        return Task(start, start + count, start + rows.start, (piece,), self.state_dict(), count)
+        return Task(start, start + count, start + rows.start, (piece,), {"position": self.position}, count)
 
     def locate(self, position: int) -> tuple[int, str]:
         index = int(self._indices(position, position + 1)[0])

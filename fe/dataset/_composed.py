@@ -417,7 +417,7 @@ def part_names_of(dataset: Any) -> list[str]:
 def layout_of(
     dataset: Grouped, key: int | None, batch_sizes: Sequence[int | None], whole: Sequence[bool] | None = None
 ) -> Layout:
-    """The batches of `dataset` under the shuffle `key`. With `whole`, each sample comes once: see `__fe_single_pass__`."""
+    """The batches of `dataset` under the shuffle `key`. With `whole`, they are those of its single pass."""
     return dataset._layout(key, batch_sizes) if whole is None else dataset.__fe_single_pass__(key, batch_sizes, whole)
 
 
