@@ -12,14 +12,14 @@ import numpy as np
 from fe._core.errors import DataError, warn
 from fe._core.files import as_path, is_uri, local_copy
 from fe._core.integrity import is_valid_file
-from fe._data.entry import DataEntry
+from fe._data.entry import DataEntry, rows_in_order
 from fe._inference.examples import rows_of
 from fe._inference.tables import Expected, Written, open_csv, open_dataset, open_parquet, open_table
 from fe.backend._dispatch import framework_name, to_number
 from fe.dataset import GeneratorDataset, InMemoryDataset, NumpyDataset
 from fe.dataset._composed import Grouped
 from fe.dataset._files import existing_path, folder_of, list_files
-from fe.dataset._samples import to_sample
+from fe.dataset._samples import is_indexed, is_source, to_sample
 from fe.dataset.numpy_dataset import is_table
 from fe.op.numpyop._block import own
 from fe.op.numpyop.univariate._decode import looks_like_image
@@ -73,6 +73,8 @@ def open_data(data: Any, expected: Expected, keep: Sequence[str], batch_size: in
         return _whole(*open_dataset(_from_columns(data, expected), expected, keep))
     if isinstance(data, Grouped):
         raise TypeError(f"A {type(data).__name__} mixes data sets, so its rows have no order. Predict each of them.")
+    if is_source(data) and not is_indexed(data):
+        data = rows_in_order(data, batch_size)
     if not (hasattr(data, "__getitem__") or isinstance(data, Iterable)):
         raise TypeError(f"data takes an array, a dict, a table, a data set or a path, but got a {type(data).__name__}.")
     source = DataEntry(data, "data")

@@ -148,7 +148,9 @@ def test_a_run_on_a_stream_goes_on_across_epochs_and_resumes_without_a_warning(m
 
 def test_predict_reads_a_source_in_order():
     ops = [LambdaOp(lambda y: np.full(4, y, "float32"), "y", "x")]
-    network = fe.Network([fe.op.tensorop.LambdaOp(lambda x: x[:, 0], "x", "number"), *tiny.regression(tiny.mlp("torch"))])
+    network = fe.Network(
+        [fe.op.tensorop.LambdaOp(lambda x: x[:, 0], "x", "number"), *tiny.regression(tiny.mlp("torch"))]
+    )
     estimator = fe.Estimator(fe.Pipeline(Rows(22), batch_size=4, ops=ops), network, epochs=1)
     assert estimator.predict(Rows(10), keys="number")["number"].tolist() == list(range(10))
 
