@@ -101,6 +101,7 @@ class Job:
                 system, dispatcher, checkpoints, parts.generators, clock, self.eager, steps_per_call, self.deadline
             ).run()
             clock.finish()
+            self._mark_trained(parts)
 
     def plan(self, own: Sequence[Trace] = ()) -> RunPlan:
         """Make the plan, with the traces `own` added, and make it that of the Estimator's system."""
@@ -174,6 +175,11 @@ class Job:
         if system.pass_idx:
             system.network.runtime.select_optimizers(system.pass_idx)
         system.network.runtime.begin_mode("eval")
+        self._mark_trained(parts)
+
+    def _mark_trained(self, parts: RunParts) -> None:
+        for handle in parts.models.values() if self.modes == FIT else ():
+            handle.record.trained_mark = handle.mark()
 
     def _join(self, group: Group, stack: ExitStack) -> None:
         """Become one of `group`, with the first worker's weights, seed and splits, whatever this process drew."""

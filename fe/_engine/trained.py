@@ -65,6 +65,8 @@ def load_trained(system: System, plan_fit: Callable[[], RunPlan], action: str) -
         restore({name: part for name, part in parts.trace_states().items() if name in deciding & saved.keys()}, saved)
     for name in resume.final.keys() - chosen:
         parts.models[name].load_weights_state(resume.final[name])
+    for name in parts.models.keys() - chosen:
+        parts.models[name].record.trained_mark = parts.models[name].mark()
     parts.load_history(resume.snapshot.history)
     plan.network.select_optimizers(system.pass_idx)
     system.engine.has_weights, system.engine.seed = True, resume.identity.seed

@@ -162,6 +162,20 @@ class Priority(IntEnum):
     """The history and the console."""
 
 
+class KnownWeights(NamedTuple):
+    """Weights that a trace has seen in a model.
+
+    Attributes:
+        averaged: They are a moving average.
+        best_by: The result by which they were saved as the best. None means those that the training ended with.
+    """
+
+    sha256: str | None
+    epoch: int
+    averaged: bool
+    best_by: str | None
+
+
 class StepRates(NamedTuple):
     """A model's learning rates during a call of several steps.
 
@@ -231,6 +245,9 @@ class TraceSpec:
         checkpoints: It asks for the run to be saved and resumed.
         bind: Runs once `system` is set, before keys are checked: it settles keys that depend on the Network.
         on_pass: Runs when a pass over the training data begins within an epoch, as under `eval_every`.
+        weights: Given a model and its name, the weights of it that the trace knows.
+        averages: Whether it has put a moving average into a model.
+        shows_text: The user has asked for all text to be recorded, though some may be secret.
         higher_is_better: Which way one of its outputs improves. None if it does not know.
         failures: What the latest test found wrong, for `Estimator.test(strict=True)`.
         decide: Gives its Decision for the weights as they are, from the run, the pass and an action such as "test".
@@ -248,6 +265,9 @@ class TraceSpec:
     checkpoints: CheckpointPolicy | None = None
     bind: Callable[[], None] | None = None
     on_pass: Callable[[], None] | None = None
+    weights: Callable[[object, str], Sequence[KnownWeights]] | None = None
+    averages: Callable[[object], bool] | None = None
+    shows_text: bool = False
     higher_is_better: Callable[[str], bool | None] | None = None
     failures: Callable[[], list[str]] | None = None
     decide: "Callable[[System, int, str], Decision | None] | None" = None

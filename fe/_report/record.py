@@ -11,7 +11,7 @@ from fe._core.formats import check_format
 
 Record = dict[str, Any]
 
-FORMAT = 1
+FORMAT = 2
 RECORD, HTML, PDF, SUMS = "record.json", "report.html", "report.pdf", "SHA256SUMS"
 FILES = (RECORD, HTML, PDF, SUMS)
 

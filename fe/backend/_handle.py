@@ -46,6 +46,10 @@ class ModelRecord:
     """The `mark` of its weights as `model_fn` made them."""
     loaded_mark: str | None = None
     """That of the weights which were last loaded from a file."""
+    loaded_from: str | None = None
+    """That file."""
+    trained_mark: str | None = None
+    """The `mark` of the weights that the latest `fit` left, or that were taken from its checkpoint."""
     called: bool = False
     users: int = 0
     """How many runs and steps are using the model. A trace may start one within another."""

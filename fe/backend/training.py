@@ -186,4 +186,4 @@ def load_model(model: Any, weights_path: PathLike, load_optimizer: bool = False)
             f"While loading {path} into model {handle.name!r}. It needs a {handle.suffix} file of that model."
         )
         raise
-    handle.record.loaded_mark = handle.mark()
+    handle.record.loaded_mark, handle.record.loaded_from = handle.mark(), str(path.absolute())

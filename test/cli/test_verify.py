@@ -151,7 +151,7 @@ def test_a_run_without_a_seed_is_not_run_again(tmp_path, capsys):
 
 def test_what_is_no_report_is_refused_by_name(tmp_path, capsys):
     assert "holds no record.json" in fe_says(capsys, "verify", tmp_path)[1]
-    newer = json.dumps({**json.loads(STORED.read_bytes()), "format_version": 2}).encode()
+    newer = json.dumps({**json.loads(STORED.read_bytes()), "format_version": 3}).encode()
     for content, message in [(newer, "Upgrade fe"), (b"{", "not JSON"), (b"[]", "not written by Traceability")]:
         write_files(tmp_path, {"record.json": content})
         for words in (["verify", tmp_path], ["diff", tmp_path, tmp_path]):

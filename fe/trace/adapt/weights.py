@@ -274,6 +274,9 @@ class EMA(Trace):
             self._raw = self._average.read_model()
             self._average.write_model(self._average.values())
 
+    def _is_in(self, model: object) -> bool:
+        return bool(model is self.model and self._average and self._raw is not None and self._average.is_in_model())
+
     def _use_raw(self) -> None:
         if self._average and self._raw is not None:
             self._average.write_model(self._raw)
@@ -305,4 +308,5 @@ class EMA(Trace):
     def __fe_spec__(self) -> TraceSpec:
         # Every other trace must find the weights already exchanged.
         priority, in_step = Priority.MEASURE, InStep(after=self._inside_step)
-        return replace(super().__fe_spec__(), priority=priority, fit_only=True, in_step=in_step, bind=self._bind)
+        spec = replace(super().__fe_spec__(), priority=priority, fit_only=True, in_step=in_step, bind=self._bind)
+        return replace(spec, averages=self._is_in)

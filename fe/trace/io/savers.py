@@ -15,7 +15,9 @@ from fe._core.data import Data
 from fe._core.errors import check_count, warn
 from fe._core.files import Location, PathLike, as_path, as_text, file_name, names_in, write_file
 from fe._core.previous import Previous, set_aside_since
-from fe._plan.spec import TraceSpec
+from fe._plan.spec import KnownWeights, TraceSpec
+from fe._report.models import hash_weights
+from fe._report.weights import is_averaged
 from fe.backend._dispatch import handle_of
 from fe.backend.training import load_model, write_weights
 from fe.summary import System
@@ -266,6 +268,8 @@ class BestModelSaver(Monitor, _Saver):
         self._run = secrets.token_hex(8)
         self._ahead: float | None = None
         """After a resume: the result of the weights in the file, which may have been written after the checkpoint."""
+        self._weights: list[Any] | None = None
+        """The hash and epoch of the weights in the file, and whether they are a moving average."""
         self._outdated: list[Location] = []
         """The unevaluated weights that this run wrote when it last stopped."""
         if metric:
@@ -322,7 +326,7 @@ class BestModelSaver(Monitor, _Saver):
             if engine.replayed and self.load_best_final:
                 warn(f"BestModelSaver has no best weights of this run in {paths[0]}, so the model keeps its last.")
             self._start_over()
-            self.model_path = self._ahead = None
+            self.model_path = self._ahead = self._weights = None
         self._claim = claim(self._folder, self._stem)
 
     def on_epoch_end(self, data: Data) -> None:
@@ -337,8 +341,14 @@ class BestModelSaver(Monitor, _Saver):
         keep_from_ending(self, paths := self._paths(self._stem))
         self._save(self._stem)
         self.model_path = as_text(paths[0])
+        if engine_of(self):
+            averaged = is_averaged(self.model, (trace.__fe_spec__() for trace in traces_beside(self)))
+            self._weights = [hash_weights(self.model), self.system.epoch_idx, averaged]
         if is_resumable(self) and not self.system.engine.progress.ending:
-            write_file(self._note, json.dumps({"run": self._run, "best": repr(self.best)}))
+            write_file(self._note, json.dumps({"run": self._run, "best": repr(self.best), "weights": self._weights}))
+
+    def _known(self, model: object, name: str) -> list[KnownWeights]:
+        return [KnownWeights._make([*self._weights, self._key])] if self._weights and model is self.model else []
 
     def _remove_outdated(self) -> None:
         while self._outdated:
@@ -361,7 +371,8 @@ class BestModelSaver(Monitor, _Saver):
         return [as_path(self.model_path).with_name(name) for name in self._names(self._stem)] if self.model_path else []
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "saved": self.model_path is not None, "run": self._run, **self._saver_state()}
+        own = {"saved": self.model_path is not None, "run": self._run, "weights": self._weights}
+        return {**super().state_dict(), **own, **self._saver_state()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if not self._faces_as(state):
@@ -369,10 +380,11 @@ class BestModelSaver(Monitor, _Saver):
         super().load_state_dict(state)
         self._load_saver_state(state)
         self._run, self._ahead, path = state["run"], None, self._paths(self._stem)[0]
+        self._weights = state.get("weights")
         with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
             note = json.loads(self._note.read_text())
             if note["run"] == self._run and path.is_file():
-                self._ahead = float(note["best"])
+                self._ahead, self._weights = float(note["best"]), note.get("weights")
         self.model_path = as_text(path) if state["saved"] or self._ahead is not None else None
 
     def __fe_spec__(self) -> TraceSpec:
@@ -380,5 +392,6 @@ class BestModelSaver(Monitor, _Saver):
             super().__fe_spec__(),
             folders=(self._folder,),
             files=lambda: [*self._paths(self._stem), *self._paths(self._last_stem())],
+            weights=self._known,
             on_start=self._start,
         )
