@@ -1,4 +1,4 @@
-"""Write an Estimator's infer-mode ops and models as a bundle."""
+"""Write an Estimator's infer-mode ops and models as a bundle, or hand them to the ONNX writer."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -12,6 +12,7 @@ import fe
 from fe._core.attributes import attributes_kept
 from fe._core.errors import DataError, GraphError
 from fe._core.files import Location, PathLike, as_path, atomic_path
+from fe._core.imports import require
 from fe._core.keys import Keys, parse_keys
 from fe._core.members import attributes_of
 from fe._core.part import Part, is_ours, made_at
@@ -53,6 +54,16 @@ def export(
     refuse_chance(recipe.all_nodes())
     samples = [{key: sample[key] for key in recipe.inputs} for sample in samples]
     predictor = replace(predictor, recipe=recipe, eager=True)
+    if path.suffix.lower() == ".onnx":
+        for module in ("onnx", "onnxruntime"):
+            require(module, "onnx", "Export to ONNX")
+        from fe._inference.onnx.writer import write_onnx
+
+        with leaving_no_mark(network.runtime, framework), _kept(recipe):
+            if class_names is not None:
+                _check_classes(names or (), _run(predictor, samples[:1] * 2))
+            write_onnx(path, predictor, samples, names)
+        return path
     _encode_ops(recipe, Encoder(recipe.phase, recipe.models()))  # Refuse an op before the slow part.
 
     with leaving_no_mark(network.runtime, framework), _kept(recipe):

@@ -66,9 +66,10 @@ class InferenceMethods:
         """Write the infer-mode ops and the models to one file, which `fe.load` reads without the training script.
 
         The file is written only if it loads and predicts as this Estimator does. It holds no sample of the data.
+        A name that ends in `.onnx` gives an ONNX model, which runs without fe. That needs the extra `onnx`.
 
         Args:
-            path: The file or URI, such as "model.fe".
+            path: The file or URI, such as "model.fe" or "model.onnx".
             keys: The keys that it predicts. By default, the models' outputs and all that follows from them alone.
             class_names: The name of each class in order, or a dict from name to label. By default, the class folders
                 of the training data.

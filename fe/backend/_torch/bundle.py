@@ -150,21 +150,13 @@ def _trace(handle: ModelHandle, calls: Sequence[Call], taps: Sequence[Any], weig
 
 def _describe(program: Any, weights: dict[str, Any]) -> dict[str, Any]:
     """What feeds each input of the graph, a weight's name or an argument's number, and the arguments' sizes."""
-
-    def limits(size: Any) -> list[int | None]:
-        if isinstance(size, int):
-            return [size, size]
-        bounds = program.range_constraints.get(size.node.expr)
-        low, high = (float(bounds.lower), float(bounds.upper)) if bounds is not None else (0, float("inf"))
-        return [int(low) if low > 2 else 1, int(high) if high < 2**31 else None]
-
     feeds: list[Any] = []
     sizes: list[Any] = []
     placeholders = [node for node in program.graph.nodes if node.op == "placeholder"]
     for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
         if spec.kind.name == "USER_INPUT":
             feeds.append(len(sizes))
-            sizes.append([limits(size) for size in node.meta["val"].shape])
+            sizes.append(limits_of(program, node))
             continue
         weight = program.state_dict.get(spec.target, program.constants.get(spec.target))
         if not _is_tensor(weight):
@@ -173,6 +165,19 @@ def _describe(program: Any, weights: dict[str, Any]) -> dict[str, Any]:
         if node.users:
             weights[feeds[-1]] = weight
     return {"feeds": feeds, "sizes": sizes}
+
+
+def limits_of(program: Any, node: Any) -> list[list[int | None]]:
+    """The least and the greatest size, if any, that a traced program takes on each axis of its input `node`."""
+
+    def limits(size: Any) -> list[int | None]:
+        if isinstance(size, int):
+            return [size, size]
+        bounds = program.range_constraints.get(size.node.expr)
+        low, high = (float(bounds.lower), float(bounds.upper)) if bounds is not None else (0, float("inf"))
+        return [int(low) if low > 2 else 1, int(high) if high < 2**31 else None]
+
+    return [limits(size) for size in node.meta["val"].shape]
 
 
 def _layout(value: Any, tensors: list[Any]) -> Any:

@@ -1,0 +1,33 @@
+"""The ops on a model's scores in ONNX."""
+
+import json
+from collections.abc import Sequence
+
+import numpy as np
+
+from fe._core.files import as_path
+from fe._inference.onnx.graph import Unconvertible, Value
+from fe.op.numpyop.univariate import Calibrate
+from fe.op.numpyop.univariate.label import calibrator_file
+
+_TINY = 1e-12
+
+
+def calibrate(op: Calibrate, inputs: Sequence[Value]) -> list[Value]:
+    """The op's outputs, with the calibrator that its file holds."""
+    if (file := calibrator_file(op)) is None:
+        raise Unconvertible("its calibration_fn is Python. Give it the path that PBMCalibrator saves to")
+    curves = json.loads(as_path(file).read_bytes())["classes"]
+    outputs = []
+    for value in inputs:
+        rows = value.astype(np.float64).along("Reshape", [-1, len(curves)])
+        rows = rows.unless(~((rows >= -1e-5) & ~(rows > 1 + 1e-5)), "Calibrate takes probabilities")
+        rows = rows.clip(_TINY, 1 - _TINY)
+        log_odds, columns = rows.op("Log") - (1 - rows).op("Log"), []
+        for place, curve in enumerate(curves):
+            scaled = 1 / ((0 - (log_odds.take([place], 1) * curve["slope"] + curve["intercept"])).op("Exp") + 1)
+            bins = (scaled > [*curve["edges"], np.inf]).astype(np.int64).along("ReduceSum", [1])
+            columns.append(value.graph.constant(curve["values"], np.float32).take(bins, 0))
+        calibrated = columns[0].op("Concat", *columns[1:], axis=1).along("Reshape", value.sizes())
+        outputs.append(calibrated.astype(value.dtype if value.dtype.kind == "f" else np.float32).shaped(value.shape))
+    return outputs
