@@ -27,6 +27,7 @@ from fe.op._calibration import fit_calibrator
 from fe.op.numpyop import Batch, Columns, LambdaOp
 from fe.op.numpyop import multivariate as geometric
 from fe.op.numpyop import univariate as pixel
+from fe.op.tensorop.meta import Sometimes
 from fe.op.tensorop.model import ModelOp
 from fe.slicer import AxisSlicer
 
@@ -276,6 +277,9 @@ def test_a_calibrator_is_stored_without_its_file(tmp_path):
         function({"x": scores * 2})
 
 
+RARELY = Sometimes(tensorop.LambdaOp(doubled, "x", "x", mode="infer"), prob=0.01)
+
+
 class Brighter(pixel.ToFloat):
     pass
 
@@ -286,6 +290,7 @@ class Brighter(pixel.ToFloat):
         ({"ops": [Shift(1, "x", "x")]}, r"Shift \(pipeline op 1\)"),
         ({"ops": [Brighter("x", "x")]}, "Brighter"),
         ({"ops": [Batch(collate_fn=lambda rows: {"x": np.stack([row["x"] for row in rows])})]}, "collate_fn"),
+        ({"network": lambda model: [RARELY, ModelOp(model, "x", "y_pred")]}, "Sometimes .* it is random"),
         ({"pops": LambdaOp(doubled, "y_pred", "twice")}, "LambdaOp"),
         ({"slicers": AxisSlicer(slice="x", unslice="y_pred", axis=0)}, "AxisSlicer"),
     ],

@@ -131,7 +131,7 @@ class Graph:
         self._nodes: list[onnx.NodeProto] = []
         self._constants: list[onnx.TensorProto] = []
         self._inputs: list[onnx.ValueInfoProto] = []
-        self._functions: list[onnx.FunctionProto] = []
+        self._definitions: list[onnx.FunctionProto] = []
         self._opsets = {"": OPSET}
         self._numbers = itertools.count()
 
@@ -170,7 +170,7 @@ class Graph:
             self._nodes.append(helper.make_node("Identity", [value.name], [declared.name]))
         self._nodes += graph.node
         self._constants += graph.initializer
-        self._functions += model.functions
+        self._definitions += model.functions
         used = {node.domain for part in (graph, *model.functions) for node in _nodes_in(part)}
         self._opsets = {one.domain: one.version for one in model.opset_import if one.domain in used} | self._opsets
         kinds = (helper.tensor_dtype_to_np_dtype(output.type.tensor_type.elem_type) for output in graph.output)
@@ -184,7 +184,7 @@ class Graph:
         read = {name for node in _nodes_in(graph) for name in node.input}
         graph.initializer.extend(constant for constant in self._constants if constant.name in read)
         opsets = [helper.make_opsetid(*pair) for pair in self._opsets.items()]
-        return helper.make_model(graph, opset_imports=opsets, functions=self._functions, ir_version=_IR_VERSION)
+        return helper.make_model(graph, opset_imports=opsets, functions=self._definitions, ir_version=_IR_VERSION)
 
 
 def _declared(name: str, value: Value) -> onnx.ValueInfoProto:

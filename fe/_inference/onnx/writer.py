@@ -10,6 +10,7 @@ import fe
 from fe._core.errors import GraphError
 from fe._core.files import Location, write_file
 from fe._core.part import made_at
+from fe._inference.chance import is_random
 from fe._inference.examples import Sample
 from fe._inference.onnx.cases import Case, cases_for, difference, shape_of
 from fe._inference.onnx.graph import Graph, Value
@@ -19,7 +20,7 @@ from fe._inference.onnx.runtime import session_of
 from fe._inference.predictor import Predictor
 from fe._inference.recipe import Recipe
 from fe._inference.rows import Arrays
-from fe._plan.node import reads, writes
+from fe._plan.node import flatten, reads, writes
 from fe._report.models import hash_weights, named_models
 from fe.backend._dispatch import backend_module, handle_of
 
@@ -70,6 +71,8 @@ def write_onnx(path: Location, predictor: Predictor, samples: Sequence[Sample], 
 
 def _check_parts(recipe: Recipe) -> None:
     check_convertible((*recipe.before, *recipe.after, *recipe.pops))
+    for node in filter(is_random, flatten(recipe.all_nodes())):
+        raise refusal(node, 'it is random. Give it mode="train", or export a bundle, as to model.fe')
     if recipe.batch.op.collate_fn:
         raise refusal(recipe.batch, "its collate_fn is Python. Do that work in ops, or export a bundle, as to model.fe")
     for slicer in recipe.slicers:
