@@ -7,7 +7,7 @@ Each contender makes shuffled batches in a new process, with no loading workers.
 label, in 16 Parquet files. A photo is a JPEG of 256 x 256 and a label, in 16 tar files, and is decoded. LitData reads
 its own format, and the time to write that is not counted. The best of two passes counts.
 
-The resume is that of a new process with an empty cache, from making the data set to the first batch after nine tenths
+The resume is that of a new process with an empty cache, from making the data set to the first batch in the middle
 of a pass.
 """
 
@@ -135,7 +135,7 @@ def whole_pass(folder: Path, kind: str) -> dict:
     pipeline = fe_pipeline(folder, kind)
     with pipeline("train") as loader:
         for step, _ in enumerate(loader):
-            if step == len(loader) * 9 // 10:
+            if step == len(loader) // 2:
                 Path(f"{folder}.state").write_bytes(pickle.dumps((pipeline.state_dict(), loader.state_dict())))
     return {"peak": int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024}
 
@@ -143,13 +143,13 @@ def whole_pass(folder: Path, kind: str) -> dict:
 def resume(folder: Path, kind: str) -> dict:
     state, cursor = pickle.loads(Path(f"{folder}.state").read_bytes())
     fe_pipeline(folder, kind)  # The imports are not timed.
-    start = time.perf_counter()
+    start, cpu = time.perf_counter(), time.process_time()
     pipeline = fe_pipeline(folder, kind)
     pipeline.load_state_dict(state)
     with pipeline("train") as loader:
         loader.load_state_dict(cursor)
         next(loader)
-        return {"seconds": time.perf_counter() - start}
+        return {"wall": time.perf_counter() - start, "cpu": time.process_time() - cpu}
 
 
 def in_new_process(python: str, function: str, *arguments: object) -> dict:
@@ -181,14 +181,14 @@ def compare(root: Path, arguments: argparse.Namespace) -> None:
 
 
 def scale(root: Path) -> None:
-    print("\n| format | rows | size | peak memory | time to resume |\n|---|---|---|---|---|")
-    for kind, rows in (("parquet", 480_000), ("jsonl", 128_000)):
+    print("\n| format | rows | size | peak memory | time to resume | in CPU time |\n|---|---|---|---|---|---|")
+    for kind, rows in (("parquet", 640_000), ("jsonl", 160_000)):
         for times in (1, 10):
             write_rows(folder := root / f"{kind}-{times}", kind, times * rows, times * SHARDS)
             size = sum(path.stat().st_size for path in folder.iterdir()) / 2**20
             peak = in_new_process(sys.executable, "whole_pass", folder, kind)["peak"]
-            seconds = min(in_new_process(sys.executable, "resume", folder, kind)["seconds"] for _ in range(2))
-            print(f"| {kind} | {times * rows:,} | {size:.0f} MiB | {peak:.0f} MiB | {seconds:.2f} s |", flush=True)
+            took = "{wall:.2f} s | {cpu:.2f} s".format(**in_new_process(sys.executable, "resume", folder, kind))
+            print(f"| {kind} | {times * rows:,} | {size:.0f} MiB | {peak:.0f} MiB | {took} |", flush=True)
             shutil.rmtree(folder)
 
 

@@ -214,8 +214,8 @@ class Catalog:
         if facts.damage or not self.format.seeks(file):
             rows = max(1, round(density * file.size)) if facts.damage else facts.rows
             return np.array([[rows, number, 0, len(facts.blocks)]], np.int64)
-        blocks = np.flatnonzero(facts.blocks[:, ROWS])
-        return np.stack([facts.blocks[blocks, ROWS], np.full(len(blocks), number), blocks, blocks + 1], axis=1)
+        sizes = enumerate(facts.blocks[:, ROWS].tolist())
+        return np.array([(rows, number, block, block + 1) for block, rows in sizes if rows], np.int64)
 
 
 @functools.cache

@@ -184,12 +184,11 @@ def _files_in(system: "AbstractFileSystem", found: Mapping[str, Any], above: fro
     files: dict[str, Any] = {}
     for name, listed in found.items():
         info = system.info(name) if listed.get("islink") else listed
-        real = os.path.realpath(name) if "file" in system.protocol else name
-        if info["type"] == "directory" and real not in above:
+        if info["type"] != "directory":
+            files |= {} if name.endswith("/") else {name: info}
+        elif (real := os.path.realpath(name) if "file" in system.protocol else name) not in above:
             inside = system.find(name, detail=True)
             files |= _files_in(system, {key: inside[key] for key in inside if key != name}, above | {real})
-        elif info["type"] != "directory" and not name.endswith("/"):
-            files[name] = info
     return files
 
 

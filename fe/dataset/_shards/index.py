@@ -1,6 +1,7 @@
 """What one reading of a shard has learnt of it, so that a pass can be laid out without reading it again."""
 
 import base64
+import functools
 import json
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,7 +41,7 @@ class ShardIndex:
 
     @property
     def rows(self) -> int:
-        return int(self.blocks[:, ROWS].sum())
+        return sum(self.blocks[:, ROWS].tolist())
 
     def to_text(self) -> str:
         schema = base64.b64encode(self.schema.serialize()).decode()
@@ -50,5 +51,10 @@ class ShardIndex:
     def from_text(cls, text: str | bytes) -> "ShardIndex":
         fields = json.loads(text)
         fields["blocks"] = np.array(fields["blocks"], np.int64).reshape(-1, 5)
-        fields["schema"] = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(fields["schema"])))
+        fields["schema"] = _schema(fields["schema"])
         return cls(**fields)
+
+
+@functools.lru_cache(64)
+def _schema(text: str) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
