@@ -86,6 +86,15 @@ def test_a_stream_with_a_state_resumes_at_any_step_and_is_not_replayed(name, ste
         assert len(read) <= total - len(flat_labels(before)) + 12  # The keys, and up to two batches again.
 
 
+@pytest.mark.filterwarnings("error:Resuming a stream", "ignore:.*fork", "ignore:This DataLoader will create")
+def test_a_stateful_loader_with_processes_of_its_own_resumes():
+    def make():
+        return StatefulDataLoader(ROWS, 4, shuffle=True, num_workers=2)
+
+    before, saved = run(make, None, 4, stop=7)
+    assert_same(before + run(make, None, 4, saved)[0], run(make, None, 4)[0])
+
+
 @pytest.mark.filterwarnings("ignore:Resuming a stream")
 def test_a_shuffle_buffer_loses_no_row_in_a_resume():
     def make():
