@@ -12,7 +12,8 @@ from hypothesis.extra import numpy as arrays
 
 from fe._state.attributes import load_attributes, save_attributes
 from fe._state.codec import is_plain, pack, unpack
-from fe._state.store import Store
+from fe._state.snapshot import Snapshot
+from fe._state.store import Checkpoint, Store
 from fe.summary import ValWithError
 from fe.trace import Trace
 from fe.trace.adapt import EarlyStopping
@@ -47,11 +48,11 @@ def test_the_store_keeps_strided_arrays_and_rarer_types(tmp_path):
         collections.OrderedDict(b=1),
     ]
     store = Store(tmp_path, keep=1)
-    store.save(value)
+    store.save(Checkpoint({}, Snapshot({"value": value})))
     expected = repr(value)
     value[0][:] = 0  # The snapshot has been taken.
     store.wait()
-    assert repr(store.load()[0]) == expected
+    assert repr(store.newest().snapshot.shared["value"]) == expected
     store.close()
 
 

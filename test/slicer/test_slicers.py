@@ -5,9 +5,10 @@ from hypothesis import strategies as st
 
 from fe import DataError, GraphError
 from fe._core.modes import Phase
+from fe._plan.slicing import check_slicers
 from fe.backend._dispatch import framework_name, get_framework
 from fe.slicer import AxisSlicer, MeanUnslicer, Slicer, SlidingSlicer, forward_slicers, reverse_slicers
-from fe.slicer._run import check_slicers, run_sliced
+from fe.slicer._run import run_sliced
 from fe.util import to_number
 
 ROW = np.arange(1, 8, dtype=np.float32)[None]

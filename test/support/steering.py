@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tiny import batches, estimator, regression
 
-from fe._state.store import Reader
+from fe._state.store import Reader, name_of
 from fe.trace.io import RestoreWizard
 from fe.trace.trace import Trace
 
@@ -40,7 +40,16 @@ class Checkpoints(RestoreWizard):
         self.folder = tempfile.TemporaryDirectory()
         super().__init__(self.folder.name, every_minutes=1e-12, keep=1000, accept_changes=True)
         if resume:
-            shutil.copytree(resume.path, self.directory / Path(resume.path).name)
+            path = Path(resume.path)
+            needed = [path, path.with_name(name_of(resume.before_ending))] if resume.before_ending else [path]
+            for folder in needed:
+                shutil.copytree(folder, self.directory / folder.name)
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
 
     @property
     def kept(self):
