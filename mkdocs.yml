@@ -58,4 +58,4 @@ nav:
       - Speed and scale: [speed.md, scale-out.md, spark.md]
       - Results: [predict.md, onnx.md, history.md, explanations.md, reports.md, test-reports.md]
   - API: [] # docs/_site.py lists the packages.
-  - Project: [limits.md, figures.md, formats.md, architecture.md, contributing.md]
+  - Project: [limits.md, figures.md, formats.md, extending.md, architecture.md, contributing.md]

@@ -142,12 +142,12 @@ class CSVLogger(Trace):
         self.filename = as_path(filename, "filename")
         self._table = _Table(self.filename)
         self._first_epoch: int | None = None
+        """The first epoch of a `fit`. None in `evaluate` and `test`."""
         self._claim: dict[str, Any] | None = None
         self._restored: Mapping[str, Any] | None = None
         """The state that it was resumed from, until a row is written after it."""
         self._replaced: tuple[bytes, list[Row]] | None = None
         """In `evaluate` and `test`: the file as it was, and the rows that were dropped from it."""
-        """The first epoch of a `fit`. None in `evaluate` and `test`."""
         self._started = False
 
     def _monitors(self) -> set[str]:

@@ -132,7 +132,7 @@ def test_a_resume_from_anywhere_gives_the_same_file(path):
 
     states = run()
     expected = path.read_bytes()
-    for state in states:
+    for state in states[:-1]:  # The last is that of a finished run, which changes no file.
         path.write_bytes(expected + b'train,3,7,1,,"0.')  # Rows past the checkpoint, the last of them torn.
         run(state)
         assert path.read_bytes() == expected
