@@ -27,9 +27,11 @@ from fe.op._calibration import fit_calibrator
 from fe.op.numpyop import Batch, Columns, LambdaOp
 from fe.op.numpyop import multivariate as geometric
 from fe.op.numpyop import univariate as pixel
+from fe.op.tensorop.loss import CrossEntropy
 from fe.op.tensorop.meta import Sometimes
-from fe.op.tensorop.model import ModelOp
+from fe.op.tensorop.model import ModelOp, UpdateOp
 from fe.slicer import AxisSlicer
+from fe.trace.adapt import ChooseThreshold
 
 ALONE = """
 import importlib.abc, json, sys
@@ -262,6 +264,40 @@ def test_columns_keeps_what_it_fitted(outputs, path):
         run(path, **{**new, "age": np.full(3, np.inf, "f4")})
     with pytest.raises(Exception, match="'city' has white space"):
         run(path, **{**new, "city": np.array(["Oslo\n"] * 3, object)})
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((), {}),
+        ((1,), {"positive": 0}),
+        ((4,), {"positive": 2}),
+        ((3,), {"from_logits": True, "threshold": 0.3}),
+        ((3, 2, 2), {"class_axis": 1, "positive": 0}),
+        ((2, 2), {"class_axis": None}),
+        ((2, 2), {"class_axis": None, "multi_label": True}),
+        ((3, 2), {"class_axis": 1, "multi_label": True, "threshold": [0.25, 0.5, 0.75]}),
+    ],
+)
+def test_a_threshold_decides_alike_on_ties_and_nan(shape, options):
+    op = pixel.Threshold(**{"threshold": 0.5, **options}, inputs="x", outputs="x")
+    scores = np.random.default_rng(0).choice(np.float32([0, 0.25, 0.5, 0.75, 1] * 4 + [np.nan]), (100, *shape))
+    function, shapes = converted(op, "float32", (None, *shape))
+    assert_array_equal(found := function({"x": scores})["x.out"], op.of_batch(scores), strict=True)
+    assert shapes == [(None, *found.shape[1:])]
+
+
+def test_the_threshold_that_was_chosen_on_the_eval_data_is_exported(framework, path):
+    x = np.random.default_rng(1).normal(size=(60, 3)).astype("f4")
+    data, model = {"x": x, "y": np.arange(60) % 3}, mlp(framework)
+    ops = [ModelOp(model, "x", "y_pred"), CrossEntropy(("y_pred", "y"), "ce", from_logits=True), UpdateOp(model, "ce")]
+    pipeline = fe.Pipeline(data, eval_data=data, batch_size=20, num_process=0)
+    chosen = ChooseThreshold("y", "y_pred", sensitivity=0.9, positive=2)
+    estimator = fe.Estimator(pipeline, fe.Network(ops), 1, traces=chosen)
+    estimator.fit(verbose=0)
+    found = run(estimator.export(path), x=x)
+    assert_array_equal(found["y_pred_decision"], estimator.predict(x)["y_pred_decision"])
+    assert (found["y_pred_decision"][2::3] == 2).mean() >= 0.9 > (found["y_pred"].argmax(1)[2::3] == 2).mean()
 
 
 def test_a_calibrator_is_stored_without_its_file(tmp_path):

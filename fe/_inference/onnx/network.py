@@ -49,8 +49,9 @@ def convert_network(predictor: Predictor, cases: Sequence[Case], given: Mapping[
         return model, limits, run(*tensors.values())
 
     wanted = [key for key in writes(recipe.nodes) if key in (*recipe.keys, *reads(recipe.pops))]
+    part = replace(recipe, pops=(), keys=tuple(wanted))
     try:
-        model, limits, outputs = trace(replace(recipe, pops=(), keys=tuple(wanted)))
+        model, limits, outputs = trace(part)
     except Exception as error:
         for count, node in enumerate(recipe.nodes[:-1], 1):
             try:
@@ -61,13 +62,12 @@ def convert_network(predictor: Predictor, cases: Sequence[Case], given: Mapping[
 
     inputs = [_fed(key, given[key], tensors[key], sizes) for key, sizes in zip(tensors, limits, strict=True)]
     graph = next(iter(given.values())).graph
-    results = zip(outputs.items(), graph.include(model, inputs), strict=True)
-    # The first case has 3 samples, and the sizes of an output can vary only if those of an input do.
-    fixed = all(None not in shape[1:] for shape in shapes)
-    return {
-        key: value.shaped([None, *(size if fixed else None for size in tensor.shape[1:])])
-        for (key, tensor), value in results
-    }
+    results = zip(outputs, graph.include(model, inputs), strict=True)
+    # Which sizes of an output are free shows on inputs of other sizes. A squeeze() would spoil a batch of one.
+    by_size = {tuple(np.shape(case.batch[key])[1:] for key in tensors): case.batch for case in cases}
+    step = predictor.stepper(part)
+    seen = [step({key: np.concatenate([batch[key][:1]] * 2) for key in tensors}) for batch in by_size.values()]
+    return {key: value.shaped(shape_of([one[key] for one in seen])) for key, value in results}
 
 
 def _fed(key: str, value: Value, example: Tensor, limits: Sequence[Sequence[int | None]]) -> Value:

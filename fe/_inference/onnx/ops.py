@@ -103,7 +103,7 @@ def _to_float(value: Value, given: Arguments) -> Value:
 
 
 def _from_float(value: Value, given: Arguments) -> Value:
-    dtype = np.dtype(given["dtype"])
+    dtype: np.dtype = np.dtype(given["dtype"])
     scaled = value.astype(np.float64) * (given["max_value"] or _white(dtype))
     if dtype.kind in "ui":
         bounds = np.iinfo(dtype)
@@ -186,6 +186,7 @@ def _invert(value: Value, given: Arguments) -> Value:
 _WHOLE: dict[type, Callable[[Any, Sequence[Value]], list[Value]]] = {
     Columns: columns.encode,
     univariate.Calibrate: scores.calibrate,
+    univariate.Threshold: scores.decide,
 }
 _TRANSFORMS: dict[type, Callable[[Value, Arguments], Value]] = {
     univariate.Minmax: _minmax,

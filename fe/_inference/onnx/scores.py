@@ -7,7 +7,7 @@ import numpy as np
 
 from fe._core.files import as_path
 from fe._inference.onnx.graph import Unconvertible, Value
-from fe.op.numpyop.univariate import Calibrate
+from fe.op.numpyop.univariate import Calibrate, Threshold
 from fe.op.numpyop.univariate.label import calibrator_file
 
 _TINY = 1e-12
@@ -31,3 +31,36 @@ def calibrate(op: Calibrate, inputs: Sequence[Value]) -> list[Value]:
         calibrated = columns[0].op("Concat", *columns[1:], axis=1).along("Reshape", value.sizes())
         outputs.append(calibrated.astype(value.dtype if value.dtype.kind == "f" else np.float32).shaped(value.shape))
     return outputs
+
+
+def decide(op: Threshold, inputs: Sequence[Value]) -> list[Value]:
+    """The op's decisions, with the threshold that it has now."""
+    outputs = []
+    for value in inputs:
+        rank = len(value.shape)
+        scores, axis, width = value.astype(np.float64), rank, 1
+        if op.class_axis is None or rank == 1:
+            scores = scores.along("Unsqueeze", [axis])
+        else:
+            axis = op.class_axis % rank
+            width = value.shape[axis] or 0
+        if op.multi_label:
+            least = np.reshape(op.threshold, (-1, *[1] * (rank - 1 - axis)))
+            decisions = (~scores.op("IsNaN")).where((scores >= least).astype(np.int64), -1)
+            outputs.append(decisions.along("Reshape", value.sizes()).shaped(value.shape))
+            continue
+        if not width:
+            raise Unconvertible("its scores do not have a fixed number of classes")
+        known = scores.op("IsNaN").astype(np.int64).along("ReduceSum", [axis]) < 1
+        decisions = known.where(_classes(op, scores, axis, width), -1).along("Squeeze", [axis])
+        outputs.append(decisions.shaped(value.shape[:axis] + value.shape[axis + 1 :]))
+    return outputs
+
+
+def _classes(op: Threshold, scores: Value, axis: int, width: int) -> Value:
+    if width == 1:
+        return (scores >= op.threshold if op.positive else scores > op.threshold).astype(np.int64)
+    others = np.delete(np.arange(width), op.positive)
+    best = scores.graph.add("ArgMax", [scores.take(others, axis)], np.int64, axis=axis)
+    own = (scores.op("Softmax", axis=axis) if op.from_logits else scores).take([op.positive], axis)
+    return (~(own >= op.threshold)).where(scores.graph.constant(others, np.int64).take(best, 0), op.positive)

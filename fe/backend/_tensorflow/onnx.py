@@ -47,7 +47,7 @@ def to_onnx(
     pairs = enumerate(zip(shapes, examples, strict=True))
     specs = [tf.TensorSpec(shape, example.dtype, f"input{number}") for number, (shape, example) in pairs]
     traced = tf.function(function, autograph=False)
-    handlers = {"Erfc": (_erfc, [])}
+    handlers: dict[str, Any] = {"Erfc": (_erfc, [])}
     model, _ = tf2onnx.convert.from_function(traced, specs, opset=min(opset, _OPSET), custom_op_handlers=handlers)
     # A tensor that an op or a layer holds has become an input.
     held = {inner.name: outer for outer, inner in traced.get_concrete_function(*specs).graph.captures}
