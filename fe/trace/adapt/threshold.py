@@ -172,7 +172,7 @@ class ChooseThreshold(RowMetric):
         op = Threshold(inputs=self.inputs[1], outputs=self.outputs[3], **point["op"])
         self.threshold, op.__fe_origin__ = op.threshold, self.__fe_origin__
         basis = f"chosen on {point['samples']} eval samples for a {name} of at least {share:g}"
-        return Decision(op, f"{op.rule()}, {basis}")
+        return Decision(op, f"{op.rule(self.inputs[1])}, {basis}")
 
     def _sources(self, system: System, data_pass: int) -> list[str]:
         return [name for name in system.pipeline.runtime.sources("eval", data_pass) if selects(self._fit_on, name)]

@@ -5,7 +5,7 @@ import json
 import numbers
 import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
@@ -17,16 +17,17 @@ from fe._core.keys import Keys, parse_keys, to_list, unique
 from fe._core.previous import Previous
 from fe._plan.spec import Priority, TraceSpec
 from fe._report.document import printable, to_html, to_pdf
-from fe._report.models import hash_models
+from fe._report.weights import which_weights
 from fe._state.describe import describe_error
 from fe.trace.io._testing.case import TestCase
 from fe.trace.io._testing.evidence import DS_ID, Evidence, Settings
-from fe.trace.io._testing.pages import document_of, finding
+from fe.trace.io._testing.pages import document_of, finding, omissions
+from fe.trace.io._testing.subject import decisions, left_out
 from fe.trace.trace import Trace, say
 
 __all__ = ["TestCase", "TestReport"]
 
-_FORMAT = 1
+_FORMAT = 2
 
 
 class TestReport(Trace):
@@ -43,7 +44,8 @@ class TestReport(Trace):
         by: The keys that make subgroups, for each case that has no `by` of its own.
         cluster: A key, such as "patient", whose samples are not independent, and so are resampled together.
         confidence: The level of the intervals, in percent.
-        resamples: How many bootstrap resamples each interval comes from. 0 gives no intervals.
+        resamples: How many bootstrap resamples an interval comes from, unless it is exact. 0 gives no intervals.
+        max_skipped: How many samples `Pipeline(on_error="skip")` may skip before the test fails. Below 1, a share.
     """
 
     __test__ = False  # For pytest, which would take this for a class of tests.
@@ -59,6 +61,7 @@ class TestReport(Trace):
         cluster: str | None = None,
         confidence: float = 95,
         resamples: int = 1000,
+        max_skipped: float = 0,
     ) -> None:
         cases = to_list(test_cases)
         if not (cases and all(isinstance(case, TestCase) for case in cases)):
@@ -72,6 +75,11 @@ class TestReport(Trace):
             raise ValueError(f"An interval needs at least 100 resamples, but got {resamples}. 0 gives no intervals.")
         if cluster and not (resamples and any(case.aggregate for case in cases)):
             raise ValueError("cluster shapes the intervals, so it needs an aggregate case, and resamples above 0.")
+        if not resamples and any(case.on_interval for case in cases):
+            raise ValueError("A case with on_interval=True needs intervals, so resamples must be above 0.")
+        if not (isinstance(max_skipped, numbers.Real) and 0 < float(max_skipped) < 1):
+            check_count("max_skipped, unless it is a share below 1,", max_skipped, minimum=0)
+        self._max_skipped, self._skipped_before = max_skipped, 0
         by = unique(parse_keys(by, "by"))
         self._settings: Settings = Settings(cases, data_id, by, cluster, float(confidence), int(resamples))
         labels = [key for key in self._settings.label_keys() if key != DS_ID]
@@ -79,7 +87,7 @@ class TestReport(Trace):
         self.save_path: Location = as_path(save_path, "save_path")
         self.test_title: str | None = test_title
         self._evidence: Evidence | None = None
-        self._models: dict[str, str | None] = {}
+        self._models: dict[str, dict[str, Any]] = {}
         self._failed: list[str] = []
 
     def _failures(self) -> list[str]:
@@ -97,7 +105,8 @@ class TestReport(Trace):
 
     def on_epoch_begin(self, data: Data) -> None:
         self.save_path.mkdir(parents=True, exist_ok=True)
-        self._models = hash_models(self.system.network)
+        self._models = which_weights(self.system)
+        self._skipped_before = len(self.system.pipeline.runtime.skipped)
         self._evidence = Evidence(self, self._settings)
 
     def on_batch_end(self, data: Data) -> None:
@@ -108,10 +117,24 @@ class TestReport(Trace):
         if self._evidence and self._evidence.count:
             cases = self._evidence.conclude(data)
             self._failed = [_line(f"{case['description']}: {finding(case)}") for case in cases if not case["passed"]]
-            path = self._write(self._evidence, "failed" if self._failed else "passed", cases)
+            passed, error = len(cases) - len(self._failed), self._too_many_skipped(self._evidence.count)
+            self._failed += [error] if error else []
+            missing = left_out(self.system, Counter(self._evidence.labels[DS_ID]), self._skipped())
+            path = self._write(self._evidence, "failed" if self._failed else "passed", cases, error, missing)
             for line in self._failed:
                 say(self, f"Failed: {line}")
-            say(self, f"{len(cases) - len(self._failed)} of {len(cases)} cases passed. The report is {path}")
+            if missing:
+                say(self, omissions(missing))
+            say(self, f"{passed} of {len(cases)} cases passed. The report is {path}")
+
+    def _skipped(self) -> list[dict[str, Any]]:
+        return self.system.pipeline.runtime.skipped[self._skipped_before :]
+
+    def _too_many_skipped(self, scored: int) -> str | None:
+        count, most = len(self._skipped()), self._max_skipped
+        if (count / (count + scored) if 0 < most < 1 else count) <= most:
+            return None
+        return f"The test fails, as {count} of its samples could not be loaded, and max_skipped is {most:g}."
 
     def on_close(self, error: BaseException | None) -> None:
         if self._evidence:
@@ -124,7 +147,12 @@ class TestReport(Trace):
                 warn(f"TestReport could not note in {self.save_path} that the test did not finish: {fault}")
 
     def _write(
-        self, evidence: Evidence, outcome: str, cases: list[dict[str, Any]], error: str | None = None
+        self,
+        evidence: Evidence,
+        outcome: str,
+        cases: list[dict[str, Any]],
+        error: str | None = None,
+        missing: Sequence[Mapping[str, Any]] = (),
     ) -> Location:
         system, settings, self._evidence = self.system, self._settings, None
         name = None if system.experiment_name is None else str(system.experiment_name)
@@ -138,20 +166,26 @@ class TestReport(Trace):
             "experiment": name,
             "epoch": system.epoch_idx,
             "step": system.global_step,
-            "models": [{"name": model, "weights_sha256": digest} for model, digest in self._models.items()],
+            "models": [
+                {"name": model, "weights_sha256": its["sha256"], "weights": its["text"], "not_best": its["not_best"]}
+                for model, its in self._models.items()
+            ],
             "samples": evidence.count,
             "data": dict(Counter(evidence.labels[DS_ID][: evidence.count])),
+            "left_out": list(missing),
+            "skipped": [{key: row[key] for key in ("ds_id", "index", "file", "op")} for row in self._skipped()],
+            "decisions": list(decisions(system, settings.result_keys())) if cases else [],
             "data_id": settings.data_id,
             "bootstrap": {key: getattr(settings, key) for key in ("confidence", "resamples", "cluster")},
             "cases": cases,
         }
         (as_json, html, pdf), document = self._files(), document_of(record)
         text = json.dumps(record, indent=1, allow_nan=False) + "\n"
+        contents: dict[Location, str | bytes] = {html: to_html(document), pdf: to_pdf(document), as_json: text}
         if not _same_but_for_time(as_json, text):
             Previous().move(self._files())
-        write_file(as_json, text)
-        write_file(html, to_html(document))
-        write_file(pdf, to_pdf(document))
+        for path, content in contents.items():
+            write_file(path, content)
         return html
 
     def _files(self) -> list[Location]:

@@ -108,7 +108,7 @@ ORACLES = [
 def test_a_resample_scores_as_the_repeated_rows_do(seed, pair):
     (metric, oracle), data = pair, columns(60, seed)
     ledger, rows = Ledger(metric), np.arange(60)
-    ledger.add(Data({"y": data["y"], "p": data["x"]}), 0, 60)
+    ledger.add(Data({"y": data["y"], "p": data["x"]}), 0, 60, {})
     whole, (drawn,) = ledger.score(rows, rows, 1, np.random.default_rng(seed))
     rng = np.random.default_rng(seed)
     order = np.argsort(rng.permutation(60)) if isinstance(metric, Worst) else rows
@@ -120,12 +120,13 @@ def test_intervals_agree_with_the_binomial_and_widen_for_clusters(tmp_path):
     data = columns(100)
     repeated = NumpyDataset({key: np.repeat(values, 4, axis=0) for key, values in data.items()})
     share = np.mean(data["x"].argmax(1) == data["y"])
-    for cluster, size in ((None, 400), ("name", 100)):
+    exact = stats.binomtest(round(400 * share), 400).proportion_ci(0.9)
+    for cluster, expected, slack in (
+        (None, exact, 1e-9),
+        ("name", np.array(stats.binom.interval(0.9, 100, share)) / 100, 0.011),
+    ):
         record, _ = run(tmp_path, accurate(0.5), data=repeated, resamples=2000, confidence=90, cluster=cluster)
-        expected = np.array(stats.binom.interval(0.9, size, share)) / size
-        assert record["cases"][0]["overall"]["values"]["accuracy"]["interval"] == pytest.approx(
-            expected, abs=1.1 / size
-        )
+        assert record["cases"][0]["overall"]["values"]["accuracy"]["interval"] == pytest.approx(expected, abs=slack)
 
 
 def test_losses_and_per_instance_logs(tmp_path):
@@ -245,11 +246,34 @@ def test_names_stay_text(tmp_path):
         assert all(f"site = {name}" in text for name in names)
 
 
+NEW_IN_FORMAT_2 = {
+    "format",
+    "fe",
+    "time",
+    "left_out",
+    "skipped",
+    "decisions",
+    "weights",
+    "not_best",
+    "on_interval",
+    "interval",
+    "method",
+    "counts",
+}
+
+
+def without(value, names):
+    if isinstance(value, dict):
+        return {key: without(item, names) for key, item in value.items() if key not in names}
+    return [without(item, names) for item in value] if isinstance(value, list) else value
+
+
 def test_format_1(tmp_path):
     stored = json.loads(STORED.read_text())
     ops = [ModelOp(tiny.mlp("torch", name="net"), "x", "z")]
     record, _ = run(tmp_path, [accurate(0.7), correct(0.3)], ops=ops, by="site", data_id="name", resamples=100)
-    assert record | {"time": "", "fe": ""} == stored | {"time": "", "fe": ""}
+    assert record["format"] == 2
+    assert without(record, NEW_IN_FORMAT_2) == without(stored, NEW_IN_FORMAT_2)
     document = document_of(stored)
     assert "0 of 2 cases passed" in to_html(document)
     assert "0 of 2 cases passed" in pdf_text(to_pdf(document))
@@ -268,6 +292,7 @@ def test_format_1(tmp_path):
         (accurate(0), {"confidence": 0.95}, "percentage"),
         (accurate(0), {"resamples": 5}, "at least 100"),
         (accurate(0), {"cluster": "name"}, "resamples above 0"),
+        (accurate(0, on_interval=True), {}, "needs intervals"),
         ([], {}, "one or more TestCase"),
     ],
 )

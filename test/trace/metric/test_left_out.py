@@ -140,7 +140,7 @@ def test_dice_never_takes_rows_for_channels(framework, shape, axis):
 
 def test_a_report_keeps_each_samples_mask():
     ledger = Ledger(make(Accuracy))
-    ledger.add(Data({"y": TRUE.reshape(12, 5), "p": masked(PRED.reshape(12, 5, 3), KEPT)}), 0, 12)
+    ledger.add(Data({"y": TRUE.reshape(12, 5), "p": masked(PRED.reshape(12, 5, 3), KEPT)}), 0, 12, {})
     found, _ = ledger.score(np.arange(12), np.arange(12), 0, np.random.default_rng(0))
     assert found["accuracy"] == pytest.approx((PRED.argmax(1) == TRUE)[KEPT.ravel()].mean())
 

@@ -82,9 +82,8 @@ class Threshold(BatchedOp):
             classes = np.where(own >= self.threshold, self.positive, other + (other >= self.positive))
         return np.where(np.isnan(scores).any(-1), -1, classes).astype(np.int64)
 
-    def rule(self) -> str:
-        """What it compares, in words."""
-        key = self.inputs[0]
+    def rule(self, key: str) -> str:
+        """What it does with the input `key`, in words."""
         if self.multi_label:
             return f"Each label is given where its {key} is at least {self.threshold}"
         score = f"the softmax of {key}" if self.from_logits else key

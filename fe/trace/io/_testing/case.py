@@ -1,15 +1,16 @@
 """A requirement on a model."""
 
 import inspect
+import itertools
 import numbers
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from fe._core.errors import DataError, check_count
+from fe._core.errors import DataError, check_choice, check_count
 from fe._core.keys import Keys, parse_keys, unique
 from fe._core.part import Described
 from fe._core.secrets import mask_source
@@ -29,6 +30,8 @@ class TestCase(Described):
         fail_threshold: How many samples may fail before a per-sample case does. Below 1, it is a share of the samples.
         by: Keys, such as "site", each of whose values makes a subgroup that must pass too. "ds_id" is the data set's
             name. None takes the report's `by`, and () means no subgroups.
+        on_interval: The criteria must also hold at both bounds of each result's confidence interval, so that
+            `sensitivity > 0.9` asks that of the lower one. A result that has no interval then fails.
     """
 
     __test__ = False  # For pytest, which would take this for a class of tests.
@@ -41,6 +44,7 @@ class TestCase(Described):
         fail_threshold: float = 0,
         *,
         by: Keys = None,
+        on_interval: bool = False,
     ) -> None:
         if not (isinstance(description, str) and description.strip()):
             raise TypeError(f"description takes the requirement in words, but got {description!r}.")
@@ -59,6 +63,9 @@ class TestCase(Described):
             fail_threshold = check_count("fail_threshold, unless it is a share below 1,", fail_threshold, minimum=0)
         if aggregate and fail_threshold:
             raise ValueError("fail_threshold counts samples, so it needs aggregate=False.")
+        if check_choice("on_interval", on_interval, (True, False)) and not aggregate:
+            raise ValueError("on_interval is about the intervals of the test's results, so it needs aggregate=True.")
+        self.on_interval = on_interval
         self.description, self.criteria, self.aggregate = description, criteria, bool(aggregate)
         self.fail_threshold = fail_threshold
         self._keys = [parameter.name for parameter in self._parameters]
@@ -77,6 +84,11 @@ class TestCase(Described):
             found = f"{array.dtype} of shape {array.shape}" if array.ndim else repr(verdict)
             raise DataError(f"The criteria must give True or False, but gave {found}. Compare it, in {self._label()}")
         return array
+
+    def _holds_within(self, bounds: Mapping[str, Sequence[Any]]) -> bool:
+        """Whether `criteria` holds for every choice of one bound for each key."""
+        corners = (dict(zip(bounds, corner, strict=True)) for corner in itertools.product(*bounds.values()))
+        return all(self._judge(corner).all() for corner in corners)
 
     def _judge_samples(self, values: Mapping[str, Any], size: int) -> np.ndarray:
         """Whether each of the batch's `size` samples passes."""

@@ -17,14 +17,14 @@ from fe.summary.summary import ValWithError, plain
 from fe.trace.adapt._run import loss_keys
 from fe.trace.io._cells import as_text, per_sample
 from fe.trace.io._testing.case import TestCase
+from fe.trace.io._testing.intervals import FLAT, Interval, absent, of_resamples
 from fe.trace.io._testing.ledger import MOST_VALUES, Ledger, SampleMean
+from fe.trace.metric._proportion import Counts, exact_interval
 from fe.trace.metric.metric import Metric
 from fe.trace.trace import Trace
 
 DS_ID = "ds_id"
 _MOST_SUBGROUPS = 200
-_LEAST_DEFINED = 0.9
-"""The share of the resamples in which a result must be a number, for it to get an interval."""
 
 Subgroup = tuple[str, str] | None
 
@@ -68,7 +68,7 @@ class Evidence:
         self._passes: list[list[bool]] = [[] for _ in settings.cases]
         self._ledgers: dict[str, Ledger] = {}
         self._obstacles: dict[str, str] = {}
-        self._scores: dict[tuple[int, Subgroup], Any] = {}
+        self._scores: dict[tuple[int, Subgroup, int], Any] = {}
         self._distinct: dict[str, set[str]] = {key: set() for key in settings.subgroup_keys()}
         split = {key for case in settings.cases if settings.by_of(case) for key in case._keys}
         for key in settings.result_keys():
@@ -123,7 +123,7 @@ class Evidence:
         cases = self._settings.cases
         totals = {key: plain(_read(case, data, key)) for case in cases if case.aggregate for key in case._keys}
         for key in [key for key in self._ledgers if key not in self._obstacles]:
-            if not _same(self._score(key, None)[0], totals[key]):
+            if not _same(self._score(key, None, 0)[0], totals[key]):
                 self._obstacles[key] = "measuring the samples one at a time gives another result than whole batches do"
         self._need_subgroups()
         records = []
@@ -139,6 +139,7 @@ class Evidence:
                 "description": case.description,
                 "criteria": case._source(),
                 "aggregate": case.aggregate,
+                "on_interval": case.on_interval,
                 "passed": all(result["passed"] for result in found.values() if result),
                 "overall": found.pop(None),
                 "subgroups": [
@@ -172,57 +173,78 @@ class Evidence:
 
     def _of_results(self, case: TestCase, subgroup: Subgroup, totals: Mapping[str, Any]) -> dict[str, Any] | None:
         """None for a subgroup that lies outside the data sets which a metric scores."""
-        values, records, sizes = {}, {}, []
+        values, records, bounds, sizes = {}, {}, {}, []
         for key in case._keys:
-            value, size = totals[key], self.count
-            draws: list[Any] = []
+            value, size, counts = totals[key], self.count, None
             if key in self._ledgers and key not in self._obstacles:
-                own, draws, size = self._score(key, subgroup)
-                value = own if subgroup else value
-            if not size:
-                return None
-            values[key] = value.y if isinstance(value, ValWithError) else value
-            records[key] = {"value": _stored(values[key]), **self._interval(key, value, draws)}
+                if not (size := len(self._chosen(key, subgroup))):
+                    return None
+                value = self._score(key, subgroup, 0)[0] if subgroup else value
+                counts = self._counts(key, subgroup, value)
+            values[key], interval = _point(value), self._interval(key, subgroup, value, counts)
+            records[key] = {
+                "value": _stored(values[key]),
+                "interval": _stored(interval.bounds),
+                "method": interval.method,
+                "counts": _stored(counts),
+                "note": interval.note,
+            }
+            if interval.bounds and interval.note != FLAT:
+                bounds[key] = interval.bounds
             sizes.append(size)
-        return {"passed": bool(case._judge(values).all()), "samples": min(sizes), "values": records}
+        passed = bool(case._judge(values).all())
+        if case.on_interval:
+            passed = passed and len(bounds) == len(values) and case._holds_within(bounds)
+        return {"passed": passed, "samples": min(sizes), "values": records}
 
-    def _score(self, key: str, subgroup: Subgroup) -> tuple[Any, list[Any], int]:
-        """The result for a subgroup, that of each resample of it, and the number of its samples."""
-        ledger, settings = self._ledgers[key], self._settings
-        if (id(ledger), subgroup) not in self._scores:
-            rows = np.array(ledger.rows, int)
-            chosen = np.flatnonzero(self._members(subgroup)[rows])
-            units = np.array(self.labels[settings.cluster])[rows[chosen]] if settings.cluster else chosen
+    def _chosen(self, key: str, subgroup: Subgroup) -> np.ndarray:
+        """Which of the samples that were measured for `key` are in a subgroup."""
+        return np.flatnonzero(self._members(subgroup)[np.array(self._ledgers[key].rows, int)])
+
+    def _score(self, key: str, subgroup: Subgroup, resamples: int) -> tuple[Any, list[Any]]:
+        """The result for a subgroup, and that of each resample of it."""
+        ledger, cluster = self._ledgers[key], self._settings.cluster
+        if (id(ledger), subgroup, resamples) not in self._scores:
+            chosen = self._chosen(key, subgroup)
+            units = np.array(self.labels[cluster])[np.array(ledger.rows, int)[chosen]] if cluster else chosen
             rng = np.random.default_rng(derive(*(subgroup or ())))
-            whole, draws = ledger.score(chosen, units, settings.resamples, rng) if len(chosen) else ({}, [])
-            self._scores[id(ledger), subgroup] = whole, draws, len(chosen)
-        whole, draws, size = self._scores[id(ledger), subgroup]
-        return whole.get(key, math.nan), [draw.get(key, math.nan) for draw in draws], size
+            scores = ledger.score(chosen, units, resamples, rng) if len(chosen) else ({}, [])
+            self._scores[id(ledger), subgroup, resamples] = scores
+        whole, draws = self._scores[id(ledger), subgroup, resamples]
+        return whole.get(key, math.nan), [_point(draw.get(key, math.nan)) for draw in draws]
 
-    def _interval(self, key: str, value: Any, draws: Sequence[Any]) -> dict[str, Any]:
-        if isinstance(value, ValWithError):
-            return {"interval": _stored([value.y_min, value.y_max]), "note": "The interval is the metric's own."}
-        if not self._settings.resamples:
-            return {"interval": None, "note": None}
-        if key not in self._obstacles and np.size(value) > MOST_VALUES:
-            return {"interval": None, "note": f"There is no interval, since it has over {MOST_VALUES} values."}
-        if key in self._obstacles or not draws:
-            reason = self._obstacles.get(key) or f"there is only one {self._settings.cluster or 'sample'}"
-            return {"interval": None, "note": f"There is no interval, since {reason}."}
+    def _counts(self, key: str, subgroup: Subgroup, value: Any) -> Counts | None:
+        """The successes and the trials whose quotient is `value`, if it is one."""
+        ledger = self._ledgers[key]
+        counts = ledger.counts(self._chosen(key, subgroup)) if key == ledger.metric.outputs[0] else None
+        if counts and _same(counts[0] / np.where(np.asarray(counts[1]) > 0, counts[1], math.nan), value):
+            return counts
+        return None
+
+    def _interval(self, key: str, subgroup: Subgroup, value: Any, counts: Counts | None) -> Interval:
+        settings = self._settings
+        if isinstance(value, ValWithError) and not (counts and settings.resamples):
+            return Interval([value.y_min, value.y_max], "own", "The interval is the metric's own.")
+        value = _point(value)
+        if not settings.resamples:
+            return Interval()
+        if key in self._obstacles:
+            return absent(self._obstacles[key])
         if np.asarray(value).dtype.kind not in "biuf":
-            return {"interval": None, "note": "There is no interval, since it is not a number."}
-        usable = np.array(
-            [draw for draw in draws if np.shape(draw) == np.shape(value) and np.isfinite(draw).all()], float
-        )
-        if len(usable) < _LEAST_DEFINED * len(draws):
-            return {"interval": None, "note": "There is no interval, since many resamples have no result."}
-        tail = (100 - self._settings.confidence) / 2
-        low, high = np.percentile(usable, [tail, 100 - tail], axis=0)
-        slack = 1e-6 * np.abs(value) + 1e-12
-        if np.any((value < low - slack) | (value > high + slack)):
-            return {"interval": None, "note": "There is no interval, since repeating samples biases this metric."}
-        flat = "Every resample gives the same value, so the interval understates the uncertainty."
-        return {"interval": [_stored(low), _stored(high)], "note": flat if np.all(low == high) else None}
+            return absent("it is not a number")
+        if np.size(value) > MOST_VALUES:
+            return absent(f"it has over {MOST_VALUES} values")
+        if np.isnan(value).all():
+            return absent("it is undefined: there is nothing to count")
+        if counts and self._ledgers[key].single and not settings.cluster:
+            return Interval([bound[()] for bound in exact_interval(*counts, settings.confidence)], "exact")
+        if draws := self._score(key, subgroup, settings.resamples)[1]:
+            return of_resamples(value, draws, settings.confidence)
+        return absent(f"there is only one {settings.cluster or 'sample'}")
+
+
+def _point(value: Any) -> Any:
+    return value.y if isinstance(value, ValWithError) else value
 
 
 def _read(case: TestCase, data: Data, key: str) -> Any:
@@ -253,7 +275,7 @@ def _arrays(value: Any) -> Any:
 
 
 def _same(one: Any, other: Any) -> bool:
-    one, other = (np.asarray(value.y if isinstance(value, ValWithError) else value) for value in (one, other))
+    one, other = (np.asarray(_point(value)) for value in (one, other))
     if one.shape != other.shape or {one.dtype.kind, other.dtype.kind} - set("biuf"):
         return np.array_equal(one, other)
     return np.allclose(one, other, rtol=1e-4, atol=1e-7, equal_nan=True)

@@ -16,6 +16,7 @@ from fe._state.describe import describe_error
 from fe.backend._dispatch import mask_of, set_mask, to_number
 from fe.op.tensorop._tallies import EACH, Tallies
 from fe.summary.summary import ValWithError
+from fe.trace.metric._proportion import Counts, LabelMetric
 from fe.trace.metric.classification import _ClassCounts
 from fe.trace.metric.metric import Metric, RowMetric, State, results_of
 
@@ -69,12 +70,14 @@ class Ledger:
     Attributes:
         rows: The place in the test of each sample that was measured.
         obstacle: Why the samples could not be told apart, if so.
+        single: No sample has had several pixels or tokens, so that each is one trial of a proportion.
     """
 
     def __init__(self, metric: Metric) -> None:
         self.metric = metric
         self.rows: list[int] = []
         self.obstacle: str | None = None
+        self.single = True
         self._states: list[State] = []
         self._adds = type(metric).merge in _ADDING
 
@@ -100,7 +103,15 @@ class Ledger:
                 if self._adds:
                     state = {name: part if isinstance(part, list) else _Sparse(part) for name, part in state.items()}
                 self._states.append(state)
+        self.single &= isinstance(self.metric, LabelMetric) and self.metric.reader.per_sample == 1
         self.rows += range(first, first + size)
+
+    def counts(self, chosen: np.ndarray) -> Counts | None:
+        """The successes and trials of the samples at `chosen`, if the metric is a proportion."""
+        if not (isinstance(self.metric, LabelMetric) and self._adds and len(chosen)):
+            return None
+        states, once = [self._states[index] for index in chosen], np.ones(len(chosen), int)
+        return self.metric.counts({name: _summed([state[name] for state in states])(once) for name in states[0]})
 
     def score(
         self, chosen: np.ndarray, units: np.ndarray, resamples: int, rng: np.random.Generator

@@ -22,6 +22,7 @@ from fe._report.document import (
 Record = Mapping[str, Any]
 
 _MOST_IDS, _MOST_VALUES, _MOST_DRAWN = 200, 40, 30
+_CAUSES = {"skipped": "loading raised an error", "removed": "by RemoveIf", "dropped": "at the end of the data"}
 _OUTCOMES = {
     "passed": Badge("Passed", "good"),
     "failed": Badge("Failed", "bad"),
@@ -38,19 +39,40 @@ def document_of(record: Record) -> Document:
         sections.append(Section("Cases", parts))
     sections.append(Section("What was tested", _subject(record)))
     subtitle = f"Test report, {record['time']}"
-    return Document(record["title"], sections, subtitle, _OUTCOMES[record["outcome"]], f"fe {record['fe']}. {subtitle}")
+    return Document(record["title"], sections, subtitle, _badge(record), f"fe {record['fe']}. {subtitle}")
+
+
+def _badge(record: Record) -> Badge:
+    if record["outcome"] == "passed" and record.get("left_out"):
+        return Badge("Passed, with samples left out", "warn")
+    return _OUTCOMES[record["outcome"]]
+
+
+def omissions(left_out: Sequence[Record]) -> str:
+    """The samples that were not scored, on one line."""
+    parts = [
+        f"{'an unknown number' if row['samples'] is None else row['samples']} {row['how']}"
+        + f" in {row['ds_id']}" * bool(row["ds_id"])
+        + f" ({', or '.join(_CAUSES[how] for how in row['how'].split(' or '))})"
+        for row in left_out
+    ]
+    return f"Samples that were not scored: {'; '.join(parts)}."
 
 
 def finding(case: Record) -> str:
     """What a case found, on one line."""
-    failed = [f"{_name(group)} ({_result(group)})" for group in case["subgroups"] if not group["passed"]]
+    bounded = case.get("on_interval", False)
+    failed = [f"{_name(group)} ({_result(group, bounded)})" for group in case["subgroups"] if not group["passed"]]
     more = f" and {len(failed) - 3} more" * (len(failed) > 3)
-    return _result(case["overall"]) + (f"; fails for {', '.join(failed[:3])}{more}" if failed else "")
+    return _result(case["overall"], bounded) + (f"; fails for {', '.join(failed[:3])}{more}" if failed else "")
 
 
-def _result(result: Record) -> str:
+def _result(result: Record, bounded: bool) -> str:
     if "values" in result:
-        return ", ".join(f"{key} = {_value(item['value'], 8)}" for key, item in result["values"].items())
+        return ", ".join(
+            f"{key} = {_value(item['value'], 8)}" + f" ({_interval(item, 8) or 'no interval'})" * bounded
+            for key, item in result["values"].items()
+        )
     return f"{result['failures']} of {result['samples']} samples fail"
 
 
@@ -63,13 +85,22 @@ def _summary(record: Record) -> list[Block]:
         [str(number), case["description"], finding(case), _verdict(case)] for number, case in enumerate(cases, 1)
     ]
     text = f"{passed} of {len(cases)} cases passed, on {record['samples']} samples."
-    return [Paragraph(text, _OUTCOMES[record["outcome"]].tone), Table(["Case", "Requirement", "Found", "Result"], rows)]
+    blocks: list[Block] = [Paragraph(text, _badge(record).tone)]
+    if record["error"]:
+        blocks.append(Paragraph(record["error"], "bad"))
+    if record.get("left_out"):
+        blocks.append(Paragraph(omissions(record["left_out"]), "warn"))
+    blocks += [Paragraph(model["not_best"], "warn") for model in record["models"] if model.get("not_best")]
+    return [*blocks, Table(["Case", "Requirement", "Found", "Result"], rows)]
 
 
 def _case(case: Record, record: Record) -> list[Block]:
     results = {"All samples": case["overall"]} | {_name(group): group for group in case["subgroups"]}
     facts: list[tuple[str, Cell]] = [("Result", _verdict(case)), ("Criteria", Mono(case["criteria"]))]
     if case["aggregate"]:
+        facts.append(
+            ("Judged on", "The value and both bounds of its interval" if case.get("on_interval") else "The value")
+        )
         return [Facts(facts), *_of_results(results, record)]
     limit = case["fail_threshold"]
     facts.append(("Failures allowed", f"{100 * limit:g}% of the samples" if 0 < limit < 1 else f"{limit:.0f}"))
@@ -94,14 +125,14 @@ def _of_results(results: Mapping[str, Record], record: Record) -> Iterator[Block
     notes: dict[tuple[str, str], list[str]] = {}
     for name, result in results.items():
         for line, (key, item) in enumerate(result["values"].items()):
-            interval = " to ".join(_value(end, digits=4) for end in item["interval"] or ())
             first = line == 0
             cells: list[Cell] = [
                 name * first,
                 str(result["samples"]) * first,
                 Mono(key),
-                _value(item["value"]),
-                interval,
+                _value(item["value"])
+                + (f" ({' of '.join(map(_value, item['counts']))})" if item.get("counts") else ""),
+                _interval(item) + " (exact)" * (item.get("method") == "exact"),
             ]
             rows.append([*cells, _verdict(result) if first else ""])
             if item["note"]:
@@ -119,7 +150,12 @@ def _of_results(results: Mapping[str, Record], record: Record) -> Iterator[Block
 def _subject(record: Record) -> list[Block]:
     bootstrap = record["bootstrap"]
     unit = f"the values of {bootstrap['cluster']}, each with all its samples" if bootstrap["cluster"] else "the samples"
-    method = f"Percentiles of {bootstrap['resamples']} bootstrap resamples of {unit}. Verdicts use the value itself."
+    method = f"Percentiles of {bootstrap['resamples']} bootstrap resamples of {unit}."
+    results = (result for case in record["cases"] for result in (case["overall"], *case["subgroups"]))
+    methods = {item.get("method", "bootstrap") for result in results for item in result.get("values", {}).values()}
+    if "exact" in methods:
+        exact = "Those marked exact are two-sided Clopper-Pearson intervals, which take the samples for independent."
+        method = exact + f" The others: {method}" * ("bootstrap" in methods)
     sets = ", ".join(f"{name}: {count}" for name, count in record["data"].items() if name)
     facts = [
         ("Experiment", record["experiment"] or ""),
@@ -130,10 +166,29 @@ def _subject(record: Record) -> list[Block]:
     blocks: list[Block] = [Facts([row for row in facts if row[1]])]
     if record["models"]:
         rows: list[list[Cell]] = [
-            [model["name"], Mono(model["weights_sha256"] or "not built")] for model in record["models"]
+            [model["name"], model.get("weights", "not recorded"), Mono(model["weights_sha256"] or "not built")]
+            for model in record["models"]
         ]
-        blocks.append(Table(["Model", "SHA-256 of its weights"], rows))
+        blocks.append(Table(["Model", "Weights", "Their SHA-256"], rows))
+    if decisions := record.get("decisions"):
+        rows = [[Mono(", ".join(row["keys"])), _positive(row), row["rule"]] for row in decisions]
+        blocks.append(Table(["Key", "Positive class", "Decision"], rows))
+    if skipped := record.get("skipped"):
+        rows = [[row["ds_id"], *(str(row[name]) for name in ("index", "op")), row["file"] or ""] for row in skipped]
+        cut = f" These are the first {_MOST_IDS}; test_report.json has all." * (len(rows) > _MOST_IDS)
+        blocks.append(Paragraph(f"The samples that were skipped.{cut}"))
+        blocks.append(Table(["Data set", "Index", "Raised by", "File"], rows[:_MOST_IDS]))
     return blocks
+
+
+def _positive(row: Record) -> str:
+    if row["positive"] is None:
+        return "None is singled out"
+    return str(row["positive"]) + f" ({row['positive_name']})" * bool(row["positive_name"])
+
+
+def _interval(item: Record, most: int = _MOST_VALUES) -> str:
+    return " to ".join(_value(end, most, 4) for end in item["interval"] or ())
 
 
 def _name(group: Record) -> str:
@@ -148,6 +203,8 @@ def _value(value: Any, most: int = _MOST_VALUES, digits: int = 6) -> str:
     if isinstance(value, list):
         each = max(most // max(len(value), 1), 4)
         return f"[{', '.join(_value(item, each, digits) for item in value[:most])}{', ...' * (len(value) > most)}]"
+    if value == "nan":
+        return "undefined"
     return f"{value:.{digits}g}" if isinstance(value, float) else str(value)
 
 
