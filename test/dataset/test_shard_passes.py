@@ -16,7 +16,7 @@ from isolation import offline  # noqa: F401
 from shard_files import batches_of, content_of, ids_of, loader_of, parquet_of, write_shards
 
 import fe
-from fe.dataset import ShardedDataset
+from fe.dataset import Order, Shard, ShardedDataset
 from fe.dataset._shards import blocks, files, parquet
 from fe.dataset._shards.cache import DiskCache
 from fe.op.numpyop import LambdaOp
@@ -101,6 +101,20 @@ def test_loading_workers_change_no_batch_on_any_rank_across_a_resume_at_any_step
                 assert [flat(parts) for parts in zip(*shares, strict=True)] == expected[step:]
     finally:
         pipeline.runtime.release()
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+@pytest.mark.parametrize("buffer_bytes", [20_000, 1 << 20])
+def test_several_batches_in_one_read_are_those_of_single_reads(tmp_path, shuffle, buffer_bytes):
+    ids = np.arange(1000)
+    (tmp_path / "a.parquet").write_bytes(parquet_of({"id": ids, "x": list(np.outer(ids, [1, 2]))}, row_group_size=90))
+    data, found = ShardedDataset(tmp_path, buffer_bytes=buffer_bytes), []
+    for count in (11, 33):
+        reader = data.open(Order(1, 1, shuffle), Shard(batch_size=11))
+        reads = [samples.columns for _ in range(100) if (samples := reader.read(count))]
+        found.append(np.concatenate([columns["id"] for columns in reads]))
+        np.testing.assert_array_equal(np.concatenate([columns["x"] for columns in reads]), np.outer(found[-1], [1, 2]))
+    np.testing.assert_array_equal(*found)
 
 
 def test_the_shuffle_is_a_function_of_seed_and_pass_and_mixes_across_and_within_shards(tmp_path):

@@ -60,6 +60,17 @@ class ShardOrder:
             yield lane, window, slice(row, row + count)
             start += count
 
+    def runs(self, start: int, stop: int) -> list[tuple[int, int, slice]]:
+        """Like `pieces`, with one run for each lane. Empty unless these are whole batches from one window of each."""
+        (first, offset), (batches, rest) = divmod(start, self._batch_size), divmod(stop - start, self._batch_size)
+        runs = []
+        for lane, slots in enumerate(self._slots):
+            window, row = divmod(first * len(slots), self._window)
+            if offset or rest or row + batches * len(slots) > self._window:
+                return []
+            runs.append((lane, window, slice(row, row + batches * len(slots))))
+        return runs
+
     def stretches(self, lane: int, window: int) -> Iterator[Stretch]:
         """Where the rows of a window are stored."""
         place, left = self._starts[lane] + window * self._window, self._size(lane, window)

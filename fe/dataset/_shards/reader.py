@@ -1,5 +1,6 @@
 """One pass over shards. A row depends only on the order and its position, so a position is all that a resume needs."""
 
+import functools
 from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -134,14 +135,20 @@ class ShardReader:
             return None
         rows = self._shard.rows(count)
         start, done, failed = self._position + rows.start, 0, dict[int, DataError]()
-        pieces = list(self._order.pieces(start, start + len(rows)))
+        locate = functools.partial(self._locate, start)
+        runs = self._order.runs(start, start + len(rows)) if len(rows) > self._shard.batch_size else []
+        pieces = runs or list(self._order.pieces(start, start + len(rows)))
         if self._pool:
             for lane, number, _ in pieces:
                 self._fetch(lane, self._held[lane][0] + 1 if lane in self._held else number)
+        if runs:
+            if (whole := self._whole_batches(runs, count // self._shard.batch_size)) is not None:
+                self._position += count
+                return Samples(whole, count, {}, locate)
+            pieces = list(self._order.pieces(start, start + len(rows)))
         parts: list[tuple[Arrays, slice]] = []
         for lane, number, part in pieces:
-            held = self._held.get(lane)
-            window, good = held[1] if held and held[0] == number else self._window(lane, number), part
+            window, good = self._window(lane, number), part
             if window.faults:
                 good, damaged = window.part(part)
                 failed |= {done + row - part.start: DataError(window.faults[row]) for row in damaged}
@@ -152,9 +159,25 @@ class ShardReader:
         for key in next((arrays for arrays, _ in parts), {}):
             columns[key] = handed_out(joined([arrays[key][good] for arrays, good in parts]))
         self._position += count
-        return Samples(
-            columns, count, failed, lambda place: self._contents.locate(*self._order.stored_at(start + place))
-        )
+        return Samples(columns, count, failed, locate)
+
+    def _locate(self, start: int, place: int) -> tuple[int, str]:
+        return self._contents.locate(*self._order.stored_at(start + place))
+
+    def _whole_batches(self, runs: list[tuple[int, int, slice]], batches: int) -> dict[str, Any] | None:
+        """The columns of several batches, with one copy from each lane. None if some rows are damaged or irregular."""
+        windows = [self._window(lane, number) for lane, number, _ in runs]
+        if any(window.faults for window in windows):
+            return None
+        columns = {}
+        for key in windows[0].arrays:
+            parts = [window.arrays[key][rows] for window, (_, _, rows) in zip(windows, runs, strict=True)]
+            if len({(part.dtype, part.shape[1:]) for part in parts}) > 1:
+                return None
+            shape = parts[0].shape[1:]
+            values = np.concatenate([part.reshape(batches, len(part) // batches, *shape) for part in parts], axis=1)
+            columns[key] = handed_out(values.reshape(batches * values.shape[1], *shape))
+        return columns
 
     def skip(self, batches: int) -> int:
         size = self._shard.batch_size
@@ -180,6 +203,8 @@ class ShardReader:
             self._ahead[lane] = number, self._pool.submit(self._lanes[lane].window, number)
 
     def _window(self, lane: int, number: int) -> Window:
+        if lane in self._held and self._held[lane][0] == number:
+            return self._held[lane][1]
         self._held.pop(lane, None)
         fetched, future = self._ahead.pop(lane, (-1, None))
         # A fetch that failed is made again here, by when the server may be back.

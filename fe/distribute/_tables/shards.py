@@ -84,7 +84,7 @@ class TableShards(Streamed):
         self._row_bytes = sum(values[:1].nbytes for values in first.arrays.values())
         self.layout = layout.with_shapes({key: values.shape[1:] for key, values in first.arrays.items()})
 
-    def _keys(self) -> list[str]:
+    def __fe_keys__(self) -> list[str]:
         return [column.key for column in self.layout.columns]
 
     def _shuffle(self, order: Order, lanes: int) -> tuple[int, int]:
