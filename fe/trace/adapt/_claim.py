@@ -41,7 +41,8 @@ def is_resumable(trace: Trace) -> bool:
 def keep_from_ending(trace: Trace, paths: Sequence[Location]) -> None:
     """Before `trace` replaces files in an evaluation that a longer run would not make: keep them for that run."""
     engine = engine_of(trace)
-    if engine and engine.progress.ending and is_resumable(trace):
+    policy = engine and engine.progress.ending and engine.plan.traces.checkpoint_policy()
+    if policy and not policy.quiet:  # Those that only a retry reads are deleted at the end.
         for path in paths:
             if (backup := _backup(path)).is_file():
                 continue
