@@ -197,14 +197,15 @@ def atomic_path(path: PathLike | Location) -> Iterator[Path]:
         yield temporary
         sync(temporary)
         with suppress(OSError):  # The mount may have no permissions.
-            _inherit_permissions(path, temporary)
+            inherit_permissions(path, temporary)
         os.replace(temporary, path)
         sync(path.parent)
     finally:
         temporary.unlink(missing_ok=True)
 
 
-def _inherit_permissions(path: Path, temporary: Path) -> None:
+def inherit_permissions(path: Path, temporary: Path) -> None:
+    """Give `temporary` the mode and group of the file that it is to replace, which may have been set aside."""
     earlier = path
     if not path.exists():
         places = (path.parent / PREVIOUS / str(number) / path.name for number in previous_numbers(path.parent)[::-1])

@@ -17,6 +17,9 @@ from fe._core.formats import check_format
 FORMAT = 2
 
 _MANIFEST, _ARRAYS = "bundle.json", "arrays.safetensors"
+_KIND = "fe.bundle"
+_PACKING = 100
+"""Bundles are written uncompressed. One that was zipped again shrinks by less than this factor."""
 
 
 class Contents(NamedTuple):
@@ -29,7 +32,7 @@ class Contents(NamedTuple):
 
 def write_archive(path: Path, contents: Contents) -> None:
     """Write a bundle."""
-    manifest = json.dumps({"format": "fe.bundle", "format_version": FORMAT, **contents.manifest}, indent=1)
+    manifest = json.dumps({"format": _KIND, "format_version": FORMAT, **contents.manifest}, indent=1)
     members = {_MANIFEST: manifest.encode(), _ARRAYS: safetensors.numpy.save(contents.arrays), **contents.files}
     with zipfile.ZipFile(path, "w") as archive:
         for name, content in members.items():
@@ -45,7 +48,7 @@ def read_archive(path: str) -> Contents:
             raise _not_a_bundle(path)
         try:
             with zipfile.ZipFile(file) as archive:
-                files = {name: archive.read(name) for name in archive.namelist()}
+                files = {name: archive.read(name) for name in _members(archive, local.stat().st_size)}
         except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError) as error:
             raise damaged(path, str(error) if start else "it is empty") from None
     if _MANIFEST not in files:
@@ -58,6 +61,17 @@ def read_archive(path: str) -> Contents:
         raise damaged(path, f"{type(error).__name__}: {error}") from None
     check_format(path, "bundle", version, FORMAT)
     return Contents(manifest, arrays, files)
+
+
+def _members(archive: zipfile.ZipFile, size: int) -> list[str]:
+    """The names to unpack from a zip file of this `size`. None, unless its manifest is a bundle's."""
+    names = archive.namelist()
+    if _MANIFEST not in names:
+        return []
+    if sum(member.file_size for member in archive.infolist()) > _PACKING * size:
+        raise ValueError("it would unpack to far more than a bundle of its size holds")
+    manifest = json.loads(archive.read(_MANIFEST))
+    return names if isinstance(manifest, dict) and manifest.get("format") == _KIND else []
 
 
 def damaged(path: str, cause: str) -> DataError:

@@ -26,6 +26,7 @@ from fe._inference.examples import EXAMPLES, Sample, examples_of, parse_class_na
 from fe._inference.predictor import Predictor, samples_at
 from fe._inference.recipe import Recipe
 from fe._plan.node import flatten
+from fe._report.models import hash_weights, named_models
 from fe._report.rerun import output_file
 from fe._step.dry_run import leaving_no_mark
 from fe.backend._dispatch import backend_module, handle_of
@@ -94,6 +95,7 @@ def export(
             "pads": False,
             "keys": list(recipe.keys),
             "class_names": names,
+            "weights_sha256": _hash_models(predictor),
             "models": [_encode_model(recipe, number, seen, backend, encoder) for number, seen in enumerate(calls)],
             **_encode_ops(recipe, encoder),
             "self_test": encoder.encode(selftest.record(predictor, samples[0])),
@@ -123,6 +125,11 @@ def _examples(
     if not samples:
         raise DataError("Export needs a few samples to learn the shapes of the inputs. Pass them as example=...")
     return samples, readings
+
+
+def _hash_models(predictor: Predictor) -> dict[str, str | None]:
+    used = {id(model) for model in predictor.recipe.models()}
+    return {name: hash_weights(one) for name, one in named_models(predictor.network).items() if id(one) in used}
 
 
 def _parts(recipe: Recipe) -> list[Part]:

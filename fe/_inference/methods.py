@@ -1,13 +1,16 @@
 """The Estimator's `predict` and `export`."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from fe import _inference
-from fe._core.files import Location, PathLike
+from fe._core.files import Location, PathLike, as_path
 from fe._core.keys import Keys
 from fe._plan.node import Node
+from fe.schedule.schedule import Scheduler, all_values
+from fe.trace.trace import Trace
 
 if TYPE_CHECKING:
     from fe.network import Network
@@ -20,6 +23,7 @@ class InferenceMethods:
 
     pipeline: "Pipeline"
     network: "Network"
+    traces: list[Trace | Scheduler]
     system: "System"
 
     def _trained_pass(self, action: str) -> int:
@@ -80,7 +84,12 @@ class InferenceMethods:
         Returns:
             The path of the file.
         """
-        return _inference.export(self._predictor(ds_id, "export"), self.pipeline, path, keys, class_names, example)
+        predictor = self._predictor(ds_id, "export")
+        with ExitStack() as stack:
+            for trace in all_values(self.traces):
+                if isinstance(trace, Trace) and (on_export := trace.__fe_spec__().on_export):
+                    stack.enter_context(on_export(as_path(path), self.network))
+            return _inference.export(predictor, self.pipeline, path, keys, class_names, example)
 
     def _predictor(self, ds_id: str | None, action: str) -> "_inference.Predictor":
         epoch = self._trained_pass(action)

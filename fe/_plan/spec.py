@@ -10,12 +10,15 @@ from enum import IntEnum
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
     from fe._collective import Group
     from fe._core.files import Location
     from fe._core.previous import Previous
     from fe._plan.sequence import Instruction
     from fe.backend._framework import Tensor, Values
     from fe.backend._handle import ModelHandle
+    from fe.network import Network
     from fe.op.numpyop._fit import Fit
     from fe.op.numpyop.univariate import Threshold
     from fe.op.op import Op
@@ -250,6 +253,7 @@ class TraceSpec:
         shows_text: The user has asked for all text to be recorded, though some may be secret.
         higher_is_better: Which way one of its outputs improves. None if it does not know.
         failures: What the latest test found wrong, for `Estimator.test(strict=True)`.
+        on_export: Gives the context in which `Estimator.export` writes this file of this Network.
         decide: Gives its Decision for the weights as they are, from the run, the pass and an action such as "test".
     """
 
@@ -270,4 +274,5 @@ class TraceSpec:
     shows_text: bool = False
     higher_is_better: Callable[[str], bool | None] | None = None
     failures: Callable[[], list[str]] | None = None
+    on_export: "Callable[[Location, Network], AbstractContextManager[None]] | None" = None
     decide: "Callable[[System, int, str], Decision | None] | None" = None

@@ -41,6 +41,11 @@ class FileHashes:
         return self._known[stamp]
 
 
+def is_hidden(name: str) -> bool:
+    """Whether a file within a folder, such as ".DS_Store", is no part of the data."""
+    return any(part.startswith(".") for part in name.split("/"))
+
+
 def sha(data: Any) -> bytes:
     """The SHA-256 of some bytes."""
     return hashlib.sha256(data).digest()

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fe._core.files import Location
+from fe._report.bom import bill_of_materials
+from fe._report.chain_pages import chain_facts, chain_section
 from fe._report.curves import draw_curves
 from fe._report.diagram import draw_phase
 from fe._report.document import (
@@ -25,7 +27,7 @@ from fe._report.document import (
 )
 from fe._report.graph import spec_text
 from fe._report.leakage import finding_text
-from fe._report.record import HTML, PDF, RECORD, Record, encode, latest_runs, write_files
+from fe._report.record import BOM, HTML, PDF, RECORD, Record, encode, latest_runs, write_files
 
 _STATUS: dict[str, Badge] = {
     "completed": Badge("Completed", "good"),
@@ -39,15 +41,20 @@ _LINES = 1000
 
 
 def write_report(folder: Location, record: Record, pdf: bool = True) -> None:
-    """Write the record and its pages. The record is kept even if a page cannot be drawn."""
+    """Write the record, its pages and its BOM. The record is kept even if a page cannot be drawn."""
     contents = {RECORD: encode(record)}
+    digest = hashlib.sha256(contents[RECORD]).hexdigest()
     try:
-        document = lay_out(record, hashlib.sha256(contents[RECORD]).hexdigest())
+        document = lay_out(record, digest)
         contents[HTML] = to_html(document).encode()
+        contents[BOM] = encode(bill_of_materials(record, digest))
         if pdf:
             contents[PDF] = to_pdf(document)
-    finally:
-        write_files(folder, contents)
+    except Exception:
+        if not (folder / PDF).exists():  # A whole report does not give way to a part of one.
+            write_files(folder, contents)
+        raise
+    write_files(folder, contents)
 
 
 def lay_out(record: Record, digest: str) -> Document:
@@ -58,6 +65,7 @@ def lay_out(record: Record, digest: str) -> Document:
         "Outcome": _outcome(record),
         "Model card": _card(record["card"]),
         "Results": _results(record),
+        "Test reports and exports": chain_section(record),
         "Data": _data(record),
         "Graph": [block for phase in record["phases"] for block in _phase(phase)],
         "Models": _models(record),
@@ -86,6 +94,7 @@ def _outcome(record: Record) -> list[Block]:
     for run in record["evaluations"]:
         blocks += _trouble(f"The {run['mode']} run of {_time(run['started'])}", run)
     findings = (record["leakage"] or {}).get("findings")
+    rows += chain_facts(record)
     rows.append(("Data leakage", _leakage_badge(record["leakage"])))
     rows.append(
         ("Seed", "None, so the run cannot be repeated exactly" if record["seed"] is None else str(record["seed"]))

@@ -1,22 +1,39 @@
-"""A report's folder: the record, its two pages, and the checksums that tie them together."""
+"""A report's folder: the record, its two pages, its bill of materials, and the checksums that tie them together."""
 
 import hashlib
 import json
 import re
+from contextlib import suppress
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
-from fe._core.files import Location, PathLike, as_path, found_in, sha256_of, write_file
+from fe._core.files import (
+    Location,
+    PathLike,
+    as_path,
+    found_in,
+    inherit_permissions,
+    move_file,
+    sha256_of,
+    sync,
+    write_file,
+)
 from fe._core.formats import check_format
+from fe._core.previous import Previous
 
 Record = dict[str, Any]
 
 FORMAT = 2
 RECORD, HTML, PDF, SUMS = "record.json", "report.html", "report.pdf", "SHA256SUMS"
-FILES = (RECORD, HTML, PDF, SUMS)
+BOM, SIGNATURE = "bom.cdx.json", "model.sig"
+FILES = (RECORD, HTML, PDF, BOM, SUMS, SIGNATURE)
 
 _KIND = "fe-traceability"
-_SUM = re.compile(rb"([0-9a-f]{64})  (record\.json|report\.html|report\.pdf)")
+_SUM = re.compile(rb"([0-9a-f]{64})  (record\.json|report\.html|report\.pdf|bom\.cdx\.json)")
+_LISTED = (RECORD, HTML, PDF, BOM)
+_NEXT = ".next-"
+"""What the names of a report's new files start with, until all of them are whole."""
 
 
 def now() -> str:
@@ -51,9 +68,10 @@ def encode(record: Record) -> bytes:
 
 
 def folder_of(path: PathLike) -> Location:
-    """The folder of a report that is given by that folder or by a file in it."""
+    """The folder of a report that is given by that folder or by a file in it, ready to be read."""
     found = as_path(path).absolute()
     folder = found.parent if found.is_file() else found
+    finish_writing(folder)
     if not any((folder / name).exists() for name in (RECORD, SUMS)):
         problem = f"holds no {RECORD}" if folder.exists() else "does not exist"
         inside = next((f" Did you mean {path.parent}?" for path in found_in(folder, f"*/{RECORD}")), "")
@@ -76,12 +94,58 @@ def read_record(path: Location) -> Record:
 
 
 def write_files(folder: Location, contents: dict[str, bytes]) -> None:
-    """Replace the report in `folder` by these files, and list their checksums as `sha256sum` does."""
+    """Replace the report in `folder` by all these files or by none, and list their checksums as `sha256sum` does.
+
+    They are written under other names first, the checksums last. From then on, `finish_writing` can do the rest. A
+    signed report is set aside first, as its signature does not hold for the new one.
+    """
+    finish_writing(folder)
     sums = "".join(f"{hashlib.sha256(data).hexdigest()}  {name}\n" for name, data in contents.items())
-    for name in {HTML, PDF} - contents.keys():
+    try:
+        for name, data in contents.items():
+            _write_next(folder, name, data)
+        if (folder / SIGNATURE).exists():
+            Previous().copy(folder / name for name in FILES)
+        _write_next(folder, SUMS, sums.encode())
+    except BaseException:
+        with suppress(OSError):
+            for name in () if (folder / f"{_NEXT}{SUMS}").exists() else _LISTED:
+                (folder / f"{_NEXT}{name}").unlink(missing_ok=True)
+        raise
+    finish_writing(folder)
+
+
+def _write_next(folder: Location, name: str, data: bytes) -> None:
+    path, staged = folder / name, folder / f"{_NEXT}{name}"
+    write_file(staged, data)
+    if isinstance(path, Path) and isinstance(staged, Path):
+        with suppress(OSError):  # There is no earlier file, or the mount has no permissions.
+            inherit_permissions(path, staged)
+
+
+def finish_writing(folder: Location) -> None:
+    """Put a report's new files in place, if all were written. The process that wrote them may have been killed."""
+    try:
+        listed = {match[2].decode() for match in _SUM.finditer((folder / f"{_NEXT}{SUMS}").read_bytes())}
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    for name in (SIGNATURE, *_LISTED, SUMS):
+        if name in listed or name == SUMS:
+            with suppress(FileNotFoundError):  # It is in place already.
+                move_file(folder / f"{_NEXT}{name}", folder / name)
+        else:
+            for path in (folder / name, folder / f"{_NEXT}{name}"):
+                path.unlink(missing_ok=True)
+    if isinstance(folder, Path):
+        sync(folder)
+
+
+def set_aside(folder: Location, previous: Previous) -> None:
+    """Move the report in `folder` to `previous`. At any moment, one of the two places has all of it."""
+    finish_writing(folder)
+    previous.copy(folder / name for name in FILES)
+    for name in FILES:
         (folder / name).unlink(missing_ok=True)
-    for name, data in {**contents, SUMS: sums.encode()}.items():
-        write_file(folder / name, data)
 
 
 def check_files(folder: Location) -> dict[str, str]:
@@ -92,7 +156,7 @@ def check_files(folder: Location) -> dict[str, str]:
     found = [_SUM.fullmatch(line) for line in lines]
     listed = {match[2].decode(): match[1].decode() for match in found if match}
     faults = {SUMS: "damaged"} if rest or not all(found) else {}
-    for name in (RECORD, HTML, PDF):
+    for name in _LISTED:
         actual = hash_file(folder / name)
         if actual != listed.get(name) or (name == RECORD and not actual):
             faults[name] = "missing" if not actual else f"does not match {SUMS}"

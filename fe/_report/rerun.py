@@ -14,6 +14,7 @@ from fe._core.files import Location, as_path, as_text
 from fe._core.previous import copy_file
 from fe._core.remote import RemotePath
 from fe._core.secrets import MASK
+from fe._report.chain import links_of, place_of
 from fe._report.record import FILES, RECORD, Record, hash_file, read_record
 
 if TYPE_CHECKING:
@@ -76,7 +77,9 @@ def rerun(record: Record, folder: Location) -> list[str]:
     """Run the recorded command, with its output on standard error. Returns what came out differently."""
     with tempfile.TemporaryDirectory(prefix="fe-rerun-") as name:
         scratch = Path(name, "traces")
-        with _restored([*(folder / file for file in FILES), *map(as_path, record["saved"])], Path(name)):
+        links = links_of(record)
+        made = [place_of(link, folder) for link in (*links["test report"], *links["export"])]
+        with _restored([*(folder / file for file in FILES), *map(as_path, record["saved"]), *made], Path(name)):
             code = subprocess.run(
                 [sys.executable, *record["code"]["command"]],
                 cwd=record["code"]["directory"],

@@ -72,7 +72,7 @@ def test_an_untouched_run_is_verified_wherever_it_lies(trained, moved, capsys):
     for folder in (trained / "out", moved / "out" / "report.html"):
         code, text = fe_says(capsys, "verify", folder)
         assert code == 0
-        assert all(line in text for line in ("code: 2 of 2", "weights: 2 of 2", "data: 5 of 5", "report: 4 of 4"))
+        assert all(line in text for line in ("code: 2 of 2", "weights: 2 of 2", "data: 5 of 5", "report: 5 of 5"))
 
 
 @pytest.mark.parametrize(

@@ -1,21 +1,41 @@
 """`fe verify DIR`."""
 
 import argparse
-import os
 from collections.abc import Mapping
+from pathlib import Path
 
-from fe._core.files import PREVIOUS, Location, as_path, as_text, is_uri
-from fe._core.previous import set_aside_since
-from fe._core.secrets import MASK
+from fe._core.files import Location, as_path, as_text, files_under
+from fe._report import chain
 from fe._report.document import printable
-from fe._report.hashes import FileHashes
-from fe._report.record import FILES, PDF, RECORD, Record, check_files, folder_of, hash_file, latest_runs, read_record
+from fe._report.hashes import FileHashes, is_hidden
+from fe._report.record import (
+    FILES,
+    PDF,
+    RECORD,
+    SIGNATURE,
+    Record,
+    check_files,
+    folder_of,
+    hash_file,
+    latest_runs,
+    read_record,
+)
 from fe._report.rerun import obstacle, rerun
+from fe._report.shipped import read_shipped
+from fe._report.signing import check_signature
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
     parser.add_argument("folder", metavar="DIR", help="the save_path of a Traceability trace")
+    parser.add_argument(
+        "--bundle",
+        metavar="FILE",
+        action="append",
+        default=[],
+        help="a bundle or ONNX file that must be an export of this report, with the tested weights",
+    )
+    parser.add_argument("--key", metavar="PUBLIC", type=Path, help="the public key whose owner must have signed it")
     parser.add_argument(
         "--rerun",
         action="store_true",
@@ -26,24 +46,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """List each file that is not as the report says. The code is 1 if there is any."""
     folder = folder_of(args.folder)
-    faults = check_files(folder)
-    try:
-        record = read_record(folder / RECORD)
-    except (ValueError, OSError):
-        if RECORD not in faults:
-            raise
-        record = None
-    if record and RECORD not in faults and not (folder / PDF).exists():
-        faults |= {} if latest_runs(record)[-1]["status"] == "running" else {PDF: "missing"}
-    wrong = [f"report file {folder / name}: {fault}" for name, fault in faults.items()]
-    _show("report", sum((folder / name).exists() or name in faults for name in FILES), wrong)
-    if record is None or RECORD in faults:
-        print(f"The files that {RECORD} names were not checked, as it cannot be relied on.")
+    bundles = {as_path(path).absolute(): hash_file(path) for path in args.bundle}
+    record, wrong = check_chain(folder, bundles)
+    if record is None:
         return 1
-    for kind, files in _named_files(record).items():
-        found = _compare(kind, files, record, folder)
-        _show(kind, len(files), found)
-        wrong += found
+    if args.key:
+        fault = check_signature(record, folder, args.key, {digest: path for path, digest in bundles.items() if digest})
+        wrong += [fault] if fault else []
+        print(printable(f"signature {folder / SIGNATURE}: {fault}" if fault else f"signature: made with {args.key}"))
+    elif (folder / SIGNATURE).exists():
+        print("The signature was not checked. Pass --key for that.")
+    if names := chain.strays(record, folder):
+        print(printable(f"These files are not of this report, which does not vouch for them: {', '.join(names)}"))
     if unchecked := [entry["label"] for entry in record["data"] if not entry["files"]]:
         print(printable(f"No files are known for this data, so only --rerun checks it: {', '.join(unchecked)}"))
     if record["fit"] and record["fit"]["status"] not in ("completed", "stopped"):
@@ -63,61 +77,104 @@ def run(args: argparse.Namespace) -> int:
     return int(bool(wrong))
 
 
-def _named_files(record: Record) -> dict[str, list[tuple[str, str]]]:
-    """Each path and hash that the record holds. A file that changed between training and testing has two."""
-    runs = record["evaluations"]
-    code = [record["code"]["files"] if record["code"] else {}]
-    data = [entry["files"] for entries in (record["data"], *(run["data"] or () for run in runs)) for entry in entries]
-    tables: dict[str, list[Mapping[str, str]]] = {
-        "code": [*code, *(run["code"] for run in runs)],
-        "weights": [record["saved"]],
-        "data": data,
+def check_chain(folder: Location, bundles: Mapping[Location, str | None] = {}) -> tuple[Record | None, list[str]]:
+    """Print and return the differences, and the record if it can be relied on. `bundles` maps files to hashes."""
+    faults = check_files(folder)
+    try:
+        record = read_record(folder / RECORD)
+    except (ValueError, OSError):
+        if RECORD not in faults:
+            raise
+        record = None
+    if record and RECORD not in faults and not (folder / PDF).exists():
+        faults |= {} if latest_runs(record)[-1]["status"] == "running" else {PDF: "missing"}
+    wrong = [f"report file {folder / name}: {fault}" for name, fault in faults.items()]
+    _show("report", sum((folder / name).exists() or name in faults for name in FILES if name != SIGNATURE), wrong)
+    if record is None or RECORD in faults:
+        print(f"The files that {RECORD} names were not checked, as it cannot be relied on.")
+        return None, wrong
+    copies = {digest: path for path, digest in bundles.items() if digest}
+    for kind, files in _named_files(record, folder).items():
+        if kind == "export":  # One that was shipped need not be where it was written.
+            files = [(place if place.exists() else copies.get(digest, place), digest) for place, digest in files]
+        found = _compare(kind, files)
+        _show(kind, len(files), found)
+        wrong += found
+    found = [*_added_files(record, folder), *_check_exports(record, folder, bundles)]
+    for line in found:
+        print(printable(line))
+    return record, wrong + found
+
+
+def _named_files(record: Record, here: Location) -> dict[str, list[tuple[Location, str]]]:
+    """The place and hash of each file that the record names. One that changed between training and testing has two."""
+    code = [record["code"]["files"] if record["code"] else {}, *(run["code"] for run in record["evaluations"])]
+    read = {
+        kind: [(chain.moved(path, record["folder"], here), digest) for one in some for path, digest in one.items()]
+        for kind, some in {"code": code, "data": [entry["files"] for entry in _data_sets(record)]}.items()
     }
-    return {kind: list(dict.fromkeys(pair for one in some for pair in one.items())) for kind, some in tables.items()}
+    written = {
+        kind: [(chain.place_of(link, here), link["sha256"]) for link in links]
+        for kind, links in chain.links_of(record).items()
+    }
+    return {kind: list(dict.fromkeys(files)) for kind, files in (read | written).items()}
 
 
-def _compare(kind: str, files: list[tuple[str, str]], record: Record, here: Location) -> list[str]:
-    places = {path: _place(path, record, here) for path, _ in files}
-    actual = FileHashes().of(map(as_text, places.values()))
+def _data_sets(record: Record) -> list[Record]:
+    return [*record["data"], *(entry for run in record["evaluations"] for entry in run["data"] or ())]
+
+
+def _compare(kind: str, files: list[tuple[Location, str]]) -> list[str]:
+    actual = FileHashes().of(as_text(place) for place, _ in files)
     return [
-        f"{kind} file {places[path]}: {'changed' if found else 'missing or unreadable'}"
-        for path, digest in files
-        if (found := actual[as_text(places[path])]) != digest
+        f"{kind} file {place}: {'changed' if found else 'missing or unreadable'}"
+        for place, digest in files
+        if (found := actual[as_text(place)]) != digest
     ]
 
 
-def _place(path: str, record: Record, here: Location) -> Location:
-    """Where to look for a file of the report in `here`. Weights that a later run has set aside are in `previous`."""
-    then = record["folder"]
-    if str(here) != then and here.parent.name == PREVIOUS and here.name.isdecimal():
-        here = here.parent.parent
-    place = _moved(path, then, here)
-    if path not in record["saved"]:
-        return place
-    return set_aside_since(place, record.get("saved_after", {}).get(path, 0)) or place
+def _added_files(record: Record, here: Location) -> list[str]:
+    """The files that are new in a folder which a sample names."""
+    added = []
+    for entry in (entry for entry in _data_sets(record) if entry.get("folders")):
+        known = {str(chain.moved(path, record["folder"], here)) for path in entry["files"]}
+        for folder in (chain.moved(path, record["folder"], here) for path in entry["folders"]):
+            files = (folder / name for name in files_under(folder) if not is_hidden(name))
+            added += [f"data file {file}: added" for file in files if str(file) not in known]
+    return list(dict.fromkeys(added))
 
 
-def _moved(path: str, then: str, here: Location) -> Location:
-    """Where a file lies from the report, if the two were moved together, or else where it was."""
-    root = "/".join(then.split("/")[:3]) if is_uri(then) else ""
-    recorded = as_path(path.replace(f"://{MASK}@", "://"))  # The library has to find the credentials.
-    if is_uri(path) != bool(root) or (root and not path.startswith(f"{root}/")) or (then == str(here) and not root):
-        return recorded
-    try:
-        relative = os.path.relpath(path.removeprefix(root), then.removeprefix(root) or "/")
-    except ValueError:  # On another drive.
-        return recorded
-    moved = here / relative.replace(os.sep, "/") if is_uri(here) else as_path(os.path.normpath(f"{here}/{relative}"))
-    return moved if not relative.startswith(os.pardir) or moved.exists() else recorded
+def _check_exports(record: Record, here: Location, bundles: Mapping[Location, str | None]) -> list[str]:
+    """What is wrong with the weights in the report's exports, and with the `bundles` that should be among those."""
+    exports, wrong = {link["sha256"]: link for link in record.get("exports", ())}, []
+    files = {chain.place_of(link, here): link for link in chain.latest_exports(record)}
+    files = {place: link for place, link in files.items() if hash_file(place) == link["sha256"]}
+    for path, digest in bundles.items():
+        if digest in exports:
+            files[path] = exports[digest]
+        else:
+            wrong.append(f"bundle {path}: {'not an export of this report' if digest else 'missing or unreadable'}")
+    for place, link in files.items():
+        try:
+            fault = chain.untested(read_shipped(place), link, record)
+        except (ValueError, ImportError) as error:
+            wrong.append(f"export file {place}: its weights cannot be read. {error}")
+            continue
+        line = f"export file {place}: {fault or 'it holds the tested weights'}"
+        if fault and (chain.completed_tests(record) or place in bundles):
+            wrong.append(line)
+        else:
+            print(printable(line))
+    return wrong
 
 
 def _followed(record: Record, here: Location) -> Record:
     """The record with the weights and the script that were just checked, which may have moved with the report."""
-    code = record["code"]
-    saved = {as_text(_place(path, record, here)): digest for path, digest in record["saved"].items()}
-    if code and code["script"] and (script := as_text(_place(code["script"], record, here))) != code["script"]:
+    code, then = record["code"], record["folder"]
+    saved = {as_text(chain.place_of(link, here)): link["sha256"] for link in chain.links_of(record)["weights"]}
+    if code and code["script"] and (script := as_text(chain.moved(code["script"], then, here))) != code["script"]:
         command = [script if word == code["script"] else word for word in code["command"]]
-        code = {**code, "command": command, "directory": as_text(_place(code["directory"], record, here))}
+        code = {**code, "command": command, "directory": as_text(chain.moved(code["directory"], then, here))}
     return {**record, "saved": saved, "code": code}
 
 

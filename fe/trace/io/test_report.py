@@ -19,6 +19,7 @@ from fe._plan.spec import Priority, TraceSpec
 from fe._report.document import printable, to_html, to_pdf
 from fe._report.weights import which_weights
 from fe._state.describe import describe_error
+from fe.schedule.schedule import all_values
 from fe.trace.io._testing.case import TestCase
 from fe.trace.io._testing.evidence import DS_ID, Evidence, Settings
 from fe.trace.io._testing.pages import document_of, finding, omissions
@@ -182,7 +183,8 @@ class TestReport(Trace):
         (as_json, html, pdf), document = self._files(), document_of(record)
         text = json.dumps(record, indent=1, allow_nan=False) + "\n"
         contents: dict[Location, str | bytes] = {html: to_html(document), pdf: to_pdf(document), as_json: text}
-        if not _same_but_for_time(as_json, text):
+        is_linked = any(trace.__fe_spec__().on_export for trace in all_values(system.engine.plan.traces.given))
+        if is_linked or not _same_but_for_time(as_json, text):  # A Traceability record holds each test's hashes.
             Previous().move(self._files())
         for path, content in contents.items():
             write_file(path, content)

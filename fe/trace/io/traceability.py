@@ -19,12 +19,24 @@ from fe._core.seeds import get_seed
 from fe._plan.spec import Priority, TraceSpec
 from fe._report import collect, provenance, rerun
 from fe._report.data import scan_data
+from fe._report.exports import recording_export, tie_test
 from fe._report.graph import describe_phases
 from fe._report.hashes import FileHashes
 from fe._report.leakage import find_leakage, finding_text
 from fe._report.models import describe_model, hash_models, hash_weights, named_models
 from fe._report.pages import write_report
-from fe._report.record import FILES, HTML, RECORD, Record, check_files, new_record, now, read_record
+from fe._report.record import (
+    FILES,
+    HTML,
+    RECORD,
+    Record,
+    check_files,
+    finish_writing,
+    new_record,
+    now,
+    read_record,
+    set_aside,
+)
 from fe._state.describe import describe, describe_each, describe_error, is_environment
 from fe._state.lease import LeaseLost
 from fe.backend._dispatch import handle_of
@@ -127,7 +139,7 @@ class Traceability(Trace):
         record, earlier, engine = self._record, self._earlier, self.system.engine
         kept = self._existing() if earlier else None
         if not (kept and earlier and kept["fit"] and _is_same_run(kept, earlier)):
-            previous.move(self._files())
+            set_aside(self.save_path, previous)
         else:
             end = kept["fit"]
             is_whole = end["status"] in ("completed", "stopped") and end["step"] == self.system.global_step
@@ -135,6 +147,7 @@ class Traceability(Trace):
                 self._writes = False
                 return
             record["evaluations"] = [{**run, "outdated": True} for run in kept["evaluations"]]
+            record["exports"] = kept.get("exports", [])
             record["earlier_ends"] = [*kept.get("earlier_ends", ()), *[end] * (end["status"] != "running")]
         self._writes = True
         with self._attempt("the resumes"):
@@ -159,7 +172,7 @@ class Traceability(Trace):
             if self._run is None:
                 self._begin()
             if not self._writes:
-                Previous().move(self._files())
+                set_aside(self.save_path, Previous())
             self._finish(error)
             write_report(self.save_path, self._record)
         except Exception as fault:
@@ -189,7 +202,8 @@ class Traceability(Trace):
         mode, self._clock, self._earlier = system.mode, time.monotonic(), None
         kept = None if mode == "train" else self._existing()
         if mode != "train":
-            Previous().move([] if kept else self._files())
+            if not kept:
+                set_aside(folder, Previous())
             self._writes = True
         run: dict[str, Any] = {"status": "running", "error": None, "started": now(), "ended": None, "seconds": None}
         self._run, self._record = run, new_record(folder)
@@ -210,6 +224,7 @@ class Traceability(Trace):
 
     def _existing(self) -> Record | None:
         """The record in the folder, unless it was changed: writing it again would make that look genuine."""
+        finish_writing(self.save_path)
         if not (self.save_path / RECORD).exists():
             return None
         if faults := check_files(self.save_path):
@@ -272,6 +287,8 @@ class Traceability(Trace):
                 curves = [{"name": str(one.name), "history": collect.describe_history(one)} for one in summaries]
                 record["graphs"][str(name)] = curves
         if record["fit"] is not run:
+            with self._attempt("the test report"):
+                tie_test(run, system, self.save_path)
             latest = {key: points[-1] for key, points in history.get(run["mode"], {}).items() if key != "epoch"}
             if status == "completed":
                 run["metrics"] = {key: value for key, (step, value) in latest.items() if step == system.global_step}
@@ -324,6 +341,7 @@ class Traceability(Trace):
             files=self._files,
             on_start=self._start,
             bind=self._bind,
+            on_export=lambda path, network: recording_export(path, network, self.save_path, self._run and self._record),
         )
 
 

@@ -1,0 +1,33 @@
+"""What a report's pages show of its test reports and exports."""
+
+from fe._report.chain import Link, completed_tests, latest_exports, links_of, tests_of
+from fe._report.document import Badge, Block, Cell, Mono, Table
+from fe._report.record import Record
+
+
+def chain_facts(record: Record) -> list[tuple[str, Cell]]:
+    """A row for the first page about each export."""
+    return [(f"Export {_name(link)}", _verdict(link, record)) for link in latest_exports(record)]
+
+
+def chain_section(record: Record) -> list[Block]:
+    """The files and their hashes."""
+    links, rows = links_of(record), list[list[Cell]]()
+    for kind in ("test report", "export"):
+        latest = {link["path"]: link for link in links[kind]}
+        for link in links[kind]:
+            what = kind.capitalize() + ", since replaced" * (link is not latest[link["path"]])
+            rows.append([what, Mono(link["path"]), Mono(link["sha256"] or "unreadable")])
+    return [Table(["What", "File", "SHA-256"], rows)] if rows else []
+
+
+def _name(link: Link) -> str:
+    return link["path"].replace("\\", "/").rpartition("/")[2]
+
+
+def _verdict(link: Link, record: Record) -> Badge:
+    if tests_of(link["weights"], record):
+        return Badge("Has the tested weights", "good")
+    return (
+        Badge("Its weights are not the tested ones", "bad") if completed_tests(record) else Badge("Not tested", "warn")
+    )
