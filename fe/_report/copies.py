@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -48,15 +49,15 @@ def sketch_file(path: str) -> np.ndarray | None:
     try:
         with as_path(path).open("rb") as file, Image.open(file) as image:
             image.draft("L", (256, 256))
-            upright = ImageOps.exif_transpose(image)
-            gray = np.asarray(upright if upright.mode[0] in "IF" else upright.convert("L"))
+            return sketch(ImageOps.exif_transpose(image))
     except Exception:  # Pillow's decoders raise errors of many kinds.
         return None
-    return sketch(gray)
 
 
 def sketch(value: Any) -> np.ndarray:
     """A unit vector that hardly changes when an image is resized or compressed. Its channels may be first or last."""
+    if hasattr(value, "getbands"):  # An image of Pillow's.
+        value = np.asarray(value if value.mode[0] in "IF" else value.convert("L"))
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "uif":
         return BLANK
     if value.ndim == 3 and value.shape[0] <= 4 < value.shape[2]:
@@ -71,6 +72,15 @@ def sketch(value: Any) -> np.ndarray:
         kept = spectrum[order] * weights
         length = np.linalg.norm(kept)
     return (kept / length).astype(np.float16) if 1e-4 * abs(spectrum[0]) < length < np.inf else BLANK
+
+
+def mean_sketch(sketches: Sequence[np.ndarray | None]) -> np.ndarray:
+    """One sketch for a sample of several images, in any order."""
+    present = [one for one in sketches if one is not None and one is not BLANK]
+    if len(present) < 2:
+        return present[0] if present else BLANK
+    total = np.sum(present, axis=0, dtype=np.float32)
+    return (total / (np.linalg.norm(total) or 1)).astype(np.float16)
 
 
 def find_copies(originals: np.ndarray, others: np.ndarray) -> np.ndarray:

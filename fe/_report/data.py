@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -11,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from fe._core.files import is_uri, locate, shown
+from fe._core.files import as_text, files_under, is_uri, joined, locate, shown
 from fe._core.secrets import mask_source
 from fe._data.entry import DataEntry, named_sources
 from fe._plan.node import walk
-from fe._report.hashes import FileHashes, digest_each, digest_of, sha
+from fe._report.copies import BLANK, is_image_file, mean_sketch, sketch
+from fe._report.hashes import FileHashes, digest_each, digest_of, is_hidden, sha
 from fe._state.describe import describe_error
 from fe.backend._dispatch import loaded_frameworks
 from fe.dataset._columns import to_column
@@ -30,6 +32,8 @@ from fe.summary import System
 
 _BYTES_AT_ONCE = 2**24
 _NOTHING = bytes(32)
+_PATH = re.compile(r"(\S+ ){0,4}\S*(\w[/\\]\S*|\w\.[A-Za-z]\w{0,6})( \S+){0,2}|.*\w\.[a-z]\w{1,5}")
+"""A text of a few words with a slash or a suffix, or of any length with a suffix at its end."""
 
 
 @dataclass
@@ -42,6 +46,8 @@ class Scan:
         identities: For each of those, a hash of what the models get from it.
         singles: For each key that holds single numbers or short texts, its value in each of those.
         missing: The names in samples for which no file could be read, each with the first sample that has it.
+        sketches: For each compared key that holds images, the `sketch` of each of those.
+        doubts: For compared keys whose `identities` do not stand for all the content, why not.
     """
 
     entry: dict[str, Any]
@@ -50,6 +56,8 @@ class Scan:
     identities: np.ndarray = field(default_factory=lambda: np.zeros(0, "S16"))
     singles: dict[str, list[Any]] = field(default_factory=dict)
     missing: dict[str, int] = field(default_factory=dict)
+    sketches: dict[str, np.ndarray] = field(default_factory=dict)
+    doubts: dict[str, str] = field(default_factory=dict)
 
     def missing_text(self) -> str:
         """A sentence on the files that are missing. Empty if none is."""
@@ -76,7 +84,7 @@ def scan_data(system: System, groups: Sequence[str], limit: int | None, hashes: 
         for dataset in _leaves(source.dataset)
     ]
     grouped_by = {split["group"] for *_, dataset in found for split in splits_of(dataset)} - {None}
-    reader = _Reader(system, {"group", *groups, *grouped_by}, limit, hashes)
+    reader = _Reader(system, {"group", *groups, *grouped_by}, limit, hashes, len({one[0] for one in found}) > 1)
     scans: list[Scan] = []
     with ExitStack() as stack:
         for framework in loaded_frameworks():
@@ -116,9 +124,11 @@ def _model_inputs(system: System) -> set[str]:
 
 
 class _Reader:
-    def __init__(self, system: System, groups: set[str], limit: int | None, hashes: FileHashes) -> None:
+    def __init__(self, system: System, groups: set[str], limit: int | None, hashes: FileHashes, compares: bool) -> None:
         self._groups, self._limit, self._hashes = groups, limit, hashes
         self._inputs = _model_inputs(system)
+        self._compares = compares
+        """Whether several modes have data, so that images are worth decoding."""
         self._folders: dict[str, list[str]] = defaultdict(list)
         """For each key that an op opens as a file, the folders that it looks in."""
         for op in walk(system.pipeline.ops):
@@ -146,18 +156,24 @@ class _Reader:
         folders: dict[str, list[str] | None] = {}
         forms: dict[str, list[Any]] = defaultdict(list)
         singles: dict[str, list[Any]] = defaultdict(list)
+        sketches: dict[str, list[np.ndarray]] = defaultdict(list)
+        names: dict[str, list[str]] = defaultdict(list)
         read, identities = [], []
         for indices, batch in _batches(dataset, rows):
+            entry["compared"] = entry["compared"] or sorted(self._inputs & batch.keys() or batch)
             hashed = {}
             for key, values in sorted(batch.items()):
                 if key not in folders:
-                    folders[key], digests[key] = self._folders_of(key, values, dataset), hashlib.sha256()
-                hashed[key] = self._hash(values, folders[key], scan, indices)
+                    folders[key], digests[key] = self._folders_of(key, values, scan), hashlib.sha256()
+                hashed[key], files = self._hash(key, values, folders[key], scan, indices)
+                if key in entry["compared"] and self._compares:
+                    sketches[key].append(self._sketch(key, values, files, scan))
+                    if not folders[key] and len(names[key]) < 1000:
+                        names[key] += [name for value in values[:1000] for name in _names(value)]
                 digests[key].update(b"".join(hashed[key]))
                 forms[key].append(summarize(values[:1] if isinstance(values, np.ndarray) else values))
-                if not folders[key] and (plain := _singles(values)) is not None:
+                if (key in self._groups or not folders[key]) and (plain := _singles(values)) is not None:
                     singles[key] += plain
-            entry["compared"] = entry["compared"] or [key for key in hashed if key in self._inputs] or list(hashed)
             columns = [hashed.get(key, [_NOTHING] * len(indices)) for key in entry["compared"]]
             identities.append(np.array([sha(b"".join(row))[:16] for row in zip(*columns, strict=True)], "S16"))
             read.append(indices)
@@ -166,12 +182,21 @@ class _Reader:
             return
         scan.rows, scan.identities = np.concatenate(read), np.concatenate(identities)
         scan.singles = {key: values for key, values in singles.items() if len(values) == len(scan.rows)}
+        for key, parts in sketches.items():
+            if any(part.size for part in parts) and sum(map(len, parts)) == len(scan.rows):
+                scan.sketches[key] = np.concatenate(
+                    [part if part.size else np.tile(BLANK, (len(part), 1)) for part in parts]
+                )
+            if _may_name_files(names[key]) or (len(sketches) == 1 and _are_ids(scan.singles.get(key))):
+                scan.doubts[key] = (
+                    f"{key!r} may name files or records, which were not found, so only its values were compared"
+                )
         by_key = {key: digest.hexdigest() for key, digest in sorted(digests.items())}
         entry["fingerprint"] = hashlib.sha256(json.dumps(by_key).encode()).hexdigest()
         entry["read"], entry["groups"] = len(scan.rows), sorted(self._groups & scan.singles.keys())
-        names = {repr(label): name for name, label in class_labels_of(dataset).items()}
+        labels = {repr(label): name for name, label in class_labels_of(dataset).items()}
         for key, digest in by_key.items():
-            named = names if holds_labels(dataset, key) else {}
+            named = labels if holds_labels(dataset, key) else {}
             classes = None if key in self._groups else _class_counts(scan.singles.get(key), named)
             entry["keys"][key] = {
                 **_form(forms[key]),
@@ -184,31 +209,81 @@ class _Reader:
             entry["note"] = f"Only {entry['read']:,} of {entry['size']:,} samples were read, {why}."
         entry["note"] = " ".join(filter(None, [entry["note"], scan.missing_text()])) or None
 
-    def _folders_of(self, key: str, values: Any, dataset: Any) -> list[str] | None:
-        """Where the files of a key lie, if its values are paths: an op opens them, or most of the first are files."""
+    def _folders_of(self, key: str, values: Any, scan: Scan) -> list[str] | None:
+        """Where the files of a key lie, if its values are paths: an op opens them, or most of the first are found."""
         names = [name for value in values[:20] for name in _names(value)]
-        folders = [*self._folders.get(key, ()), "", *(getattr(one, "parent_path", "") for one in family(dataset))]
+        folders = [*self._folders.get(key, ()), "", *(getattr(one, "parent_path", "") for one in family(scan.dataset))]
         # A URI in the data is only text, unless it is one of the data set's own files: no host is asked about it.
         candidates = (name for name in names if not is_uri(name) or name.startswith(tuple(filter(is_uri, folders))))
-        if names and (key in self._folders or 2 * sum(bool(locate(n, folders)) for n in candidates) > len(names)):
+        if names and (
+            key in self._folders or 2 * sum(bool(self._find(key, n, folders)) for n in candidates) > len(names)
+        ):
             return folders
         return None
 
-    def _hash(self, values: Any, folders: list[str] | None, scan: Scan, indices: np.ndarray) -> list[bytes]:
-        """A digest for each value. A path counts by its file's content, so a copy under another name is the same."""
+    def _find(self, key: str, name: str, folders: list[str]) -> dict[str, list[str]]:
+        """The file or folder that `name` means, with its files. A label may be a folder's name too, but is no path."""
+        if path := locate(name, folders):
+            return {path: [path]}
+        if key in self._inputs and re.search(r"\w", name):
+            for place in (joined(folder, os.path.expanduser(name)) for folder in folders):
+                if place.is_dir() if is_uri(place) else os.path.isdir(as_text(place)):
+                    place = place.absolute()
+                    files = [as_text(place / file) for file in files_under(place) if not is_hidden(file)]
+                    return {as_text(place): files} if files else {}
+        return {}
+
+    def _hash(
+        self, key: str, values: Any, folders: list[str] | None, scan: Scan, indices: np.ndarray
+    ) -> tuple[list[bytes], list[dict[str, str]] | None]:
+        """A digest for each value and, for paths, the hashes of its files.
+
+        A path counts by its file's content, and a folder by that of its files, so a renamed copy is the same.
+        """
         if not folders:
-            return digest_each(values)
-        paths = [[locate(name, folders) for name in _names(value)] for value in values]
-        found = self._hashes.of(path for some in paths for path in some)
+            return digest_each(values), None
+        places = [[self._find(key, name, folders) for name in _names(value)] for value in values]
+        found = self._hashes.of(path for some in places for place in some for paths in place.values() for path in paths)
         scan.entry["files"] |= {shown(path): digest for path, digest in found.items() if digest}
-        for index, value, some in zip(indices.tolist(), values, paths, strict=True):
-            for name, path in zip(_names(value), some, strict=True):
-                if not found[path]:
+        digests, files = [], []
+        for index, value, some in zip(indices.tolist(), values, places, strict=True):
+            contents, held = list[str](), dict[str, str]()
+            for name, place in zip(_names(value), some, strict=True):
+                ((root, paths),) = place.items() or [("", [])]
+                readable = {path: digest for path in paths if (digest := found[path])}
+                if not paths or len(readable) < len(paths):
                     scan.missing.setdefault(shown(name), index)
-        return [
-            digest_of([found[path] for path in some] if some and all(found[path] for path in some) else value)
-            for some, value in zip(paths, values, strict=True)
-        ]
+                    scan.doubts[key] = f"{key!r} names files that were not found"
+                    continue
+                if paths != [root]:
+                    scan.entry.setdefault("folders", {})[shown(root)] = len(paths)
+                contents, held = [*contents, *sorted(readable.values())], held | readable
+            is_whole = some and not any(shown(name) in scan.missing for name in _names(value))
+            digests.append(digest_of(contents if is_whole else value))
+            files.append(held)
+        return digests, files
+
+    def _sketch(self, key: str, values: Any, files: list[dict[str, str]] | None, scan: Scan) -> np.ndarray:
+        """A row for each value, and no columns if none is an image. One of several images goes by their mean."""
+        if files is None:
+            is_small = isinstance(values, np.ndarray) and values.ndim < 3 and not values.dtype.hasobject
+            rows = [] if is_small else [sketch(value) for value in values]
+        else:
+            found = self._hashes.sketches({path: one[path] for one in files for path in one if is_image_file(path)})
+            if broken := next((path for path, one in found.items() if one is None), None):
+                scan.doubts.setdefault(key, f"{key!r} names images that cannot be decoded, such as {shown(broken)}")
+            rows = [mean_sketch([found.get(path) for path in one]) for one in files]
+        return np.stack(rows) if any(row is not BLANK for row in rows) else np.zeros((len(values), 0), BLANK.dtype)
+
+
+def _may_name_files(texts: Sequence[str]) -> bool:
+    """Whether most of these look like paths, or are single words that hardly repeat, as ids are."""
+    paths = sum(len(text) < 300 and bool(_PATH.fullmatch(text)) for text in texts)
+    return 2 * max(paths, len({text for text in texts if len(text.split()) == 1})) > len(texts)
+
+
+def _are_ids(values: list[Any] | None) -> bool:
+    return bool(values and all(type(value) is int for value in values) and len(set(values)) == len(values))
 
 
 def _batches(dataset: Any, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Mapping[str, Any]]]:
@@ -239,6 +314,8 @@ def _names(value: Any) -> list[str]:
     """The texts in a value that could be a path, or a list of paths."""
     if isinstance(value, list | tuple):
         return [name for item in value for name in _names(item)]
+    if isinstance(value, np.ndarray) and value.dtype.kind in "UO":
+        return _names(value.tolist())
     return [os.fsdecode(value)] if isinstance(value, str | os.PathLike) and value else []
 
 

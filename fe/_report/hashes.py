@@ -10,6 +10,7 @@ import numpy as np
 
 from fe._core.digests import hash_array
 from fe._core.files import is_uri
+from fe._report.copies import sketch_file
 from fe._report.record import hash_file
 from fe._state.describe import describe
 
@@ -19,6 +20,7 @@ class FileHashes:
 
     def __init__(self) -> None:
         self._known: dict[tuple[Any, ...], str | None] = {}
+        self._sketches: dict[str, np.ndarray | None] = {}
 
     def of(self, paths: Iterable[str]) -> dict[str, str | None]:
         """The hash of each file, or None for one that cannot be read."""
@@ -27,6 +29,13 @@ class FileHashes:
             shares = pool.map(lambda start: {path: self._one(path) for path in distinct[start::8]}, range(8))
             found = {path: digest for share in shares for path, digest in share.items()}
         return {path: found[path] for path in distinct}
+
+    def sketches(self, files: Mapping[str, str]) -> dict[str, np.ndarray | None]:
+        """The `sketch_file` of each of these image files, which come with their hashes."""
+        new = {digest: path for path, digest in files.items() if digest not in self._sketches}
+        with ThreadPoolExecutor(8) as pool:
+            self._sketches |= zip(new, pool.map(sketch_file, new.values()), strict=True)
+        return {path: self._sketches[digest] for path, digest in files.items()}
 
     def _one(self, path: str) -> str | None:
         if is_uri(path):

@@ -21,12 +21,12 @@ from fe._report.document import (
     Paragraph,
     Section,
     Table,
-    Tone,
     to_html,
     to_pdf,
 )
 from fe._report.graph import spec_text
 from fe._report.leakage import finding_text
+from fe._report.leakage_pages import all_findings, leakage_badge, leakage_blocks, uncompared_blocks
 from fe._report.record import BOM, HTML, PDF, RECORD, Record, encode, latest_runs, write_files
 
 _STATUS: dict[str, Badge] = {
@@ -93,9 +93,9 @@ def _outcome(record: Record) -> list[Block]:
         blocks += _trouble(f"Before a resume, at step {run['step']:,}, the training", run)
     for run in record["evaluations"]:
         blocks += _trouble(f"The {run['mode']} run of {_time(run['started'])}", run)
-    findings = (record["leakage"] or {}).get("findings")
+    findings = all_findings(record)
     rows += chain_facts(record)
-    rows.append(("Data leakage", _leakage_badge(record["leakage"])))
+    rows.append(("Data leakage", leakage_badge(record)))
     rows.append(
         ("Seed", "None, so the run cannot be repeated exactly" if record["seed"] is None else str(record["seed"]))
     )
@@ -109,7 +109,7 @@ def _outcome(record: Record) -> list[Block]:
             blocks.append(Table(["What", "Until then", "From then on"], cells))
     if record["skipped"]:
         rows.append(("Skipped samples", Badge(f"{len(record['skipped']):,}", "warn")))
-    blocks += [Paragraph(finding_text(finding), "bad") for finding in findings or ()]
+    blocks += [Paragraph(finding_text(finding), "bad") for finding in findings] + uncompared_blocks(record)
     return [Facts(rows), *blocks, *(Paragraph(problem, "warn") for problem in record["problems"])]
 
 
@@ -131,14 +131,6 @@ def _trouble(what: str, run: Mapping[str, Any]) -> list[Block]:
         return []
     verb = "failed" if run["status"] == "failed" else "was interrupted"
     return [Paragraph(f"{what} {verb}. {run['error']}", _STATUS[run["status"]].tone)]
-
-
-def _leakage_badge(leakage: Mapping[str, Any] | None) -> Badge:
-    if leakage and leakage["findings"]:
-        return Badge("Found", "bad")
-    if not leakage or leakage["unchecked"]:
-        return Badge("Not fully checked", "warn")
-    return Badge("None found", "good") if leakage["compared"] else Badge("Only one mode has data")
 
 
 def _card(card: Mapping[str, str] | None) -> list[Block]:
@@ -196,14 +188,14 @@ def _evaluation(run: Mapping[str, Any], record: Record) -> Section:
         blocks.append(Paragraph("The code was not the same as in the rest of this report.", "warn"))
     if run["data"]:
         blocks += [Paragraph("The data was not the same as in the rest of this report.", "warn"), _sizes(run["data"])]
-    blocks += _leakage(run["leakage"]) if run["leakage"] else []
+    blocks += leakage_blocks(run["leakage"]) if run["leakage"] else []
     return Section(f"{run['mode'].capitalize()} run of {_time(run['started'])}", [Facts(rows), *blocks])
 
 
 def _data(record: Record) -> list[Block]:
     if not record["data"]:
         return []
-    blocks: list[Block] = [_sizes(record["data"]), Section("Leakage check", _leakage(record["leakage"]))]
+    blocks: list[Block] = [_sizes(record["data"]), Section("Leakage check", leakage_blocks(record["leakage"]))]
     if len({entry["mode"] for entry in record["data"]}) > 1 and not any(entry["groups"] for entry in record["data"]):
         blocks.append(Paragraph("No groups, such as patients, were compared, as no key was named for that."))
     for entry in record["data"]:
@@ -238,28 +230,6 @@ def _sizes(entries: Sequence[Mapping[str, Any]]) -> Table:
         for one in entries
     ]
     return Table(["Data set", "Class", "Samples", "Content fingerprint"], rows, [2])
-
-
-def _leakage(leakage: Mapping[str, Any] | None) -> list[Block]:
-    if not leakage:
-        return [Paragraph("The check could not be made.", "warn")]
-    blocks: list[Block] = []
-    for finding in leakage["findings"]:
-        blocks.append(Paragraph(finding_text(finding), "bad"))
-        blocks += [Code("\n".join(finding["examples"]))] * (len(finding["examples"]) > 3)
-    leaking = [finding["between"] for finding in leakage["findings"]]
-    texts: list[tuple[str, Any, Tone]] = [
-        (
-            "No overlap was found between",
-            [one for one in leakage["compared"] if one not in leaking],
-            "good",
-        ),
-        ("Not fully compared, as samples were not read or their keys differ:", leakage["unchecked"], "warn"),
-    ]
-    blocks += [
-        Paragraph(f"{text} {'; '.join(map(' and '.join, pairs))}.", tone) for text, pairs, tone in texts if pairs
-    ]
-    return blocks or [Paragraph("Only one mode has data, so there is nothing to compare.")]
 
 
 def _balance(classes: Mapping[str, int] | None) -> str:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from fe._core.data import Data
-from fe._core.errors import CheckpointError, check_count, did_you_mean, warn
+from fe._core.errors import CheckpointError, check_count, warn
 from fe._core.files import Location, PathLike, as_path, as_text
 from fe._core.keys import Keys, parse_keys
 from fe._core.previous import Previous, last_number
@@ -22,7 +22,7 @@ from fe._report.data import scan_data
 from fe._report.exports import recording_export, tie_test
 from fe._report.graph import describe_phases
 from fe._report.hashes import FileHashes
-from fe._report.leakage import find_leakage, finding_text
+from fe._report.leakage import check_groups, find_leakage, finding_text
 from fe._report.models import describe_model, hash_models, hash_weights, named_models
 from fe._report.pages import write_report
 from fe._report.record import (
@@ -78,8 +78,8 @@ class Traceability(Trace):
             on with it.
         extra_objects: Any object, list or dict to describe as well.
         card: A ModelCard.
-        group: Keys such as "patient", whose values must not be shared between modes. A key called "group", and any
-            that `split` grouped by, are checked anyway.
+        group: Keys such as "patient", whose values must not be shared between modes. Every data set needs them. A key
+            called "group", and any that `split` grouped by, are checked anyway.
         max_samples: Read at most this many samples of each data set, evenly spaced. The report then says so.
     """
 
@@ -119,14 +119,7 @@ class Traceability(Trace):
 
     def on_begin(self, data: Data) -> None:
         self._begin()
-        entries = [entry for entry in self._found["data"] if entry["keys"]]
-        for key in self._groups:
-            if entries and not any(key in entry["groups"] for entry in entries):
-                keys = sorted({name for entry in entries for name in entry["keys"]} - {key})
-                raise ValueError(
-                    f"group={key!r} must be a key with one number or name for each sample, but no data set has such "
-                    f"a key. The others are {keys}.{did_you_mean(key, keys)}"
-                )
+        check_groups(self._found["data"], self._groups)
         if self._missing:
             warn("\n".join([*self._missing, "Restore those files, or leave their samples out."]))
         if findings := (self._found["leakage"] or {}).get("findings"):
