@@ -1,9 +1,12 @@
-"""Hide passwords and tokens in a command line, a message or source code, before it is stored."""
+"""The usual forms of passwords and tokens, which are never stored, and the slow hash that stands for hidden text."""
 
+import functools
+import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 MASK = "***"
+SEALED = "scrypt:"
 
 _SECRET_NAME = re.compile(
     r"(token|secret|password|passwd|passphrase|credentials?|authorization|cookie)(_|$)"
@@ -28,6 +31,36 @@ _SETTING = re.compile(  # A line of a shell script or a YAML file, or of a diff 
     re.MULTILINE,
 )
 _URL = re.compile(r"""://[^\s"']+""")
+
+
+@functools.lru_cache(maxsize=4096)
+def seal(digest: str) -> str:
+    """A SHA-256 in a form against which each guess of the content takes 16 MiB and tens of milliseconds."""
+    if digest.startswith(SEALED):
+        return digest
+    return SEALED + hashlib.scrypt(digest.encode(), salt=b"fe hidden text", n=2**14, r=8, p=1, dklen=32).hex()
+
+
+def same_hash(one: str | None, other: str | None) -> bool:
+    """Whether two hashes are of the same content. Either may be sealed."""
+    if one and other and one.startswith(SEALED) != other.startswith(SEALED):
+        return seal(one) == seal(other)
+    return one == other
+
+
+def among(digests: Collection[str | None], others: Collection[str | None]) -> bool:
+    """Whether `others` holds the content of each of `digests`."""
+    return all(one in others or any(same_hash(one, other) for other in others) for one in digests)
+
+
+def same_hashes(digests: Collection[str | None], others: Collection[str | None]) -> bool:
+    """Whether two sets of files have the same contents, whatever their paths."""
+    return len(digests) == len(others) and among(digests, others) and among(others, digests)
+
+
+def tag(text: str) -> str:
+    """A short seal of `text`, which follows what is shown of it so that a change can be noticed."""
+    return "#" + seal(hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()).removeprefix(SEALED)[:12]
 
 
 def _is_secret(name: str) -> bool:

@@ -8,14 +8,16 @@ import numpy as np
 
 from fe._core.files import as_text, is_uri, shown
 from fe._core.modes import selects
-from fe._core.part import Described, Part, is_ours, made_with
+from fe._core.part import Described, Part, is_ours
 from fe._core.seeds import get_seed
 from fe._data.entry import DataEntry
 from fe._engine.parts import RunParts
 from fe._plan.node import walk
 from fe._state.attributes import defines_state, save_attributes, save_layer_attributes
+from fe._state.describe import SCALARS, live_arguments
 from fe._state.identity import Entry, Identity
-from fe._state.settings import PATH, SCALARS, digest, setting_text
+from fe._state.settings import PATH, digest, setting_text
+from fe._state.visible import texts_of
 from fe.backend._dispatch import MODULES
 from fe.backend._handle import ModelHandle
 from fe.dataset._fingerprint import fingerprint
@@ -67,11 +69,9 @@ def _modes_of(item: Any) -> list[str]:
 
 
 def _part(part: Described, names: Mapping[int, str], parts: RunParts) -> Entry:
-    # A script may have set a number or a text anew since it made the part.
-    given = made_with(part) if not isinstance(part, Part) or part is not parts.traces["means"] else {}
-    live = {name: value for name, value in vars(part).items() if isinstance(value, SCALARS)}
-    given |= {name: live[name] for name, value in given.items() if name in live and isinstance(value, SCALARS)}
-    settings = {name: setting_text(name, value, names) for name, value in given.items()}
+    given = live_arguments(part) if not isinstance(part, Part) or part is not parts.traces["means"] else {}
+    known = texts_of([part])
+    settings = {name: setting_text(name, value, names, known) for name, value in given.items()}
     paths = [given[name] for name, text in settings.items() if text == PATH and given[name]]
     paths = [shown(as_text(path)) if is_uri(path) else os.path.abspath(path) for path in paths]
     entry = Entry(type(part).__name__, settings, label=digest(repr(paths)))
@@ -87,7 +87,7 @@ def _part(part: Described, names: Mapping[int, str], parts: RunParts) -> Entry:
         entry.role += f" for {', '.join(part.outputs)} in {', '.join(sorted(part.mode | part.ds_id))}"
     if not (is_ours(type(part)) or defines_state(type(part))):
         values = save_attributes(part, [handle.model for handle in parts.models.values()])[0]["values"]
-        entry.start = {name: setting_text(name, value, {}) for name, value in values.items()}
+        entry.start = {name: setting_text(name, value, {}, known) for name, value in values.items()}
         if isinstance(part, Op):
             settings |= {
                 name: text
@@ -119,7 +119,7 @@ def _model(handle: ModelHandle, system: System) -> Entry:
     layers = [handle.model, *handle.layers().values()]
     settings["layers"] = setting_text("", [type(layer).__name__ for layer in layers[1:]], {})
     for at, values in save_layer_attributes(handle).items():
-        texts = {name: setting_text(name, value, {}) for name, value in values.items()}
+        texts = {name: setting_text(name, value, {}, frozenset()) for name, value in values.items()}
         entry.start |= {f"{at}.{name}": text for name, text in texts.items()}
         title = f"{type(layers[int(at)]).__name__} (layer {at})"
         settings |= {f"{title}.{name}": text for name, text in texts.items() if _is_setting(name, values[name])}

@@ -110,6 +110,9 @@ class Loop:
                 ):
                     on_pass()
             self._read("train")
+            for trace in traces if not self._engine.group.rank else ():
+                if on_trained := trace.__fe_spec__().on_trained:
+                    on_trained()
         # Only a look ahead can tell that the step which ends this epoch was the last of the run.
         in_last_pass = plan.duration.eval_every and progress.data_pass == plan.duration.passes
         cursor = progress.cursors.get("train")

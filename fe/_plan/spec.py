@@ -165,7 +165,8 @@ class Priority(IntEnum):
     """The history and the console."""
 
 
-class KnownWeights(NamedTuple):
+@dataclass(frozen=True)
+class KnownWeights:
     """Weights that a trace has seen in a model.
 
     Attributes:
@@ -248,6 +249,7 @@ class TraceSpec:
         checkpoints: It asks for the run to be saved and resumed.
         bind: Runs once `system` is set, before keys are checked: it settles keys that depend on the Network.
         on_pass: Runs when a pass over the training data begins within an epoch, as under `eval_every`.
+        on_trained: Runs on the first worker after the last train step of an epoch or a pass, before any other hook.
         weights: Given a model and its name, the weights of it that the trace knows.
         averages: Whether it has put a moving average into a model.
         shows_text: The user has asked for all text to be recorded, though some may be secret.
@@ -269,6 +271,7 @@ class TraceSpec:
     checkpoints: CheckpointPolicy | None = None
     bind: Callable[[], None] | None = None
     on_pass: Callable[[], None] | None = None
+    on_trained: Callable[[], None] | None = None
     weights: Callable[[object, str], Sequence[KnownWeights]] | None = None
     averages: Callable[[object], bool] | None = None
     shows_text: bool = False

@@ -3,12 +3,15 @@
 import math
 import numbers
 import os
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from fe._core.hiding import hide_message
+from fe._core.secrets import mask_text
 from fe._plan.node import inner_parts, places
-from fe._state.describe import arguments_of, describe, describe_each
+from fe._state.describe import arguments_of, describe, describe_each, is_environment
 from fe.op.op import Op
 from fe.summary import Summary, System, ValWithError
 
@@ -61,6 +64,55 @@ def _part(place: str, item: Any) -> dict[str, Any]:
         "made_at": f"{os.path.basename(origin.file)}:{origin.line}" if origin else None,
         "arguments": arguments_of(item, set(map(id, inner_parts(item)))) | describe_each(fit.summary() if fit else {}),
     }
+
+
+def parts_used(parts: Sequence[dict[str, Any]], phases: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Those of a record's `parts` that run in any of its `phases`."""
+
+    def places_in(steps: Sequence[Mapping[str, Any]]) -> Iterator[str | None]:
+        for step in steps:
+            yield step.get("place")
+            yield from places_in(step.get("body", ()))
+
+    steps = [step for phase in phases for stage in ("pipeline", "network", "pops", "traces") for step in phase[stage]]
+    used = set(places_in(steps))
+    # Traces, slicers and Batch have no place in a phase.
+    names = {step["name"] for step in steps if "place" not in step}.union(*(phase["slicers"] for phase in phases))
+    return [part for part in parts if part["place"] in used or part["name"] in names]
+
+
+def describe_verdicts(system: System) -> dict[str, Any]:
+    """A test's operating points, and the requirements that it failed: None if it had none."""
+    engine = system.engine
+    specs = [trace.__fe_spec__() for trace in engine.plan.traces.scheduled(engine.plan.first_pass)]
+    judges = [spec.failures for spec in specs if spec.failures]
+    return {
+        "failures": [line for judge in judges for line in judge()] if judges else None,
+        "decisions": {
+            key: {"text": decision.text, "threshold": to_json(np.asarray(decision.op.threshold, float))}
+            for key, decision in engine.decisions.items()
+        },
+    }
+
+
+def describe_skipped(system: System) -> list[dict[str, Any]]:
+    """The samples that the Pipeline has skipped."""
+    found = [
+        {key: mask_text(item) if isinstance(item, str) else item for key, item in sample.items()}
+        for sample in system.pipeline.runtime.skipped
+    ]
+    for sample in found:
+        kind, colon, message = sample["error"].partition(": ")
+        sample["error"] = kind + colon + hide_message(message)
+    return found
+
+
+def describe_extras(objects: Any) -> dict[str, str]:
+    """An object, or each of a list or a dict, by name."""
+    if isinstance(objects, Mapping) and not is_environment(objects):
+        return describe_each(objects)
+    listed = objects if isinstance(objects, list | tuple) else [] if objects is None else [objects]
+    return {f"{number}. {type(item).__name__}": describe(item) for number, item in enumerate(listed, 1)}
 
 
 def describe_history(summary: Summary) -> dict[str, dict[str, list[Any]]]:

@@ -2,15 +2,19 @@
 
 import hashlib
 import math
+import sys
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fe._core.errors import GraphError
 from fe._core.nest import map_leaves
+from fe._core.secrets import mask_text
 from fe._report.graph import spec_of, spec_text
-from fe._state.describe import describe, describe_each, describe_error
+from fe._report.stages import settings_text
+from fe._state.describe import describe, describe_error
 from fe._step.dry_run import leaving_no_mark
 from fe.backend._dispatch import handle_of, to_number
 from fe.backend._handle import ModelHandle
@@ -71,8 +75,13 @@ def describe_model(name: str, model: Any, network: Network) -> dict[str, Any]:
         "name": name,
         "class": type(model).__name__,
         "model_fn": describe(handle.record.model_fn),
+        "sources": _sources(handle),
+        "loaded_from": handle.record.loaded_from
+        if handle.built and handle.mark() == handle.record.loaded_mark
+        else None,
+        "stages": [],
         "precision": handle.record.precision or handle.float_type(),
-        "optimizers": [_optimizer(optimizer) for optimizer in handle.optimizers()],
+        "optimizers": [_optimizer(handle, optimizer) for optimizer in handle.optimizers()],
         "shortcuts": handle.shortcuts(),
         "optimizer_fn": describe(handle.record.optimizer_fn),
         "parameters": sum(counts.values()),
@@ -88,10 +97,29 @@ def describe_model(name: str, model: Any, network: Network) -> dict[str, Any]:
     }
 
 
-def _optimizer(optimizer: Any) -> str:
-    settings = optimizer.get_config() if hasattr(optimizer, "get_config") else getattr(optimizer, "defaults", {})
-    given = {name: value for name, value in settings.items() if value is not None and name != "name"}
-    return f"{type(optimizer).__name__}({', '.join(map('='.join, describe_each(given).items()))})"
+def _optimizer(handle: ModelHandle, optimizer: Any) -> str:
+    groups = [settings_text(settings) for settings, _ in handle.groups(optimizer)]
+    numbered = (f"group {number}: " * (len(groups) > 1) + text for number, text in enumerate(groups, 1))
+    return f"{type(optimizer).__name__}({'; '.join(numbered)})"
+
+
+def _sources(handle: ModelHandle) -> list[dict[str, Any]]:
+    """The name and revision of each Hugging Face model within this one."""
+    configs = (getattr(layer, "config", None) for layer in (handle.model, *handle.layers().values()))
+    found: dict[str, str | None] = {}
+    for config in configs:
+        if isinstance(name := getattr(config, "name_or_path", None), str) and name:
+            found[name] = found.get(name) or getattr(config, "_commit_hash", None)
+    return [{"name": mask_text(name), "revision": found[name], "cached": _cached_revisions(name)} for name in found]
+
+
+def _cached_revisions(name: str) -> list[str]:
+    """The revisions of a model in Hugging Face's cache. Recent releases of transformers forget which they loaded."""
+    constants = sys.modules.get("huggingface_hub.constants")
+    if constants is None or Path(name).exists():
+        return []
+    snapshots = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
+    return sorted({path.parent.name for path in snapshots.glob("*/*") if path.suffix in (".safetensors", ".bin")})
 
 
 def _output_shapes(handle: ModelHandle, dummy: Any, layers: dict[str, Any]) -> dict[str, str]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fe._core.files import Location
+from fe._core.secrets import MASK, SEALED, same_hashes
 from fe._report.bom import bill_of_materials
 from fe._report.chain_pages import chain_facts, chain_section
 from fe._report.curves import draw_curves
@@ -27,6 +28,7 @@ from fe._report.document import (
 from fe._report.graph import spec_text
 from fe._report.leakage import finding_text
 from fe._report.leakage_pages import all_findings, leakage_badge, leakage_blocks, uncompared_blocks
+from fe._report.model_pages import layer_section, model_section
 from fe._report.record import BOM, HTML, PDF, RECORD, Record, encode, latest_runs, write_files
 
 _STATUS: dict[str, Badge] = {
@@ -72,12 +74,14 @@ def lay_out(record: Record, digest: str) -> Document:
         "Arguments": _arguments(record),
         "Code": _code(record),
         "Environment": _environment(record),
+        "Layers": [block for model in record["models"] for block in layer_section(model)],
     }
+    has_failed = _STATUS[status].tone == "good" and any(run.get("failures") for run in _tests(record)[-1:])
     return Document(
         record["name"] or "Traceability report",
         [Section(title, blocks) for title, blocks in sections.items() if blocks],
         f"{'Traceability report of a' if record['name'] else 'A'} run that started on {_time(runs[0]['started'])}",
-        _STATUS[status],
+        Badge("Requirement failed", "bad") if has_failed else _STATUS[status],
         f"SHA-256 of {RECORD}: {digest}",
     )
 
@@ -86,34 +90,75 @@ def _outcome(record: Record) -> list[Block]:
     fit, blocks = record["fit"], list[Block]()
     rows: list[tuple[str, Cell]] = [("Training", "None is recorded here.")]
     if fit:
-        rows = [("Training", _progress(fit, record["settings"]))]
+        rows = [("Training", _progress(fit, record["settings"], bool(record["resumes"])))]
         blocks += _trouble("The training", fit)
-    for run in record.get("earlier_ends", ()):
-        rows.append(("Before a resume", _progress(run, {})))
+    test_rows, test_notes = _test_outcome(record)
+    blocks += test_notes
+    for number, run in enumerate(record.get("earlier_ends", ())):
+        rows.append(("Before a resume", _progress(run, {}, number > 0)))
         blocks += _trouble(f"Before a resume, at step {run['step']:,}, the training", run)
     for run in record["evaluations"]:
         blocks += _trouble(f"The {run['mode']} run of {_time(run['started'])}", run)
     findings = all_findings(record)
-    rows += chain_facts(record)
-    rows.append(("Data leakage", leakage_badge(record)))
-    rows.append(
-        ("Seed", "None, so the run cannot be repeated exactly" if record["seed"] is None else str(record["seed"]))
-    )
+    seed = "None, so the run cannot be repeated exactly" if record["seed"] is None else str(record["seed"])
+    seeds = [one["saved"] for resume in record["resumes"] for one in resume.get("changes", ()) if one["what"] == "seed"]
+    rows.append(("Seed", ", and after a resume ".join([*seeds, seed])))
     for resume in record["resumes"]:
         rows.append(
             ("Resumed", f"after step {resume['step']:,}, in epoch {resume['epoch']}, on {_time(resume['time'])}")
         )
         if changes := resume.get("changes"):
-            cells: list[list[Cell]] = [[one["what"], Mono(one["saved"]), Mono(one["current"])] for one in changes]
+            cells: list[list[Cell]] = [
+                [_with_names(one["what"], record), Mono(one["saved"]), Mono(one["current"])] for one in changes
+            ]
             blocks.append(Paragraph(f"The resume after step {resume['step']:,} accepted these changes.", "warn"))
             blocks.append(Table(["What", "Until then", "From then on"], cells))
+    rows += [("Data leakage", leakage_badge(record)), *test_rows, *chain_facts(record)]
     if record["skipped"]:
         rows.append(("Skipped samples", Badge(f"{len(record['skipped']):,}", "warn")))
     blocks += [Paragraph(finding_text(finding), "bad") for finding in findings] + uncompared_blocks(record)
     return [Facts(rows), *blocks, *(Paragraph(problem, "warn") for problem in record["problems"])]
 
 
-def _progress(fit: Mapping[str, Any], settings: Mapping[str, str]) -> str:
+def _with_names(what: str, record: Record) -> str:
+    """A checkpoint knows models by their number."""
+    names = {f"model {number}": model["name"] for number, model in enumerate(record["models"], 1)}
+    title, colon, rest = what.partition(":")
+    return names.get(title, title) + colon + rest
+
+
+def _tests(record: Record) -> list[dict[str, Any]]:
+    """The tests that no training has followed."""
+    return [run for run in record["evaluations"] if run["mode"] == "test" and not run.get("outdated")]
+
+
+def _test_outcome(record: Record) -> tuple[list[tuple[str, Cell]], list[Block]]:
+    """What the first page says of the last test, and of earlier ones that failed."""
+    if not (tests := _tests(record)):
+        return [("Test", "None is recorded for the weights of this training.")] * bool(record["fit"]), []
+    last = tests[-1]
+    when = f"{_STATUS[last['status']].text}, started on {_time(last['started'])}"
+    facts, notes = _test_facts(last)
+    for run in tests[:-1]:
+        notes += [Paragraph(f"The test of {_time(run['started'])} failed a requirement.", "warn")] * bool(
+            run.get("failures")
+        )
+    return [("Test", when + f". It is the last of {len(tests)}." * (len(tests) > 1)), *facts], notes
+
+
+def _test_facts(run: Mapping[str, Any]) -> tuple[list[tuple[str, Cell]], list[Block]]:
+    tested, failures = run.get("tested", {}), run.get("failures")
+    verb = "tested" if run["mode"] == "test" else "evaluated"
+    rows: list[tuple[str, Cell]] = [(f"Weights {verb}", f"{name}: {one['text']}") for name, one in tested.items()]
+    rows += [("Operating point", one["text"]) for one in run.get("decisions", {}).values()]
+    if "failures" in run:
+        verdict = Badge("Failed", "bad") if failures else Badge("All met", "good")
+        rows.append(("Requirements", "None were given" if failures is None else verdict))
+    notes: list[Block] = [Paragraph(one["not_best"], "warn") for one in tested.values() if one["not_best"]]
+    return rows, notes + [Paragraph(f"Requirement not met. {line}", "bad") for line in failures or ()]
+
+
+def _progress(fit: Mapping[str, Any], settings: Mapping[str, str], resumed: bool) -> str:
     if fit["status"] == "running":
         return "It had not ended when this was written: it is still going, or its process was killed."
     minutes, seconds = divmod(round(fit["seconds"]), 60)
@@ -123,7 +168,8 @@ def _progress(fit: Mapping[str, Any], settings: Mapping[str, str]) -> str:
     if "eval_every" in settings:
         where = f"step {fit['step']:,}{steps}, in pass {fit['pass']}{epochs} over the data"
     where += " (max_time was up)" * fit.get("timed_out", False)
-    return f"{_STATUS[fit['status']].text} at {where}, on {_time(fit['ended'])}, after {took.removeprefix('0 min ')}"
+    took = f"{took.removeprefix('0 min ')} after it {'was resumed' if resumed else 'started'}"
+    return f"{_STATUS[fit['status']].text} at {where}, on {_time(fit['ended'])}, {took}"
 
 
 def _trouble(what: str, run: Mapping[str, Any]) -> list[Block]:
@@ -144,6 +190,10 @@ def _results(record: Record) -> list[Block]:
     if keys := sorted({key for values in last.values() for key in values} - {"epoch"}):
         rows = [[Mono(key), *(_value(values.get(key, "")) for values in last.values())] for key in keys]
         blocks.append(Table(["Last logged in training", *last], rows, range(1, len(last) + 1)))
+    for model in record["models"]:
+        if "eval" in history and any(known["averaged"] for known in model.get("known_weights", ())):
+            note = f"While EMA was active, eval results are of the moving average of {model['name']}'s weights."
+            blocks.append(Paragraph(note))
     if curves := draw_curves(list(history.items()), "By training step."):
         blocks.append(curves)
     blocks += [_evaluation(run, record) for run in record["evaluations"]]
@@ -177,19 +227,37 @@ def _by_epoch(logged: Mapping[str, Sequence[Any]]) -> list[Block]:
 
 def _evaluation(run: Mapping[str, Any], record: Record) -> Section:
     final = {model["name"]: model["final_weights"] for model in record["models"]}
-    rows: list[tuple[str, Cell]] = [("Outcome", _STATUS[run["status"]])]
+    rows: list[tuple[str, Cell]] = [("Status", _STATUS[run["status"]].text)]
     rows += [(key, _value(value)) for key, value in sorted(run["metrics"].items())]
     blocks: list[Block] = [Paragraph("The training went on after this.", "warn")] * run.get("outdated", False)
+    facts, notes = _test_facts(run)
+    rows, blocks = rows + facts, blocks + notes
     for name, digest in run["weights"].items():
-        rows.append((f"Weights of {name}", Mono(digest or "none yet")))
+        rows.append((f"Weights hash of {name}", Mono(digest or "none yet")))
         if record["fit"] and digest != final.get(name):
             blocks.append(Paragraph(f"These weights of {name} are not those with which the training ended.", "plain"))
-    if record["code"] and run["code"] != record["code"]["files"]:
+    if record["code"] and not same_hashes(run["code"].values(), record["code"]["files"].values()):
         blocks.append(Paragraph("The code was not the same as in the rest of this report.", "warn"))
     if run["data"]:
         blocks += [Paragraph("The data was not the same as in the rest of this report.", "warn"), _sizes(run["data"])]
     blocks += leakage_blocks(run["leakage"]) if run["leakage"] else []
+    blocks += _parts_of(run, record) + [block for phase in run.get("phases", ()) for block in _phase(phase)]
     return Section(f"{run['mode'].capitalize()} run of {_time(run['started'])}", [Facts(rows), *blocks])
+
+
+def _parts_of(run: Mapping[str, Any], record: Record) -> list[Block]:
+    """The ops and traces of a test or an evaluation, as they were in it."""
+    before = {(part["place"], part["name"]): part["arguments"] for part in record["parts"]}
+    parts, blocks = run.get("parts", ()), list[Block]()
+    ops = [part for part in parts if not part["place"].startswith("trace")]
+    if changed := [p["place"] for p in ops if before.get((p["place"], p["name"])) != p["arguments"]]:
+        blocks.append(Paragraph(f"These were not as they are listed under Arguments: {', '.join(changed)}.", "warn"))
+    rows: list[list[Cell]] = [[part["place"], part["name"], _arguments_of(part)] for part in parts]
+    return blocks + [Table(["Used in this run", "Class", "Arguments"], rows)] * bool(rows)
+
+
+def _arguments_of(part: Mapping[str, Any]) -> Mono:
+    return Mono(", ".join(map("=".join, part["arguments"].items())))
 
 
 def _data(record: Record) -> list[Block]:
@@ -248,37 +316,20 @@ def _phase(phase: Mapping[str, Any]) -> list[Block]:
 
 
 def _models(record: Record) -> list[Block]:
-    blocks: list[Block] = []
-    for model in record["models"]:
-        facts: list[tuple[str, Cell]] = [
-            ("Made by", Mono(model["model_fn"])),
-            ("Parameters", f"{model['parameters']:,}, of which {model['trainable']:,} are trainable"),
-            ("Precision", model["precision"]),
-            ("Input", Mono(model["input"] or "not seen")),
-            *(("Optimizer", Mono(text)) for text in model["optimizers"] or ["none"]),
-            ("Shortcuts", ", ".join(name for name, taken in model.get("shortcuts", {}).items() if taken) or "none"),
-            ("Initial weights", Mono(model["initial_weights"] or "not recorded")),
-            ("Final weights", Mono(model["final_weights"] or "not recorded")),
-        ]
-        rows = [
-            [Mono(layer["name"]), layer["class"], Mono(layer["output"] or "not seen"), f"{layer['parameters']:,}"]
-            for layer in model["layers"]
-        ]
-        about: list[Block] = [
-            Facts(facts),
-            *[Table(["Layer", "Class", "Output", "Parameters"], rows, [3])] * bool(rows),
-        ]
-        about += [Paragraph(f"A dummy input gave no shapes. {model['error']}", "warn")] * bool(model["error"])
-        blocks.append(Section(f"{model['name']} ({model['class']})", about))
-    return blocks + [Section("Saved weights", [_hashes(record["saved"])])] * bool(record["saved"])
+    blocks: list[Block] = [model_section(model) for model in record["models"]]
+    note = Paragraph("These are hashes of files. Those above are of the weights' values, so they differ.")
+    return blocks + [Section("Saved weights", [note, _hashes(record["saved"])])] * bool(record["saved"])
 
 
 def _arguments(record: Record) -> list[Block]:
     blocks: list[Block] = [_described(record["settings"])] * bool(record["settings"])
+    if record["fit"] and blocks:
+        start = "was last resumed" if record["resumes"] else "started"
+        blocks.insert(0, Paragraph(f"As they were when the training {start}. Each test lists its own under Results."))
     kinds: dict[str, list[list[Cell]]] = {}
     for part in record["parts"]:
         kind, _, number = part["place"].rpartition(" ")
-        arguments = Mono(", ".join(map("=".join, part["arguments"].items())))
+        arguments = _arguments_of(part)
         kinds.setdefault(f"{kind.capitalize()}s", []).append([number, part["name"], arguments, part["made_at"] or ""])
     blocks += [Section(kind, [Table(["Place", "Class", "Arguments", "Line"], rows)]) for kind, rows in kinds.items()]
     return blocks + [Section("Extra objects", [_described(record["extra_objects"])])] * bool(record["extra_objects"])
@@ -291,6 +342,13 @@ def _code(record: Record) -> list[Block]:
     if code["script"]:
         facts = [("Command", Mono(shlex.join(["python", *code["command"]]))), ("Started in", Mono(code["directory"]))]
         blocks = [_hashes(code["files"]), *[Section("Script", _listing(code["source"] or ""))] * bool(code["source"])]
+    if record.get("shows_text") is False:
+        note = (
+            f"Here and in arguments and errors, {MASK} stands for text that the run itself does not use, which may be "
+            f"secret. A tag such as #0123456789ab changes with that text, and a hash that begins with {SEALED} is "
+            "made from the SHA-256 so that guessing the text is slow."
+        )
+        blocks.insert(0, Paragraph(note))
     if not git:
         return [Facts([*facts, ("Git", "The code is not in a repository, or git could not read it.")]), *blocks]
     facts += [(f"Git {name}", Mono(git[name] or "none")) for name in ("commit", "branch", "remote")]

@@ -1,5 +1,6 @@
 """Where a run came from: its code, its repository, its packages and its machine."""
 
+import difflib
 import hashlib
 import importlib.metadata
 import importlib.util
@@ -16,15 +17,19 @@ from typing import Any
 
 import fe
 from fe._core.files import is_uri, shown
-from fe._core.secrets import mask_arguments, mask_source
+from fe._core.hiding import hide_command, hide_source, shown_now
+from fe._core.secrets import MASK, mask_source, seal, tag
 from fe._report.record import hash_file
 from fe.summary import System
 
-_LETTERS = 200_000
+_LETTERS, _FILES = 200_000, 100
 
 
 def describe_code() -> dict[str, Any]:
-    """The script that is running, the command that started it, and the user's modules that it has imported."""
+    """The script that is running, the command that started it, and the user's modules that it has imported.
+
+    Nothing is hidden yet, so only what `hide_code` makes of it may be stored.
+    """
     words = [str(word) for word in sys.argv] or [""]
     loaded = _loaded_script()
     script = loaded or (words[0] if os.path.isfile(words[0]) and "ipykernel" not in words[0] else None)
@@ -33,7 +38,8 @@ def describe_code() -> dict[str, Any]:
         return code
     script = os.path.abspath(script)
     content = Path(script).read_bytes()
-    files = {script: hashlib.sha256(content).hexdigest()}
+    # With a plain hash, the one password of a script that is otherwise shown could be guessed at no cost.
+    files = {script: seal(hashlib.sha256(content).hexdigest())}
     files |= {path: hash_file(path) or "" for path in _own_modules(os.path.dirname(script)) if path != script}
     # Only the interpreter's own list has its `-m`. That is stale if the program has changed sys.argv.
     whole = sys.orig_argv[1:]
@@ -41,10 +47,27 @@ def describe_code() -> dict[str, Any]:
     command = whole if is_current and (loaded or words[0] in whole or "-m" in whole) else words
     settings = re.search(r"--hyperparameters[=\0]([^\0]+)", "\0".join(command))
     if settings and (digest := hash_file(settings[1])):
-        files[shown(settings[1]) if is_uri(settings[1]) else os.path.abspath(settings[1])] = digest
+        files[shown(settings[1]) if is_uri(settings[1]) else os.path.abspath(settings[1])] = seal(digest)
     with suppress(SyntaxError, UnicodeError):
-        code["source"] = _shortened(mask_source(importlib.util.decode_source(content)))
-    return {**code, "script": script, "files": files, "command": mask_arguments(command)}
+        code["source"] = importlib.util.decode_source(content)
+    return {**code, "script": script, "files": files, "command": command}
+
+
+def hide_code(code: dict[str, Any]) -> dict[str, Any]:
+    """What `describe_code` returned, without hidden text."""
+    source, command = code["source"], code["command"]
+    words = command and hide_command(command)
+    return {
+        **code,
+        "source": source and _shortened(hide_source(source)),
+        "command": words,
+        "command_tag": command_tag(command) if words != command else None,
+    }
+
+
+def command_tag(words: list[str]) -> str:
+    """The tag of a whole command line, apart from the full paths of scripts, which may move."""
+    return tag(repr([word for word in words if not (os.path.isabs(word) and word.endswith(".py"))]))
 
 
 def _loaded_script() -> str | None:
@@ -79,14 +102,34 @@ def describe_git(folder: str) -> dict[str, Any] | None:
     status = git("status", "--porcelain")
     if status is None:
         return None
-    diff = git("diff", "--no-ext-diff", "--no-textconv", "--no-color", "HEAD", "--", ":/", ":(top,exclude)*.env*")
+    compare = ("diff", "--no-ext-diff", "--no-textconv", "--no-color", "--no-renames", "--no-relative", "HEAD")
+    whole = git(*compare, "--", ":/") or ""
+    if (visible := shown_now()) and visible.everything:
+        diff = mask_source(git(*compare, "--", ":/", ":(top,exclude)*.env*") or "")
+    else:
+        root, names = git("rev-parse", "--show-toplevel") or folder, git(*compare, "--name-only", "-z") or ""
+        diff = "\n".join(
+            _hidden_diff(name, git("show", f"HEAD:{name}") or "", Path(root, name))
+            if name.endswith(".py") and number < _FILES
+            else f"{name}: {MASK}"
+            for number, name in enumerate(filter(None, names.split("\0")))
+        )
+    remote = re.sub(r"(?<=://).*(?=@)|(?<=\?).*", MASK, git("config", "--get", "remote.origin.url") or "")
     return {
         "commit": git("rev-parse", "--verify", "--quiet", "HEAD"),
         "branch": git("branch", "--show-current") or None,
-        "remote": mask_source(git("config", "--get", "remote.origin.url") or "") or None,
+        "remote": mask_source(remote) or None,
         "changed": status.splitlines(),
-        "diff": _shortened(mask_source(diff or "")),
+        "diff": _shortened(diff),
+        "diff_tag": tag(whole) if whole else None,
     }
+
+
+def _hidden_diff(name: str, committed: str, path: Path) -> str:
+    """Each side is hidden as a whole file, since a diff's lines may begin within a string."""
+    present = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+    sides = (hide_source(text.replace("\r\n", "\n").rstrip()).splitlines() for text in (committed, present))
+    return "\n".join(difflib.unified_diff(*sides, f"a/{name}", f"b/{name}", lineterm="")) or f"{name}: {MASK}"
 
 
 def describe_packages() -> dict[str, str]:

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING
 from fe._core.files import Location, as_path, as_text
 from fe._core.previous import copy_file
 from fe._core.remote import RemotePath
-from fe._core.secrets import MASK
+from fe._core.secrets import among
 from fe._report.chain import links_of, place_of
+from fe._report.hidden import ask_for_hidden
 from fe._report.record import FILES, RECORD, Record, hash_file, read_record
 
 if TYPE_CHECKING:
@@ -64,8 +65,6 @@ def obstacle(record: Record) -> str | None:
         return "the run had no seed. Call fe.enable_deterministic(seed) first in the script, or pass --seed"
     if not command:
         return "the run was not started from a script"
-    if any(MASK in word for word in command):
-        return "its command line held a credential, which was not recorded"
     if not any(model["final_weights"] for model in record["models"]):
         return "the report holds no final weights"
     if not os.path.isdir(record["code"]["directory"]):
@@ -75,13 +74,14 @@ def obstacle(record: Record) -> str | None:
 
 def rerun(record: Record, folder: Location) -> list[str]:
     """Run the recorded command, with its output on standard error. Returns what came out differently."""
+    command = ask_for_hidden(record["code"])
     with tempfile.TemporaryDirectory(prefix="fe-rerun-") as name:
         scratch = Path(name, "traces")
         links = links_of(record)
         made = [place_of(link, folder) for link in (*links["test report"], *links["export"])]
         with _restored([*(folder / file for file in FILES), *map(as_path, record["saved"]), *made], Path(name)):
             code = subprocess.run(
-                [sys.executable, *record["code"]["command"]],
+                [sys.executable, *command],
                 cwd=record["code"]["directory"],
                 env={**os.environ, _VARIABLE: str(scratch), "FE_HISTORY": "0"},
                 stdin=subprocess.DEVNULL,
@@ -98,7 +98,7 @@ def rerun(record: Record, folder: Location) -> list[str]:
 def _differences(record: Record, again: Record) -> list[str]:
     if again["resumes"]:
         return ["the script resumed from a checkpoint, so it did not train from the start"]
-    if not set(record["code"]["files"].values()) <= set(again["code"]["files"].values() if again["code"] else ()):
+    if not among(record["code"]["files"].values(), again["code"]["files"].values() if again["code"] else ()):
         return ["the command ran other code than the report names"]
     if record["fit"]["step"] != again["fit"]["step"]:
         return [f"it took {again['fit']['step']} steps, not {record['fit']['step']}"]

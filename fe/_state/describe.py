@@ -9,33 +9,71 @@ import itertools
 import linecache
 import os
 import re
-import sys
 from collections.abc import Mapping, Set
 from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
 
+from fe._core.hiding import Visible, hide_error, hide_repr, hide_source, showing, shown_now
 from fe._core.part import Described, made_with
-from fe._core.secrets import MASK, is_secret, mask_source, mask_text
+from fe._core.secrets import MASK, is_secret, mask_source, tag
 from fe.backend._dispatch import framework_name, get_framework, handle_of, to_number
 
 _ITEMS, _LETTERS, _DEPTH = 100, 2000, 6
+_WHOLE = Visible(paths=False, everything=True)
+"""Under this one, not even credentials are hidden: the text is only hashed."""
+SCALARS = (bool, int, float, str, type(None), np.generic)
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 def describe(value: Any, listed: Set[int] = frozenset(), depth: int = 0) -> str:
-    """`value` much as one would type it. It never raises. Ops whose ids are `listed` elsewhere are only named."""
+    """`value` much as one would type it. It never raises. Ops whose ids are `listed` elsewhere are only named.
+
+    Within `showing`, other text becomes stars, and a tag follows that changes with it.
+    """
+    return _entry(None, value, listed, depth)
+
+
+def _entry(name: Any, value: Any, listed: Set[int], depth: int) -> str:
+    text = _shown(name, value, listed, depth)
+    if depth or not shown_now() or (MASK not in text and "…" not in text):
+        return text
+    with showing(_WHOLE):
+        whole = _shown(name, value, listed, depth)
+    return text if whole == text else f"{text} {tag(whole)}"
+
+
+def _shown(name: Any, value: Any, listed: Set[int], depth: int) -> str:
     try:
-        text = mask_source(_describe(value, listed, depth))
+        text = _describe(value, listed, depth)
+        if shown_now() is not _WHOLE:
+            text = MASK if is_secret(name) and isinstance(value, str | bytes) else mask_source(text)
     except Exception as error:
         return f"<{type(value).__name__} that cannot be described: {type(error).__name__}>"
     return text if len(text) <= _LETTERS else f"{text[:_LETTERS]}… {_digest(text.encode(errors='replace'))}"
 
 
 def arguments_of(part: Described, listed: Set[int] = frozenset(), depth: int = 0) -> dict[str, str]:
-    """The arguments that `part` was made with by name, those left at their defaults too."""
-    return describe_each(made_with(part), listed, depth)
+    """The arguments of `part` by name, those left at their defaults too, with the numbers that it has now."""
+    given = live_arguments(part)
+    for name, value in given.items():
+        if _are_numbers(value) and _are_numbers(live := vars(part).get(name)) and np.shape(live) == np.shape(value):
+            given[name] = value if np.allclose(live, value, rtol=1e-6, atol=0) else live  # It may be kept as float32.
+    return describe_each(given, listed, depth)
+
+
+def live_arguments(part: Described) -> dict[str, Any]:
+    """The arguments that `part` was made with, but for a number or a text that a script has set anew since."""
+    given = made_with(part)
+    live = {name: value for name, value in vars(part).items() if isinstance(value, SCALARS)}
+    return given | {name: live[name] for name, value in given.items() if name in live and isinstance(value, SCALARS)}
+
+
+def _are_numbers(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "iuf"
+    return isinstance(value, list | tuple) and all(isinstance(item, int | float | np.number) for item in value)
 
 
 def describe_each(named: Mapping[Any, Any], listed: Set[int] = frozenset(), depth: int = 0) -> dict[str, str]:
@@ -44,23 +82,26 @@ def describe_each(named: Mapping[Any, Any], listed: Set[int] = frozenset(), dept
 
 
 def describe_error(error: BaseException) -> str:
-    """The error's type, message and notes."""
-    try:
-        message = "\n".join([str(error), *getattr(error, "__notes__", ())]).strip()
-    except Exception:
-        message = ""
-    return mask_text(type(error).__name__ + (f": {message}" if message else ""), list(map(str, sys.argv[1:])))
+    """The error's type, and what may be shown of its message and notes."""
+    return hide_error(error)
 
 
-def _entry(name: Any, value: Any, listed: Set[int], depth: int) -> str:
-    return MASK if is_secret(name) and isinstance(value, str | bytes) else describe(value, listed, depth)
+def _text(value: str | bytes, is_key: bool = False) -> str:
+    visible = shown_now()
+    if visible is None or visible.everything:
+        return repr(value)
+    return repr(value) if isinstance(value, str) and (visible.shows_key if is_key else visible.shows)(value) else MASK
 
 
 def _describe(value: Any, listed: Set[int], depth: int) -> str:
     name = type(value).__name__
     if isinstance(value, np.generic):
-        return repr(value.item()) if value.dtype.kind in "SU" else str(value)
-    if isinstance(value, str | bytes | int | float | complex | range | enum.Enum | None):
+        return _text(value.item()) if value.dtype.kind in "SU" else str(value)
+    if isinstance(value, enum.Enum):
+        return f"{name}.{value.name}" if shown_now() else repr(value)
+    if isinstance(value, str | bytes):
+        return _text(value)
+    if isinstance(value, int | float | complex | range | None):
         return repr(value)
     if isinstance(value, os.PathLike):
         return repr(os.fspath(value))
@@ -89,7 +130,8 @@ def _describe(value: Any, listed: Set[int], depth: int) -> str:
         public = {key: item for key, item in getattr(value, "__dict__", {}).items() if not key.startswith("_")}
         fields = describe_each(public, listed, depth + 2)
     else:
-        return _ADDRESS.sub("", repr(value))
+        text = _ADDRESS.sub("", repr(value))
+        return hide_repr(text) if shown_now() else text
     return f"{name}({', '.join(map('='.join, fields.items()))})"
 
 
@@ -98,7 +140,11 @@ def _container(value: Any, listed: Set[int], depth: int) -> str:
         if is_environment(value):
             return "<environment variables, left out>"
         pairs = itertools.islice(value.items(), _ITEMS)
-        items = [f"{describe(key, listed, depth)}: {_entry(key, item, listed, depth)}" for key, item in pairs]
+        items = [
+            f"{_text(key, True) if type(key) is str else describe(key, listed, depth)}: "
+            + _entry(key, item, listed, depth)
+            for key, item in pairs
+        ]
     elif isinstance(value, set | frozenset):
         items = sorted(describe(item, listed, depth) for item in value)[:_ITEMS]
     else:
@@ -127,6 +173,8 @@ def _callable(value: Any) -> str:
     code = value.__code__
     unknown = f"lambda {', '.join(code.co_varnames[: code.co_argcount])}: <source not available>"
     text = (lambda_source(code) or unknown) if code.co_name == "<lambda>" else value.__qualname__
+    if shown_now() not in (None, _WHOLE) and text != unknown and code.co_name == "<lambda>":
+        text = hide_source(text)
     cells = dict(zip(code.co_freevars, value.__closure__ or (), strict=True))
     outer = {name: value.__globals__[name] for name in code.co_names if name in value.__globals__}
     outer |= {name: cell.cell_contents for name, cell in cells.items() if cell != type(cell)()}

@@ -15,29 +15,37 @@ from typing import Any
 import numpy as np
 
 from fe._core.files import is_uri
+from fe._core.hiding import Visible, hide_strings, showing, shown_now
 from fe._core.origin import installed_folders
 from fe._core.part import Described, is_ours, made_with
-from fe._core.secrets import MASK, is_secret, mask_source
-from fe._state.describe import describe, lambda_source
+from fe._core.secrets import MASK, is_secret, mask_source, tag
+from fe._state.describe import SCALARS, describe, lambda_source
 from fe.backend._dispatch import framework_name, get_framework, to_number
 
 PATH = "<a path>"
-SCALARS = (bool, int, float, str, type(None), np.generic)
 
 _LETTERS, _DEPTH, _HASHED = 160, 6, 1 << 22
 _PATH_NAME = re.compile(r"(^|_)(path|dir|directory|folder|file|filename)s?$")
 
 
-def setting_text(name: str, value: Any, names: Mapping[int, str]) -> str:
-    """The text of the setting `name`. A long one ends in a hash. `names` has the text of some objects, by their id."""
+def setting_text(name: str, value: Any, names: Mapping[int, str], known: frozenset[str] | None = None) -> str:
+    """The text of the setting `name`. A long one ends in a hash. `names` has the text of some objects, by their id.
+
+    With `known`, all other strings in it are hidden, and it ends in a tag that changes with them.
+    """
     if isinstance(value, str | bytes) and is_secret(name) and "key" not in name:
         return MASK
     if isinstance(value, str) and _PATH_NAME.search(name):
         return PATH
-    try:
-        text = _text(value, names, 0)
-    except Exception:
-        return f"<{type(value).__name__}>"
+    with showing(None if known is None else Visible(known, paths=False)):
+        try:
+            text = _text(value, names, 0)
+        except Exception:
+            return f"<{type(value).__name__}>"
+        shown = text if known is None else hide_strings(text)
+    if shown != text:
+        whole = mask_source(text) if len(text) <= 2000 else text  # A password may change between two starts.
+        return f"{mask_source(shown[:2000])[:_LETTERS]}{'…' * (len(shown) > _LETTERS)} {tag(whole)}"
     return mask_source(text) if len(text) <= _LETTERS else f"{mask_source(text[:2000])[:_LETTERS]}… {digest(text)}"
 
 
@@ -107,12 +115,16 @@ def _code(function: FunctionType) -> str:
     """A lambda's source, or a function's name. That of a user's function comes with a hash of its body."""
     code = function.__code__
     if code.co_name == "<lambda>":
-        return lambda_source(code) or f"lambda {digest(_instructions(code))}"
+        return lambda_source(code) or f"lambda {_hash(_instructions(code))}"
     if _is_library(function):
         return function.__name__
     with suppress(OSError, SyntaxError):
-        return f"{function.__name__} {digest(ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(code)))))}"
-    return f"{function.__name__} {digest(_instructions(code))}"
+        return f"{function.__name__} {_hash(ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(code)))))}"
+    return f"{function.__name__} {_hash(_instructions(code))}"
+
+
+def _hash(code: str) -> str:
+    return tag(code) if shown_now() and hide_strings(code) != code else digest(code)
 
 
 def _instructions(code: CodeType) -> str:

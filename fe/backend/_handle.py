@@ -134,6 +134,12 @@ class ModelHandle(ABC):
             found[f"{title} layout"] = self._layout_of(optimizer)
         return found
 
+    def groups(self, optimizer: Any) -> list[tuple[dict[str, Any], list[Tensor]]]:
+        """The present settings and the weights of each parameter group. On Keras, all weights are one group."""
+        listed = getattr(optimizer, "param_groups", None)
+        weights = [group["params"] for group in listed] if listed else [list(self.weights().values())]
+        return list(zip(self._groups_of(optimizer), weights, strict=True))
+
     def set_optimizer_settings(self, settings: Mapping[str, Any]) -> None:
         """Go to some of what `optimizer_settings` returned."""
         for name, (optimizer, group, key, _) in self._settings().items():

@@ -111,6 +111,7 @@ def write_run(path: Path, run: Mapping[str, Any], wait: float, keep: bool = Fals
                 database.execute(f"CREATE TABLE runs (id INTEGER PRIMARY KEY, {columns})")
                 database.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
                 database.execute(f"PRAGMA user_version = {FORMAT}")
+            _keep_private(path)
             waiting = _waiting(path)
             database.executemany(_UPSERT, [*waiting.values(), row])
             database.execute("COMMIT")
@@ -120,6 +121,7 @@ def write_run(path: Path, run: Mapping[str, Any], wait: float, keep: bool = Fals
         if keep:
             with atomic_path(path.with_name(f"{path.name}-waiting") / f"{row['uid']}.json") as temporary:
                 temporary.touch(0o600)
+                _keep_private(temporary)
                 temporary.write_text(json.dumps({"format": FORMAT, "run": row}), encoding="ascii")
         return
     for file in waiting:
@@ -150,6 +152,12 @@ def read_runs(path: Path) -> list[dict[str, Any]]:
         if run["status"] == "running":
             run["status"] = _present_status(run)
     return sorted(runs.values(), key=lambda run: run["started"], reverse=True)
+
+
+def _keep_private(path: Path) -> None:
+    """Take from a database that was made or copied by other means the access of all but its owner."""
+    if (mode := path.stat().st_mode) & 0o077:
+        path.chmod(mode & 0o700)
 
 
 def _present_status(run: Mapping[str, Any]) -> str:

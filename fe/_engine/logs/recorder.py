@@ -6,7 +6,6 @@ import os
 import socket
 import sys
 import time
-import traceback
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,9 +15,10 @@ from typing import Any
 
 from fe._core.data import Data
 from fe._core.errors import warn
+from fe._core.hiding import hide_command, hide_error, hide_traceback, showing
 from fe._core.processes import process_mark
-from fe._core.secrets import mask_arguments, mask_text
 from fe._plan.spec import Priority, TraceSpec
+from fe._report.visible import visible_text
 from fe.summary._history import history_path, write_run
 from fe.summary.summary import Summary, ValWithError
 from fe.summary.system import status_of
@@ -67,8 +67,10 @@ class RunRecorder(Trace):
 
     def _write(self, status: str, error: BaseException | None = None) -> None:
         if self._path:
-            self._identity = self._identity or _identity()
-            run = {**self._identity, **self._progress(), **_failure(error), "status": status, "updated": time.time()}
+            needs_text = (error or not self._identity) and self.system.engine.traces
+            with showing(visible_text(self.system) if needs_text else None):
+                self._identity, failure = self._identity or _identity(), _failure(error)
+            run = {**self._identity, **self._progress(), **failure, "status": status, "updated": time.time()}
             write_run(self._path, run, _WAIT_SECONDS, keep=status != "running")
             self._due = time.monotonic() + _SECONDS_BETWEEN_WRITES
 
@@ -108,7 +110,7 @@ def _identity() -> dict[str, Any]:
         "uid": uuid.uuid4().hex,
         "started": time.time(),
         "script": os.path.abspath(script) if os.path.isfile(script) else script,
-        "arguments": mask_arguments(arguments),
+        "arguments": hide_command(arguments),
         "folder": os.getcwd(),
         "host": socket.gethostname(),
         "pid": os.getpid(),
@@ -120,9 +122,7 @@ def _identity() -> dict[str, Any]:
 def _failure(error: BaseException | None) -> dict[str, str | None]:
     if error is None:
         return {"error": None, "traceback": None}
-    arguments = [str(argument) for argument in sys.argv[1:]]
-    texts = {"error": traceback.format_exception_only(error), "traceback": traceback.format_exception(error)}
-    return {name: mask_text("".join(lines).strip(), arguments) for name, lines in texts.items()}
+    return {"error": hide_error(error), "traceback": hide_traceback(error)}
 
 
 def _last_values(summary: Summary) -> dict[str, dict[str, float | str]]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from fe._core.files import Location, as_path, as_text, files_under
+from fe._core.secrets import same_hash
 from fe._report import chain
 from fe._report.document import printable
 from fe._report.hashes import FileHashes, is_hidden
@@ -129,7 +130,7 @@ def _compare(kind: str, files: list[tuple[Location, str]]) -> list[str]:
     return [
         f"{kind} file {place}: {'changed' if found else 'missing or unreadable'}"
         for place, digest in files
-        if (found := actual[as_text(place)]) != digest
+        if not same_hash(found := actual[as_text(place)], digest)
     ]
 
 

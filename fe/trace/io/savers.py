@@ -348,7 +348,10 @@ class BestModelSaver(Monitor, _Saver):
             write_file(self._note, json.dumps({"run": self._run, "best": repr(self.best), "weights": self._weights}))
 
     def _known(self, model: object, name: str) -> list[KnownWeights]:
-        return [KnownWeights._make([*self._weights, self._key])] if self._weights and model is self.model else []
+        if not (self._weights and model is self.model):
+            return []
+        digest, epoch, averaged = self._weights
+        return [KnownWeights(digest, epoch, averaged, self._key)]
 
     def _remove_outdated(self) -> None:
         while self._outdated:

@@ -5,25 +5,26 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 from fe._core.data import Data
 from fe._core.errors import CheckpointError, check_count, warn
 from fe._core.files import Location, PathLike, as_path, as_text
+from fe._core.hiding import showing
 from fe._core.keys import Keys, parse_keys
 from fe._core.previous import Previous, last_number
-from fe._core.secrets import mask_text
+from fe._core.secrets import same_hashes
 from fe._core.seeds import get_seed
-from fe._plan.spec import Priority, TraceSpec
+from fe._plan.spec import KnownWeights, Priority, TraceSpec
 from fe._report import collect, provenance, rerun
 from fe._report.data import scan_data
 from fe._report.exports import recording_export, tie_test
 from fe._report.graph import describe_phases
 from fe._report.hashes import FileHashes
 from fe._report.leakage import check_groups, find_leakage, finding_text
-from fe._report.models import describe_model, hash_models, hash_weights, named_models
+from fe._report.models import describe_model, named_models
 from fe._report.pages import write_report
 from fe._report.record import (
     FILES,
@@ -37,7 +38,10 @@ from fe._report.record import (
     read_record,
     set_aside,
 )
-from fe._state.describe import describe, describe_each, describe_error, is_environment
+from fe._report.stages import Stage, note_stage
+from fe._report.visible import visible_text
+from fe._report.weights import is_averaged, which_weights
+from fe._state.describe import describe_error
 from fe._state.lease import LeaseLost
 from fe.backend._dispatch import handle_of
 from fe.schedule.schedule import all_values
@@ -81,6 +85,8 @@ class Traceability(Trace):
         group: Keys such as "patient", whose values must not be shared between modes. Every data set needs them. A key
             called "group", and any that `split` grouped by, are checked anyway.
         max_samples: Read at most this many samples of each data set, evenly spaced. The report then says so.
+        show_text: Also record comments, and the strings in code, arguments and errors that the run itself does not
+            use. They may hold credentials, of which only the usual forms are then hidden.
     """
 
     def __init__(
@@ -91,11 +97,15 @@ class Traceability(Trace):
         *,
         group: Keys = None,
         max_samples: int | None = None,
+        show_text: bool = False,
     ) -> None:
         super().__init__()
         if not isinstance(card, ModelCard | None):
             raise TypeError(f"card takes a ModelCard(intended_use=..., ...), but got a {type(card).__name__}.")
         self.save_path, self.extra_objects, self.card = as_path(save_path, "save_path").absolute(), extra_objects, card
+        if not isinstance(show_text, bool):
+            raise TypeError(f"show_text is True or False, but got a {type(show_text).__name__}.")
+        self.show_text = show_text
         self._groups = parse_keys(group, "group")
         self._limit = None if max_samples is None else check_count("max_samples", max_samples)
         self._hashes = FileHashes()
@@ -106,6 +116,8 @@ class Traceability(Trace):
         """After a resume, how the run first started."""
         self._writes: bool | None = None
         """Whether this run writes the report, or None until that is settled."""
+        self._stages: list[list[Stage]] = []
+        """Those of each model's training."""
         self._missing: list[str] = []
         self._clock = 0.0
         self._code = None
@@ -118,7 +130,8 @@ class Traceability(Trace):
             rerun.redirect(all_values(self.system.engine.plan.traces.given), self._scratch)
 
     def on_begin(self, data: Data) -> None:
-        self._begin()
+        with self._hiding():
+            self._begin()
         check_groups(self._found["data"], self._groups)
         if self._missing:
             warn("\n".join([*self._missing, "Restore those files, or leave their samples out."]))
@@ -163,7 +176,8 @@ class Traceability(Trace):
             if self._writes is False or isinstance(error, LeaseLost):
                 return
             if self._run is None:
-                self._begin()
+                with self._hiding():
+                    self._begin()
             if not self._writes:
                 set_aside(self.save_path, Previous())
             self._finish(error)
@@ -183,12 +197,37 @@ class Traceability(Trace):
             say(self, message)
 
     def state_dict(self) -> dict[str, Any]:
-        if self._earlier or not self._run:
-            return dict(self._earlier or {})
-        return {"started": self._run["started"], **_marks(self._record)}
+        first = self._earlier or (self._run and {"started": self._run["started"], **_marks(self._record)})
+        return {**first, "stages": [list(stages) for stages in self._stages]} if first else {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._earlier = dict(state) or None
+        self._stages = [list(stages) for stages in state.get("stages", ())]
+
+    @contextmanager
+    def _hiding(self) -> Iterator[None]:
+        """Within the block, whatever is described shows only the text that this run uses."""
+        names = [source["name"] for model in self._found["models"] for source in model.get("sources", ())]
+        for entry in self._found["data"]:
+            names += [*entry["keys"], entry["ds_id"] or ""]
+        with showing(visible_text(self.system, names)):
+            yield
+
+    def _note_stages(self) -> None:
+        models = self.system.network.runtime.models()
+        self._stages += [[] for _ in range(len(models) - len(self._stages))]
+        with self._attempt("the rates and frozen weights"):
+            for stages, model in zip(self._stages, models, strict=False):
+                note_stage(stages, model, self.system)
+
+    def _known(self, model: object, name: str) -> list[KnownWeights]:
+        """The best and the final weights of the training that the report tells of."""
+        record = self._record
+        if not self._run and not check_files(self.save_path):
+            with suppress(ValueError):  # It is of a later format.
+                record = read_record(self.save_path / RECORD)
+        described = (one for one in record["models"] if one["name"] == name)
+        return [KnownWeights(**known) for one in described for known in one.get("known_weights", ())]
 
     def _begin(self) -> None:
         system, folder = self.system, self.save_path
@@ -203,16 +242,22 @@ class Traceability(Trace):
         found = self._found = self._record
         self._describe()
         if mode == "train":
-            found["fit"] = run
+            found["fit"], self._stages = run, []
             return
         self._record = record = kept or found
         with self._attempt("the weights"):
-            run["weights"] = hash_models(system.network)
+            run["tested"] = which_weights(system)
+            run["weights"] = {name: one["sha256"] for name, one in run["tested"].items()}
         # Data and code are listed again only where they are no longer those of the training.
         again = {name: found[name] if found[name] != record[name] else None for name in ("data", "leakage")}
         run |= {"mode": mode, "metrics": {}, "weights": run.get("weights", {}), **again, "code": _marks(found)["code"]}
+        run |= {"seed": found["seed"], "settings": found["settings"]}
+        run["parts"] = collect.parts_used(found["parts"], found["phases"])
+        drawn = {phase["label"]: phase for phase in record["phases"]}
+        run["phases"] = [phase for phase in found["phases"] if drawn.get(phase["label"], phase) != phase]
+        record["format_version"] = found["format_version"]
         record["evaluations"].append(run)
-        record["phases"] += [phase for phase in found["phases"] if phase["label"] not in _labels(record)]
+        record["phases"] += [phase for phase in found["phases"] if phase["label"] not in drawn]
         record["problems"] = list(dict.fromkeys([*record["problems"], *found["problems"]]))
 
     def _existing(self) -> Record | None:
@@ -234,24 +279,22 @@ class Traceability(Trace):
         record |= {
             "name": None if name is None else str(name),
             "seed": get_seed() if system.engine.seed is None else system.engine.seed,
-            "code": self._code,
+            "shows_text": self.show_text,
         }
         record["card"] = self.card and dataclasses.asdict(self.card)
         if self._code is None:
             record["problems"].append("The script could not be read.")
         script = self._code and self._code["script"]
         parts: dict[str, Callable[[], Any]] = {
+            "code": lambda: self._code and provenance.hide_code(self._code),
             "settings": lambda: collect.describe_settings(system),
             "parts": lambda: collect.describe_parts(system),
             "phases": lambda: describe_phases(system),
             "git": lambda: provenance.describe_git(os.path.dirname(script) if script else os.getcwd()),
             "packages": provenance.describe_packages,
             "machine": lambda: provenance.describe_machine(system),
-            "extra_objects": lambda: _described(self.extra_objects),
+            "extra_objects": lambda: collect.describe_extras(self.extra_objects),
         }
-        for part, make in parts.items():
-            with self._attempt(f"the {part}"):
-                record[part] = make()
         for name, model in named_models(network).items():
             with self._attempt(f"model {name!r}"):
                 record["models"].append(describe_model(name, model, network))
@@ -260,18 +303,25 @@ class Traceability(Trace):
             record["data"] = [scan.entry for scan in scans]
             record["leakage"] = find_leakage(scans)
             self._missing = [scan.missing_text() for scan in scans if scan.missing]
+        with self._hiding():  # Now with the data's keys and the names of pretrained models.
+            for part, make in parts.items():
+                with self._attempt(f"the {part}"):
+                    record[part] = make()
 
     def _finish(self, error: BaseException | None) -> None:
         system, record, run = self.system, self._record, self._run or {}
         status = status_of(system, error)
         run |= {"status": status, "ended": now(), "seconds": round(time.monotonic() - self._clock, 1)}
-        run["error"] = describe_error(error) if error and status in ("failed", "interrupted") else None
+        with self._hiding():
+            run["error"] = describe_error(error) if error and status in ("failed", "interrupted") else None
         run |= {"epoch": system.epoch_idx, "step": system.global_step}
         if record["fit"] is run:
             run |= {"pass": system.pass_idx, "timed_out": system.engine.timed_out}
-        with self._attempt("the skipped samples"):
-            for sample in system.pipeline.runtime.skipped:
-                plain = {key: mask_text(item) if isinstance(item, str) else item for key, item in sample.items()}
+        elif run["mode"] == "test":
+            with self._attempt("the requirements"):
+                run |= collect.describe_verdicts(system)
+        with self._attempt("the skipped samples"), self._hiding():
+            for plain in collect.describe_skipped(system):
                 record["skipped"] += [plain] if record["fit"] is run or plain not in record["skipped"] else []
         history = {}
         with self._attempt("the history"):
@@ -288,10 +338,7 @@ class Traceability(Trace):
             return
         record["history"] = history
         with self._attempt("the final weights"):
-            models = named_models(system.network)
-            for model in record["models"]:
-                model["final_weights"] = hash_weights(models[model["name"]])
-                model["shortcuts"] = handle_of(models[model["name"]]).shortcuts()
+            self._note_ends(finished=status in ("completed", "stopped"))
         with self._attempt("the saved weights"):
             files = [
                 path.absolute() for trace in all_values(system.engine.plan.traces.given) for path in saved_by(trace)
@@ -301,6 +348,22 @@ class Traceability(Trace):
             files = [path for path in files if digests[as_text(path)]]
             record["saved"] = {str(path): digests[as_text(path)] for path in files}
             record["saved_after"] = {str(path): numbers[path.parent] for path in files}
+
+    def _note_ends(self, finished: bool) -> None:
+        """Note how each model was trained, and which weights it holds."""
+        system = self.system
+        models, held = named_models(system.network), which_weights(system)
+        specs = [trace.__fe_spec__() for trace in all_values(system.engine.plan.traces.given)]
+        stages = dict(zip(models, self._stages, strict=False))
+        for entry in self._record["models"]:
+            model, weights = models[name := entry["name"]], held[name]
+            known = [one for spec in specs if spec.weights for one in spec.weights(model, name)]
+            if finished and weights["text"].startswith("final"):
+                known.append(KnownWeights(weights["sha256"], system.epoch_idx, is_averaged(model, specs), None))
+            entry |= {"final_weights": weights["sha256"], "final_text": weights["text"] if finished else None}
+            entry |= {"known_weights": [dataclasses.asdict(one) for one in known], "stages": stages.get(name, [])}
+            entry["trainable"] = max((stage["trainable"] for stage in entry["stages"]), default=entry["trainable"])
+            entry["shortcuts"] = handle_of(model).shortcuts()
 
     def _note_resumes(self) -> None:
         record, earlier = self._record, self._earlier
@@ -313,7 +376,7 @@ class Traceability(Trace):
             model["initial_weights"] = firsts.get(model["name"], in_order)  # An automatic name may have changed.
         marks = _marks(record)
         for part in ("code", "data"):
-            if sorted(marks[part].values(), key=str) != sorted(earlier[part].values(), key=str):
+            if not same_hashes(marks[part].values(), earlier[part].values()):
                 record["problems"].append(
                     f"The {part} changed between the first start of this run and its last resume."
                 )
@@ -335,6 +398,9 @@ class Traceability(Trace):
             on_start=self._start,
             bind=self._bind,
             on_export=lambda path, network: recording_export(path, network, self.save_path, self._run and self._record),
+            on_trained=self._note_stages,
+            weights=self._known,
+            shows_text=self.show_text,
         )
 
 
@@ -351,14 +417,3 @@ def _is_same_run(record: Record, earlier: Mapping[str, Any]) -> bool:
     """Whether `record` is of the run that first started as `earlier` says."""
     ours, theirs = (sorted(marks["initial_weights"].values(), key=str) for marks in (_marks(record), earlier))
     return record["fit"]["started"] == earlier["started"] and ours == theirs
-
-
-def _labels(record: Record) -> set[str]:
-    return {phase["label"] for phase in record["phases"]}
-
-
-def _described(objects: Any) -> dict[str, str]:
-    if isinstance(objects, Mapping) and not is_environment(objects):
-        return describe_each(objects)
-    listed = objects if isinstance(objects, list | tuple) else [] if objects is None else [objects]
-    return {f"{number}. {type(item).__name__}": describe(item) for number, item in enumerate(listed, 1)}
