@@ -27,6 +27,12 @@ _COMMON = re.compile(
     r"|ada(delta|grad|m|max|mw)|rmsprop|sgd|relu|gelu|tanh|sigmoid|softmax|same|valid|[rwa]b?|[^\w]{0,3}"
     r"|((torch|tf|np)\.)?(b?float|u?int)(8|16|32|64)|--[a-z]+([-_][a-z]+)*"
 )
+_BUILT_IN_WORDS = (
+    "division modulo subscriptable unhashable unsupported operand literal convert concatenate unpack recursion depth "
+    "exceeded operands broadcast together reshape multiplied mat1 mat2 singleton dimension cuda cudnn allocate gib mib "
+    "capacity assert triggered backend scalar double overflow codec decode truncated identify"
+)
+"""Words of the errors that Python, NumPy and the frameworks raise from compiled code, whose source is not at hand."""
 _NUMBER = re.compile(r"[-+]?(\d{1,10}(\.\d*)?|\.\d+)([eE][-+]?\d{1,3})?")
 _NAME = re.compile(r"(?=.{1,32}$)([a-z_]+|[A-Z_]+|[A-Z][a-z]+)\d?")
 _BUCKET = re.compile(r"(s3a?|gc?s|az|abfss?|hdfs|dbfs|file|memory)://")
@@ -283,4 +289,4 @@ def _words(texts: Iterable[str]) -> set[str]:
 def _own_words() -> set[str]:
     """The words of fe's source and of the system's error messages, which anybody can read."""
     sources = (path.read_text(encoding="utf-8") for path in Path(PACKAGE).rglob("*.py"))
-    return _words(sources) | _words(map(os.strerror, errno.errorcode))
+    return _words(sources) | _words([_BUILT_IN_WORDS, *map(os.strerror, errno.errorcode)])

@@ -88,7 +88,7 @@ class InferenceMethods:
         with ExitStack() as stack:
             for trace in all_values(self.traces):
                 if isinstance(trace, Trace) and (on_export := trace.__fe_spec__().on_export):
-                    stack.enter_context(on_export(as_path(path), self.network))
+                    stack.enter_context(on_export(as_path(path), self.system))
             return _inference.export(predictor, self.pipeline, path, keys, class_names, example)
 
     def _predictor(self, ds_id: str | None, action: str) -> "_inference.Predictor":

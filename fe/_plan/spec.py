@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from fe._plan.sequence import Instruction
     from fe.backend._framework import Tensor, Values
     from fe.backend._handle import ModelHandle
-    from fe.network import Network
     from fe.op.numpyop._fit import Fit
     from fe.op.numpyop.univariate import Threshold
     from fe.op.op import Op
@@ -277,5 +276,5 @@ class TraceSpec:
     shows_text: bool = False
     higher_is_better: Callable[[str], bool | None] | None = None
     failures: Callable[[], list[str]] | None = None
-    on_export: "Callable[[Location, Network], AbstractContextManager[None]] | None" = None
+    on_export: "Callable[[Location, System], AbstractContextManager[None]] | None" = None
     decide: "Callable[[System, int, str], Decision | None] | None" = None

@@ -6,8 +6,13 @@ from fe._report.record import Record
 
 
 def chain_facts(record: Record) -> list[tuple[str, Cell]]:
-    """A row for the first page about each export."""
-    return [(f"Export {_name(link)}", _verdict(link, record)) for link in latest_exports(record)]
+    """Rows for the first page about each export."""
+    rows: list[tuple[str, Cell]] = []
+    for link in latest_exports(record):
+        rows.append((f"Export {_name(link)}", _verdict(link, record)))
+        rows += [("Its weights", f"{name}: {one['text']}") for name, one in link.get("exported", {}).items()]
+        rows += [("Its operating point", one["text"]) for one in link.get("decisions", {}).values()]
+    return rows
 
 
 def chain_section(record: Record) -> list[Block]:

@@ -88,10 +88,15 @@ def describe_verdicts(system: System) -> dict[str, Any]:
     judges = [spec.failures for spec in specs if spec.failures]
     return {
         "failures": [line for judge in judges for line in judge()] if judges else None,
-        "decisions": {
-            key: {"text": decision.text, "threshold": to_json(np.asarray(decision.op.threshold, float))}
-            for key, decision in engine.decisions.items()
-        },
+        "decisions": describe_decisions(system),
+    }
+
+
+def describe_decisions(system: System) -> dict[str, dict[str, Any]]:
+    """The operating points of the latest test or export, by key."""
+    return {
+        key: {"text": decision.text, "threshold": to_json(np.asarray(decision.op.threshold, float))}
+        for key, decision in system.engine.decisions.items()
     }
 
 

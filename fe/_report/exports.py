@@ -10,11 +10,13 @@ from fe._core.errors import warn
 from fe._core.files import PREVIOUS, Location, previous_numbers
 from fe._core.previous import Previous, copy_file, set_aside_since
 from fe._report.chain import link_to
+from fe._report.collect import describe_decisions
 from fe._report.models import hash_models
 from fe._report.pages import write_report
 from fe._report.record import RECORD, Record, check_files, finish_writing, hash_file, now, read_record
 from fe._report.rerun import scratch_folder
 from fe._report.shipped import hash_tensor, read_shipped
+from fe._report.weights import which_weights
 from fe.backend._dispatch import handle_of, to_number
 from fe.network import Network
 from fe.schedule.schedule import all_values
@@ -44,7 +46,7 @@ def tie_test(run: dict[str, Any], system: System, folder: Location) -> None:
 
 
 @contextmanager
-def recording_export(path: Location, network: Network, folder: Location, running: Record | None) -> Iterator[None]:
+def recording_export(path: Location, system: System, folder: Location, running: Record | None) -> Iterator[None]:
     """Add the file that the block exports to the report in `folder`, or to the record of a run that is `running`."""
     if scratch_folder():
         yield
@@ -61,7 +63,7 @@ def recording_export(path: Location, network: Network, folder: Location, running
     record = running or read_record(folder / RECORD)
     record["exports"] = [
         *(one for one in record.get("exports", ()) if one["path"] != str(path) or set_aside_since(path, one["after"])),
-        _describe(path, network, folder),
+        _describe(path, system, folder),
     ]
     if not running:
         try:
@@ -71,10 +73,11 @@ def recording_export(path: Location, network: Network, folder: Location, running
             raise
 
 
-def _describe(path: Location, network: Network, folder: Location) -> dict[str, Any]:
+def _describe(path: Location, system: System, folder: Location) -> dict[str, Any]:
     shipped = read_shipped(path)
-    derived = sorted(shipped.tensors.difference(hash_tensors(network)))
-    return {**link_to(path, folder), "time": now(), "weights": shipped.weights, "derived": derived}
+    derived = sorted(shipped.tensors.difference(hash_tensors(system.network)))
+    used = {"exported": which_weights(system), "decisions": describe_decisions(system)}
+    return {**link_to(path, folder), "time": now(), "weights": shipped.weights, "derived": derived, **used}
 
 
 @contextmanager

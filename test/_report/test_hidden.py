@@ -62,7 +62,7 @@ class Client:
     __slots__ = ()
 
     def __repr__(self):
-        return "<Client Q9zrepr(at) me:Q9zrepr, port=80, with=Q9zrepr>".replace("Q9zrepr(at)", "Q9zrepr")
+        return "<Client Q9zrepr me:Q9zrepr, port=80, login=Q9zrepr>"
 
 
 @pytest.mark.parametrize("code", WAYS)
@@ -93,10 +93,10 @@ def test_no_text_gets_through(secret):
 
 def test_a_value_is_tagged_by_its_hidden_text_but_not_with_a_plain_hash():
     with showing(Visible()):
-        one, again, other = (describe({"user": text, "n": 2}) for text in ("ab", "ab", "ac"))
+        one, again, other = (describe({"user": text, "n": 2}) for text in ("zq", "zq", "zr"))
     assert one == again != other
     assert one.startswith("{'user': ***, 'n': 2} #")
-    assert hashlib.sha256(b"{'user': 'ab', 'n': 2}").hexdigest()[:8] not in one
+    assert hashlib.sha256(b"{'user': 'zq', 'n': 2}").hexdigest()[:8] not in one
 
 
 @pytest.fixture
@@ -136,12 +136,13 @@ def test_no_file_of_a_run_holds_a_credential(project):
         Traceability(out, argparse.Namespace(login="Q9zextra")),
     ]
     estimator = run([tiny.Hook(on_epoch_begin=fail), *traces], test=rows(4, 1), ops=ops, epochs=2)
-    with pytest.raises(OSError), pytest.warns(UserWarning, match="cannot save"):
+    with pytest.raises(OSError):
         estimator.fit(verbose=0)
     run(traces, test=rows(4, 1), ops=ops).test(verbose=0)
     assert [path.name for path in out.rglob("*") if path.is_file() and b"Q9z" in path.read_bytes()] == []
     found, (recorded,) = record(out), read_runs(out / "history.db")
-    assert found["fit"]["error"] == recorded["error"] == "OSError: The login *** was refused, after 3 tries"
+    assert found["fit"]["error"] == recorded["error"]
+    assert recorded["error"].startswith("OSError: The login *** was refused, after 3 tries\nRaised by Hook")
     assert recorded["arguments"] == found["code"]["command"][1:] == ["--login", "***", "--rate", "0.5"]
     assert 'raise OSError("***")' in recorded["traceback"]
     assert "+rate = 2" in found["git"]["diff"] and "config.yaml: ***" in found["git"]["diff"]

@@ -204,7 +204,7 @@ def test_no_secret_reaches_the_file(database, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["train.py", "--token", "hunter22"])
     with pytest.raises(OSError):
         fit(on_begin=raising(OSError("hunter22 refused by ftp://me:swordfish@host")))
-    assert read_runs(database)[0]["error"].startswith("OSError: *** refused by ftp://***@host")
+    assert read_runs(database)[0]["error"].startswith("OSError: *** refused by ***")
     assert b"hunter22" not in database.read_bytes()
     assert b"swordfish" not in database.read_bytes()
 

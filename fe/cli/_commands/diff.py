@@ -110,7 +110,7 @@ def _arguments(parts: Sequence[Mapping[str, Any]]) -> dict[str, str]:
 
 
 def _tests(record: Record, detailed: bool) -> dict[str, Any]:
-    """The weights, operating points, verdict, ops and data of the last test and the last evaluation."""
+    """The weights, operating points, verdict, ops and data of the last test and evaluation, and of each export."""
     found: dict[str, Any] = {}
     for mode, run in {run["mode"]: run for run in record["evaluations"] if not run.get("outdated")}.items():
         facts = {"status": run["status"], **{f"weights hash of {name}": one for name, one in run["weights"].items()}}
@@ -121,6 +121,10 @@ def _tests(record: Record, detailed: bool) -> dict[str, Any]:
             facts |= {"failed requirements": "; ".join(run.get("failures") or ()), "seed": run.get("seed")}
             facts |= {"batch_size": run.get("settings", {}).get("batch_size"), **_arguments(run.get("parts", ()))}
         found |= {f"{mode}: {key}": value for key, value in facts.items()}
+    for export in record.get("exports", ()):
+        facts = {f"weights hash of {name}": digest for name, digest in (export["weights"] or {}).items()}
+        facts |= {f"threshold of {key}": one["threshold"] for key, one in export.get("decisions", {}).items()}
+        found |= {f"export {os.path.basename(export['path'])}: {key}": value for key, value in facts.items()}
     return found
 
 

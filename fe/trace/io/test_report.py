@@ -13,10 +13,12 @@ from typing import Any
 from fe._core.data import Data
 from fe._core.errors import check_count, warn
 from fe._core.files import Location, PathLike, as_path, write_file
+from fe._core.hiding import showing
 from fe._core.keys import Keys, parse_keys, to_list, unique
 from fe._core.previous import Previous
 from fe._plan.spec import Priority, TraceSpec
 from fe._report.document import printable, to_html, to_pdf
+from fe._report.visible import visible_text
 from fe._report.weights import which_weights
 from fe._state.describe import describe_error
 from fe.schedule.schedule import all_values
@@ -140,7 +142,8 @@ class TestReport(Trace):
     def on_close(self, error: BaseException | None) -> None:
         if self._evidence:
             stopped = "The test was stopped early." if self.system.stop_training else "The test had no samples."
-            reason = f"The test ended with {describe_error(error)}" if error else stopped
+            with showing(visible_text(self.system)):
+                reason = f"The test ended with {describe_error(error)}" if error else stopped
             self._failed = [_line(f"No case was judged. {reason}")]
             try:
                 self._write(self._evidence, "incomplete", [], reason)

@@ -397,7 +397,7 @@ class Traceability(Trace):
             files=self._files,
             on_start=self._start,
             bind=self._bind,
-            on_export=lambda path, network: recording_export(path, network, self.save_path, self._run and self._record),
+            on_export=lambda path, system: recording_export(path, system, self.save_path, self._run and self._record),
             on_trained=self._note_stages,
             weights=self._known,
             shows_text=self.show_text,

@@ -113,7 +113,8 @@ def test_arguments_of_users_classes_schedulers_and_lambdas(tmp_path):
     found = record(tmp_path)
     parts = {part["place"]: part["arguments"] for part in found["parts"]}
     assert parts["pipeline op 1"] == {"epoch_dict": "{2: Jitter(…)}"}
-    assert parts["pipeline op 1a"] == {"key": "'x'", "amount": "0.5", "password": "***", "level": "3"}
+    assert parts["pipeline op 1a"].pop("password").startswith("*** #")
+    assert parts["pipeline op 1a"] == {"key": "'x'", "amount": "0.5", "level": "3"}
     assert parts["network op 1.1"]["fn"] == "lambda x: x * 2"
     assert parts["network op 2"]["model"] == "<model 'net'>"
     assert [phase["epochs"] for phase in found["phases"]] == [[1], [2, 3]]
@@ -239,7 +240,9 @@ def test_the_script_and_git_are_recorded_without_credentials(tmp_path, monkeypat
         ]
         run(traces).fit(verbose=0)
     found = record(tmp_path / "out")
-    assert found["code"]["files"] == {str(script): hashlib.sha256(script.read_bytes()).hexdigest()}
+    plain = hashlib.sha256(script.read_bytes()).hexdigest().encode()
+    slow = hashlib.scrypt(plain, salt=b"fe hidden text", n=2**14, r=8, p=1, dklen=32)
+    assert found["code"]["files"] == {str(script): f"scrypt:{slow.hex()}"}
     assert found["code"]["command"] == [str(script), "--token", "***"]
     assert found["git"]["commit"] == git("rev-parse", "HEAD")
     assert "-lr = 1\n+lr = 2" in found["git"]["diff"]

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from fe._core.errors import DataError, check_choice, check_count
+from fe._core.hiding import hide_source
 from fe._core.keys import Keys, parse_keys, unique
 from fe._core.part import Described
-from fe._core.secrets import mask_source
 from fe._state.describe import describe, describe_each
 from fe.backend._dispatch import to_number
 
@@ -113,7 +113,7 @@ class TestCase(Described):
         text = describe(self.criteria) + f" [with {', '.join(map('='.join, defaults.items()))}]" * bool(defaults)
         if inspect.isfunction(self.criteria) and self.criteria.__name__ != "<lambda>":
             with suppress(OSError):
-                text += "\n" + mask_source(textwrap.dedent(inspect.getsource(self.criteria)).rstrip())
+                text += "\n" + hide_source(textwrap.dedent(inspect.getsource(self.criteria)).rstrip())
         return text
 
     def _label(self) -> str:

@@ -8,9 +8,11 @@ import numpy as np
 
 from fe._core.data import Data
 from fe._core.errors import DataError, GraphError
+from fe._core.hiding import showing
 from fe._core.keys import unique
 from fe._core.modes import selects
 from fe._core.seeds import derive
+from fe._report.visible import visible_text
 from fe._state.describe import describe
 from fe.backend._dispatch import to_number
 from fe.summary.summary import ValWithError, plain
@@ -135,9 +137,11 @@ class Evidence:
                 else self._of_samples(case, passed[self._members(subgroup)])
                 for subgroup in (None, *self._subgroups(case))
             }
+            with showing(visible_text(self._owner.system)):
+                criteria = case._source()
             record = {
                 "description": case.description,
-                "criteria": case._source(),
+                "criteria": criteria,
                 "aggregate": case.aggregate,
                 "on_interval": case.on_interval,
                 "passed": all(result["passed"] for result in found.values() if result),
