@@ -254,7 +254,7 @@ class TraceSpec:
         shows_text: The user has asked for all text to be recorded, though some may be secret.
         higher_is_better: Which way one of its outputs improves. None if it does not know.
         failures: What the latest test found wrong, for `Estimator.test(strict=True)`.
-        on_export: Gives the context in which `Estimator.export` writes this file of this Network.
+        on_export: Gives the context in which `Estimator.export` writes this file of this run.
         decide: Gives its Decision for the weights as they are, from the run, the pass and an action such as "test".
     """
 

@@ -24,9 +24,9 @@ class Weights(TypedDict):
     not_best: str | None
 
 
-def which_weights(system: System, traces: Iterable[Any] | None = None) -> dict[str, Weights]:
-    """The weights of each model, by name. `traces` are the Estimator's, and by default those of the present plan."""
-    specs = [trace.__fe_spec__() for trace in all_values(system.engine.plan.traces.given if traces is None else traces)]
+def which_weights(system: System) -> dict[str, Weights]:
+    """The weights of each model, by name."""
+    specs = [trace.__fe_spec__() for trace in all_values(system.engine.plan.traces.given)]
     return {name: _weights(name, model, system, specs) for name, model in named_models(system.network).items()}
 
 

@@ -121,7 +121,7 @@ def project(tmp_path, monkeypatch):
 
 def fail(system, data):
     if system.epoch_idx == 2:
-        raise OSError("The login Q9zerror was refused, after 3 tries")  # Q9zcomment
+        raise OSError("The word Q9zerror was refused, after 3 tries")  # Q9zcomment
 
 
 def test_no_file_of_a_run_holds_a_credential(project):
@@ -142,7 +142,7 @@ def test_no_file_of_a_run_holds_a_credential(project):
     assert [path.name for path in out.rglob("*") if path.is_file() and b"Q9z" in path.read_bytes()] == []
     found, (recorded,) = record(out), read_runs(out / "history.db")
     assert found["fit"]["error"] == recorded["error"]
-    assert recorded["error"].startswith("OSError: The login *** was refused, after 3 tries\nRaised by Hook")
+    assert recorded["error"].startswith("OSError: The word *** was refused, after 3 tries\nRaised by Hook")
     assert recorded["arguments"] == found["code"]["command"][1:] == ["--login", "***", "--rate", "0.5"]
     assert 'raise OSError("***")' in recorded["traceback"]
     assert "+rate = 2" in found["git"]["diff"] and "config.yaml: ***" in found["git"]["diff"]
