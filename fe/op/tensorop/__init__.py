@@ -2,7 +2,7 @@
 
 from fe._core.imports import lazy_names
 from fe.op.tensorop.image import Normalize, Resize3D
-from fe.op.tensorop.prediction import Argmax, Average, Gather, UnHadamard
+from fe.op.tensorop.prediction import Argmax, Average, Gather, Sigmoid, Softmax, UnHadamard
 from fe.op.tensorop.shape import Permute, Reshape
 from fe.op.tensorop.tensorop import Delete, LambdaOp, TensorOp
 
@@ -16,6 +16,8 @@ __all__ = [
     "Permute",
     "Reshape",
     "Resize3D",
+    "Sigmoid",
+    "Softmax",
     "TensorOp",
     "UnHadamard",
 ]

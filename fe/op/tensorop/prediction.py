@@ -30,6 +30,44 @@ class Argmax(KeywiseOp):
         return argmax(tensor, self.axis)
 
 
+class Softmax(KeywiseOp):
+    """Turns logits into probabilities that add up to 1 over the classes, in at least float32.
+
+    Args:
+        axis: The class axis. None is axis 1 of (N, K), and refuses other shapes.
+    """
+
+    def __init__(
+        self, inputs: Keys, outputs: Keys, axis: int | None = None, mode: Keys = None, ds_id: Keys = None
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        self.axis = axis if axis is None else operator.index(axis)
+
+    def _apply(self, tensor: Tensor) -> Tensor:
+        shape = tuple(tensor.shape)
+        if self.axis is None and len(shape) > 2:
+            raise ValueError(f"Softmax cannot tell which axis of the shape {shape} holds the classes. Pass axis.")
+        axis = range(len(shape))[-1 if self.axis is None else self.axis]
+        if not axis or shape[axis] == 1:
+            raise ValueError(
+                f"Softmax needs several classes on an axis other than the batch's, but got axis {axis} of the shape "
+                f"{shape}. For a single logit, use Sigmoid."
+            )
+        math = math_of(tensor)
+        return math.exp(math.log_softmax(math.precise(tensor), axis))
+
+
+class Sigmoid(KeywiseOp):
+    """Turns each logit into a probability of its own, in at least float32."""
+
+    def __init__(self, inputs: Keys, outputs: Keys, mode: Keys = None, ds_id: Keys = None) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+
+    def _apply(self, tensor: Tensor) -> Tensor:
+        math = math_of(tensor)
+        return math.sigmoid(math.precise(tensor))
+
+
 class Gather(KeywiseOp):
     """Picks one entry along axis 1 for each sample, such as its score for its true class.
 

@@ -139,6 +139,8 @@ def penalty(b, w, out):
 
 CASES = {
     "Argmax": Case(lambda m: [T.Argmax("x", "out", axis=1)], lambda b, w, out: b["x"].argmax(1)),
+    "Softmax": Case(lambda m: [T.Softmax("x", "out")], lambda b, w, out: softmax(b["x"], 1)),
+    "Sigmoid": Case(lambda m: [T.Sigmoid("x", "out")], lambda b, w, out: expit(b["x"])),
     "Average": Case(lambda m: [T.Average(PAIR, "out")], lambda b, w, out: (b["x"] + b["t"]) / 2),
     "Gather": Case(
         lambda m: [T.Gather(PAIR, ("other", "out"), indices="y")],

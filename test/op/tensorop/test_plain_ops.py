@@ -5,7 +5,7 @@ from libraries import LIBRARIES, close, normal, run
 
 from fe.layers.pytorch import HadamardCode
 from fe.op.numpyop.univariate import Hadamard
-from fe.op.tensorop import Argmax, Average, Gather, Normalize, Permute, Reshape, Resize3D, UnHadamard
+from fe.op.tensorop import Argmax, Average, Gather, Normalize, Permute, Reshape, Resize3D, Softmax, UnHadamard
 
 
 def apply(library, op, *arrays):
@@ -45,6 +45,9 @@ def test_gather_takes_indices_for_each_input(library):
     ("make", "message"),
     [
         (lambda: Argmax(("a", "b"), "c"), "one output for each"),
+        (lambda: apply("numpy", Softmax("a", "b"), normal(2, 3, 4)), "Pass axis"),
+        (lambda: apply("numpy", Softmax("a", "b"), normal(2, 1)), "use Sigmoid"),
+        (lambda: apply("numpy", Softmax("a", "b"), normal(2)), "use Sigmoid"),
         (lambda: Average(("a", "b"), ("c", "d")), "writes one"),
         (lambda: Gather("a", "b", ("i", "j")), "one for each of the inputs"),
         (lambda: Normalize("a", "b", (0, 0), (1, 1, 1)), "one for each channel"),
