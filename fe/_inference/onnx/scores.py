@@ -25,7 +25,7 @@ def calibrate(op: Calibrate, inputs: Sequence[Value]) -> list[Value]:
         rows = rows.clip(_TINY, 1 - _TINY)
         log_odds, columns = rows.op("Log") - (1 - rows).op("Log"), []
         for place, curve in enumerate(curves):
-            scaled = 1 / ((0 - (log_odds.take([place], 1) * curve["slope"] + curve["intercept"])).op("Exp") + 1)
+            scaled = _sigmoid(log_odds.take([place], 1) * curve["slope"] + curve["intercept"])
             bins = (scaled > [*curve["edges"], np.inf]).astype(np.int64).along("ReduceSum", [1])
             columns.append(value.graph.constant(curve["values"], np.float32).take(bins, 0))
         calibrated = columns[0].op("Concat", *columns[1:], axis=1).along("Reshape", value.sizes())
@@ -38,12 +38,15 @@ def decide(op: Threshold, inputs: Sequence[Value]) -> list[Value]:
     outputs = []
     for value in inputs:
         rank = len(value.shape)
-        scores, axis, width = value.astype(np.float64), rank, 1
-        if op.class_axis is None or rank == 1:
-            scores = scores.along("Unsqueeze", [axis])
+        scores, axis = value.astype(np.float64), op.axis_of(rank)
+        if op.takes_probabilities():
+            scores = scores.unless((scores < -1e-5) | (scores > 1 + 1e-5), "Threshold takes probabilities")
+        if axis is None:
+            scores, axis, width = scores.along("Unsqueeze", [rank]), rank, 1
         else:
-            axis = op.class_axis % rank
             width = value.shape[axis] or 0
+        if op.from_logits and (op.multi_label or width == 1):
+            scores = _sigmoid(scores)
         if op.multi_label:
             least = np.reshape(op.threshold, (-1, *[1] * (rank - 1 - axis)))
             decisions = (~scores.op("IsNaN")).where((scores >= least).astype(np.int64), -1)
@@ -55,6 +58,10 @@ def decide(op: Threshold, inputs: Sequence[Value]) -> list[Value]:
         decisions = known.where(_classes(op, scores, axis, width), -1).along("Squeeze", [axis])
         outputs.append(decisions.shaped(value.shape[:axis] + value.shape[axis + 1 :]))
     return outputs
+
+
+def _sigmoid(logits: Value) -> Value:
+    return 1 / ((0 - logits).op("Exp") + 1)
 
 
 def _classes(op: Threshold, scores: Value, axis: int, width: int) -> Value:

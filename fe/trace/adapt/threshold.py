@@ -127,7 +127,7 @@ class ChooseThreshold(RowMetric):
         op: dict[str, Any] = {"class_axis": self._axis}
         sign, width = 1, scores.shape[1]
         if self._reader.multi_label:
-            op["multi_label"] = True
+            op |= {"multi_label": True, "from_logits": False}
         else:
             positive = 1 if self._reader.positive is None else self._reader.positive
             op |= {"positive": positive, "from_logits": width > 1 and not are_probabilities(scores)}

@@ -68,7 +68,7 @@ def test_no_other_threshold_that_reaches_the_target_is_better(seed, share, name,
     true = np.r_[0, 1, rng.integers(2, size=28)]
     pred = np.round(rng.normal(size=30) + true, 1).astype("f4")
     found = logs(feed(ChooseThreshold("y", "p", **{name: share}, positive=positive), true, pred, 7))
-    called = Threshold(found["threshold"], "p", "d", positive=positive).of_batch(pred)
+    called = Threshold(found["threshold"], "p", "d", positive=positive, from_logits=False).of_batch(pred)
     reached = {"sensitivity": (called == true)[true == positive], "specificity": (called == true)[true != positive]}
     assert all(found[f"threshold_{key}"] == right.mean() for key, right in reached.items())
     false, hit, _ = roc_curve(true == positive, pred if positive else -pred, drop_intermediate=False)
@@ -89,6 +89,28 @@ def test_the_op_gives_the_best_other_class_below_the_threshold_and_no_class_for_
     scores = np.array([[0.5, 0.2, 0.3], [0.3, 0.1, 0.6], [0.8, 0.1, 0.1], [np.nan, 0.5, 0.5]])
     assert Threshold(0.2, "p", "d").of_batch(scores).tolist() == [1, 2, 0, -1]
     assert Threshold(0.2, "p", "d", class_axis=1).of_batch(scores.T[None]).tolist() == [[1, 2, 0, -1]]
+
+
+@pytest.mark.parametrize(
+    ("logits", "options", "decided"),
+    [
+        ([[6.0, 1.0], [0.5, 0.0]], {}, [0, 1]),
+        ([[-1.0], [-0.5]], {}, [0, 1]),
+        ([[-1.0, -0.5], [2.0, -3.0]], {"multi_label": True}, [[0, 1], [1, 0]]),
+    ],
+)
+def test_the_op_never_compares_a_logit_with_a_probability(logits, options, decided):
+    assert Threshold(0.3, "p", "d", from_logits=True, **options).of_batch(np.array(logits)).tolist() == decided
+    with pytest.raises(fe.DataError, match="no probabilities. Pass from_logits=True"):
+        Threshold(0.3, "p", "d", **options).of_batch(np.array(logits))
+    assert not Threshold(7, "p", "d", **options).of_batch(np.array(logits)).any()
+
+
+def test_the_op_asks_for_the_class_axis_of_a_mask():
+    masks = np.random.default_rng(0).random((2, 1, 4, 5))
+    with pytest.raises(fe.DataError, match="Pass class_axis"):
+        Threshold(0.3, "p", "d").of_batch(masks)
+    np.testing.assert_array_equal(Threshold(0.3, "p", "d", class_axis=1).of_batch(masks), masks[:, 0] >= 0.3)
 
 
 @pytest.mark.parametrize("final", ["best", "average"])
