@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
+from scipy.special import expit, softmax
 from served import CLASSES, Decide, Shift, X, by_hand, classifier, doubled, untrained
 from tiny import mlp
 
@@ -252,7 +253,7 @@ def test_columns_keeps_what_it_fitted(outputs, path):
         "age": np.array([np.nan, 50, 30], "f4"),
         "city": np.array(["São Paulo  ", " ", "Rome"], object),
         "dose": np.array([np.nan, 0.1, 0], "f4"),
-        "ward": np.array([3, 0, 7]),
+        "ward": np.array([np.nan, 0, 7]),
     }
     found = run(estimator.export(path, keys=outputs), **new)
     for key, wanted in estimator.predict(pd.DataFrame(new), keys=outputs).items():
@@ -273,6 +274,8 @@ def test_columns_keeps_what_it_fitted(outputs, path):
         ((1,), {"positive": 0}),
         ((4,), {"positive": 2}),
         ((3,), {"from_logits": True, "threshold": 0.3}),
+        ((1,), {"from_logits": True, "threshold": 0.6}),
+        ((3,), {"from_logits": True, "threshold": 0.6, "multi_label": True}),
         ((3, 2, 2), {"class_axis": 1, "positive": 0}),
         ((2, 2), {"class_axis": None}),
         ((2, 2), {"class_axis": None, "multi_label": True}),
@@ -285,6 +288,39 @@ def test_a_threshold_decides_alike_on_ties_and_nan(shape, options):
     function, shapes = converted(op, "float32", (None, *shape))
     assert_array_equal(found := function({"x": scores})["x.out"], op.of_batch(scores), strict=True)
     assert shapes == [(None, *found.shape[1:])]
+
+
+def test_a_threshold_for_probabilities_refuses_logits_in_the_file_too():
+    function, _ = converted(pixel.Threshold(0.3, "x", "x"), "float32", (None, 2))
+    with pytest.raises(Exception, match="Threshold takes probabilities"):
+        function({"x": np.float32([[6, 1]])})
+
+
+def test_a_softmax_a_sigmoid_and_a_threshold_are_built_in(framework, path):
+    def network(model):
+        return [ModelOp(model, "x", "z"), tensorop.Softmax("z", "soft"), tensorop.Sigmoid("z", "each")]
+
+    estimator = untrained(framework, network=network, pops=pixel.Threshold(0.3, "soft", "class"))
+    found = run(estimator.export(path), x=X)
+    assert_allclose(found["soft"], softmax(by_hand(X), 1), atol=1e-6)
+    assert_allclose(found["each"], expit(by_hand(X)), atol=1e-6)
+    assert_array_equal(found["class"] == 1, softmax(by_hand(X), 1)[:, 1] >= 0.3)
+
+
+def test_an_attribute_counts_only_if_the_op_reads_it():
+    binarize, to_float = pixel.Binarize(0.5, "x", "x"), pixel.ToFloat("x", "x", max_value=2)
+    binarize.threshold, to_float.max_value = 0.7, 4
+    for op, expected in ((binarize, [[0, 1]]), (to_float, [[0.3, 0.4]])):
+        batch = np.float32([[0.6, 0.8]])
+        assert_allclose(op.forward_batch([batch], {"mode": "infer"})[0], expected)
+        assert_allclose(converted(op, "float32", (None, 2))[0]({"x": batch})["x.out"], expected)
+
+
+def test_a_column_of_whole_numbers_takes_gaps_and_fractions(path):
+    table = {"visits": np.array([1, 3, 1, 3]), "code": np.array([1, 2, 1, 2]) + 2**60}
+    passing(table, [Columns("visits", "code", "v")]).export(path, keys="v")
+    found = run(path, visits=np.array([np.nan, 2.5]), code=np.array([2, 3]) + 2**60)["v"]
+    assert_array_equal(found, [[0, 0, 1], [0.5, 0, 0]])
 
 
 def test_the_threshold_that_was_chosen_on_the_eval_data_is_exported(framework, path):
@@ -327,7 +363,7 @@ class Brighter(pixel.ToFloat):
         ({"ops": [Brighter("x", "x")]}, "Brighter"),
         ({"ops": [Batch(collate_fn=lambda rows: {"x": np.stack([row["x"] for row in rows])})]}, "collate_fn"),
         ({"network": lambda model: [RARELY, ModelOp(model, "x", "y_pred")]}, "Sometimes .* it is random"),
-        ({"pops": LambdaOp(doubled, "y_pred", "twice")}, "LambdaOp"),
+        ({"pops": LambdaOp(doubled, "y_pred", "twice")}, "LambdaOp .*fe.op.tensorop has Softmax, Sigmoid"),
         ({"slicers": AxisSlicer(slice="x", unslice="y_pred", axis=0)}, "AxisSlicer"),
     ],
 )

@@ -15,7 +15,7 @@ from fe._inference.onnx.graph import TEXT, Shape
 from fe._inference.onnx.ops import arguments_of
 from fe._inference.predictor import Predictor
 from fe._inference.rows import Arrays, Rows
-from fe._plan.node import writes
+from fe._plan.node import reads, writes
 from fe.op.numpyop import Columns
 from fe.op.numpyop._cells import to_categories, to_numbers
 from fe.op.numpyop.univariate._base import convert
@@ -106,6 +106,7 @@ def _columns(predictor: Predictor, samples: Sequence[Sample]) -> dict[str, Any]:
         if isinstance(node.op, Columns):
             known = dict.fromkeys(node.op.numeric, ()) | node.op.fitted["categorical"]
             vocabularies |= {key: known[key] for key in known.keys() - set(writes(nodes[:place]))}
+    others = reads([node for node in nodes if not isinstance(node.op, Columns)])
 
     def reader(key: str) -> Any:
         arrays = [np.asarray(sample[key]) for sample in samples]
@@ -113,6 +114,9 @@ def _columns(predictor: Predictor, samples: Sequence[Sample]) -> dict[str, Any]:
             return lambda cell: np.full(np.shape(cell), _text(cell, key), TEXT)
         if all(array.dtype.kind in "biuf" for array in arrays):
             dtype = np.result_type(*arrays).newbyteorder("=")
+            # A column of whole numbers may have a gap or a fraction later, which its own type could not hold.
+            if key in vocabularies and key not in others and dtype.kind != "f" and _fit_floats(vocabularies[key]):
+                dtype = np.dtype(np.float64)
             return lambda value: np.asarray(value, dtype)
         if key in vocabularies:
             return lambda cell: to_numbers([cell], key).reshape(np.shape(cell))
@@ -122,6 +126,10 @@ def _columns(predictor: Predictor, samples: Sequence[Sample]) -> dict[str, Any]:
         )
 
     return {key: reader(key) for key in predictor.recipe.inputs}
+
+
+def _fit_floats(categories: Sequence[Any]) -> bool:
+    return all(abs(category or 0) < 2**53 for category in categories)
 
 
 def _text(cell: Any, key: str) -> str:

@@ -28,8 +28,9 @@ def check_convertible(nodes: Sequence[Node]) -> None:
             names = ", ".join(sorted(kind.__name__ for kind in (*_WHOLE, *MOVES, *_TRANSFORMS)))
             raise refusal(
                 node,
-                f"of the NumpyOps, only {names} convert. Use those, write it as a TensorOp, leave its output out of "
-                "`keys`, or export a bundle, as to model.fe",
+                f"of the NumpyOps, only {names} convert. Use those, write it as a TensorOp (fe.op.tensorop has "
+                "Softmax, Sigmoid, Argmax and a LambdaOp), leave its output out of `keys`, or export a bundle, as to "
+                "model.fe",
             )
 
 
@@ -67,11 +68,12 @@ def _convert(op: Op, inputs: Sequence[Value]) -> Sequence[Value]:
 
 
 def arguments_of(op: Op) -> dict[str, Any]:
-    """The op's arguments and defaults by name. A public attribute has the last word, since it may have been set."""
+    """The op's arguments and defaults by name. One that the op keeps as an attribute has the value that it has now."""
     args, kwargs = op.__fe_arguments__
     bound = inspect.signature(type(op).__init__).bind(op, *args, **kwargs)
     bound.apply_defaults()
-    return {name: getattr(op, name, value) for name, value in bound.arguments.items()}
+    kept = vars(type(op)(*args, **kwargs))  # The op does not read an attribute that was only added to it.
+    return {name: getattr(op, name) if name in kept else value for name, value in bound.arguments.items()}
 
 
 def _exact(value: Value) -> Value:

@@ -200,10 +200,10 @@ class Binarize(ColumnOp, Rescaling):
 
     def __init__(self, threshold: float, inputs: Keys, outputs: Keys, mode: Keys = None, ds_id: Keys = None) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
-        self._threshold = check_number("threshold", threshold)
+        self.threshold = check_number("threshold", threshold)
 
     def gives_unit_range(self) -> bool:
         return True
 
     def _transform(self, batch: np.ndarray, rng: SampleRandom) -> np.ndarray:
-        return (_rows(self, batch) >= self._threshold).astype(np.float32).reshape(batch.shape)
+        return (_rows(self, batch) >= self.threshold).astype(np.float32).reshape(batch.shape)
