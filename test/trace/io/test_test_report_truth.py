@@ -105,7 +105,8 @@ def test_undefined_resamples_are_named_and_left_out():
 def test_the_threshold_that_was_used_is_named(tmp_path, framework):
     case = TestCase("Sensitive", lambda sensitivity, f1_score, threshold: sensitivity == 1, by="site")
     traces = [ChooseThreshold("y", "p", 1), Sensitivity("y", "p"), F1Score("y", "call")]
-    pops, held_out = Binarize(1 / 64, "p", "call"), {"x": np.float32([0.5, 0.25, 0.125]), "y": np.array([1, 1, 0])}
+    pops, held_out = Binarize(0.9, "p", "call"), {"x": np.float32([0.5, 0.25, 0.125]), "y": np.array([1, 1, 0])}
+    pops.threshold = 1 / 64
     record, page = judged(tmp_path, case, traces, pops=pops, framework=framework, eval_data=held_out)
     assert record["cases"][0]["subgroups"][0]["values"]["sensitivity"]["counts"] == [20, 20]
     chosen, cut, decided = record["decisions"]

@@ -5,7 +5,6 @@ from contextlib import suppress
 from typing import Any
 
 from fe._core.modes import Phase
-from fe._core.part import made_with
 from fe._plan.node import flatten
 from fe._plan.pipeline import PipelinePlan
 from fe.dataset._composed import filters_in, leaves_of
@@ -77,7 +76,7 @@ def _cut_by_op(system: System, key: str) -> str | None:
             if isinstance(op, Threshold):
                 found.append((ds_id, op.rule(source)))
             elif isinstance(op, Binarize):
-                found.append((ds_id, f"1 is given where {source} is at least {made_with(op)['threshold']}"))
+                found.append((ds_id, f"1 is given where {source} is at least {op.threshold}"))
     if len({rule for _, rule in found}) > 1:
         return "; ".join(f"{rule}, in {ds_id}" for ds_id, rule in found)
     return rules.get(key) or (found[0][1] if found else None)
