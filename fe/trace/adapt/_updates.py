@@ -1,11 +1,14 @@
 """Learning rates that follow a model's count of optimizer steps, which only the steps themselves know."""
 
+import copy
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from fe._core.errors import GraphError
+from fe._state.settings import setting_text
 from fe.backend._dispatch import to_number
 from fe.backend._handle import ModelHandle
 from fe.backend._math import get_math
@@ -31,25 +34,60 @@ class TorchSchedules:
                     "have. Make it with `model.optimizer`, or pass `lambda optimizer: ...`."
                 )
         self._handle, self._schedules, self._seen = handle, list(schedules), 0
+        self._steps = [0] * len(schedules)
+        self._first = copy.deepcopy([(schedule.state_dict(), _groups(schedule)) for schedule in schedules])
+        self._mark = setting_text(
+            "", [([*s.state_dict().items()], getattr(s, "lr_lambdas", None)) for s in schedules], {}
+        )
+        self.is_added = False
+        """The optimizers have the rates of a saved run that did not have these schedulers."""
 
     def start(self) -> None:
         """Count from here: steps that were taken while the trace was not active are not its own."""
+        if self.is_added:
+            self._replay([])
         self._seen = read_slot(self._handle.record.updates)
 
     def catch_up(self) -> None:
         seen = self._seen
         self.start()
-        for schedule in self._schedules:
+        for at, schedule in enumerate(self._schedules):
             if schedule.optimizer is self._handle.model.current_optimizer:
+                self._steps[at] += self._seen - seen
                 for _ in range(self._seen - seen):
                     schedule.step()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"schedules": [schedule.state_dict() for schedule in self._schedules]}
+        states = [schedule.state_dict() for schedule in self._schedules]
+        return {"schedules": states, "steps": list(self._steps), "mark": self._mark}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state["mark"] != self._mark:  # torch's state holds the arguments, so loading it would undo the script's.
+            self._replay(state["steps"])
+            return
+        self._steps, self.is_added = list(state["steps"]), False
         for schedule, saved in zip(self._schedules, state["schedules"], strict=True):
             schedule.load_state_dict(dict(saved))
+
+    def _replay(self, steps: Sequence[int]) -> None:
+        """Take each scheduler from where the script made it through that many steps."""
+        self._steps, self.is_added = [*steps, *[0] * len(self._schedules)][: len(self._schedules)], False
+        for schedule, (state, groups), count in zip(
+            self._schedules, copy.deepcopy(self._first), self._steps, strict=True
+        ):
+            schedule.load_state_dict(state)
+            for group, first in zip(schedule.optimizer.param_groups, groups, strict=False):
+                group.update(first)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+                for _ in range(count):
+                    schedule.step()
+
+
+def _groups(schedule: Any) -> list[dict[str, Any]]:
+    return [
+        {key: value for key, value in group.items() if key != "params"} for group in schedule.optimizer.param_groups
+    ]
 
 
 class HostRates:

@@ -68,6 +68,8 @@ class LRScheduler(Trace):
 
     def on_begin(self, data: Data) -> None:
         self._latest, self._planned, self._unread = None, {}, range(0)
+        if self._schedules:
+            self._schedules.is_added = self.system.engine.resumed  # Until its state is loaded.
 
     def on_epoch_begin(self, data: Data) -> None:
         self._on_pass()
