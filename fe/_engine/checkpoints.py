@@ -17,9 +17,10 @@ from fe._state.codec import pack, unpack
 from fe._state.identity import Identity
 from fe._state.progress import Progress
 from fe._state.signals import HeldSignals, leave
-from fe._state.snapshot import Snapshot, restore
+from fe._state.snapshot import Snapshot, State, restore
 from fe._state.store import Checkpoint, Damaged, Store, name_of
 from fe.summary import System
+from fe.trace.adapt import EMA
 
 
 class Checkpoints:
@@ -58,6 +59,7 @@ class SavedCheckpoints(Checkpoints):
         self._found: dict[str, Any] | None = None
         self._before_ending: int | None = None
         self._saved_marks: list[str] | None = None
+        self._averages: dict[str, State] = {}
         self._warned: set[str] = set()
         self._due = math.inf
 
@@ -105,6 +107,7 @@ class SavedCheckpoints(Checkpoints):
             "changes": [change._asdict() for change in resume.changes],
             "arithmetic": checkpoint.about.get("arithmetic") or checkpoint.about["setup"]["arithmetic"],
             "path": checkpoint.path,
+            "averages": resume.averages,
         }
 
     def _trains_on(self, checkpoint: Checkpoint) -> bool:
@@ -119,8 +122,17 @@ class SavedCheckpoints(Checkpoints):
             # The checkpoint may be that of a run which a trace on the first worker had stopped.
             self._system.stop_training = self._engine.group.broadcast(self._system.stop_training)
             self._announce(found)
+            self._averages = found["averages"]
+            if any(state["training"] for state in self._averages.values()) and not self._engine.replayed:
+                self._leave_averages()
         self._signals = HeldSignals()
         self._restart_clock()
+
+    def _leave_averages(self) -> None:
+        """Give each model whose EMA has been dropped its raw weights, which the training goes on from."""
+        for name, state in self._averages.items():
+            EMA(self._parts.models[name].model).load_state_dict({**state, "training": True})
+        self._averages = {}
 
     def _announce(self, found: dict[str, Any]) -> None:
         system, engine = self._system, self._engine
@@ -152,6 +164,8 @@ class SavedCheckpoints(Checkpoints):
     # Saving
 
     def after_epoch_begin(self) -> None:
+        if self._system.mode == "train":
+            self._leave_averages()
         if self._system.stop_training:
             self._save()
 

@@ -1,6 +1,7 @@
 """Read a run's identity from its live parts."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,6 +28,11 @@ from fe.summary import System
 
 _MODES = ("train", "eval")
 """What only tests or predicts is no part of the identity."""
+_LAYER_OPTION = re.compile(
+    r"(\w+_)?(activation|regularizer|constraint|padding)|(padding_|merge_)?mode|strides?|dilation(_rate)?|"
+    r"(kernel|pool|output)_size|data_format|interpolation|nonlinearity|approximate"
+)
+"""The options of a layer, other than plain numbers, that change what it computes while its weights still fit."""
 
 
 def identify(system: System, parts: RunParts, data: bool = True) -> Identity:
@@ -118,6 +124,10 @@ def _model(handle: ModelHandle, system: System) -> Entry:
     settings |= {name: setting_text(name, value, {}) for name, value in handle.optimizer_settings().items()}
     layers = [handle.model, *handle.layers().values()]
     settings["layers"] = setting_text("", [type(layer).__name__ for layer in layers[1:]], {})
+    for number, layer in enumerate(layers):
+        options = {name: value for name, value in vars(layer).items() if _LAYER_OPTION.fullmatch(name)}
+        title = f"{type(layer).__name__} (layer {number})"
+        settings |= {f"{title}.{name}": setting_text(name, value, {}) for name, value in options.items()}
     for at, values in save_layer_attributes(handle).items():
         texts = {name: setting_text(name, value, {}, frozenset()) for name, value in values.items()}
         entry.start |= {f"{at}.{name}": text for name, text in texts.items()}

@@ -8,9 +8,9 @@ from fe._core.seeds import get_seed
 from fe._engine.format1 import migrate
 from fe._engine.identify import data_facts, identify
 from fe._engine.parts import PROGRESS, RunParts
-from fe._state.adapt import adapt, refusal
+from fe._state.adapt import adapt, refusal, traces_on
 from fe._state.identity import Change, Identity, compare
-from fe._state.snapshot import Snapshot, restore
+from fe._state.snapshot import Snapshot, State, restore
 from fe._state.store import Checkpoint
 from fe.dataset._lineage import recall_indexes
 from fe.summary import System
@@ -28,6 +28,7 @@ class Resume:
         changes: How the run differs from the saved one.
         first_weights: By model, the mark of the weights that the saved run began with.
         final: The models as `fit` left them, where a trace changed them after the checkpoint.
+        averages: By model, the state of an EMA that the script has dropped while the model held its average.
     """
 
     snapshot: Snapshot
@@ -35,6 +36,7 @@ class Resume:
     changes: list[Change] = field(default_factory=list)
     first_weights: dict[str, str] = field(default_factory=dict)
     final: dict[str, Any] = field(default_factory=dict)
+    averages: dict[str, State] = field(default_factory=dict)
 
 
 def plan_resume(system: System, parts: RunParts, checkpoint: Checkpoint, directory: Location) -> Resume:
@@ -71,6 +73,10 @@ def plan_resume(system: System, parts: RunParts, checkpoint: Checkpoint, directo
             resume.first_weights[new] = current.models[new].start["weights"] = saved.models[old].start["weights"]
         if old in (checkpoint.final or {}):
             resume.final[new] = (checkpoint.final or {})[old]
+        for place in set(traces_on(saved, old, "EMA")) - comparison.names.keys():
+            states = {**checkpoint.snapshot.shared, **checkpoint.snapshot.ranks[0]}
+            if (state := states[place]["state"])["raw"] is not None:
+                resume.averages[new] = state
     return resume
 
 

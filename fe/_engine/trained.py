@@ -28,18 +28,19 @@ def load_trained(system: System, plan_fit: Callable[[], RunPlan], action: str) -
     """
     plan = plan_fit()
     policy, parts = plan.traces.checkpoint_policy(), RunParts(system)
-    trained = [handle for handle in parts.models.values() if plan.network.loss_keys_of(handle.model)]
-    if policy is None or all(handle.built and int(handle.record.updates.get()) for handle in trained):
+    trained = {name: handle for name, handle in parts.models.items() if plan.network.loss_keys_of(handle.model)}
+    if policy is None or all(handle.built and int(handle.record.updates.get()) for handle in trained.values()):
         return
     checkpoint = Reader(policy.directory).newest()
     if checkpoint is None:
-        _without_checkpoint([handle.name for handle in trained if _is_as_built(handle)], str(policy.directory), action)
+        why = f"RestoreWizard finds no checkpoint in {policy.directory}"
+        _untrained([handle.name for handle in trained.values() if _is_as_built(handle)], why, action)
         return
-    if not all(handle.built for handle in trained):
+    if not all(handle.built for handle in trained.values()):
         make_weights(system)
         parts = RunParts(system)
     chosen = {name for name, handle in parts.models.items() if _was_chosen(handle, checkpoint.about)}
-    if all(name in chosen for name, handle in parts.models.items() if handle in trained):
+    if chosen >= trained.keys():
         return
     resume = plan_resume(system, parts, checkpoint, policy.directory)
     changes = [change for change in resume.changes if not _OF_TRAINING.match(change.what)]
@@ -47,6 +48,8 @@ def load_trained(system: System, plan_fit: Callable[[], RunPlan], action: str) -
         changes = [change for change in changes if not re.search(r"of (train|eval) data", change.what)]
     if changes and not policy.accept_changes:
         raise refusal(changes, checkpoint.path, acceptable=True)
+    added = [parts.models[name] for name in trained if name not in resume.snapshot.shared]
+    _untrained([handle.name for handle in added if _is_as_built(handle)], f"it is not in {checkpoint.path}", action)
     for name, handle in parts.models.items():
         if name not in chosen and not _is_as_built(handle) and handle.mark() != resume.first_weights.get(name):
             raise CheckpointError(
@@ -98,9 +101,9 @@ def _was_chosen(handle: ModelHandle, about: dict) -> bool:
     return is_loaded or bool(int(handle.record.updates.get()))
 
 
-def _without_checkpoint(untrained: list[str], directory: str, action: str) -> None:
+def _untrained(untrained: list[str], why: str, action: str) -> None:
     if untrained:
-        fact = f"Model {untrained[0]!r} has not been trained, and RestoreWizard finds no checkpoint in {directory}"
+        fact = f"Model {untrained[0]!r} has not been trained, and {why}"
         if action != "evaluate":
             raise CheckpointError(
                 f"{fact}, so {action} would use the weights that it was built with. Call fit first, or load weights "

@@ -14,6 +14,7 @@ _MOST_SHOWN = 16
 _SOURCE = re.compile(r"(train|eval|test) data\b.*", re.DOTALL)
 _OWN_NAME = re.compile(rf"generators|progress|pipeline|{_SOURCE.pattern}", re.DOTALL)
 """The parts that are known by their names alone."""
+_RATE = re.compile(r"optimizer( \d+)?: (lr|learning_rate)( of group \d+)?")
 
 
 def refusal(changes: Sequence[Change], source: str, acceptable: bool) -> CheckpointError:
@@ -40,6 +41,8 @@ def adapt(snapshot: Snapshot, saved: Identity, current: Identity, comparison: Co
                 changed = comparison.changed[new]
                 is_model = old in saved.models
                 fitted[new] = (_model if is_model else _part)(states[old], entries[old], changed)
+                if is_model and traces_on(saved, old, "LRScheduler") and not traces_on(current, new, "LRScheduler"):
+                    fitted[new]["kept"] += filter(_RATE.fullmatch, current.models[new].settings)
         return fitted
 
     shared, ranks = fit(snapshot.shared), [fit(own) for own in snapshot.ranks]
@@ -59,6 +62,12 @@ def adapt(snapshot: Snapshot, saved: Identity, current: Identity, comparison: Co
         if current.seed not in (None, saved.seed):
             shared["pipeline"] = {**shared["pipeline"], "seed": current.seed}
     return Snapshot(shared, ranks, snapshot.history)
+
+
+def traces_on(identity: Identity, model: str, kind: str) -> list[str]:
+    """The places of the traces of the class `kind` that work on `model`."""
+    found = identity.traces.items()
+    return [place for place, entry in found if entry.kind == kind and f"<{model}>" in entry.settings.values()]
 
 
 def _part(state: State, saved: Entry, changed: Sequence[str]) -> State:

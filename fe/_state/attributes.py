@@ -2,11 +2,14 @@
 
 import collections
 import dis
+import enum
 import functools
 import importlib
 import inspect
 import logging
+import os
 import random
+import re
 import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -46,7 +49,12 @@ def _settings(part: Part) -> dict[str, Any]:
         given = inspect.signature(type(part).__init__).bind_partial(part, *args, **kwargs).arguments
     except (TypeError, ValueError):
         return {}
-    return {name: value for name, value in given.items() if isinstance(value, int | float | str | None)}
+    return {name: value for name, value in given.items() if _is_immutable(value)}
+
+
+def _is_immutable(value: Any) -> bool:
+    kinds = int | float | str | None | enum.Enum | re.Pattern | slice | range | os.PathLike | np.dtype
+    return isinstance(value, kinds) or type(value).__name__ in ("dtype", "DType", "device")
 
 
 def _own(part: Part) -> Iterator[tuple[str, Any]]:

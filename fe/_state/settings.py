@@ -1,6 +1,8 @@
 """A setting as text that is the same in every process for the same value, and differs for another."""
 
+import argparse
 import ast
+import enum
 import functools
 import hashlib
 import inspect
@@ -9,7 +11,7 @@ import re
 import textwrap
 from collections.abc import Mapping
 from contextlib import suppress
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,12 +22,15 @@ from fe._core.origin import installed_folders
 from fe._core.part import Described, is_ours, made_with
 from fe._core.secrets import MASK, is_secret, mask_source, tag
 from fe._state.describe import SCALARS, describe, lambda_source
+from fe._state.reads import outer_values
 from fe.backend._dispatch import framework_name, get_framework, to_number
 
 PATH = "<a path>"
 
 _LETTERS, _DEPTH, _HASHED = 160, 6, 1 << 22
 _PATH_NAME = re.compile(r"(^|_)(path|dir|directory|folder|file|filename)s?$")
+_FREE = re.compile(r"((n|num|max)_)?(epochs|workers)|(max|log)_steps|eval_every|max_time|num_process")
+"""The fields of a configuration that a resume may change."""
 
 
 def setting_text(name: str, value: Any, names: Mapping[int, str], known: frozenset[str] | None = None) -> str:
@@ -63,6 +68,8 @@ def _text(value: Any, names: Mapping[int, str], depth: int) -> str:
         or (isinstance(value, str) and len(value) > 1 and os.path.isabs(value))
     ):
         return PATH
+    if isinstance(value, enum.Enum):
+        return f"{type(value).__name__}.{value.name}"
     if isinstance(value, SCALARS):
         return repr(value.item() if isinstance(value, np.generic) else value)
     if id(value) in names or depth >= _DEPTH:
@@ -71,16 +78,24 @@ def _text(value: Any, names: Mapping[int, str], depth: int) -> str:
     def inner(item: Any) -> str:
         return _text(item, names, depth + 1)
 
+    def member(item: Any) -> str:
+        return _text(item, names, depth)
+
     def call(fields: Mapping[str, Any]) -> str:
-        shown = (f"{key}={PATH if _PATH_NAME.search(key) else inner(item)}" for key, item in fields.items())
+        shown = (f"{key}={PATH if _is_place(key, item) else inner(item)}" for key, item in fields.items())
         return f"{type(value).__name__}({', '.join(shown)})"
 
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(inner, value))}]"
+        return f"[{', '.join(map(member, value))}]"
     if isinstance(value, set | frozenset):
-        return f"{{{', '.join(sorted(map(inner, value)))}}}"
+        return f"{{{', '.join(sorted(map(member, value)))}}}"
     if isinstance(value, dict):
-        return f"{{{', '.join(f'{inner(key)}: {inner(item)}' for key, item in value.items())}}}"
+        items = (f"{member(key)}: {member(item)}" for key, item in value.items() if not _FREE.fullmatch(str(key)))
+        return f"{{{', '.join(items)}}}"
+    if type(value).__module__.startswith("pandas") and hasattr(value, "to_numpy"):
+        columns = value.items() if value.ndim == 2 else [(None, value)]
+        arrays = [(name, np.asarray(column)) for name, column in columns]
+        return f"{type(value).__name__}({inner(arrays)}, index={inner(np.asarray(getattr(value, 'index', ())))})"
     owner = framework_name(value)
     if isinstance(value, np.ndarray) or (owner and get_framework(owner).is_tensor(value)):
         array = to_number(value)
@@ -96,13 +111,20 @@ def _text(value: Any, names: Mapping[int, str], depth: int) -> str:
         return call({"func": value.func, "args": value.args, **value.keywords})
     if isinstance(value, Described):
         return call(made_with(value))
-    if isinstance(value, type) or inspect.ismodule(value) or not hasattr(value, "__dict__"):
+    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()) if name[0] != "_"]
+    if isinstance(value, type) or inspect.ismodule(value) or not (slots or hasattr(value, "__dict__")):
         return describe(value)
-    fields = {key: item for key, item in vars(value).items() if key[0] != "_" and key not in ("name", "training")}
-    if owner:  # A loss or a layer of torch or Keras.
+    held = {name: getattr(value, name) for name in slots if hasattr(value, name)} | getattr(value, "__dict__", {})
+    fields = {key: item for key, item in held.items() if key[0] != "_" and key not in ("name", "training")}
+    is_record = hasattr(value, "__dataclass_fields__") or isinstance(value, argparse.Namespace | SimpleNamespace)
+    if owner and hasattr(value, "named_buffers"):  # A loss, a layer or a transform of torch.
+        fields = {key: item for key, item in fields.items() if isinstance(item, (*SCALARS, list, tuple, enum.Enum))}
+        fields |= dict(value.named_buffers(recurse=False)) | dict(value.named_children())
+    elif owner:
         fields = {key: item for key, item in fields.items() if isinstance(item, SCALARS) and key != "built"}
-        fields |= dict(value.named_buffers(recurse=False)) if hasattr(value, "named_buffers") else {}
-    elif not (hasattr(value, "__dataclass_fields__") or callable(value)):  # It may be a client, a log or a cache.
+    elif is_record:
+        fields = {key: item for key, item in fields.items() if not _FREE.fullmatch(key)}
+    elif not callable(value):  # It may be a client, a log or a cache.
         fields = {key: item for key, item in fields.items() if isinstance(item, (*SCALARS, tuple, np.ndarray))}
     return call(fields)
 
@@ -133,20 +155,27 @@ def _instructions(code: CodeType) -> str:
 
 
 def _constants_of(function: FunctionType) -> dict[str, Any]:
-    """The defaults, enclosed values and globals of a user's function that cannot be mere notes of what it has seen."""
+    """The plain data and the functions that a user's function reads from outside."""
     if _is_library(function):
         return {}
-    code = function.__code__
-    found = {name: function.__globals__[name] for name in code.co_names if name in function.__globals__}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # The cell is empty.
-            found[name] = cell.cell_contents
-    found |= zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False)
 
     def is_constant(value: Any) -> bool:
         if isinstance(value, FunctionType):
             return value is not function and not _is_library(value)
-        owner = None if isinstance(value, list | dict | set) else framework_name(value)
-        return isinstance(value, (*SCALARS, tuple, np.ndarray)) or bool(owner and get_framework(owner).is_tensor(value))
+        if isinstance(value, list | dict | set):
+            return all(map(is_constant, value.values() if isinstance(value, dict) else value))
+        if isinstance(value, (*SCALARS, tuple, frozenset, np.ndarray, enum.Enum)):
+            return True
+        return bool((owner := framework_name(value)) and get_framework(owner).is_tensor(value))
 
-    return {name: value for name, value in found.items() if is_constant(value) and not _PATH_NAME.search(name.lower())}
+    kept = {}
+    for text, value in outer_values(function).items():
+        name = re.sub(r".*[.'](?=\w)|'\]$", "", text)  # The last attribute or key.
+        if is_constant(value) and not _is_place(name, value):
+            kept[text] = MASK if isinstance(value, str) and is_secret(name) else value
+    return kept
+
+
+def _is_place(name: str, value: Any) -> bool:
+    """Whether the setting `name` is a path or a device."""
+    return not isinstance(value, int | float) and bool(_PATH_NAME.search(name.lower()) or name.lower() == "device")
