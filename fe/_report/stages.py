@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fe._state.describe import describe_each
+from fe._state.settings import digest
 from fe.backend._dispatch import handle_of
 from fe.backend._handle import ModelHandle
 from fe.summary import System
@@ -22,18 +23,19 @@ def note_stage(stages: list[Stage], model: Any, system: System) -> None:
     groups = handle.groups(optimizer) if optimizer is not None else []
     trained = set(map(id, handle.trainable())) & {id(weight) for _, weights in groups for weight in weights}
     weights = _parameters(handle)
+    frozen = {name: id(weight) not in trained for name, weight in weights.items()}
     facts = {
         "optimizer": type(optimizer).__name__ if groups else None,
         "groups": [_group(handle, settings, [w for w in some if id(w) in trained]) for settings, some in groups],
         "trainable": _size([weight for weight in weights.values() if id(weight) in trained]),
-        "frozen": _outermost({name: id(weight) not in trained for name, weight in weights.items()}),
+        "frozen_mark": digest(bytes(frozen.values())),  # Keras may name the same layers otherwise after a resume.
     }
-    place = {"last_epoch": system.epoch_idx, "last_step": system.global_step}
+    latest = {"last_epoch": system.epoch_idx, "last_step": system.global_step, "frozen": _outermost(frozen)}
     if stages and all(stages[-1][key] == value for key, value in facts.items()):
-        stages[-1] = stages[-1] | place
+        stages[-1] = stages[-1] | latest
     elif system.global_step > (before := stages[-1]["last_step"] if stages else 0):
         first_step = max(before, system.engine.progress.steps_before) + 1
-        stages.append({"first_epoch": system.epoch_idx, "first_step": first_step, **place, **facts})
+        stages.append({"first_epoch": system.epoch_idx, "first_step": first_step, **latest, **facts})
 
 
 def settings_text(settings: Mapping[str, Any]) -> str:

@@ -129,7 +129,7 @@ def test_diff_names_any_one_change(tmp_path, capsys, no_pdf):
         "row": "train key x: ",
         "weight": "net initial weights: ",
         "threshold": "test: pop Binarize: threshold: ",
-        "frozen": "net frozen: 0 -> 2",
+        "frozen": "net frozen: 0 ",
         "tested": "test: weights of net: ",
         "seed": "  seed: ",
     }

@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import itertools
 import json
 import os
 import re
@@ -13,6 +14,7 @@ from fe._core.secrets import SEALED, same_hash, tag
 from fe._report.document import printable
 from fe._report.model_pages import source_text
 from fe._report.record import RECORD, Record, final_metrics, folder_of, read_record
+from fe._state.settings import digest as short_hash
 
 _FILES_SHOWN, _STAGES_SHOWN = 20, 6
 _TIMINGS = ("steps/sec", "epoch_time(sec)", "total_time(sec)")
@@ -141,8 +143,11 @@ def _training(stages: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     found = {}
     for key, seen in turns.items():
         texts = [f"{value}" + f" in epoch {epoch}" * (number > 0) for number, (value, epoch) in enumerate(seen)]
-        more = f" … {tag(repr(texts))}" if len(texts) > _STAGES_SHOWN else ""
+        more = f" … {short_hash(repr(texts))}" if len(texts) > _STAGES_SHOWN else ""
         found[key] = ", then ".join(texts[:_STAGES_SHOWN]) + more
+    if stages:  # Layers are compared by their place, as Keras may name them otherwise in another run.
+        runs = itertools.groupby(stages, lambda stage: stage["frozen_mark"])
+        found["frozen"] += " " + short_hash(repr([(mark, next(some)["first_epoch"]) for mark, some in runs]))
     return found
 
 
