@@ -16,6 +16,7 @@ from fe._core.seeds import derive
 from fe._engine import warmup
 from fe._engine.checkpoints import Checkpoints, SavedCheckpoints
 from fe._engine.dispatch import Dispatcher, GroupDispatcher
+from fe._engine.identify import identify
 from fe._engine.logs.bar import EpochLines, ProgressBar, in_notebook
 from fe._engine.logs.lines import LogLines
 from fe._engine.logs.recorder import RunRecorder
@@ -89,6 +90,9 @@ class Job:
             if policy:
                 checkpoints = SavedCheckpoints(system, parts, policy)
                 checkpoints.open()
+            if plan.fits and not group.rank:
+                for tell in filter(None, (trace.__fe_spec__().on_identity for trace in plan.traces.all)):
+                    tell(identify(system, parts))
             if plan.fits:
                 plan.pipeline.fitting.begin_training()
             if self.warmup:

@@ -11,7 +11,7 @@ from fe._core.keys import base_key
 from fe._core.modes import selects
 from fe._core.part import check_part, made_at
 from fe._core.previous import Previous
-from fe._engine.logs.history import History, SkipReporter, skipping_updates
+from fe._engine.logs.history import History, SkipReporter, norm_reporters, skipping_updates
 from fe._engine.logs.means import Means
 from fe._engine.order import in_order
 from fe._plan.spec import CheckpointPolicy
@@ -61,7 +61,7 @@ class TraceSet:
             watched = {base_key(key) for trace in self._taking_part for key in trace.__fe_spec__().monitors}
             skippable = {op.loss_name for op in skipping_updates(system)}
             self.means = Means(system.network.get_loss_keys(), self._monitored, watched, skippable)
-            self._own = [SkipReporter(), self.means, History(self._monitored)]
+            self._own = [SkipReporter(), self.means, *norm_reporters(system), History(self._monitored)]
             self.all = in_order([*self._own, *self._taking_part], [""])
             written = {key for trace in self._taking_part for key in trace.outputs}
             tallying = [trace for trace in self.all if trace.__fe_spec__().placement == "merged"]

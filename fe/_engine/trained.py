@@ -63,9 +63,11 @@ def load_trained(system: System, plan_fit: Callable[[], RunPlan], action: str) -
     restore(
         {name: part for name, part in (indexed | parts.learnt()).items() if name not in chosen}, resume.snapshot.shared
     )
-    deciding = {name for name, trace in parts.traces.items() if isinstance(trace, Trace) and trace.__fe_spec__().decide}
+    lasting = {
+        name for name, trace in parts.traces.items() if isinstance(trace, Trace) and trace.__fe_spec__().outlives_fit
+    }
     for saved in (resume.snapshot.shared, *resume.snapshot.ranks[:1]):
-        restore({name: part for name, part in parts.trace_states().items() if name in deciding & saved.keys()}, saved)
+        restore({name: part for name, part in parts.trace_states().items() if name in lasting & saved.keys()}, saved)
     for name in resume.final.keys() - chosen:
         parts.models[name].load_weights_state(resume.final[name])
     for name in parts.models.keys() - chosen:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fe._core.files import Location
     from fe._core.previous import Previous
     from fe._plan.sequence import Instruction
+    from fe._state.identity import Identity
     from fe.backend._framework import Tensor, Values
     from fe.backend._handle import ModelHandle
     from fe.op.numpyop._fit import Fit
@@ -162,6 +163,8 @@ class Priority(IntEnum):
     """Traces whose inputs hold "*"."""
     REPORT = 3
     """The history and the console."""
+    TRACK = 4
+    """Trackers, which pass on the history and the reports."""
 
 
 @dataclass(frozen=True)
@@ -256,6 +259,8 @@ class TraceSpec:
         failures: What the latest test found wrong, for `Estimator.test(strict=True)`.
         on_export: Gives the context in which `Estimator.export` writes this file of this run.
         decide: Gives its Decision for the weights as they are, from the run, the pass and an action such as "test".
+        on_identity: Is told what the run is, before the first step of a `fit`, on the first worker.
+        outlives_fit: A script that tests or predicts without `fit` needs its state from the run's checkpoint.
     """
 
     priority: Priority = Priority.USER
@@ -278,3 +283,5 @@ class TraceSpec:
     failures: Callable[[], list[str]] | None = None
     on_export: "Callable[[Location, System], AbstractContextManager[None]] | None" = None
     decide: "Callable[[System, int, str], Decision | None] | None" = None
+    on_identity: "Callable[[Identity], None] | None" = None
+    outlives_fit: bool = False

@@ -13,6 +13,8 @@ from fe.backend._math import get_math
 from fe.backend._placement import Placement
 from fe.backend._stepping import Evaluation, make_stepping
 
+_NO_NORM = -1.0
+
 
 class LossScaler:
     """Multiplies a loss so that its float16 gradients do not underflow, by the largest factor that stays finite."""
@@ -44,7 +46,14 @@ class LossScaler:
 class Updater:
     """Turns the gradients that one UpdateOp takes into optimizer steps."""
 
-    def __init__(self, framework: Framework, merge: int, clip_norm: float | None, clip_value: float | None) -> None:
+    def __init__(
+        self,
+        framework: Framework,
+        merge: int,
+        clip_norm: float | None,
+        clip_value: float | None,
+        keeps_norm: bool = False,
+    ) -> None:
         self._framework = framework
         self._merge, self._clip_norm, self._clip_value = merge, clip_norm, clip_value
         self._accumulator = Accumulator(framework) if merge > 1 else None
@@ -54,6 +63,18 @@ class Updater:
         """How many batches were left out because their loss or gradient was not finite, or they were uneven."""
         self.uneven = framework.slot(0)
         """How many batches could not be merged, as the parts of their loss were counted in other proportions."""
+        self._norm = framework.slot(_NO_NORM) if keeps_norm else None
+
+    def take_norm(self) -> float | None:
+        """The L2 norm of the latest update's gradients before clipping. None if there was none since the last call."""
+        if self._norm is None or (norm := read_slot(self._norm)) == _NO_NORM:
+            return None
+        self._norm.set(_NO_NORM)
+        return norm
+
+    def _keep_norm(self, placement: Placement, gradients: Sequence[Tensor]) -> None:
+        if self._norm is not None:
+            self._norm.set(get_math(self._framework.name).convert(placement.norm(gradients), "float32"))
 
     @property
     def pending(self) -> int:
@@ -80,6 +101,8 @@ class Updater:
         """
         framework, accumulator = self._framework, self._accumulator
         sound, usable = self._judge(handle, batch)
+        if accumulator is None:
+            self._keep_norm(placement, batch.gradients)
         if accumulator is not None:
             if batch.blend is not None:
                 uneven = framework.settled(usable & accumulator.is_uneven(batch))
@@ -122,6 +145,7 @@ class Updater:
         variables, gradients, reached, usable = self._accumulator.take(handle.trainable())
         if variables:
             reached = [id(variable) in sure or flag for variable, flag in zip(variables, reached, strict=True)]
+            self._keep_norm(placement, gradients)
             convert = get_math(framework.name).convert
             pairs = zip(variables, self._clipped(placement, gradients), strict=True)
             gradients = [g if g.dtype == v.dtype else convert(g, framework.describe(v)[1]) for v, g in pairs]
@@ -183,9 +207,12 @@ class Updater:
         updates.set(updates.get() + self._framework.where(taken, 1, 0))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"faults": read_slot(self.faults), "merged": self._accumulator and self._accumulator.state_dict()}
+        state = {"faults": read_slot(self.faults), "merged": self._accumulator and self._accumulator.state_dict()}
+        return state if self._norm is None else {**state, "norm": read_slot(self._norm)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.faults.set(state["faults"])
+        if self._norm is not None:
+            self._norm.set(state.get("norm", _NO_NORM))
         if self._accumulator and state["merged"]:
             self._accumulator.load_state_dict(state["merged"])

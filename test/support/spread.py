@@ -19,9 +19,9 @@ from fe.op.tensorop.meta import Sometimes, While
 from fe.op.tensorop.model import ModelOp, UpdateOp
 from fe.schedule import EpochScheduler
 from fe.trace import Trace
-from fe.trace.adapt import EMA, EarlyStopping, Freeze, LRScheduler
+from fe.trace.adapt import EMA, ChooseThreshold, EarlyStopping, Freeze, LRScheduler
 from fe.trace.io import BestModelSaver, CSVLogger, RestoreWizard, TestCase, TestReport
-from fe.trace.metric import Accuracy, ConfusionMatrix, MeanAbsoluteError
+from fe.trace.metric import Accuracy, ConfusionMatrix, MeanAbsoluteError, Sensitivity, TorchMetric
 from fe.util import to_number
 
 SCENARIOS = {}
@@ -133,6 +133,20 @@ class Shrink(Trace):
             self.model[0].bias.data *= factor
         else:
             self.model.weights[1].assign(self.model.weights[1] * factor)
+
+
+@scenario
+def a_threshold_a_gradient_norm_and_a_metric_of_torchmetrics(setting):
+    traces = [ChooseThreshold("label", "y_pred", 0.7, positive=2), Sensitivity("label", "y_pred", positive=2)]
+    if setting.framework == "torch":
+        from torchmetrics.classification import MulticlassAUROC
+
+        traces.append(TorchMetric(MulticlassAUROC(3), ("y_pred", "label")))
+    estimator = setting.estimator(tiny.regression(setting.model(), log_norm="norm"), epochs=1, traces=traces)
+    estimator.pipeline = fe.Pipeline(rows(21), rows(11, 2), rows(11, 3), 5, num_process=0)
+    estimator.fit(verbose=0)
+    estimator.test(verbose=0)
+    return seen(estimator)
 
 
 @scenario

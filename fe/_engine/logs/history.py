@@ -1,9 +1,12 @@
 """Record what traces log in the run's Summary."""
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from fe._core.data import Data
+from fe._core.errors import GraphError
+from fe._core.keys import unique
+from fe._core.part import made_at
 from fe._plan.spec import Priority, TraceSpec
 from fe.op.tensorop.model import UpdateOp
 from fe.summary import System
@@ -34,6 +37,30 @@ class SkipReporter(Trace):
 
     def __fe_spec__(self) -> TraceSpec:
         return replace(super().__fe_spec__(), priority=Priority.MEASURE)
+
+
+class NormReporter(Trace):
+    """Logs the gradient norms that UpdateOps were asked for."""
+
+    def __init__(self, ops: Sequence[UpdateOp]) -> None:
+        super().__init__(outputs=unique(op.log_norm for op in ops if op.log_norm), mode="train")
+        self._ops = ops
+
+    def on_batch_end(self, data: Data) -> None:
+        for op in self._ops if is_log_step(self.system) else ():
+            if op.log_norm and (norm := op.take_norm()) is not None:
+                if op.log_norm in data.read_logs():
+                    raise GraphError(f"{op.log_norm!r} is logged twice. Give each log_norm its own key.\n{made_at(op)}")
+                data.write_with_log(op.log_norm, norm)
+
+    def __fe_spec__(self) -> TraceSpec:
+        return replace(super().__fe_spec__(), priority=Priority.MEASURE)
+
+
+def norm_reporters(system: System) -> list[NormReporter]:
+    """One, if any UpdateOp has a `log_norm`."""
+    ops = [op for op in system.network.runtime.all_ops() if isinstance(op, UpdateOp) and op.log_norm]
+    return [NormReporter(ops)] if ops else []
 
 
 class History(Trace):

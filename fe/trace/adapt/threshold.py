@@ -27,7 +27,8 @@ from fe.trace.metric._pairs import LabelReader, Rows, decision_of
 from fe.trace.metric.metric import RowMetric, State, current_ds_id, whole_state
 
 Point = dict[str, Any]
-"""An operating point: the arguments of its `Threshold` as "op", and what it has reached on how many "samples"."""
+"""An operating point: the arguments of its `Threshold` as "op", what it has reached on how many "samples", and
+whether those had a "single" score."""
 
 
 class ChooseThreshold(RowMetric):
@@ -105,7 +106,7 @@ class ChooseThreshold(RowMetric):
     def on_batch_end(self, data: Data) -> None:
         if decision := decision_of(self):
             data.write_per_instance_log(self.outputs[3], decision.op.of_batch(to_number(data[self.inputs[1]])))
-        elif selects(self._fit_on, current_ds_id(self)):
+        elif selects(self._fit_on, current_ds_id(self)) and not (engine_of(self) and self.system.mode == "test"):
             super().on_batch_end(data)
 
     def on_epoch_end(self, data: Data) -> None:
@@ -149,6 +150,7 @@ class ChooseThreshold(RowMetric):
             "sensitivity": found,
             "specificity": cleared,
             "samples": len(hits),
+            "single": width == 1,
         }
 
     def _subject(self, system: System) -> str:
@@ -172,7 +174,7 @@ class ChooseThreshold(RowMetric):
         op = Threshold(inputs=self.inputs[1], outputs=self.outputs[3], **point["op"])
         self.threshold, op.__fe_origin__ = op.threshold, self.__fe_origin__
         basis = f"chosen on {point['samples']} eval samples for a {name} of at least {share:g}"
-        return Decision(op, f"{op.rule(self.inputs[1])}, {basis}")
+        return Decision(op, f"{op.rule(self.inputs[1], point['single'])}, {basis}")
 
     def _sources(self, system: System, data_pass: int) -> list[str]:
         return [name for name in system.pipeline.runtime.sources("eval", data_pass) if selects(self._fit_on, name)]
@@ -258,7 +260,11 @@ class ChooseThreshold(RowMetric):
 
     def __fe_spec__(self) -> TraceSpec:
         return replace(
-            super().__fe_spec__(), bind=self._bind, higher_is_better=self._higher_is_better, decide=self._decide
+            super().__fe_spec__(),
+            bind=self._bind,
+            higher_is_better=self._higher_is_better,
+            decide=self._decide,
+            outlives_fit=True,
         )
 
 

@@ -19,7 +19,7 @@ from fe._core.previous import Previous
 from fe._plan.spec import Priority, TraceSpec
 from fe._report.document import printable, to_html, to_pdf
 from fe._report.visible import visible_text
-from fe._report.weights import which_weights
+from fe._report.weights import Weights, which_weights
 from fe._state.describe import describe_error
 from fe.schedule.schedule import all_values
 from fe.trace.io._testing.case import TestCase
@@ -82,7 +82,8 @@ class TestReport(Trace):
             raise ValueError("A case with on_interval=True needs intervals, so resamples must be above 0.")
         if not (isinstance(max_skipped, numbers.Real) and 0 < float(max_skipped) < 1):
             check_count("max_skipped, unless it is a share below 1,", max_skipped, minimum=0)
-        self._max_skipped, self._skipped_before = max_skipped, 0
+        self._max_skipped: float = max_skipped
+        self._skipped_before: int = 0
         by = unique(parse_keys(by, "by"))
         self._settings: Settings = Settings(cases, data_id, by, cluster, float(confidence), int(resamples))
         labels = [key for key in self._settings.label_keys() if key != DS_ID]
@@ -90,7 +91,7 @@ class TestReport(Trace):
         self.save_path: Location = as_path(save_path, "save_path")
         self.test_title: str | None = test_title
         self._evidence: Evidence | None = None
-        self._models: dict[str, dict[str, Any]] = {}
+        self._models: dict[str, Weights] = {}
         self._failed: list[str] = []
 
     def _failures(self) -> list[str]:

@@ -8,6 +8,7 @@ from fe.trace.metric.probability import AUC, CalibrationError
 from fe.trace.metric.regression import MeanAbsoluteError
 from fe.trace.metric.segmentation import Dice
 from fe.trace.metric.text import BleuScore
+from fe.trace.metric.torch_metric import TorchMetric
 
 __all__ = [
     "AUC",
@@ -25,4 +26,5 @@ __all__ = [
     "Recall",
     "Sensitivity",
     "Specificity",
+    "TorchMetric",
 ]

@@ -85,7 +85,6 @@ class LabelReader:
     Attributes:
         found: By rank, the class axis of the latest batch that left no doubt of it.
         rule: How the latest batch's classes were decided, in words. None if the prediction held them already.
-        width: The number of scores in each row of that batch.
         per_sample: The number of rows that each of its samples had, such as its pixels.
     """
 
@@ -101,7 +100,7 @@ class LabelReader:
             raise ValueError("With multi_label, each label is positive where it is 1, so leave out `positive`.")
         self.found: dict[int, int] = {}
         self.rule: str | None = None
-        self.width = self.per_sample = 1
+        self.per_sample = 1
 
 
 class Rows(Pair):
@@ -112,6 +111,7 @@ class Rows(Pair):
         scores: One column of predictions, or a column for each class.
         class_axis: The prediction's class axis, or None if it has none.
         per_sample: The number of rows that each sample had.
+        is_scored: `labels` has found scores, which tell the number of classes, rather than class numbers.
     """
 
     def __init__(self, trace: Trace, data: Mapping[str, Any], reader: LabelReader) -> None:
@@ -121,7 +121,7 @@ class Rows(Pair):
         true, scores = self._table(self.true, axis), self._table(self.pred, axis)
         width = true.shape[1]
         self._reader, self.class_axis = reader, axis if self.pred.ndim == self._rank else None
-        reader.width = scores.shape[1]
+        self.is_scored = False
         reader.per_sample = self.per_sample = len(scores) // max(len(self.pred), 1)
         if width > 1 and self.ignore_index in range(width) and not reader.multi_label:
             dropped = (true.argmax(1) == self.ignore_index) & _are_shares(true)
@@ -153,6 +153,7 @@ class Rows(Pair):
                 reader.rule = f"Class 1 is given where {key} is above 0.5"
             if classes is None and self.ignore_index == IGNORED:
                 self._refuse_what_a_loss_ignores()
+        self.is_scored = classes is not None
         if scores.size and np.isnan(scores.max()):
             pred = np.where(np.isnan(scores).any(1), np.nan, pred)
         return self.true_classes(classes), pred, max(self.truths.shape[1], scores.shape[1], 2)

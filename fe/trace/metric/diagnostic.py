@@ -59,9 +59,11 @@ class _Rate(LabelMetric):
         else:
             true, pred, classes = rows.labels(self._from_logits)
             pred = rows.indices(pred, "prediction")
-            seen = max(true.max(initial=0), pred.max(initial=0)) + 1
-            known = rows.scores.shape[1] > 1 or rows.scores.dtype.kind == "b" or (rows.scores % 1).any()
-            positive = rows.positive(classes if known else max(classes, seen, (self.reader.positive or 0) + 1))
+            if not rows.is_scored:  # Class numbers do not tell how many classes there are.
+                classes = max(
+                    classes, true.max(initial=0) + 1, pred.max(initial=0) + 1, (self.reader.positive or 0) + 1
+                )
+            positive = rows.positive(classes)
             true, pred = true == positive, pred == positive
         if self._confidence and rows.per_sample > 1:
             raise rows.error("an exact interval needs one label for each sample. A TestReport resamples whole samples.")

@@ -109,14 +109,17 @@ class Threshold(BatchedOp):
             classes = np.where(own >= self.threshold, self.positive, other + (other >= self.positive))
         return np.where(np.isnan(scores).any(-1), -1, classes).astype(np.int64)
 
-    def rule(self, key: str) -> str:
-        """What it does with the input `key`, in words."""
+    def rule(self, key: str, single: bool | None = None) -> str:
+        """What it does with the input `key`, in words. `single` says whether that has one score, if it is known."""
+        cut = ", ".join(f"{value:.8g}" for value in np.ravel(self.threshold))
         if self.multi_label:
             score = f"the sigmoid of its {key}" if self.from_logits else f"its {key}"
-            return f"Each label is given where {score} is at least {self.threshold}"
-        score = f"its probability from the logits {key}" if self.from_logits else key
-        lone = " (a single score: at most)" * (not self.positive)
-        return f"Class {self.positive} is given where {score} is at least{lone} {self.threshold}"
+            return f"Each label is given where {score} is at least {cut}"
+        if single and not self.from_logits:
+            return f"Class {self.positive} is given where {key} is at {'least' if self.positive else 'most'} {cut}"
+        score = f"its probability from the logits {key}" if self.from_logits else f"its {key}"
+        doubt = ", or where a single score is at most that" * (single is not False and not self.positive)
+        return f"Class {self.positive} is given where {score} is at least {cut}{doubt}"
 
 
 def positive_scores(scores: np.ndarray, positive: int, from_logits: bool) -> np.ndarray:

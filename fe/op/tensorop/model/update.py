@@ -47,6 +47,7 @@ class UpdateOp(TensorOp):
             epoch's mean. It is the key of a number of tokens or pixels, or of a mask; the key of another loss, whose
             count this one shares; "samples"; or "sum" for a loss that sums. Built-in losses know their own, and
             `merge_grad` finds out for itself that a loss sums.
+        log_norm: A key under which log steps record the gradients' joint L2 norm in the latest update, before clipping.
     """
 
     needs_gradients = True
@@ -65,6 +66,7 @@ class UpdateOp(TensorOp):
         clip_value: float | None = None,
         on_nonfinite: str = "raise",
         count: str | None = None,
+        log_norm: str | None = None,
     ) -> None:
         if not isinstance(loss_name, str):
             raise TypeError(f"loss_name is one key, but got {loss_name!r}. Add several losses up in an op before this.")
@@ -73,6 +75,8 @@ class UpdateOp(TensorOp):
                 raise ValueError(f"{name} must be positive, or None for no clipping, but got {bound}.")
         if not isinstance(count, str | None):
             raise TypeError(f"count is a key, such as 'tokens', or else 'samples' or 'sum', but got {count!r}.")
+        if not isinstance(log_norm, str | None):
+            raise TypeError(f"log_norm is the key to log, such as 'grad_norm', but got {log_norm!r}.")
         keys = [key for key in (gradients, loss_name, None if count in (SAMPLES, SUM) else count) if key is not None]
         super().__init__(keys if len(keys) > 1 else loss_name, None, mode, ds_id)
         self._handle = built_handle(model, self)
@@ -83,7 +87,8 @@ class UpdateOp(TensorOp):
         self.model, self.loss_name, self.gradients, self.defer = model, loss_name, gradients, defer
         self.on_nonfinite = check_choice("on_nonfinite", on_nonfinite, ("raise", "skip"))
         self.merge_grad, self.count = check_count("merge_grad", merge_grad), count
-        self._updater = Updater(self._handle.framework, self.merge_grad, clip_norm, clip_value)
+        self.log_norm = log_norm
+        self._updater = Updater(self._handle.framework, self.merge_grad, clip_norm, clip_value, bool(log_norm))
         self._needs_closure = False
 
     @property
@@ -97,6 +102,10 @@ class UpdateOp(TensorOp):
     def pending(self) -> int:
         """How many batches `merge_grad` has summed, but not yet applied."""
         return self._updater.pending
+
+    def take_norm(self) -> float | None:
+        """With `log_norm`, the norm of the latest update, if there was one since the last call."""
+        return self._updater.take_norm()
 
     def flush(self, group: Group = ALONE) -> None:
         """Apply the `pending` batches, if any, as one update of the model's current optimizer. Call it between steps.
