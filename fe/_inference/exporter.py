@@ -192,7 +192,9 @@ def _run(predictor: Predictor, samples: Sequence[Sample]) -> dict[str, np.ndarra
 
 
 def _check_classes(names: Sequence[str], outputs: selftest.Arrays) -> None:
-    widths = {size for value in outputs.values() for size in value.shape[1:] or (1,)}
+    if not any(value.dtype.kind == "f" for value in outputs.values()):
+        return  # A class's number does not tell how many there are.
+    widths = {size for value in outputs.values() for size in value.shape[1:] or (1,) * (value.dtype.kind == "f")}
     if len(names) not in widths and not (len(names) == 2 and 1 in widths):
         shapes = {key: value.shape[1:] for key, value in outputs.items()}
         raise ValueError(f"class_names has {len(names)} names, but no prediction has that many entries: {shapes}.")

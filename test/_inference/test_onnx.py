@@ -307,6 +307,15 @@ def test_a_softmax_a_sigmoid_and_a_threshold_are_built_in(framework, path):
     assert_array_equal(found["class"] == 1, softmax(by_hand(X), 1)[:, 1] >= 0.3)
 
 
+def test_class_names_are_counted_against_the_scores_alone(path):
+    estimator = untrained(network=lambda model: [ModelOp(model, "x", "z"), tensorop.Argmax("z", "label", axis=1)])
+    names = list("abcdefgh"[: by_hand(X).shape[1]])
+    with pytest.raises(ValueError, match="class_names has 1 names"):
+        estimator.export(path, class_names=names[:1])
+    metadata = onnx.load(estimator.export(path, keys="label", class_names=names)).metadata_props
+    assert {entry.key: json.loads(entry.value) for entry in metadata}["class_names"] == names
+
+
 def test_an_attribute_counts_only_if_the_op_reads_it():
     binarize, to_float = pixel.Binarize(0.5, "x", "x"), pixel.ToFloat("x", "x", max_value=2)
     binarize.threshold, to_float.max_value = 0.7, 4
