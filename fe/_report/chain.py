@@ -96,6 +96,18 @@ def latest_exports(record: Record) -> list[Link]:
     return list({link["path"]: link for link in record.get("exports", ())}.values())
 
 
+def replaced_exports(record: Record, here: Location) -> list[Location]:
+    """The paths of the latest exports that hold a file which this report does not know, though it is not set aside."""
+    paths = {
+        moved(link["path"], link["folder"], here): link for link in latest_exports(record) if not is_set_aside(here)
+    }
+    return [
+        path
+        for path, link in paths.items()
+        if place_of(link, here) != path and hash_file(path) not in (None, link["sha256"])
+    ]
+
+
 def completed_tests(record: Record) -> list[dict[str, Any]]:
     return [run for run in record["evaluations"] if run["mode"] == "test" and run["status"] == "completed"]
 

@@ -47,6 +47,7 @@ def test_no_changed_byte_of_the_signature_passes(found):
         ("unsigned", "was not signed"),
         ("new run", "was not signed"),
         ("after a later test", "has added to it since"),
+        ("replaced elsewhere", "outside.fe: set aside for another"),
         ("another key", "made with another key"),
         ("no password", "password is missing"),
         ("public as private", "elliptic-curve key"),

@@ -155,7 +155,12 @@ def outcomes(project, keys):
     estimator = run_study(project)
     found["set aside"], found["new run"] = verify(_only_signed(out)), verify()
     shutil.move(_only_signed(out) / "model.sig", keys)
+    export(estimator, outside := project / "outside.fe")
     fe_says("sign", out, "--key", private)
+    with put_back(project):
+        shutil.move(outside, project / "previous/1")
+        outside.write_bytes(b"junk")
+        found["replaced elsewhere"] = verify()
     estimator.test(verbose=0)
     found["before a later test"], found["after a later test"] = verify(_only_signed(out)), verify()
     return found

@@ -57,6 +57,9 @@ def run(args: argparse.Namespace) -> int:
         print(printable(f"signature {folder / SIGNATURE}: {fault}" if fault else f"signature: made with {args.key}"))
     elif (folder / SIGNATURE).exists():
         print("The signature was not checked. Pass --key for that.")
+    for path in chain.replaced_exports(record, folder):  # As after an export that was killed before it was recorded.
+        print(line := printable(f"export file {path}: set aside for another, which the report does not vouch for"))
+        wrong += [line] * bool(args.key)
     if names := chain.strays(record, folder):
         print(printable(f"These files are not of this report, which does not vouch for them: {', '.join(names)}"))
     if unchecked := [entry["label"] for entry in record["data"] if not entry["files"]]:
