@@ -80,7 +80,7 @@ def mean_sketch(sketches: Sequence[np.ndarray | None]) -> np.ndarray:
     if len(present) < 2:
         return present[0] if present else BLANK
     total = np.sum(present, axis=0, dtype=np.float32)
-    return (total / (np.linalg.norm(total) or 1)).astype(np.float16)
+    return np.asarray(total / (np.linalg.norm(total) or 1), np.float16)
 
 
 def find_copies(originals: np.ndarray, others: np.ndarray) -> np.ndarray:

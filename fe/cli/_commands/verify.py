@@ -112,7 +112,10 @@ def check_chain(folder: Location, bundles: Mapping[Location, str | None] = {}) -
 
 def _named_files(record: Record, here: Location) -> dict[str, list[tuple[Location, str]]]:
     """The place and hash of each file that the record names. One that changed between training and testing has two."""
-    code = [record["code"]["files"] if record["code"] else {}, *(run["code"] for run in record["evaluations"])]
+    code: list[Record] = [
+        record["code"]["files"] if record["code"] else {},
+        *(run["code"] for run in record["evaluations"]),
+    ]
     read = {
         kind: [(chain.moved(path, record["folder"], here), digest) for one in some for path, digest in one.items()]
         for kind, some in {"code": code, "data": [entry["files"] for entry in _data_sets(record)]}.items()
