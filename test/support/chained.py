@@ -158,7 +158,8 @@ def outcomes(project, keys):
     export(estimator, outside := project / "outside.fe")
     fe_says("sign", out, "--key", private)
     with put_back(project):
-        shutil.move(outside, project / "previous/1")
+        (project / "previous/2").mkdir(parents=True)
+        shutil.move(outside, project / "previous/2")
         outside.write_bytes(b"junk")
         found["replaced elsewhere"] = verify()
     estimator.test(verbose=0)
