@@ -16,7 +16,8 @@ from fe._core.part import made_at
 from fe._plan.node import flatten
 from fe._plan.spec import Decision, TraceSpec
 from fe._report.models import hash_models
-from fe._state.settings import digest
+from fe._state.describe import live_arguments
+from fe._state.settings import digest, setting_text
 from fe.backend._dispatch import to_number
 from fe.backend._labels import IGNORED
 from fe.op._calibration import are_probabilities
@@ -52,9 +53,6 @@ class ChooseThreshold(RowMetric):
         output_name: The key to log.
         ignore_index: The label to leave out. None leaves out none. Any other that is no class is refused.
         class_axis: The prediction's class axis, for shapes that leave it in doubt.
-
-    Attributes:
-        threshold: That of the latest evaluation, test, prediction or export. None before any.
     """
 
     def __init__(
@@ -82,7 +80,18 @@ class ChooseThreshold(RowMetric):
         self._points: dict[str, Point] = {}
         """By `_subject`, the point of each set of weights that was evaluated."""
         self._axis: int | None = -1
-        self.threshold: float | list[float] | None = None
+        self._latest: float | list[float] | None = None
+
+    @property
+    def threshold(self) -> float | list[float] | None:
+        """That of the latest evaluation, test, prediction or export. None before any."""
+        return self._latest
+
+    @threshold.setter
+    def threshold(self, value: float) -> None:
+        raise AttributeError(
+            f"ChooseThreshold chooses its own threshold. To use {value}, put a Threshold op among the Network's pops."
+        )
 
     def measure(self, data: Data) -> State:
         if decision_of(self):  # No test sample is ever kept.
@@ -115,7 +124,7 @@ class ChooseThreshold(RowMetric):
         elif self.__fe_states__:
             point = self._choose(whole_state(self))
             data.update(self._logs(point))
-            self.threshold, self.__fe_states__ = point["op"]["threshold"], {}
+            self._latest, self.__fe_states__ = point["op"]["threshold"], {}
             if engine_of(self):
                 self._points[self._subject(self.system)] = point
 
@@ -154,10 +163,16 @@ class ChooseThreshold(RowMetric):
         }
 
     def _subject(self, system: System) -> str:
-        """A hash of the weights and of the arguments, for which alone a point holds."""
+        """A hash of the weights, the eval ops' settings and the arguments, for which alone a point holds."""
         reader = self._reader
         settings = self.inputs, self._target, reader.positive, reader.multi_label, reader.ignore_index
-        return digest(json.dumps([list(hash_models(system.network).values()), settings, sorted(self._fit_on)]))
+        models = {id(model): str(number) for number, model in enumerate(system.network.runtime.models())}
+        ops = [
+            [type(op).__name__, *(setting_text(name, value, models) for name, value in live_arguments(op).items())]
+            for op in (*system.pipeline.runtime.all_ops(), *system.network.runtime.all_ops())
+            if selects(op.mode, "eval")
+        ]
+        return digest(json.dumps([list(hash_models(system.network).values()), ops, settings, sorted(self._fit_on)]))
 
     def _decide(self, system: System, data_pass: int, action: str) -> Decision | None:
         self._check_scores_alike(system, data_pass)
@@ -172,7 +187,7 @@ class ChooseThreshold(RowMetric):
         if not np.isfinite(point["op"]["threshold"]).all():
             raise DataError(f"ChooseThreshold has no threshold, as {self.inputs[1]!r} is not finite in the eval data.")
         op = Threshold(inputs=self.inputs[1], outputs=self.outputs[3], **point["op"])
-        self.threshold, op.__fe_origin__ = op.threshold, self.__fe_origin__
+        self._latest, op.__fe_origin__ = op.threshold, self.__fe_origin__
         basis = f"chosen on {point['samples']} eval samples for a {name} of at least {share:g}"
         return Decision(op, f"{op.rule(self.inputs[1], point['single'])}, {basis}")
 
@@ -204,8 +219,12 @@ class ChooseThreshold(RowMetric):
 
         def writers(mode: str) -> list[str]:
             nodes, pops, _ = system.network.runtime.parts(Phase(mode, data_pass, ds_id))
-            leaves = (node.op for node in (*flatten(nodes), *flatten(pops)) if not node.body)
-            return [type(op).__name__ for op in leaves if key in op.outputs]
+            needed, found = {key}, []
+            for op in reversed([node.op for node in (*flatten(nodes), *flatten(pops)) if not node.body]):
+                if needed.intersection(op.outputs):
+                    needed = needed.difference(op.outputs).union(op.inputs)
+                    found.append(type(op).__name__)
+            return found[::-1]
 
         for mode in ("test", "infer"):
             if writers(mode) and writers(mode) != writers("eval"):

@@ -14,7 +14,7 @@ from fe._core.keys import Keys, base_key, to_list
 from fe._plan.spec import TraceSpec
 from fe.backend._labels import IGNORED, check_ignore_index
 from fe.op._calibration import are_probabilities
-from fe.trace.metric._pairs import Pair
+from fe.trace.metric._pairs import Pair, decision_of
 from fe.trace.metric.metric import Metric, State, ratio
 
 
@@ -27,7 +27,8 @@ class Dice(Metric):
     Args:
         true_key: The key of the true masks, from 0 to 1, or of class indices without the channel axis.
         pred_key: The key of the predicted masks, from 0 to 1.
-        threshold: A prediction above it counts as 1, and any other as 0. None keeps the probabilities.
+        threshold: A prediction above it counts as 1, and any other as 0. None keeps the probabilities. In a test,
+            a ChooseThreshold on `pred_key` takes the place of the default.
         mask_overlap: Whether a pixel may be in several channels. If not, only its strongest prediction is kept.
         exclude_channels: The channels to leave out, such as the background, by index or by their mapped name.
         channel_mapping: Names by channel index. If there are several channels, each is also logged as `Dice_<name>`.
@@ -81,9 +82,15 @@ class Dice(Metric):
 
     def measure(self, data: Data) -> State:
         true, pred = self._masks(Pair(self, data, self._ignore_index))
-        if not self._mask_overlap:
+        decision = decision_of(self) if self._threshold == 0.5 else None
+        if decision and not decision.op.multi_label:
+            classes = np.arange(pred.shape[1])[:, None] if pred.shape[1] > 1 else 1
+            pred = (decision.op.of_rows(pred.swapaxes(1, 2))[:, None] == classes) & (pred > 0)
+        elif not self._mask_overlap:
             pred = pred * (pred.argmax(1)[:, None] == np.arange(pred.shape[1])[:, None])
-        if self._threshold is not None:
+        if decision and decision.op.multi_label:
+            pred = (decision.op.of_rows(pred.swapaxes(1, 2)).swapaxes(1, 2) == 1) & (pred > 0)
+        elif self._threshold is not None:
             pred = pred > self._threshold
         overlap, true_area, pred_area = (mask.sum(2, dtype=np.float64) for mask in (true * pred, true, pred))
         scored = true_area + pred_area > 0

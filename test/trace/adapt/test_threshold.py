@@ -11,12 +11,13 @@ import fe
 from fe._core.errors import DataError, GraphError
 from fe._inference.results import Predictions
 from fe.op.numpyop.univariate import Calibrate, Threshold
+from fe.op.tensorop import LambdaOp
 from fe.op.tensorop.loss import CrossEntropy
 from fe.op.tensorop.model import ModelOp, UpdateOp
 from fe.trace import Trace
 from fe.trace.adapt import EMA, ChooseThreshold
 from fe.trace.io import BestModelSaver, RestoreWizard
-from fe.trace.metric import Accuracy, Sensitivity
+from fe.trace.metric import Accuracy, Dice, Sensitivity
 
 
 def table(seed, size=60):
@@ -141,6 +142,23 @@ def test_weights_that_were_never_evaluated_get_a_threshold_of_their_own(framewor
     history = estimator.test(verbose=0)
     assert chooser.threshold == last(history, "test", "threshold") != stale == last(history, "eval", "threshold")
     check_is_best_on_eval(estimator, chooser.threshold)
+
+
+def test_the_threshold_follows_the_eval_ops_and_dice_follows_it(framework):
+    scores = np.float32([0.1, 0.2, 0.4, 0.9]).reshape(1, 2, 2)
+    masks = {"x": scores, "y": (scores > 0.3).astype("i8")}
+    chooser, scale = ChooseThreshold("y", "p", 1, class_axis=-1), LambdaOp(lambda x: x[..., None], "x", "p")
+    pipeline = fe.Pipeline(None, masks, dict(masks), batch_size=1, num_process=0)
+    traces = [chooser, Dice("y", "p", channel_axis=-1)]
+    estimator = fe.Estimator(pipeline, fe.Network(scale, framework=framework), 1, traces=traces)
+    assert (last(estimator.test(verbose=0), "test", "Dice"), chooser.threshold) == pytest.approx((1, 0.3))
+    estimator.network.ops[0] = LambdaOp(lambda x: x[..., None] / 2, "x", "p")
+    assert (last(estimator.test(verbose=0), "test", "Dice"), chooser.threshold) == pytest.approx((1, 0.15))
+    with pytest.raises(AttributeError, match="Threshold op"):
+        chooser.threshold = 0.5
+    estimator.network.ops.insert(0, LambdaOp(lambda x: x / 2, "x", "x", mode="test"))
+    with pytest.raises(GraphError, match="in test mode"):
+        estimator.test(verbose=0)
 
 
 def test_a_table_of_predictions_names_the_decided_classes():
