@@ -63,7 +63,7 @@ def export(
         with leaving_no_mark(network.runtime, framework), _kept(recipe):
             if class_names is not None:
                 _check_classes(names or (), _run(predictor, samples[:1] * 2))
-            write_onnx(path, predictor, samples, names)
+            write_onnx(path, replace(predictor, readings=readings), samples, names)
         return path
     _encode_ops(recipe, Encoder(recipe.phase, recipe.models()))  # Refuse an op before the slow part.
 

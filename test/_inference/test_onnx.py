@@ -307,6 +307,28 @@ def test_a_softmax_a_sigmoid_and_a_threshold_are_built_in(framework, path):
     assert_array_equal(found["class"] == 1, softmax(by_hand(X), 1)[:, 1] >= 0.3)
 
 
+def test_missing_cells_get_the_fill_of_the_training_data(tmp_path, path):
+    (tmp_path / "train.csv").write_text("age,dose,city\n20,1.5,Oslo\n,2.5,\n40,,Rome\n0,1.5,Oslo\n")
+    table = fe.dataset.CSVDataset(tmp_path / "train.csv", fill_na={"age": 20, "dose": -1, "city": "Rome"})
+    ops = [Columns("age", "city", "v"), pixel.ToArray("dose", "d", dtype="float32")]
+    estimator = passing(table, ops)
+    new = {"age": np.array([np.nan, 0]), "dose": np.array([2, np.nan]), "city": np.array(["", "Oslo"], object)}
+    estimator.export(path, keys=["v", "d"])
+    kinds = {one.name: one.type.tensor_type.elem_type for one in onnx.load(path).graph.input}
+    found = run(path, **{key: new[key].astype(onnx.helper.tensor_dtype_to_np_dtype(kinds[key])) for key in new})
+    assert_allclose(found["v"], [[0, 0, 1], [-(2**0.5), 1, 0]], atol=1e-6)
+    assert_array_equal(found["d"], [2, -1])
+    (tmp_path / "new.csv").write_text("age,dose,city\n,2,\n0,,Oslo\n")
+    assert_allclose(found["v"], estimator.predict(tmp_path / "new.csv", keys="v")["v"], atol=1e-6)
+
+
+def test_the_order_of_a_tables_columns_is_in_the_file(path):
+    table = fe.dataset.NumpyDataset({"x": pd.DataFrame({"weight": [1.0, 2], "age": [3.0, 4]})})
+    passing(table, [pixel.Minmax("x", "v")]).export(path, keys="v")
+    metadata = {entry.key: json.loads(entry.value) for entry in onnx.load(path).metadata_props}
+    assert metadata["columns"] == {"x": ["weight", "age"]}
+
+
 def test_class_names_are_counted_against_the_scores_alone(path):
     estimator = untrained(network=lambda model: [ModelOp(model, "x", "z"), tensorop.Argmax("z", "label", axis=1)])
     names = list("abcdefgh"[: by_hand(X).shape[1]])

@@ -1,6 +1,7 @@
-"""`Columns` in ONNX."""
+"""A table's columns in ONNX: the fill of missing cells, and `Columns`."""
 
 from collections.abc import Sequence
+from numbers import Real
 
 import numpy as np
 
@@ -10,6 +11,18 @@ from fe.op.numpyop._cells import Category
 
 _OTHER_SPACE = r"[\t-\r\x1c-\x1f\x{85}\x{a0}\x{1680}\x{2000}-\x{200a}\x{2028}\x{2029}\x{202f}\x{205f}\x{3000}]"
 """All that `str.strip` removes apart from the space, which is the only one that ONNX Runtime can."""
+
+
+def filled(cells: Value, key: str, fill: object) -> Value:
+    """`cells` with the value that the training data gave to its missing ones."""
+    if cells.dtype == TEXT:
+        text = "" if fill is None or fill != fill else str(fill)
+        return (~cells.op("RegexFullMatch", pattern=" *")).where(cells, text).shaped(cells.shape)
+    if cells.dtype.kind != "f" or fill is None:
+        return cells
+    if not isinstance(fill, Real):
+        return cells.unless(cells.op("IsNaN"), f"The column {key!r} has a gap, and its fill is no number")
+    return (~cells.op("IsNaN")).where(cells, fill).shaped(cells.shape)
 
 
 def encode(op: Columns, columns: Sequence[Value]) -> list[Value]:
@@ -23,8 +36,8 @@ def encode(op: Columns, columns: Sequence[Value]) -> list[Value]:
             raise Unconvertible(f"the numeric column {key!r} holds text. Export with an `example` that has numbers")
         about, numbers = fitted["numeric"][key], given[key].astype(np.float64).along("Reshape", [0, -1])
         numbers = numbers.unless(numbers.op("IsInf"), f"The numeric column {key!r} holds an infinite value")
-        filled = (~numbers.op("IsNaN")).where(numbers, about["fill"])
-        parts.append(((filled - about["mean"]) / about["scale"]).astype(np.float32))
+        whole = (~numbers.op("IsNaN")).where(numbers, about["fill"])
+        parts.append(((whole - about["mean"]) / about["scale"]).astype(np.float32))
     for key in op.categorical:
         cells, vocabulary = given[key].along("Reshape", [0, 1]), fitted["categorical"][key]
         if any(isinstance(one, str) != (cells.dtype == TEXT) for one in vocabulary if one is not None):

@@ -13,6 +13,7 @@ from fe._core.part import made_at
 from fe._inference.chance import is_random
 from fe._inference.examples import Sample
 from fe._inference.onnx.cases import Case, cases_for, difference, shape_of
+from fe._inference.onnx.columns import filled
 from fe._inference.onnx.graph import Graph, Value
 from fe._inference.onnx.network import convert_network
 from fe._inference.onnx.ops import check_convertible, convert_ops, refusal
@@ -38,6 +39,7 @@ def write_onnx(path: Location, predictor: Predictor, samples: Sequence[Sample], 
     """Write a fitted recipe as an ONNX model, unless that predicts otherwise than `predictor`."""
     recipe, framework = predictor.recipe, predictor.build()
     _check_parts(recipe)
+    readings = {key: reading for key, reading in predictor.readings.items() if key in recipe.inputs}
     with backend_module(framework.name, "onnx").full_precision([handle_of(model) for model in recipe.models()]):
         cases = cases_for(predictor, samples)
         predicted = [case for case in cases if case.outputs]
@@ -45,6 +47,7 @@ def write_onnx(path: Location, predictor: Predictor, samples: Sequence[Sample], 
         shapes = {key: shape_of([case.inputs[key] for case in predicted]) for key in recipe.inputs}
         values = {key: graph.input(key, cases[0].inputs[key].dtype, shape) for key, shape in shapes.items()}
         rows = values[recipe.inputs[0]].sizes().take([0], 0)
+        values |= {key: filled(values[key], key, *read.fill) for key, read in readings.items() if read.fill}
         values = convert_ops((*recipe.before, *recipe.after), values)
         _check_pipeline(recipe, graph, values, [case for case in cases if _fits(case.inputs, shapes)])
         made = convert_network(predictor, predicted, values)
@@ -59,6 +62,8 @@ def write_onnx(path: Location, predictor: Predictor, samples: Sequence[Sample], 
     used = {id(one) for one in recipe.models()}
     hashes = {name: hash_weights(one) for name, one in named_models(predictor.network).items() if id(one) in used}
     onnx.helper.set_model_props(model, {"class_names": json.dumps(names), "weights_sha256": json.dumps(hashes)})
+    columns = {key: reading.parts for key, reading in readings.items() if reading.parts}
+    model.metadata_props.add(key="columns", value=json.dumps(columns))
     onnx.checker.check_model(model)
     expected = ((case.inputs, {name: case.outputs[key] for key, name in renamed.items()}) for case in predicted)
     if fault := _fault(model, expected, TOLERANCE, _TIPPED):
