@@ -109,10 +109,12 @@ class Loop:
                     None, (trace.__fe_spec__().on_pass for trace in traces if trace in plan.traces.here)
                 ):
                     on_pass()
-            self._read("train")
-            for trace in traces if not self._engine.group.rank else ():
-                if on_trained := trace.__fe_spec__().on_trained:
-                    on_trained()
+            try:
+                self._read("train")
+            finally:
+                for trace in traces if not self._engine.group.rank else ():
+                    if on_trained := trace.__fe_spec__().on_trained:
+                        on_trained()
         # Only a look ahead can tell that the step which ends this epoch was the last of the run.
         in_last_pass = plan.duration.eval_every and progress.data_pass == plan.duration.passes
         cursor = progress.cursors.get("train")

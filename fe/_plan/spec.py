@@ -251,7 +251,7 @@ class TraceSpec:
         checkpoints: It asks for the run to be saved and resumed.
         bind: Runs once `system` is set, before keys are checked: it settles keys that depend on the Network.
         on_pass: Runs when a pass over the training data begins within an epoch, as under `eval_every`.
-        on_trained: Runs on the first worker after the last train step of an epoch or a pass, before any other hook.
+        on_trained: Runs on the first worker when the train steps of an epoch or a pass end, in an error too.
         weights: Given a model and its name, the weights of it that the trace knows.
         averages: Whether it has put a moving average into a model.
         shows_text: The user has asked for all text to be recorded, though some may be secret.

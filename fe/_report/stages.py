@@ -17,7 +17,8 @@ Stage = dict[str, Any]
 def note_stage(stages: list[Stage], model: Any, system: System) -> None:
     """Add to `stages` how `model` stands after the train steps that have just been taken."""
     handle = handle_of(model)
-    if not handle.built:
+    before = stages[-1]["last_step"] if stages else 0
+    if not handle.built or system.global_step <= before:
         return
     optimizer = getattr(model, "current_optimizer", None) if _is_updated(model, system) else None
     groups = handle.groups(optimizer) if optimizer is not None else []
@@ -33,7 +34,7 @@ def note_stage(stages: list[Stage], model: Any, system: System) -> None:
     latest = {"last_epoch": system.epoch_idx, "last_step": system.global_step, "frozen": _outermost(frozen)}
     if stages and all(stages[-1][key] == value for key, value in facts.items()):
         stages[-1] = stages[-1] | latest
-    elif system.global_step > (before := stages[-1]["last_step"] if stages else 0):
+    else:
         first_step = max(before, system.engine.progress.steps_before) + 1
         stages.append({"first_epoch": system.epoch_idx, "first_step": first_step, **latest, **facts})
 

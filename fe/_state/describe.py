@@ -58,7 +58,8 @@ def arguments_of(part: Described, listed: Set[int] = frozenset(), depth: int = 0
     """The arguments of `part` by name, those left at their defaults too, with the numbers that it has now."""
     given = live_arguments(part)
     for name, value in given.items():
-        if _are_numbers(value) and _are_numbers(live := vars(part).get(name)) and np.shape(live) == np.shape(value):
+        live: Any = vars(part).get(name)
+        if _are_numbers(value) and _are_numbers(live) and np.shape(live) == np.shape(value):
             given[name] = value if np.allclose(live, value, rtol=1e-6, atol=0) else live  # It may be kept as float32.
     return describe_each(given, listed, depth)
 

@@ -69,6 +69,19 @@ def test_a_rate_that_is_changed_at_the_end_of_an_epoch_belongs_to_the_next(tmp_p
     ]
 
 
+def test_the_steps_before_an_interruption_are_accounted_for(tmp_path, no_pdf):
+    def interrupt(system, data):
+        if system.global_step == 6:
+            raise KeyboardInterrupt
+
+    model = tiny.mlp("torch")
+    traces = [Freeze(model, 0, until_epoch=1), tiny.Hook(on_batch_end=interrupt), Traceability(tmp_path)]
+    with pytest.raises(KeyboardInterrupt):
+        run(traces, ops=tiny.regression(model), epochs=2).fit(verbose=0)
+    stages = record(tmp_path)["models"][0]["stages"]
+    assert [(one["last_step"], one["trainable"]) for one in stages] == [(4, 15), (6, 31)]
+
+
 def test_the_weights_are_told_apart(framework, tmp_path, no_pdf):
     def make():
         model = tiny.mlp(framework, name="net")

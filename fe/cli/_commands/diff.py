@@ -71,7 +71,7 @@ def _facts(record: Record, detailed: bool, mixed: bool) -> dict[str, dict[str, A
             "skipped samples": len(record["skipped"]),
         },
         "Arguments": {
-            "command": " ".join([*(code.get("command") or ()), *filter(None, [detailed and code.get("command_tag")])]),
+            "command": " ".join([*(code.get("command") or ()), (code.get("command_tag") or "") * detailed]).rstrip(),
             "seed": record["seed"],
             **record["settings"],
             **_arguments(record["parts"]),
