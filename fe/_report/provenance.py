@@ -128,8 +128,8 @@ def describe_git(folder: str) -> dict[str, Any] | None:
 def _hidden_diff(name: str, committed: str, path: Path) -> str:
     """Each side is hidden as a whole file, since a diff's lines may begin within a string."""
     present = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
-    sides = (hide_source(text.replace("\r\n", "\n").rstrip()).splitlines() for text in (committed, present))
-    return "\n".join(difflib.unified_diff(*sides, f"a/{name}", f"b/{name}", lineterm="")) or f"{name}: {MASK}"
+    old, new = (hide_source(text.replace("\r\n", "\n").rstrip()).splitlines() for text in (committed, present))
+    return "\n".join(difflib.unified_diff(old, new, f"a/{name}", f"b/{name}", lineterm="")) or f"{name}: {MASK}"
 
 
 def describe_packages() -> dict[str, str]:
