@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from shard_files import PACKERS, content_of, ids_of, parquet_of, tar_of, write_shards
 
 import fe
+from fe._core.errors import DataError
 from fe.dataset import CSVDataset, Order, Shard, ShardedDataset
 from fe.dataset._shards import blocks
 from fe.op.numpyop.univariate import ReadImage
@@ -327,3 +328,13 @@ def test_what_cannot_work_is_refused(tmp_path):
     for options, message in [({"csv_options": {"header": 0}}, "no bearing"), ({"cache_bytes": 1}, "Pass that too")]:
         with pytest.raises(ValueError, match=message):
             ShardedDataset(pattern, **options)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    ['{"a": N}\n{"a": 0.5}', '{"a": [0.5, N]}', '{"a": {"b": 0.5}}\n{"a": {"b": -N}}'],
+)
+def test_a_whole_number_among_fractions_in_json_is_never_rounded(tmp_path, lines):
+    with pytest.raises(DataError, match="'a' (holds|does not fit)"):
+        plain(dataset(tmp_path, "jsonl", lines.replace("N", str(2**53 + 1))))
+    assert "e+17" in str(plain(dataset(tmp_path, "jsonl", lines.replace("N", "1e17"))))

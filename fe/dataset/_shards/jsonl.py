@@ -194,8 +194,8 @@ def _largest(numbers: Any) -> float:
 
 
 def _has_rounded(values: Any) -> bool:
-    """Whether Arrow may have made floats of whole numbers that are too large for int64."""
+    """Whether Arrow may have rounded whole numbers: those too large for int64, or large ones among fractions."""
     leaves = leaves_of(values)
     if pa.types.is_struct(leaves.type):
         return any(map(_has_rounded, leaves.flatten()))
-    return pa.types.is_floating(leaves.type) and _largest(leaves.filter(pc.is_finite(leaves))) >= 2**63
+    return pa.types.is_floating(leaves.type) and _largest(leaves.filter(pc.is_finite(leaves))) >= EXACT
