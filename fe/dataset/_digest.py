@@ -5,16 +5,18 @@ import math
 import operator
 import os
 import re
-import stat
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from fe._core.digests import hash_array
+from fe._core.files import is_uri
 from fe._state.identity import VARIES
 from fe.backend._dispatch import to_number
 from fe.dataset._columns import ArrayColumn, ObjectColumn, TextColumn, to_column
+from fe.dataset._sizes import local_size, sizes_of
 
 _BYTES, _ROWS, _SPACED = 2**25, 2**21, 1024
 _VALUE_COST = 2**10  # The bytes that could be hashed in the time that Python spends on one value.
@@ -145,9 +147,17 @@ def _of_texts(name: str, values: TextColumn | Sequence[str], folders: Sequence[s
         content = digest(total, _joined(relative), b"" if paths or total > _ROWS else _hashed(_lengths(values)))
     if not paths:
         return {name: content}
-    start = next((at for at in (*folders, "") if any(_size(os.path.join(at, path)) >= 0 for path in paths[:16])), None)
-    sizes = VARIES if start is None else digest([_size(os.path.join(start, path)) for path in paths])
-    return {name: content, f"file sizes of {name}": sizes}
+    return {name: content, f"file sizes of {name}": _of_sizes(paths, folders, total)}
+
+
+def _of_sizes(paths: list[str], folders: Sequence[str], total: int) -> str:
+    """A digest of the sizes of some of `total` files, which lie under the first folder that has any of them."""
+    with suppress(Exception):  # Each store fails in its own way, and the paths may be text that no op reads.
+        for start in (*folders, ""):
+            whole = [path if is_uri(path) else os.path.join(start, path) for path in paths]
+            if max(sizes_of(whole[:16], total)) >= 0:
+                return digest(sizes_of(whole, total))
+    return VARIES
 
 
 def _folder_of(text: str) -> str:
@@ -179,15 +189,6 @@ def _relative(joined: bytes, folder: str) -> bytes:
     return joined.replace(_joined([folder]), b"\0")
 
 
-def _size(path: str) -> int:
-    """The size of a file, 0 for a folder, and -1 if nothing is there."""
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return -1
-    return status.st_size if stat.S_ISREG(status.st_mode) else 0
-
-
 def _of_objects(total: int, get: Callable[[int], Any]) -> str:
     """Hash rows until the budget is spent. A stride in the golden ratio spreads them evenly, wherever it stops."""
     hashed = _Hash(_BYTES)
@@ -217,7 +218,7 @@ class _Hash:
             text = os.fsdecode(value)
             if os.path.isabs(text) and is_path(text):
                 self.budget -= 4 * _VALUE_COST
-                text = f"{os.path.basename(text)} {_size(text)}"
+                text = f"{os.path.basename(text)} {local_size(text)}"
             self._write(b"text", text.encode("utf-8", "surrogatepass"))
         elif isinstance(value, bytes | bytearray):
             self._write(b"bytes", value)

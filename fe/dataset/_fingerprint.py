@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from fe._core.files import is_uri
 from fe._core.members import attributes_of, items_in, package_of, put_attributes, put_items
 from fe._core.part import is_ours
 from fe._core.seeds import derive
@@ -55,6 +56,7 @@ def fingerprint(dataset: Any) -> dict[str, str]:
       1 GiB also a few from the middle of every row.
     - Texts and paths are hashed whole up to 2 million rows and 64 MiB. Beyond that, 1,024 evenly spaced ones.
     - Paths count from their common folder, and 1,024 evenly spaced files by their size. No file is opened.
+      In a store, those sizes come from listings of folders, or else from a request each. No web host is asked.
     - Other values, such as arrays of unequal shape, are hashed in evenly spread rows, up to 32 MiB or 32,768 values.
     - Of a list of data sets, 64 evenly spaced ones are looked into, and the others count by their length.
 
@@ -193,7 +195,7 @@ def _column(name: str, values: Any, folders: Sequence[str]) -> dict[str, str]:
 def _folders(dataset: Any) -> list[str]:
     """The folders that a data set's attributes name, such as `root`."""
     named = [value for _, value in sorted(attributes_of(dataset).items()) if isinstance(value, str | os.PathLike)]
-    return [os.fsdecode(value) for value in named if os.path.isdir(value)]
+    return [os.fsdecode(value) for value in named if is_uri(value) or os.path.isdir(value)]
 
 
 def _attribute_facts(dataset: Any, rows: int, above: tuple[int, ...]) -> dict[str, str]:

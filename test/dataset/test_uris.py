@@ -15,6 +15,7 @@ from isolation import offline  # noqa: F401
 
 import fe
 from fe.dataset import CSVDataset, DirDataset, LabeledDirDataset, ParquetDataset, PickleDataset
+from fe.dataset._fingerprint import VARIES, fingerprint
 from fe.dataset.data import mnist
 from fe.op.numpyop import LambdaOp
 from fe.op.numpyop.univariate import ReadImage
@@ -135,3 +136,32 @@ if __name__ == "__main__":
 
 def test_loading_workers_read_from_a_bucket(s3):  # noqa: F811
     assert s3(IN_A_BUCKET).stdout.splitlines() == [str(list(range(8)))] * 2
+
+
+@pytest.mark.parametrize("count", [2, 40])
+@pytest.mark.parametrize("kind", ["folders", "table"])
+def test_images_in_a_store_are_known_by_their_sizes_as_local_ones_are(root, kind, count, tmp_path_factory, monkeypatch):
+    files, local = fsspec.filesystem("memory"), tmp_path_factory.mktemp("local") / "data"
+    names = [f"cat/{number}.png" for number in range(count)]
+    files.pipe({f"{root}/{name}": png(1) for name in names} | {f"{root}/.t.csv": "\n".join(["x", *names]).encode()})
+    files.get(root, str(local), recursive=True)
+
+    def make(folder):
+        return LabeledDirDataset(folder) if kind == "folders" else CSVDataset(f"{folder}/.t.csv")
+
+    data, asked, info = make(root), [], type(files).info
+    monkeypatch.setattr(type(files), "info", lambda self, path: asked.append(path) or info(self, path))
+    before = fingerprint(data)
+    monkeypatch.undo()
+    assert before == fingerprint(make(local)) and VARIES not in before.values() and len(asked) < 10
+    put(f"{root}/cat/1.png", png(1) + b"more")
+    assert [name for name, fact in fingerprint(data).items() if fact != before[name]] == ["file sizes of column 'x'"]
+
+
+@pytest.mark.parametrize("scheme", ["https", "unknown"])
+def test_addresses_that_are_no_files_in_a_store_count_as_text(scheme, monkeypatch):
+    asked = []
+    monkeypatch.setattr(fsspec, "url_to_fs", lambda uri, **_: asked.append(uri) or fsspec.filesystem("unknown"))
+    one, other = (fingerprint([f"{scheme}://host.invalid/{n}.png" for n in (1, last)]) for last in (2, 3))
+    assert one["samples"] != other["samples"] and one["file sizes of samples"] == VARIES
+    assert bool(asked) == (scheme == "unknown")
