@@ -13,10 +13,12 @@ class Previous:
 
     Attributes:
         new_run: The run starts from nothing, rather than from a checkpoint or an `initial_epoch`.
+        taken_over: Since that checkpoint, another run has written the files of the trace that is being asked.
     """
 
     def __init__(self, new_run: bool = True) -> None:
         self.new_run = new_run
+        self.taken_over = False
         self._targets: dict[Location, Location] = {}
 
     def place_for(self, path: Location) -> Location:

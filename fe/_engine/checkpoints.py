@@ -2,6 +2,7 @@
 
 import datetime
 import math
+import secrets
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,6 +20,7 @@ from fe._state.progress import Progress
 from fe._state.signals import HeldSignals, leave
 from fe._state.snapshot import Snapshot, State, restore
 from fe._state.store import Checkpoint, Damaged, Store, name_of
+from fe.dataset._foreign import is_data_loader
 from fe.summary import System
 from fe.trace.adapt import EMA
 
@@ -67,6 +69,7 @@ class SavedCheckpoints(Checkpoints):
 
     def open(self) -> None:
         engine, refused = self._engine, None
+        engine.run_id = secrets.token_hex(8)
         if not engine.group.rank:
             try:
                 self._store = Store(self._policy.directory, self._policy.keep)
@@ -88,7 +91,7 @@ class SavedCheckpoints(Checkpoints):
         if checkpoint is None:
             self._identity = identify(system, self._parts)
             return None
-        self._before_ending = checkpoint.before_ending
+        self._before_ending, self._engine.run_id = checkpoint.before_ending, checkpoint.about.get("run", "unnamed")
         if checkpoint.before_ending and self._trains_on(checkpoint):
             try:
                 checkpoint, self._before_ending = store.read(checkpoint.before_ending), None
@@ -207,9 +210,9 @@ class SavedCheckpoints(Checkpoints):
         self._engine.plan.network.faults.settle()
         snapshot, number = self._parts.capture(), None
         if self._store and snapshot:
-            about = {"identity": self._identity.to_dict(), "arithmetic": self._arithmetic()}
-            number = self._store.save(Checkpoint(about, snapshot, self._before_ending))
             engine = self._engine
+            about = {"identity": self._identity.to_dict(), "arithmetic": self._arithmetic(), "run": engine.run_id}
+            number = self._store.save(Checkpoint(about, snapshot, self._before_ending))
             ends = self._system.stop_training or engine.timed_out or engine.plan.is_finished(engine.progress)
             self._saved_marks = self._marks() if ends else None
             if engine.resumes or not self._policy.quiet:
@@ -268,6 +271,15 @@ class SavedCheckpoints(Checkpoints):
                 yield (
                     f"the {name} is a {type(source.given).__name__}, which can only be read again from its start, and "
                     "must then give the same items"
+                )
+            elif (
+                name.startswith("train")
+                and is_data_loader(source.dataset)
+                and getattr(source.dataset, "num_workers", 0) > 0
+            ):
+                yield (
+                    f"the {name} is a {type(source.dataset).__name__} with workers, whose state leaves out their "
+                    "random draws: move random transforms to the Pipeline's ops, or give the loader num_workers=0"
                 )
         if ops := sorted(self._engine.plan.network.cache.stateful_draws()):
             yield f"the step draws from tf.random ({', '.join(ops)}), whose state TensorFlow hides: use keras.random"

@@ -11,6 +11,7 @@ from fe._core.keys import base_key
 from fe._core.modes import selects
 from fe._core.part import check_part, made_at
 from fe._core.previous import Previous
+from fe._core.tenancy import Tenancy
 from fe._engine.logs.history import History, SkipReporter, norm_reporters, skipping_updates
 from fe._engine.logs.means import Means
 from fe._engine.order import in_order
@@ -52,6 +53,7 @@ class TraceSet:
         self._own: list[Trace] = []
         self.all: list[Trace] = list(self._taking_part)
         self.merged: list[Trace] = []
+        self._tenancy: Tenancy | None = None
 
     def bind(self) -> None:
         """Give every trace the system, whose plan must hold this set. Traces then settle their keys."""
@@ -132,9 +134,19 @@ class TraceSet:
         engine = self._system.engine
         previous = Previous(new_run=not engine.resumed and engine.plan.first_pass == 1)
         self._refuse_shared_files()  # A resume may have changed their names.
-        for trace in self._writers():
-            if on_start := trace.__fe_spec__().on_start:
-                on_start(previous)
+        policy = self.checkpoint_policy()
+        tenancy = Tenancy(engine.run_id if policy and not policy.quiet else None)
+        for spec in (trace.__fe_spec__() for trace in self._writers()):
+            if spec.on_start:
+                previous.taken_over = engine.resumed and not engine.replayed and tenancy.has_lost(spec.files())
+                spec.on_start(previous)
+        if not engine.replayed:
+            tenancy.take(itertools.chain.from_iterable(self._files()))
+            self._tenancy = tenancy
+
+    def _files(self) -> list[Sequence[Location]]:
+        """Those of each trace that takes part in the run and sets an earlier run's aside."""
+        return [spec.files() for spec in (trace.__fe_spec__() for trace in self._taking_part) if spec.on_start]
 
     def _writers(self) -> list[Trace]:
         """The given traces. In a `fit`, those that write only in a later `test` are among them."""
@@ -162,3 +174,6 @@ class TraceSet:
         with ExitStack() as stack:
             for trace in reversed(self.here):
                 stack.callback(trace.on_close, error)
+        tenancy, self._tenancy = self._tenancy, None
+        if tenancy and error is None and self._system.engine.run_id:
+            tenancy.leave(self._files())

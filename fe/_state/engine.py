@@ -41,6 +41,7 @@ class EngineState:
         total_epochs: That of the latest `fit`, in a run by steps.
         resumes: The `step`, `epoch` and `time` of each resume, and the `changes` that it accepted.
         seed: The run's seed, if its script, or the one that it was resumed from, has set one.
+        run_id: What names a run with checkpoints, also after a resume.
         resumed: This `fit` goes on from a checkpoint.
         replayed: That checkpoint is of a run with nothing left to do, so this `fit` must leave its files as they are.
         has_weights: The models hold what this run has trained, from a `fit` or from its checkpoint.
@@ -57,6 +58,7 @@ class EngineState:
     total_epochs: int | None = None
     resumes: list[dict[str, Any]] = field(default_factory=list)
     seed: int | None = None
+    run_id: str | None = None
     running: bool = False
     resumed: bool = False
     replayed: bool = False

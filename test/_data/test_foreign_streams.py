@@ -254,3 +254,8 @@ def test_test_data_that_would_repeat_or_lose_samples_is_refused():
         *range(7)
     ]
     assert len(epoch_of(fe.Pipeline(test_data=DataLoader(ROWS, 11, drop_last=True)), "test")) == 2
+
+
+def test_a_loader_with_workers_is_said_to_lose_their_draws(tmp_path):
+    with pytest.warns(UserWarning, match="StatefulDataLoader with workers, whose state leaves out their random draws"):
+        fit(StatefulDataLoader(ROWS, 11, num_workers=1), traces=[RestoreWizard(tmp_path)], size=None, epochs=1)

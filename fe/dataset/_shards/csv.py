@@ -97,7 +97,7 @@ class Csv(BlockFormat):
         for name in [name for name in types if name not in self.dtypes and types[name].arrow == pa.string()]:
             numeric, cells, lines = np.array([facts.details["tallies"].get(name, [0, 0, 0]) for _, facts in shards]).T
             if 2 * numeric.sum() > cells.sum():
-                for shown, line in ((shards[at].file.shown, lines[at]) for at in np.flatnonzero(lines)):
+                for shown, line in ((shards[at].file.shown, lines[at]) for at in np.flatnonzero(lines).tolist()):
                     raise DataError(
                         f"{shown}, line {line}: the column {name!r} holds mostly numbers, but not here. If numbers are "
                         "written in another way, pass decimal, thousands or na_values in csv_options. If the line is "

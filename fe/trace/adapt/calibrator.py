@@ -98,9 +98,11 @@ class PBMCalibrator(RowMetric):
     def _start(self, previous: Previous) -> None:
         self._is_own = selects(self.mode, "train") or selects(self.mode, "eval")
         paths = [self.save_path] if self.save_path else []
-        if previous.new_run:  # Beside a BestModelSaver that an earlier `fit` has used, it may never save again.
+        if previous.taken_over:
+            previous.move(paths)
+        elif previous.new_run:  # Beside a BestModelSaver that an earlier `fit` has used, it may never save again.
             (previous.copy if self._save_if_key else previous.move)(paths)
-        if not (self._is_own and self.system.engine.resumed):
+        if previous.taken_over or not (self._is_own and self.system.engine.resumed):
             forget_ending(paths)
         elif not self.system.engine.progress.ending:
             undo_ending(paths)

@@ -165,7 +165,8 @@ class CSVLogger(Trace):
         folder, name = self.filename.parent, self.filename.name
         takes_part = selects(self.mode, "train") or selects(self.mode, "eval")
         resumed = takes_part and self.system.engine.resumed and not self.system.engine.replayed
-        if previous.new_run or (resumed and not (self._restored and holds(self._claim, folder, name, [name]))):
+        goes_on = resumed and self._restored and not previous.taken_over and holds(self._claim, folder, name, [name])
+        if previous.new_run or (resumed and not goes_on):
             self._table.spool.close()
             table = _Table(self.filename)
             has_rows = next(table.read(), None)

@@ -272,7 +272,7 @@ def _saving(
         return [folder / f"{stem}_*{'_batch_*' * of_batches}.png" for stem in stems]
 
     def start(previous: Previous) -> None:
-        if previous.new_run:
+        if previous.new_run or previous.taken_over:
             name = "|".join(re.escape(_path(folder, name).stem) for name in names)
             when = rf"_({'|'.join(modes)})(_.+)?_epoch_\d+"
             pattern = re.compile(rf"({name})({when}_batch_\d+)\.png" if of_batches else rf"({name})({when})?\.png")

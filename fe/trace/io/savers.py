@@ -171,13 +171,13 @@ class ModelSaver(_Saver):
 
     def _start(self, previous: Previous) -> None:
         resumed = self.system.engine.resumed
-        goes_on = self._restored if resumed else not previous.new_run
+        goes_on = (self._restored and not previous.taken_over) if resumed else not previous.new_run
         if not (goes_on and holds(self._claim, self._folder, self._name, [path.name for path in self._kept()])):
             self._saves = []
             if (resumed or previous.new_run) and not self.system.engine.replayed:
                 epochs = [name for name, number in self._found("epoch").items() if number % self.frequency == 0]
                 previous.move(self._folder / name for name in (*epochs, *self._found("step")))
-        if not self._restored:
+        if not self._restored or previous.taken_over:
             self._inherited = list(self._found("step"))
         self._outdated = [name for name in self._found("step") if name not in self._inherited]
         self._claim = claim(self._folder, self._name)
@@ -308,7 +308,8 @@ class BestModelSaver(Monitor, _Saver):
     def _start(self, previous: Previous) -> None:
         engine, paths, unevaluated = self.system.engine, self._paths(self._stem), self._paths(self._last_stem())
         goes_on = self._restored or (self.model_path is not None and not engine.resumed)
-        is_own = goes_on and holds(self._claim, self._folder, self._stem, self._names(self._stem))
+        names = [path.name for path in (*paths, *unevaluated)]
+        is_own = goes_on and not previous.taken_over and holds(self._claim, self._folder, self._stem, names)
         best = paths[0] if is_own else None
         if is_own and self._restored:
             self._outdated = unevaluated

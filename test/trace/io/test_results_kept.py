@@ -3,6 +3,8 @@
 import json
 import shutil
 import stat
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -271,3 +273,27 @@ def test_the_report_shows_the_steps_and_each_accepted_change():
     for text in (pdf, Path("out/report.html").read_text()):
         assert "Completed at step 4 of 4, in pass 1 over the data" in text  # The change began the pass again.
         assert "accepted these changes" in text and "From then on" in text
+
+
+@pytest.mark.parametrize("other_resumes", [False, True])
+@pytest.mark.parametrize(("folder", "end"), [("out", "crash"), ("out", "stop"), ("memory://kept/{}", "crash")])
+def test_a_run_resumed_from_before_its_first_save_sets_aside_what_another_wrote(folder, end, other_resumes):
+    folder = folder.format(other_resumes)
+
+    def writers(model, folder=folder):
+        return [ModelSaver(model, folder), BestModelSaver(model, folder), CSVLogger(f"{folder}/log.csv", mode="eval")]
+
+    def crash(system, data):
+        if system.global_step == 2:
+            raise InterruptedError
+
+    wizard = partial(RestoreWizard, "run", every_steps=1)
+    with suppress(InterruptedError):
+        ender = stop(2) if end == "stop" else Hook(mode="train", on_batch_end=crash)
+        fit(lambda model: [*writers(model), wizard(), ender])
+    fit(lambda model: [*writers(model), *[RestoreWizard("other")] * other_resumes], None, seed=1, steps=7)
+    theirs = {name: contents(folder)[name] for name in listed(folder) if "/" not in name}
+    fit(lambda model: [*writers(model), wizard()])
+    fit(lambda model: writers(model, "whole"))
+    assert contents(f"{folder}/previous/{2 if end == 'stop' else 1}") == theirs and len(theirs) == 5
+    assert {name: data for name, data in contents(folder).items() if "/" not in name} == contents("whole")
