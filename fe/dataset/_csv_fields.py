@@ -1,4 +1,4 @@
-"""Split CSV text into fields: its first records with the csv module, and the whole of it with pyarrow."""
+"""Split CSV text, in UTF-8, into fields: its first records with the csv module, and the whole of it with pyarrow."""
 
 import csv
 import re
@@ -19,9 +19,9 @@ from fe._core.files import Location
 
 MAX_FIELD_BYTES = 2**24
 
-_PIECE = 2**20  # The characters that are split at a time, few enough to stay in the processor's cache.
+_PIECE = 2**19  # The bytes that are split at a time, few enough to stay in the processor's cache.
 _SEPARATOR = "\x1f"  # What stands in for a delimiter that is not one ASCII character.
-_LINE = re.compile(r"[^\r\n]+(?:\r\n?|\n)?|\r\n?|\n")
+_LINE = re.compile(rb"[^\r\n]+(?:\r\n?|\n)?|\r\n?|\n")
 _BREAK = r"\r\n?|\n"
 
 
@@ -78,9 +78,13 @@ class Fields(NamedTuple):
     lines: np.ndarray
 
 
-def simplified(text: str, layout: Layout) -> tuple[str, Layout]:
+def simplified(data: bytes, layout: Layout) -> tuple[bytes, Layout]:
     """The same rows on the same lines, without what pyarrow lacks: comments, padding and long delimiters."""
     delimiter, quote = str(layout.delimiter), re.escape(layout.quotechar or '"')
+    is_simple = len(delimiter) == 1 and delimiter.isascii()
+    if is_simple and not (layout.skipinitialspace or layout.comment):
+        return data, layout
+    text = data.decode()
     is_pattern = len(delimiter) > 1 and delimiter != r"\s+"
     layout = replace(layout, quoting=csv.QUOTE_NONE) if is_pattern else layout
     ends = r"\r\n" + (r" \t" if len(delimiter) > 1 else re.escape(delimiter))
@@ -102,12 +106,12 @@ def simplified(text: str, layout: Layout) -> tuple[str, Layout]:
         text = outside_quotes(r"[ \t]+", _SEPARATOR)
     elif not delimiter.isascii():
         text = outside_quotes(re.escape(delimiter), _SEPARATOR)
-    return text, layout if len(delimiter) == 1 and delimiter.isascii() else replace(layout, delimiter=_SEPARATOR)
+    return text.encode(), layout if is_simple else replace(layout, delimiter=_SEPARATOR)
 
 
-def records(text: str, path: Location, layout: Layout, first_line: int = 1) -> Iterator[Record]:
+def records(text: bytes, path: Location, layout: Layout, first_line: int = 1) -> Iterator[Record]:
     """The rows of a `simplified` text, one by one, but for those that are skipped. An open quote is refused."""
-    reader, skips = _reader((line[0] for line in _LINE.finditer(text)), layout, strict=True), layout.skips()
+    reader, skips = _reader((line[0].decode() for line in _LINE.finditer(text)), layout, strict=True), layout.skips()
     for number in range(len(text)):
         line = reader.line_num + first_line
         try:
@@ -127,10 +131,11 @@ def records(text: str, path: Location, layout: Layout, first_line: int = 1) -> I
             yield Record(number, line, cells)
 
 
-def split(text: str, path: Location, layout: Layout, first_line: int, width: int) -> Fields:
+def split(text: bytes, path: Location, layout: Layout, first_line: int, width: int) -> Fields:
     """All the rows of a `simplified` text from `first_line` on, blank ones too, in `width` columns."""
     start = next(line.start() for number, line in enumerate(_LINE.finditer(text), 1) if number == first_line)
-    quote = layout.quotechar if layout.quoting != csv.QUOTE_NONE and text.find(layout.quotechar, start) >= 0 else None
+    has_quotes = layout.quoting != csv.QUOTE_NONE and text.find(layout.quotechar.encode(), start) >= 0
+    quote = layout.quotechar if has_quotes else None
     names, odd, tables, done = [str(place) for place in range(width)], {}, [], 0
 
     def set_aside(row: pyarrow.csv.InvalidRow) -> str:
@@ -188,12 +193,12 @@ def _has_breaks(texts: pa.Array) -> bool:
     return codes.min(initial=255) <= ord("\r") and any(map(bytes_of(texts).__contains__, (b"\n", b"\r")))
 
 
-def _pieces(text: str, start: int, quote: str | None, layout: Layout) -> Iterator[tuple[bytes, bool]]:
-    """The text in UTF-8, cut between rows, and whether the quotes of each piece are known to close."""
+def _pieces(text: bytes, start: int, quote: str | None, layout: Layout) -> Iterator[tuple[bytes, bool]]:
+    """The text, cut between rows, and whether the quotes of each piece are known to close."""
     size = len(text) if layout.escapechar else _PIECE
     while start < len(text):
-        end = text.find("\n", start + size) + 1 or len(text)
-        piece = text[start:end].encode()
+        end = text.find(b"\n", start + size) + 1 or len(text)
+        piece = text[start:end]
         is_sound = not quote or (not layout.escapechar and _quotes_close(piece, quote, str(layout.delimiter)))
         if is_sound or end == len(text):
             yield piece, is_sound

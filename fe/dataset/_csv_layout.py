@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +15,9 @@ import pyarrow.compute as pc
 
 from fe._core.errors import DataError, warn
 from fe._core.files import Location, PathLike, as_path
+from fe.dataset._columns import TextColumn, to_column
 from fe.dataset._csv_fields import Fields, Layout, Record, records, simplified, split
-from fe.dataset._text_file import read_text
+from fe.dataset._text_file import read_utf8
 from fe.dataset.numpy_dataset import check_names
 
 _DELIMITERS = (",", "\t", ";", "|")
@@ -45,11 +46,13 @@ class Head(NamedTuple):
     """The first row below the header."""
 
 
-def find_head(text: str, path: Location, layout: Layout) -> tuple[str, Head]:
+def find_head(text: bytes, path: Location, layout: Layout) -> tuple[bytes, Head]:
     """The `simplified` text, and its head, for which its first rows are enough."""
-    if hint := re.match(r'"?sep=(.)"?(?=[\r\n])', text):  # A line by which Excel is told the delimiter.
-        text, layout = text[hint.end() :], replace(layout, delimiter=layout.delimiter or hint[1])
-    layout = _detect(text[: 2**20], path, layout)
+    if hint := re.match(
+        r'"?sep=(.)"?(?=[\r\n])', text[:16].decode(errors="ignore")
+    ):  # A line by which Excel is told the delimiter.
+        text, layout = text.removeprefix(hint[0].encode()), replace(layout, delimiter=layout.delimiter or hint[1])
+    layout = _detect(text[: 2**20].decode(errors="ignore").encode(), path, layout)
     text, dialect = simplified(text, layout)
     count = _SNIFFED_RECORDS + (layout.header if isinstance(layout.header, int) else 0)
     header, rest = _take_header(list(islice(records(text, path, dialect), count)), path, layout)
@@ -61,7 +64,7 @@ def read_table(path: PathLike | Location, layout: Layout) -> TextTable:
     """Read `path`, refusing by its line any row that does not fit the header."""
     path = as_path(path)
     text, (layout, dialect, header, first) = find_head(
-        read_text(path, layout.encoding, layout.encoding_errors), path, layout
+        read_utf8(path, layout.encoding, layout.encoding_errors), path, layout
     )
     rows = np.empty(0, int)
     if first:
@@ -85,7 +88,7 @@ def read_table(path: PathLike | Location, layout: Layout) -> TextTable:
     return TextTable(dict(kept), fields.lines[rows], str(layout.delimiter))
 
 
-def _detect(text: str, path: Location, layout: Layout) -> Layout:
+def _detect(text: bytes, path: Location, layout: Layout) -> Layout:
     """Choose the delimiter that gives the most rows the header's width, and see whether spaces follow it."""
     best, best_score = replace(layout, delimiter=layout.delimiter or ","), (0, 0)
     for delimiter in [layout.delimiter] if layout.delimiter else _DELIMITERS:
@@ -228,11 +231,19 @@ def _spell(columns: Sequence[pa.Array], *rows: Sequence[str]) -> np.ndarray:
     for column, *cells in zip(columns, *rows, strict=False):
         if not (alike := np.asarray(same.any(0))).any():
             break
-        left: slice | np.ndarray = slice(None) if alike.all() else alike
-        texts = pc.utf8_trim(column.filter(alike) if left is alike else column, " \t\r\n\xa0\u3000\ufeff")
+        same &= (alike := alike & _may_start_as(column, cells))
+        texts, left = pc.utf8_trim(column.filter(alike), " \t\r\n\xa0\u3000\ufeff"), np.flatnonzero(alike)
         for flags, cell in zip(same, cells, strict=True):
             flags[left] &= pc.equal(texts, cell).to_numpy(zero_copy_only=False)
     return same
+
+
+def _may_start_as(texts: pa.Array, words: Sequence[str]) -> np.ndarray:
+    """Which cells are empty, or start with a byte that can belong to a space or starts one of `words`."""
+    column, possible = cast(TextColumn, to_column(texts)), np.ones(256, bool)
+    possible[[code for code in range(33, 128) if not any(word.startswith(chr(code)) for word in words)]] = False
+    empty = column.offsets[1:] == column.offsets[:-1]
+    return empty if empty.all() else empty | possible.take(column.data.take(column.offsets[:-1], mode="clip"))
 
 
 def _ends_in_total(columns: list[pa.Array]) -> bool:

@@ -96,7 +96,17 @@ class Cells:
     @functools.cached_property
     def no_number(self) -> np.ndarray:
         """Which cells are missing if it is not."""
-        return self._missing(self.trimmed, words=not self._is_bare)
+        return self._missing(self.trimmed, words=not self._is_bare and self._all_booleans is None)
+
+    @functools.cached_property
+    def _all_booleans(self) -> np.ndarray | None:
+        return booleans(self.trimmed)
+
+    def booleans(self) -> np.ndarray | None:
+        """The cells that are `present` as booleans, if each is one."""
+        if booleans(self.start) is None:
+            return None
+        return booleans(self.present) if self.no_number.any() else self._all_booleans
 
     @functools.cached_property
     def present(self) -> pa.Array:
@@ -190,9 +200,7 @@ def parse_columns(
     parsed = {}
     for cells, notations in zip(columns, fitting, strict=True):
         chosen = notation if notations and notation else _choose(cells, notations, proven, table, path)
-        values = (
-            cells.numbers(chosen) if chosen else booleans(cells.present) if booleans(cells.start) is not None else None
-        )
+        values = cells.numbers(chosen) if chosen else cells.booleans()
         if values is None and cells.name in numbers:
             values = _no_numbers(cells, candidates[0], table, path)
         if values is None and not chosen:
@@ -280,9 +288,12 @@ def _plain_numerals(texts: pa.Array) -> pa.Array:
 
 def booleans(texts: pa.Array) -> np.ndarray | None:
     """The cells as booleans, if each is true or false, in any case."""
-    lower = pc.ascii_lower(texts)
-    true, false = _flags(pc.equal(lower, "true")), _flags(pc.equal(lower, "false"))
-    return true if len(texts) and (true | false).all() else None
+    try:
+        texts[:100].cast(pa.bool_())  # The cast goes through all of a column before it fails.
+        values = _flags(texts.cast(pa.bool_()))
+    except pa.ArrowInvalid:
+        return None
+    return values if len(texts) and len(bytes_of(texts)) == 5 * len(texts) - values.sum() else None  # It takes 0 and 1.
 
 
 def _warn_if_numeric(cells: Cells, candidates: list[Notation], table: TextTable, path: str) -> None:

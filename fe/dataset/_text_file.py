@@ -1,5 +1,6 @@
 """Read the bytes or the text of a file, which may be compressed."""
 
+import codecs
 import json
 import lzma
 import zipfile
@@ -22,7 +23,30 @@ def unpack_limit(packed_size: int) -> int:
 def read_text(path: PathLike | Location, encoding: str | None = None, errors: str = "strict") -> str:
     """The file's text, without a byte-order mark or an end-of-file mark. Without an `encoding` it must be Unicode."""
     path = as_path(path)
+    return _decoded(read_bytes(path), path, encoding, errors)
+
+
+def read_utf8(path: PathLike | Location, encoding: str | None = None, errors: str = "strict") -> bytes:
+    """What `read_text` gives, in UTF-8. A file that is so already is not decoded."""
+    path = as_path(path)
     data = read_bytes(path)
+    if encoding in (None, "utf-8") and _is_plain_utf8(data):
+        return data
+    return _decoded(data, path, encoding, errors).encode()
+
+
+def _is_plain_utf8(data: bytes) -> bool:
+    import pyarrow as pa
+
+    offsets = pa.array([0, len(data)], pa.int64()).buffers()[1]
+    try:
+        pa.LargeStringArray.from_buffers(1, offsets, pa.py_buffer(data)).validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return not (0 in data or data.startswith(codecs.BOM_UTF8) or data.endswith(b"\x1a"))
+
+
+def _decoded(data: bytes, path: Location, encoding: str | None, errors: str) -> str:
     encoding = encoding or json.detect_encoding(data)
     try:
         text = data.decode(encoding, errors)

@@ -343,3 +343,10 @@ def test_fill_na_by_column(load):
     np.testing.assert_equal([table[key] for key in ("age", "city", "size")], [[40, 30], ["?", "Oslo"], [1, NAN]])
     with pytest.raises(ValueError, match="fill_na names 'aeg'"):
         load(content, fill_na={"aeg": 40})
+
+
+@pytest.mark.parametrize("last", ["tRUE", "1", "0", "yes"])
+def test_a_column_is_boolean_only_if_its_last_cell_is_too(tmp_path, last):
+    (path := tmp_path / "t.csv").write_text("flag\n" + "true\nFalse\n" * 600 + last)
+    data = CSVDataset(path)
+    assert [data[row]["flag"] for row in (1, -1)] == ([False, True] if last == "tRUE" else ["False", last])

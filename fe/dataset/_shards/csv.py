@@ -123,7 +123,7 @@ class Csv(BlockFormat):
         while head is None:
             try:
                 with _SPLITTING:
-                    head = find_head(text, file.shown, layout)[1]  # type: ignore[arg-type]
+                    head = find_head(text.encode(), file.shown, layout)[1]  # type: ignore[arg-type]
             except DataError as error:  # A damaged line below the first row is dealt with where it is read.
                 found = re.search(r", line (\d+): a quote is not closed", str(error))
                 if not found or int(found[1]) == 1:
@@ -197,9 +197,9 @@ class Csv(BlockFormat):
         given = {"delimiter": details["delimiter"], "skipinitialspace": details["spaces"]}
         header, layout = details["header"], replace(self._layout, **given, skiprows=None, on_bad_lines="skip")
         path: Any = file.shown
-        text, dialect = simplified(text, layout)
+        simple, dialect = simplified(text.encode(), layout)
         with _SPLITTING:
-            fields = split(text, path, dialect, 1, details["width"])
+            fields = split(simple, path, dialect, 1, details["width"])
         lines, good = fields.lines + line - 1, np.zeros(len(fields.lines), bool)
         good[_samples(fields, header, Record(0, details["first"], []), path, layout)] = True
         faults = {int(lines[np.searchsorted(lines, at, "right") - 1]): flaw for at, flaw in flaws.items()}
