@@ -35,6 +35,11 @@ def is_uri(path: object) -> bool:
     return isinstance(path, RemotePath) or (isinstance(path, str) and bool(_URI.match(path)))
 
 
+def is_in_store(text: str) -> bool:
+    """Whether `text` is a URI but no web address, which data may hold as mere text, and whose host is not asked."""
+    return is_uri(text) and not re.match(r"(?i)(\w+::)*(https?|s?ftp)://", text)
+
+
 def as_path(path: PathLike | Location, argument: str = "The path") -> Location:
     """A `RemotePath` for a URI, and else a `Path`, as for `file://`. `argument` is its name in an error."""
     if isinstance(path, RemotePath):

@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-import re
 import stat
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,11 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from fe._core.files import as_path, is_uri
+from fe._core.files import as_path, is_in_store
 from fe._core.remote import RemotePath
 
-_WEB = re.compile(r"(\w+::)*(https?|s?ftp)://", re.IGNORECASE)
-"""Addresses that a table may hold as mere text, and whose hosts are not asked."""
 _FEW, _LISTED = 4, 2**17
 
 
@@ -25,7 +22,7 @@ def sizes_of(paths: Sequence[str], total: int) -> list[int]:
     """
     sizes, folders = {}, defaultdict(list)
     for path in paths:
-        place = as_path(path) if is_uri(path) and not _WEB.match(path) else path
+        place = as_path(path) if is_in_store(path) else path
         if isinstance(place, RemotePath):
             folders[place.parent].append((path, place))
         else:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import secrets
 import stat
 import sys
 import time
@@ -32,6 +33,7 @@ class Stamper:
     def __init__(self, skipped: str) -> None:
         self._skipped = skipped
         self._slow: dict[tuple[str, str], str] = {}
+        self._silent: set[str] = set()
 
     def take(self, name: str) -> str:
         """The stamp of a file or folder. It is empty if there is none."""
@@ -43,7 +45,7 @@ class Stamper:
         if kind == "names":
             return sha(sorted(os.listdir(path))) if os.path.isdir(path) else ""
         if is_uri(path):
-            return _remote_stamp(path)
+            return self._remote(path)
         if (status := _status(path)) is None:
             return ""
         # A file that is written twice within one tick of its clock keeps its times, so a new one counts by content too.
@@ -60,6 +62,15 @@ class Stamper:
             return not stamp
         times, _, content = stamp.partition(" ")
         return times == _times(status) and (not content or content == self._content(path, status))
+
+    def _remote(self, uri: str) -> str:
+        """A store that cannot be asked gives stamps that never hold, as the op may have a way in, or need none."""
+        if (store := "/".join(uri.split("/")[:3])) not in self._silent:
+            try:
+                return _remote_stamp(uri)
+            except Exception:  # Each store fails in its own way.
+                self._silent.add(store)
+        return secrets.token_hex()
 
     def _content(self, path: str, status: os.stat_result) -> str:
         if status.st_size < _LARGE:

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fe._core.errors import GraphError
-from fe._core.files import as_path, as_text, is_uri
+from fe._core.files import as_path, as_text, is_in_store, is_uri
 from fe._core.part import is_ours, made_at
 from fe._core.seeds import derive
 from fe._plan.node import Node, flatten, reads, writes
@@ -98,6 +98,8 @@ class Watched:
         self._files = [f"file:{path}" for path in paths if os.path.isfile(path)]
         stems = {*paths, *map(os.path.dirname, paths)} if self._is_users else set()
         self._folders = sorted(filter(os.path.isdir, stems))
+        self._uris = [text.rstrip("/") for text in texts if self._is_users and is_in_store(text)]
+        self._files += [f"file:{uri}" for uri in self._uris]
         parents: list[Any] = [getattr(one.op, "parent_path", None) for one in inner]
         self._parents = [
             as_text(parent) for parent in parents if isinstance(parent, str | os.PathLike) or is_uri(parent)
@@ -163,7 +165,10 @@ class Watched:
         for text in sorted(texts):
             for parent in self._parents:
                 yield f"file:{_joined(parent, text)}"
-            if self._is_users and not is_uri(text):
+            if self._is_users and is_in_store(text):
+                yield f"file:{text}"
+            elif self._is_users and not is_uri(text):
+                yield from (f"file:{uri}/{text.lstrip('/')}" for uri in self._uris)
                 for folder in ["", *self._folders]:
                     yield f"file:{(path := os.path.join(folder, text))}"
                     if self._is_native and os.path.exists(path):

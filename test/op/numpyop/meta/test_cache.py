@@ -155,6 +155,31 @@ def test_a_changed_object_in_a_store_is_read_again(tmp_path):
     assert files.find(f"{folder}/cache")
 
 
+@pytest.mark.parametrize("named_by", ["input", "closure", "both"])
+def test_an_object_that_a_function_reads_by_its_uri_is_never_stale(directory, tmp_path, named_by):
+    import fsspec
+
+    uri, calls = f"memory://{tmp_path.name}/value.txt", tmp_path / "calls"
+    cut = {"input": 0, "closure": len(uri), "both": uri.rindex("/") + 1}[named_by]
+    start = uri[:cut]
+
+    def read(rest):
+        with open(calls, "a") as log, fsspec.open(start + rest) as file:
+            return log.write(".") * int(file.read())
+
+    cache = Cache([LambdaOp(read, "x", "x")], directory)
+    pipeline = fe.Pipeline(test_data={"x": [uri[cut:]]}, batch_size=1, ops=cache, num_process=0)
+    for value in (1, 2):
+        fsspec.filesystem("memory").pipe(uri, b"%d" % value)
+        assert epoch_of(pipeline, "test")[0]["x"] == [value]
+        before = calls.read_text()
+        assert epoch_of(pipeline, "test")[0]["x"] == [value] and calls.read_text() == before
+
+
+def test_a_uri_that_no_library_serves_may_be_mere_text(directory):
+    assert pair({"x": ["unknown://a/b"]}, [LambdaOp(lambda x: len(x), "x", "x")], directory)().tolist() == [13]
+
+
 def test_a_changed_attribute_global_closure_or_input_counts(directory, tmp_path, monkeypatch):
     data, op, offsets = fe.dataset.NumpyDataset(numbers(8)), Logged(tmp_path / "log"), np.zeros(50_000, np.float32)
     check = pair(data, [op, LambdaOp(lambda x: x * SETTINGS["factor"] + offsets[777], "x", "x")], directory)
