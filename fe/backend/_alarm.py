@@ -21,9 +21,9 @@ class Alarm:
     def __exit__(self, *error: object) -> None:
         _LISTENING.set(_LISTENING.get()[:-1])
 
-    def ring_if(self, broken: Tensor, message: str) -> None:
+    def ring_unless(self, fine: Tensor, message: str) -> None:
         code = self._codes.setdefault(message, len(self._codes) + 1)
-        self._slot.set(self._framework.where(broken, code, self._slot.get()))
+        self._slot.set(self._framework.where(fine, self._slot.get(), code))
 
     def take(self) -> Tensor | None:
         """The number, which goes back to 0. None if nothing can have set it."""
@@ -49,7 +49,7 @@ def refuse(math: Math, wrong: Tensor, values: Tensor, subject: str, rule: str) -
     fine, listening = math.reduce("all", ~wrong), _LISTENING.get()
     message = f"{subject} a wrong value. {rule}"
     if listening and not math.at_hand(fine):
-        listening[-1].ring_if(~fine, message)
+        listening[-1].ring_unless(fine, message)
     elif math.symbolic(fine):
         math.assert_in_graph(fine, message)
     elif not fine:

@@ -28,6 +28,8 @@ class Slot(Protocol):
 
     def set(self, value: Any) -> None: ...
 
+    def add(self, value: Any) -> None: ...
+
 
 Invoke = Callable[..., Any]
 """`invoke(fn, *args)` calls a function that may hold a user's code."""
@@ -255,6 +257,10 @@ class Framework(ABC):
         if isinstance(condition, bool) or self.asynchronous or self.is_traced(condition):
             return condition
         return bool(condition)
+
+    def number(self, scalar: Any) -> Any:
+        """`scalar` as a Python float, which is quicker and as precise as float64, if no graph or device holds it."""
+        return scalar if self.compiles_steps or self.asynchronous else float(scalar)
 
     @abstractmethod
     def mean(self, tensor: Tensor) -> Tensor:

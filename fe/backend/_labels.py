@@ -97,12 +97,13 @@ def indices(
     if truth.ignore_index is not None:
         kept = both(kept, y_true != truth.ignore_index)
     y_true = zero_unless(math, kept, y_true)
-    valid = (y_true >= 0) & (y_true < (classes if known else math.constant(classes, y_true)))
-    wrong = ~(valid & (math.floor(y_true) == y_true) if floats else valid)
+    whole = math.convert(zero_unless(math, math.isfinite(y_true), y_true), "int64") if floats else y_true
+    some_class = whole % (classes if known else math.constant(classes, whole))
+    wrong = (math.constant(some_class, y_true) if floats else some_class) != y_true
     span = f"has {classes} classes, so class indices are whole numbers from 0 to {classes - 1}" if known else ""
     rule = f"The prediction {span or 'has no such class'}. Give the model one output for each. {truth.or_ignored()}"
     refuse(math, wrong, y_true, f"The truth {truth.name!r} holds", rule)
-    return Terms(math.convert(zero_unless(math, ~wrong, y_true), "int64"), kept), wrong
+    return Terms(some_class, kept), wrong
 
 
 def distributions(math: Math, y_pred: Tensor, y_true: Tensor, axis: int, truth: Truth, stated: bool) -> Terms:
@@ -165,4 +166,4 @@ def mean(math: Math, terms: Terms, axes: tuple[int, ...] | None = None) -> Tenso
 
 def share(math: Math, total: Tensor, whole: Tensor) -> Tensor:
     """`total` over the count `whole`, where a count of 0 stands for 1."""
-    return total / math.constant(math.where(whole > 0, whole, math.ones_like(whole)), total)
+    return total / math.constant(math.maximum(whole, math.ones_like(whole)), total)

@@ -7,7 +7,7 @@ import numpy as np
 
 from fe._collective import Group
 from fe.backend._dispatch import framework_name, get_framework, to_number
-from fe.backend._framework import Tensor
+from fe.backend._framework import Framework, Tensor
 from fe.backend._handle import ModelHandle
 from fe.backend._math import get_math
 
@@ -38,7 +38,11 @@ class Placement:
     """A whole replica of the model on each member of `group`. Its gradients are all-reduced after the backward pass."""
 
     def __init__(self, model: Any, group: Group) -> None:
-        self.group, self._framework = group, get_framework(framework_name(model))
+        self.group, self._model = group, model
+
+    @property
+    def _framework(self) -> Framework:
+        return get_framework(framework_name(self._model))
 
     def gradients(
         self, loss: Tensor, weights: Sequence[Tensor], share: Share | None, backward: Backward

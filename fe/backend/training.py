@@ -1,6 +1,7 @@
 """Run, differentiate, update, save and load a model of either framework."""
 
 import errno
+import itertools
 import tempfile
 from collections.abc import Callable, MutableMapping, Sequence
 from pathlib import Path
@@ -98,10 +99,8 @@ def pair_gradients(
             f"Model {model_name!r} has {len(variables)} trainable weights and needs a list with a gradient for each, "
             f"but got {found}. GradientOp(model=...) makes such a list."
         )
-    return (
-        [variable for variable, gradient in zip(variables, gradients, strict=True) if gradient is not None],
-        [gradient for gradient in gradients if gradient is not None],
-    )
+    found = [gradient is not None for gradient in gradients]
+    return list(itertools.compress(variables, found)), list(itertools.compress(gradients, found))
 
 
 def get_lr(model: Any) -> float:

@@ -61,9 +61,9 @@ class Means(Trace):
 
     def on_batch_end(self, data: Data) -> None:
         system = self.system
-        outputs, samples = system.engine.latest.values, system.engine.latest.samples
-        logs, shared = system.mode == "train" and is_log_step(system), system.engine.group.replicas > 1
-        tallies = system.engine.latest.tallies
+        latest, progress = system.engine.latest, system.engine.progress
+        outputs, samples, tallies = latest.values, latest.samples, latest.tallies
+        logs, shared = progress.mode == "train" and is_log_step(system), system.engine.group.replicas > 1
         for key in self._averaged:
             if key not in outputs:
                 continue
@@ -74,7 +74,7 @@ class Means(Trace):
                 tally = read_tally(tally)
                 if not rank and "value 0" not in tally:  # It was averaged over the replicas by their samples.
                     value = outputs[key] = np.asarray(_of_batch(tally), to_number(value).dtype)
-            self._backlog.append((key, system.ds_id, value, samples, tally))
+            self._backlog.append((key, progress.ds_id, value, samples, tally))
             if logs and key in self._logged:
                 if rank and key in self._losses:
                     counted = tally and "count" in tally

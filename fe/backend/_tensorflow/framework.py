@@ -32,7 +32,10 @@ class _Slot:
         return self._variable.read_value()
 
     def set(self, value: Any) -> None:
-        self._variable.assign(value)
+        self._variable.assign(value, read_value=False)
+
+    def add(self, value: Any) -> None:
+        self._variable.assign_add(value, read_value=False)
 
 
 class TensorFlow(Framework):
@@ -86,13 +89,15 @@ class TensorFlow(Framework):
         if not isinstance(array, np.ndarray) and self.is_tensor(array) and not isinstance(array, keras.Variable):
             return array
         values = np.asarray(array)
-        if values.dtype.kind == "O" and not all(isinstance(item, str | bytes) for item in values.flat):
+        kind = values.dtype.kind
+        if kind == "O" and not all(isinstance(item, str | bytes) for item in values.flat):
             return array
-        if values.dtype.kind in "mM":
+        if kind in "mM":
             return array
-        if values.dtype.kind == "T":
+        if kind == "T":
             values = values.astype(object)
-        return tf.constant(values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("=")))
+        values = values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("="))
+        return tf.constant(values) if self.num_gpus else private.host_tensor(values)
 
     def wait(self) -> None:
         if self.num_gpus:

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from fe.backend._framework import Invoke, Numbers, Result, StepFunction, Tensor, Values, invoke_directly
 from fe.backend._tensorflow import draws, masks, private
-from fe.backend._tensorflow.flat import Builder, builder_of, flatten
+from fe.backend._tensorflow.flat import Builder, builder_of, flatten, rebuilt
 
 _EXACT_TRACES = 4
 """Ops often read shapes, so these stay static for this many kinds of batch. Then varying dimensions are left open."""
@@ -25,6 +25,7 @@ class Graph(NamedTuple):
     """A traced step. It takes and gives leaves, from which `build` makes its result and the masks in that."""
 
     function: Any
+    call: Callable[[list[Tensor]], Sequence[Tensor]]
     build: Builder
 
 
@@ -43,7 +44,7 @@ class GraphFunction(StepFunction[Numbers, Result]):
 
     def __call__(self, inputs: Values, numbers: Numbers) -> Result:
         graph, tensors = self._graph_for(inputs, numbers)
-        return masks.attached(*graph.build(iter(private.call_flat(graph.function, tensors))))
+        return masks.attached(*graph.build(graph.call(tensors)))
 
     def prepare(self, inputs: Values, numbers: Numbers) -> None:
         self._graph_for(inputs, numbers)
@@ -61,12 +62,11 @@ class GraphFunction(StepFunction[Numbers, Result]):
             columns = [
                 tf.constant(column, tf.float32) for column in zip(*(flatten(n, []) for n in theirs), strict=True)
             ]
-            arrays = [tensor.numpy() for tensor in private.call_flat(loop.function, [*stacked.values(), *columns])]
-            for at in range(len(run)):
-                result, found = loop.build(iter([array[at] for array in arrays]))
-                if found:  # An array cannot hold a mask.
-                    result, found = loop.build(iter([tf.constant(array[at]) for array in arrays]))
-                yield masks.attached(result, found)
+            arrays = [tensor.numpy() for tensor in loop.call([*stacked.values(), *columns])]
+            for _, *row in zip(run, *arrays, strict=True):
+                result, found = loop.build(row)
+                # An array cannot hold a mask.
+                yield masks.attached(*loop.build(list(map(tf.constant, row)))) if found else result
 
     def _loop_for(
         self, kind: Any, steps: int, batch: Values, numbers: Numbers, feed: Callable[[Values], Values]
@@ -82,11 +82,11 @@ class GraphFunction(StepFunction[Numbers, Result]):
         """The graph for such arguments, and their leaves. The structure of `numbers` is the same in each call."""
         found = masks.masks_in(inputs) if any(map(masks.has_mask, inputs.values())) else {}
         kind = tuple([(key, _kind(value)) for key, value in [*inputs.items(), *found.items()]])
-        scalars = [tf.constant(number, tf.float32) for number in flatten(numbers, [])]
+        scalars = [private.host_tensor(np.array(number, np.float32)) for number in flatten(numbers, [])]
         graph = self._graphs.get(kind)
         if graph is None:
-            arguments = inputs, found, builder_of(numbers)(iter(scalars))
-            specs = builder_of(arguments)(map(tf.TensorSpec.from_tensor, flatten(arguments, [])))
+            arguments = inputs, found, rebuilt(numbers, scalars)
+            specs = rebuilt(arguments, map(tf.TensorSpec.from_tensor, flatten(arguments, [])))
             graph = self._graphs[kind] = self._find_or_trace(specs)
         return graph, flatten(found, flatten(inputs, [])) + scalars
 
@@ -98,7 +98,7 @@ class GraphFunction(StepFunction[Numbers, Result]):
         if self._may_relax and len(alike) >= _EXACT_TRACES:
             try:
                 common = map(_common_spec, flatten(exact, []), *(flatten(specs, []) for specs, _ in alike))
-                return self._trace(builder_of(exact)(common))
+                return self._trace(rebuilt(exact, common))
             except (TypeError, ValueError):  # Some op needs static shapes. A real fault shows again below.
                 self._may_relax = False
         return self._trace(exact)
@@ -108,16 +108,20 @@ class GraphFunction(StepFunction[Numbers, Result]):
         builders: list[Builder] = []
 
         def step(*tensors: Any) -> list[Any]:
-            inputs, found, numbers = builder_of(specs)(iter(tensors))
+            inputs, found, numbers = rebuilt(specs, tensors)
             with draws.counted_draws(position):
                 result = self._step(masks.attached(inputs, found), numbers, invoke)
             given = result, masks.masks_in(result)
-            builders.append(builder_of(given))
-            return flatten(given, [])
+            leaves = flatten(given, [])
+            distinct = {id(leaf): leaf for leaf in leaves}  # A loss is also in its tally.
+            places = {identity: at for at, identity in enumerate(distinct)}
+            builders.append(builder_of(given, (places[id(leaf)] for leaf in leaves)))
+            return list(distinct.values())
 
         try:
             function = tf.function(step, autograph=False, jit_compile=self._jit or None)
-            graph = Graph(function.get_concrete_function(*flatten(specs, [])), builders[-1])
+            concrete = function.get_concrete_function(*flatten(specs, []))
+            graph = Graph(concrete, private.flat_call(concrete), builders[-1])
         except (AttributeError, NotImplementedError) as error:
             if "numpy" in str(error):
                 error.add_note("In a TensorFlow graph, tensors have no values yet. Use fe.backend, or pass eager=True.")
@@ -142,19 +146,27 @@ def _loop_over(step: Graph, leaves: Sequence[Tensor]) -> Graph | None:
     if not all(isinstance(output, tf.Tensor) and output.shape.is_fully_defined() for output in outputs):
         return None
 
+    groups: dict[Any, list[int]] = {}  # Scalars of one type travel together, since each array adds ops to each pass.
+    for place, output in enumerate(outputs):
+        groups.setdefault(place if output.shape.rank else output.dtype.name, []).append(place)
+
     def loop(*stacked: Any) -> list[Any]:
         count = tf.shape(stacked[0])[0]
 
         def body(at: Any, rows: list[Any]) -> tuple[Any, list[Any]]:
             results = step.function(*(tf.gather(tensor, at) for tensor in stacked))
-            return at + 1, [array.write(at, result) for array, result in zip(rows, results, strict=True)]
+            packed = [tf.stack([results[place] for place in group]) for group in groups.values()]
+            return at + 1, [array.write(at, row) for array, row in zip(rows, packed, strict=True)]
 
-        rows = [tf.TensorArray(output.dtype, count, element_shape=output.shape) for output in outputs]
+        firsts = [(outputs[group[0]], len(group)) for group in groups.values()]
+        rows = [tf.TensorArray(like.dtype, count, element_shape=[size, *like.shape]) for like, size in firsts]
         _, rows = tf.while_loop(lambda at, _: at < count, body, (0, rows), parallel_iterations=1)
-        return [array.stack() for array in rows]
+        columns = [column for array in rows for column in tf.unstack(array.stack(), axis=1)]
+        return [columns[at] for at in np.argsort([place for group in groups.values() for place in group])]
 
     specs = [tf.TensorSpec([None, *tensor.shape], tensor.dtype) for tensor in leaves]
-    return Graph(tf.function(loop, autograph=False).get_concrete_function(*specs), step.build)
+    concrete = tf.function(loop, autograph=False).get_concrete_function(*specs)
+    return Graph(concrete, private.flat_call(concrete), step.build)
 
 
 def _array_kinds(batch: Values) -> tuple[Any, ...] | None:
@@ -177,7 +189,7 @@ def _alike(first: Any, second: Any) -> bool:
     """Whether two nests of specs differ in nothing but the sizes of dimensions."""
 
     def outline(specs: Any) -> str:  # As text, since the order of a dict's keys is that of the graph's arguments.
-        return str(builder_of(specs)((spec.dtype, spec.shape.rank) for spec in flatten(specs, [])))
+        return str(rebuilt(specs, [(spec.dtype, spec.shape.rank) for spec in flatten(specs, [])]))
 
     return outline(first) == outline(second)
 

@@ -53,18 +53,18 @@ def _fused_adam(optimizer: Any, variables: Sequence[Tensor], gradients: Sequence
     rate = tf.where(condition, tf.cast(optimizer.learning_rate, tf.float32), 0.0)
     kept1, kept2 = (tf.where(condition, beta, 1.0) for beta in betas)
     taken1, taken2 = (tf.where(condition, 1 - beta, 0.0) for beta in betas)
+    times, taken = tf.math.multiply_no_nan, tf.cast(condition, tf.float32)  # Even NaN times 0 is 0.
     length = rate * tf.sqrt(1 - power2) / (1 - power1)
     for variable, gradient in zip(variables, gradients, strict=True):
-        gradient = tf.where(condition, gradient, 0.0)
         weight, m, v = (part.value for part in (variable, *private.adam_moments(optimizer, variable)))
         if weight.shape.num_elements() >= _LARGE:
             tf.raw_ops.ResourceApplyAdam(
-                var=weight.handle, m=m.handle, v=v.handle, grad=gradient, lr=rate, epsilon=epsilon,
-                beta1=kept1, beta2=kept2, beta1_power=power1, beta2_power=power2,
+                var=weight.handle, m=m.handle, v=v.handle, grad=times(gradient, taken), lr=rate,
+                epsilon=epsilon, beta1=kept1, beta2=kept2, beta1_power=power1, beta2_power=power2,
             )  # fmt: skip
         else:
             mean, square = m.read_value(), v.read_value()
-            mean, square = mean + (gradient - mean) * taken1, square + (tf.square(gradient) - square) * taken2
+            mean, square = mean + times(gradient - mean, taken1), square + times(tf.square(gradient) - square, taken2)
             m.assign(mean, read_value=False)
             v.assign(square, read_value=False)
             weight.assign_sub(mean * length / (tf.sqrt(square) + epsilon), read_value=False)

@@ -5,10 +5,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras.src.random import seed_generator
 from tensorflow.python.eager import context
-from tensorflow.python.framework import op_callbacks
+from tensorflow.python.eager.polymorphic_function.atomic_function import InterpolateRuntimeError
+from tensorflow.python.framework import op_callbacks, ops
 
 from fe.backend._framework import Tensor
 
@@ -22,9 +24,31 @@ global_seed_generator, global_seed = seed_generator.global_seed_generator, conte
 add_op_callback, remove_op_callback = op_callbacks.add_op_callback, op_callbacks.remove_op_callback
 
 
-def call_flat(function: Any, tensors: Sequence[Tensor]) -> Any:
-    """Call a graph that `tensors` are known to fit. For a small step, checking that again costs more than the graph."""
-    return function._call_flat(tensors, function.captured_inputs)
+def flat_call(function: Any) -> Callable[[list[Tensor]], Sequence[Tensor]]:
+    """What calls a graph on tensors that are known to fit. For a small step, checking that costs more than the graph.
+
+    It goes straight to the runtime, unless TensorFlow has to pack results, evaluate captures or add to another graph.
+    """
+    outputs, captures, atomic = function.structured_outputs, function.captured_inputs, function._inference_function
+    plain = all(isinstance(each, tf.Tensor) for each in outputs) and not any(map(callable, function._captured_inputs))
+    runtime, name, explained = atomic._bound_context, atomic.name, InterpolateRuntimeError(atomic)
+
+    def call(tensors: list[Tensor]) -> Sequence[Tensor]:
+        if not (plain and runtime.executing_eagerly()):
+            return function._call_flat(tensors, function.captured_inputs)
+        with explained:
+            return runtime.call_function(name, tensors + captures, len(outputs)) or ()
+
+    return call
+
+
+def host_tensor(array: np.ndarray) -> Tensor:
+    """`tf.constant`, less the op that it runs to place an eager tensor, which takes most of its time."""
+    runtime = context.context()
+    if not runtime.executing_eagerly():
+        return tf.constant(array)
+    runtime.ensure_initialized()
+    return ops.EagerTensor(array.copy(), None)
 
 
 def shape_tuple(tensor: Tensor) -> tuple[int, ...]:

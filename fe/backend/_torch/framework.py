@@ -39,6 +39,9 @@ class _Slot:
         else:
             self._value = value.detach().clone()
 
+    def add(self, value: Any) -> None:
+        self.set(self._value + value)
+
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.dtype, tensor.device
@@ -95,8 +98,10 @@ class Torch(Framework):
 
     def upload(self, array: Any) -> Tensor:
         tensor = array if isinstance(array, torch.Tensor) else self.to_host(array)
-        if not (self.num_gpus and isinstance(tensor, torch.Tensor)) or tensor.is_cuda or tensor.requires_grad:
-            return self.to_tensor(tensor) if self.num_gpus else tensor
+        if not (self.num_gpus and isinstance(tensor, torch.Tensor)):
+            return tensor
+        if tensor.is_cuda or tensor.requires_grad:
+            return self.to_tensor(tensor)
         with torch.cuda.stream(self._copies):
             tensor = tensor.pin_memory().to(self.device, non_blocking=True)
         work = torch.cuda.current_stream(self.device)
@@ -120,7 +125,7 @@ class Torch(Framework):
         array = np.asarray(value)
         if array.dtype.kind not in "biufc":
             return value
-        if not (array.flags.c_contiguous and array.flags.writeable and array.dtype.isnative):
+        if not (array.flags.carray and array.dtype.isnative):
             array = np.array(array, array.dtype.newbyteorder("="), order="C")
         try:
             return torch.from_numpy(array)
@@ -139,10 +144,10 @@ class Torch(Framework):
         return torch.ones(shape, dtype=getattr(torch, dtype), device=self.device)
 
     def recording(self, enabled: bool, overwritten: Sequence[ModelHandle] = ()) -> AbstractContextManager[Any]:
-        return _recording_copies(overwritten) if enabled and overwritten else torch.set_grad_enabled(enabled)
+        return _recording_copies(overwritten) if enabled and overwritten else private.GradMode(enabled)
 
     def paused(self, tape: Any) -> AbstractContextManager[Any]:
-        return torch.set_grad_enabled(False)
+        return private.GradMode(False)
 
     def detach(self, value: Any) -> Any:
         return value.detach() if isinstance(value, torch.Tensor) and value.requires_grad else value
@@ -174,10 +179,12 @@ class Torch(Framework):
             return [None] * len(sources)
         arguments = (target,), (torch.ones_like(target),), retain or higher_order, higher_order, tuple(tracked), True
         if target.is_floating_point() and not torch.overrides.has_torch_function((target, *tracked)):
-            found = iter(private.run_backward(*arguments, accumulate_grad=False))
+            found = list(private.run_backward(*arguments, accumulate_grad=False))
         else:
-            found = iter(torch.autograd.grad(target, tracked, *arguments[1:4], allow_unused=True))
-        return [next(found) if source.requires_grad else None for source in sources]
+            found = list(torch.autograd.grad(target, tracked, *arguments[1:4], allow_unused=True))
+        if len(found) == len(sources):
+            return found
+        return [found.pop(0) if source.requires_grad else None for source in sources]
 
     def slot(self, value: Any) -> _Slot:
         return _Slot(value)
@@ -198,7 +205,7 @@ class Torch(Framework):
             values = [value for value in values if value.numel()]  # An empty tensor has no largest element.
             return torch.stack(private.foreach_norm(values, math.inf)).isfinite().all() if values else True
         # The norm is the quickest pass over the data. Only when it overflows are the elements looked at.
-        if math.isfinite(sum([norm.item() for norm in private.foreach_norm(values)])):
+        if math.isfinite(sum(map(torch.Tensor.item, private.foreach_norm(values)))):
             return True
         return all(bool(value.isfinite().all()) for value in values)
 

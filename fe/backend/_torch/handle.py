@@ -129,8 +129,8 @@ class TorchHandle(ModelHandle):
     def call(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool, taps: Sequence[Any] = (), tape: Any = None
     ) -> tuple[Any, list[Any]]:
-        args = [self._cast(value) for value in args]
-        kwargs = {name: self._cast(value) for name, value in kwargs.items()}
+        args = list(map(self._cast, args))
+        kwargs = kwargs and {name: self._cast(value) for name, value in kwargs.items()}
         record = self.record
         if record.channels_last is None and record.tuning.channels_last and self.built:
             record.channels_last = self._probe_layout(args, kwargs)

@@ -9,11 +9,15 @@ from torch.nn import functional
 from fe.backend._dispatch import framework_name
 from fe.backend._math import DTYPES, Generator, Math, Tensor
 from fe.backend._numpy import HostGenerator
+from fe.backend._torch import private
 
 _DTYPES = {name: getattr(torch, name) for name in DTYPES}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _TINY = {dtype: torch.finfo(dtype).tiny for dtype in (torch.float32, torch.float64)}
 _REDUCTIONS = {"sum": torch.sum, "mean": torch.mean, "min": torch.amin, "max": torch.amax, "all": torch.all}
+
+_FEW = 128
+"""Python compares this many labels sooner than torch has started a kernel and read its results."""
 
 _REARRANGING = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Permute", "Transpose", "Clone", "ToCopy")
 """How the names of autograd's nodes begin if they leave the values as they are."""
@@ -71,6 +75,9 @@ class TorchMath(Math):
     def dtype(self, x: Tensor) -> str:
         return _NAMES.get(x.dtype) or str(x.dtype).removeprefix("torch.")
 
+    def precise(self, value: Any) -> Tensor:
+        return value if isinstance(value, torch.Tensor) and value.dtype in _TINY else super().precise(value)
+
     def to_device(self, x: Tensor, like: Tensor) -> Tensor:
         return x.to(like.device)
 
@@ -78,6 +85,9 @@ class TorchMath(Math):
         return x.is_cpu
 
     def bounds(self, x: Tensor) -> tuple[float, float]:
+        if x.dtype is torch.int64 and x.ndim == 1 and x.numel() <= _FEW:
+            values = x.tolist()
+            return min(values), max(values)
         least, most = torch.aminmax(x.detach() if x.requires_grad else x)
         return least.item(), most.item()
 
@@ -118,7 +128,9 @@ class TorchMath(Math):
         return functional.nll_loss(log_probabilities, indices, reduction="none")
 
     def mean_sparse_entropy(self, y_pred: Tensor, indices: Tensor, from_logits: bool) -> Tensor:
-        return functional.nll_loss(self.log_probabilities(y_pred, 1, from_logits), indices)
+        if from_logits:
+            return private.mean_cross_entropy(y_pred, indices)
+        return functional.nll_loss(self.safe_log(y_pred), indices)
 
     def sigmoid_entropy(self, logits: Tensor, y_true: Tensor) -> Tensor:
         return functional.binary_cross_entropy_with_logits(logits, y_true, reduction="none")

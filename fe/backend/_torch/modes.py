@@ -1,10 +1,13 @@
 """The train and eval modes of a torch model's modules. Frozen ones that the user has put into eval mode stay so."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 from fe.backend._handle import ModelRecord
+
+_TRAINING = operator.attrgetter("training")
 
 
 class _Mark:
@@ -49,7 +52,7 @@ class Modes:
     def hold(self, training: bool) -> bool:
         """Whether each module has the mode that `set` would give it."""
         if not (training and (self._record.kept_in_eval or self._record.held)):
-            return all(module.training is training for module in self._modules)
+            return {*map(_TRAINING, self._modules)} == {training}
         in_eval = {*self._kept(), *(reference() for reference in self._record.held)}
         return all(module.training is (module not in in_eval) for module in self._modules)
 

@@ -1,5 +1,7 @@
 """Making and stepping torch optimizers."""
 
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -65,7 +67,8 @@ class Stepper:
         plain = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and len(groups) == 1
         on_host = all(weight.is_cpu for weight in groups[0]["params"])
         self._direct = direct and plain and on_host and bool(groups[0]["fused"]) and not groups[0]["amsgrad"]
-        self._identities: list[int] = []
+        self._held: list[Any] = []
+        """The weights, and all that the optimizer held, when `_moments` were looked up."""
         self._moments: list[list[Tensor]] = []
         self._counts: list[Any] = []
 
@@ -75,10 +78,10 @@ class Stepper:
             return _step(self.optimizer, variables, gradients, condition)
         group, (steps, means, squares) = self.optimizer.param_groups[0], self._moments
         kernel = private.fused_adamw if group["decoupled_weight_decay"] else private.fused_adam
-        gradients = [gradient.contiguous() for gradient in gradients]
+        gradients = list(map(torch.Tensor.contiguous, gradients))
         for count in self._counts:  # Several times quicker than adding to the tensors that they are views of.
             count[0] += 1
-        with torch.set_grad_enabled(False):
+        with private.GradMode(False):
             kernel(
                 variables, gradients, means, squares, [], steps,
                 lr=group["lr"], beta1=group["betas"][0], beta2=group["betas"][1], eps=group["eps"],
@@ -92,19 +95,20 @@ class Stepper:
             return False
         if not all(map(torch.Tensor.is_contiguous, variables)):  # `weight.data = ...` may change that at any time.
             return False
-        try:
-            states = [optimizer.state.get(variable) for variable in variables]
-            moments = [[state[name] for state in states] for name in ("step", "exp_avg", "exp_avg_sq")]
+        state = optimizer.state
+        try:  # This runs at each step, so C does the loops.
+            held = [*variables, *state, *itertools.chain.from_iterable(map(dict.values, state.values()))]
+            if len(held) == len(self._held) and all(map(operator.is_, held, self._held)):
+                return True
+            moments = [[state.get(each)[name] for each in variables] for name in ("step", "exp_avg", "exp_avg_sq")]
         except (TypeError, KeyError):
             return False
-        identities = [id(tensor) for tensors in moments for tensor in tensors]
-        if identities != self._identities:
-            if not all(map(_can_fuse, variables)) or len({variable.dtype for variable in variables}) > 1:
-                return False
-            if not all(tensor.is_contiguous() for tensors in moments for tensor in tensors):
-                return False
-            self._identities, self._moments = identities, moments
-            self._counts = [step.numpy().reshape(1) for step in moments[0]]
+        if not all(map(_can_fuse, variables)) or len({variable.dtype for variable in variables}) > 1:
+            return False
+        if not all(tensor.is_contiguous() for tensors in moments for tensor in tensors):
+            return False
+        self._held, self._moments = held, moments
+        self._counts = [memoryview(step.numpy().reshape(1)) for step in moments[0]]
         return True
 
 

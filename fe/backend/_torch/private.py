@@ -17,8 +17,27 @@ foreach_norm, foreach_mul = torch._foreach_norm, torch._foreach_mul
 foreach_clamp_min, foreach_clamp_max = torch._foreach_clamp_min, torch._foreach_clamp_max
 fused_adam, fused_adamw = torch._fused_adam_, torch._fused_adamw_
 
+mean_cross_entropy = torch._C._nn.cross_entropy_loss
+"""What `functional.cross_entropy` calls."""
+
 run_backward = torch.autograd.graph._engine_run_backward
 """What `torch.autograd.grad` calls after checks that cost a small model a tenth of its step."""
+
+
+class GradMode:
+    """`torch.set_grad_enabled` for a `with`, at a third of its cost. A step has three."""
+
+    __slots__ = ("_before", "_enabled")
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+
+    def __enter__(self) -> None:
+        self._before = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(self._enabled)
+
+    def __exit__(self, *error: object) -> None:
+        torch._C._set_grad_enabled(self._before)
 
 
 def version(tensor: Tensor) -> int:

@@ -128,19 +128,21 @@ class Scope:
         self.statistics: dict[int, list[Any]] = {}
         mode, epoch, ds_id = call.phase
         values = {"mode": mode, "epoch": epoch, "ds_id": ds_id, "warmup": call.warmup, "tape": tape}
-        self.state = State({**values, "deferred": self.deferred, "_scope": self}, call.consulted)
+        values["deferred"], values["_scope"] = self.deferred, self
+        self.state = State(values, call.consulted)
 
     def run(self, sequence: OpSequence, data: Values) -> None:
         """Run `sequence` in this scope, changing `data`."""
         state, invoke, dry_run = self.state, self.call.invoke, self.call.dry_run
         watch, framework, counts, noted = self.call.watch, self.call.framework, self.call.counts, self.noted
         for instruction in sequence.instructions:
-            op = instruction.node.op
+            node = instruction.node
+            op = node.op
             if watch:
-                watch(instruction.node.label)
+                watch(node.label)
             try:
                 if instruction.bodies:
-                    instruction.node.spec.control(instruction, data, self)  # type: ignore[misc]
+                    node.spec.control(instruction, data, self)  # type: ignore[misc]
                 else:
                     self.retain = instruction.retain
                     given = read_inputs(op, data)
@@ -156,14 +158,14 @@ class Scope:
                     if self.trail is not None:
                         self.trail.append(Ran(op, {key: data[key] for key in op.inputs}, outputs))
                     if dry_run and dry_run.observe:
-                        dry_run.observe(instruction.node, {key: data[key] for key in op.inputs}, outputs)
+                        dry_run.observe(node, {key: data[key] for key in op.inputs}, outputs)
                     data.update(outputs)
-                    for key in instruction.node.spec.removes:
+                    for key in node.spec.removes:
                         del data[key]
                 if self.waiting and instruction.applies:
                     self._apply(self.waiting)
             except Exception as error:
-                instruction.node.blame(error, self.call.phase)
+                node.blame(error, self.call.phase)
                 raise
             for key in instruction.drops:
                 data.pop(key, None)
@@ -236,7 +238,7 @@ class Scope:
 def run_scope(sequence: OpSequence, data: Values, call: Call) -> tuple[Values, Tallies]:
     """Run `sequence` on `data` as a whole step. Returns what it gives, detached, and the tallies that it owes."""
     outputs = _run_detached(sequence, data, call)
-    tallies = _tallies(sequence, {**data, **outputs}, call)
+    tallies = _tallies(sequence, data, outputs, call)
     while call.trials:  # Last, since a step changes weights that the graph still refers to.
         with call.framework.paused(None):
             call.trials.pop(next(iter(call.trials)))()
@@ -244,22 +246,25 @@ def run_scope(sequence: OpSequence, data: Values, call: Call) -> tuple[Values, T
     return outputs, tallies
 
 
-def _tallies(sequence: OpSequence, data: Values, call: Call) -> Tallies:
+def _tallies(sequence: OpSequence, data: Values, outputs: Values, call: Call) -> Tallies:
     framework, found = call.framework, {}
     sharded, per_sample = call.group.replicas > 1, call.phase.mode == "test"
     for key, name in sequence.tallied:
         count = call.counts.get(key)
         if name is not None and (name in data or name in (SUM, SAMPLES)) and framework.is_tensor(data.get(key)):
             count = named_count(framework, name, key, data, call.counts)
-        if count is not None and key in data and (entries := tally(framework, data[key], count, sharded, per_sample)):
-            found[key] = entries
+        if count is not None and key in data:
+            value = outputs[key] if key in outputs else framework.detach(data[key])
+            if entries := tally(framework, value, count, sharded, per_sample):
+                found[key] = entries
     return found
 
 
 def _run_detached(sequence: OpSequence, data: Values, call: Call) -> Values:
     """Run `sequence` on `data` as a gradient scope of its own, and return what it gives, detached."""
     framework = call.framework
-    overwritten = [] if call.warmup else [handle_of(m) for node in sequence.overwrites for m in node.op.get_fe_models()]
+    overwrites = () if call.warmup else sequence.overwrites
+    overwritten = [handle_of(m) for node in overwrites for m in node.op.get_fe_models()] if overwrites else ()
     with framework.recording(call.records, overwritten) as tape:
         scope = Scope(call, tape, sequence.models)
         for node in sequence.updates:
@@ -267,7 +272,8 @@ def _run_detached(sequence: OpSequence, data: Values, call: Call) -> Values:
                 node.spec.begin_scope(scope)
         try:
             scope.run(sequence, data)
-            scope.apply_deferred()
+            if scope.deferred:
+                scope.apply_deferred()
         finally:
             for undo in scope.undo:
                 undo()

@@ -1,5 +1,6 @@
 """The way that counts leave a step: as tallies, from which the means of an epoch are made."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,11 +25,11 @@ _ADDED = ("total", "count", "sum")
 
 
 def tally(framework: Framework, value: Tensor, count: Any, sharded: bool, per_sample: bool) -> Tally:
-    """The tally of a key that has `value` and `count`, on a batch that may be `sharded` among replicas."""
-    if not sharded and framework.is_tensor(count) and not len(count.shape) and not len(value.shape):  # The usual case.
-        return {"mean": framework.detach(value), "count": count}
+    """The tally of a key that has the detached `value` and `count`, on a batch that may be `sharded` among replicas."""
+    if not (sharded or count is SUM or isinstance(count, Mixed) or len(value.shape)):  # The usual case.
+        return {"mean": value, "count": count}
     each = {EACH: count} if per_sample and len(getattr(count, "shape", ())) else {}
-    value, count = counted_mean(framework, framework.detach(value), count)
+    value, count = counted_mean(framework, value, count)
 
     def of_mean(mean: Tensor, whole: Tensor, suffix: str = "") -> Tally:
         if not sharded:
@@ -52,13 +53,18 @@ def tally(framework: Framework, value: Tensor, count: Any, sharded: bool, per_sa
 def read_tally(given: Mapping[str, Tensor]) -> dict[str, float]:
     """The tally of a whole batch as numbers. A count of 0 has no total."""
     numbers = {name: float(value) for name, value in given.items() if name != EACH}
-    for name in [name for name in numbers if name.startswith("count")]:
-        total, mean, count = f"total{name[5:]}", f"mean{name[5:]}", numbers[name]
+    for count, mean, total in _means_among(*given):
         if mean in numbers:
-            numbers[total] = numbers.pop(mean) * count
-        if not count:
+            numbers[total] = numbers.pop(mean) * numbers[count]
+        if not numbers[count]:
             numbers[total] = 0.0
     return numbers
+
+
+@functools.cache
+def _means_among(*names: str) -> list[tuple[str, str, str]]:
+    """The names of the count, the mean and the total of each mean in a tally that has these `names`."""
+    return [(name, f"mean{name[5:]}", f"total{name[5:]}") for name in names if name.startswith("count")]
 
 
 def add_pieces(pieces: Sequence[Tallies]) -> Tallies:

@@ -108,7 +108,7 @@ class CrossEntropy(LabelLoss):
         if layout.form == "sparse" and self.average_loss and weights is None and not self.class_weights:
             mean = plain_mean(math, y_pred, y_true, self.from_logits, self.ignore_index)
             if mean is not None:
-                return mean, math.convert(float(len(y_true)), "float32", mean)
+                return mean, float(y_true.shape[0])
         terms = entropy(math, y_pred, y_true, layout, self.from_logits, self._truth(), self.class_weights)
         return self._reduce(math, terms, weights, sample_axes(terms.values) if layout.form == "binary" else ())
 

@@ -17,7 +17,7 @@ from fe.op.tensorop.tensorop import TensorOp
 
 __all__ = ["LossOp"]
 
-Counted = tuple[Tensor, Tensor | str]
+Counted = tuple[Tensor, Tensor | float | str]
 """A loss, and what it is a mean over, as `note_count` takes it."""
 
 
@@ -72,12 +72,12 @@ class PairLoss(LossOp):
 
     def counted(self, data: Any, state: Mapping[str, Any]) -> Counted:
         """The loss, and the number of samples, pixels or tokens behind each of its values."""
-        math = math_of(*data)
-        if state.get("warmup"):
+        math, warmup = math_of(*data), state.get("warmup")
+        if warmup:
             self._check_not_text(data[1])
         y_pred = math.convert(data[0])
         y_true = math.convert(data[1], like=y_pred)
-        if state.get("warmup"):
+        if warmup:
             self._check(math, y_pred, y_true)
         return self._loss(math, y_pred, y_true, data[2] if len(data) > 2 else None)
 

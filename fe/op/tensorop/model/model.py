@@ -118,7 +118,7 @@ class ModelOp(TensorOp):
     def _split(self, output: Any) -> Sequence[Any]:
         """The model's output as one value for each of its keys."""
         count = len(self.outputs) - len(self.intermediate_layers)
-        if isinstance(output, Mapping):
+        if not self._handle.framework.is_tensor(output) and isinstance(output, Mapping):  # The first test is quicker.
             names = (self._field_names or self.outputs)[:count]
             if count == 1 and not self._field_names and names[0] not in output:
                 return [output]
@@ -134,7 +134,7 @@ class ModelOp(TensorOp):
                 f"outputs picks the fields {self._field_names}, but model {self._handle.name!r} returned a "
                 f"{type(output).__name__}, which has none. Give outputs as a key or a list of keys."
             )
-        values = output if isinstance(output, list | tuple) else [output]
+        values = output if isinstance(output, (list, tuple)) else [output]
         if len(values) != count:
             raise GraphError(
                 f"Model {self._handle.name!r} returned {len(values)} value{'s' * (len(values) != 1)}, but its ModelOp "
