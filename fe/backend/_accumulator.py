@@ -1,8 +1,10 @@
 """The gradients of several batches, summed until they make one large batch."""
 
+import collections
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +22,14 @@ def read_slot(slot: Slot) -> Any:
     return value.item() if value.ndim == 0 else np.array(value)
 
 
+class Term(NamedTuple):
+    """Some weights, and their gradients of a mean over `count` things."""
+
+    variables: Sequence[Tensor]
+    gradients: Sequence[Tensor]
+    count: Any
+
+
 @dataclass
 class Contribution:
     """What one whole batch, over all replicas, brings to an update.
@@ -30,8 +40,9 @@ class Contribution:
         gradients: Their gradients.
         samples: The size of the batch.
         count: What the loss is a mean over, if that is not the samples.
+        rest_count: The count of what is left of the loss without its `terms`.
         summed: Whether the loss is a sum.
-        blend: For a loss of differently counted parts, a number whose ratio to `count` tells their proportions.
+        terms: For a merged loss of differently counted parts, what each but the first adds to `gradients`.
         penalties: The weights and gradients of the model's own losses, if those are not in `gradients`.
         scale: The factor by which a LossScaler has multiplied all gradients.
         unit: Stands for what is counted. Counts compare only while it stays the same. It fits into a float32.
@@ -42,8 +53,9 @@ class Contribution:
     gradients: Sequence[Tensor]
     samples: Any = 1.0
     count: Any = None
+    rest_count: Any = None
     summed: bool = False
-    blend: Any = None
+    terms: Sequence[Term] = ()
     penalties: tuple[Sequence[Tensor], Sequence[Tensor]] = ((), ())
     scale: Any = None
     unit: int = 0
@@ -89,10 +101,16 @@ class _Sums:
             return
         weighted = framework.scaled([self._wide(framework.dense(gradient)) for gradient in gradients], factor)
         for (position, weight), gradient in zip(weights.items(), weighted, strict=True):
-            (total, stamp), before = self.make(position, weight), self.get(position)
-            total.set(framework.where(usable, before + gradient, before))
-            # On torch a stamp stays a Python number, so that it can be read without waiting for the device.
-            stamp.set(framework.where(usable if framework.compiles_steps else True, self._merge.get(), stamp.get()))
+            self.make(position, weight)
+            before = self.get(position)
+            self.put(position, before + gradient, before, usable)
+
+    def put(self, position: int, new: Tensor, before: Any, condition: Any) -> None:
+        """Replace a sum that has been made, and is now `before`, if `condition` holds."""
+        framework, (total, stamp) = self._framework, self.slots[position]
+        total.set(framework.where(condition, new, before))
+        # On torch a stamp stays a Python number, so that it can be read without waiting for the device.
+        stamp.set(framework.where(condition if framework.compiles_steps else True, self._merge.get(), stamp.get()))
 
     def state_dict(self) -> dict[str, Any]:
         return {str(at): np.array(to_number(total.get())) for at, (total, _) in self.slots.items() if self.holds(at)}
@@ -105,31 +123,51 @@ class _Sums:
             stamp.set(self._merge.get())
 
 
+class _Means(_Sums):
+    """Sums that also know how much they have counted."""
+
+    _COUNT = -1
+    """The position of that number."""
+
+    def count(self, more: Any, usable: Any) -> None:
+        one = self._framework.ones((), "float32")
+        self.add({self._COUNT: one}, [one], more, usable)
+
+    def factor(self, whole: Any) -> Any:
+        """What turns these sums into those of `whole` things with the same mean."""
+        count = self._framework.number(self.get(self._COUNT))
+        return whole / self._framework.where(count > 0, count, 1.0)
+
+
 class Accumulator:
-    """Sums the gradients of losses by their counts, and those of a model's own penalties by samples."""
+    """Sums the gradients of losses by their counts, and those of a model's own penalties by samples.
+
+    Of a loss with differently counted parts it keeps each part's mean, and makes the loss's sums anew from those.
+    """
 
     def __init__(self, framework: Framework) -> None:
         self._framework = framework
         self.batches, self._merge = framework.slot(0), framework.slot(0)
-        self._totals = {name: framework.slot(0.0) for name in ("samples", "count", "blend", "unit", "rate")}
+        self._totals = {name: framework.slot(0.0) for name in ("samples", "count", "unit", "rate")}
         """Once a merge has met a second unit, the rest of it goes by samples, each of which counts `rate`."""
         self._losses, self._penalties = _Sums(framework, self._merge), _Sums(framework, self._merge)
+        self._parts: dict[int, _Means] = collections.defaultdict(functools.partial(_Means, framework, self._merge))
         self._positions: dict[int, int] = {}
+        self._trainable: dict[int, Tensor] = {}
 
     def prepare(self, handle: ModelHandle) -> None:
         """Find the weights. A compiled step must also know the sums to which other compiled steps add."""
         self._positions = {id(weight): position for position, weight in enumerate(handle.weights().values())}
+        self._trainable = self._placed(handle.trainable())
+        self._make_all(self._losses)
+
+    def _make_all(self, sums: _Sums) -> None:
         if self._framework.compiles_steps:
-            for position, weight in self._placed(handle.trainable()).items():
-                self._losses.make(position, weight)
+            for position, weight in self._trainable.items():
+                sums.make(position, weight)
 
     def _placed(self, weights: Sequence[Tensor]) -> dict[int, Tensor]:
         return {self._positions[id(weight)]: weight for weight in weights}
-
-    def is_uneven(self, batch: Contribution) -> Any:
-        """The condition that the parts of the loss were counted in other proportions than in the batches before."""
-        now, before = batch.blend * self._totals["count"].get(), batch.count * self._totals["blend"].get()
-        return (self._rate(batch) == 0) & (before > 0) & (abs(now - before) > 1e-5 * now)
 
     def _rate(self, batch: Contribution) -> Any:
         """What each sample of `batch` counts, or 0 if the batch's own count holds."""
@@ -147,13 +185,32 @@ class Accumulator:
         new.update(unit=float(batch.unit), rate=rate)
         if batch.summed:
             new["count"] = where(rate > 0, new["count"], 1.0)
-        if batch.blend is not None:
-            new["blend"] = old["blend"] + batch.blend
         self._losses.add(self._placed(batch.variables), batch.gradients, factor, usable)
+        if batch.terms:
+            self._add_parts(batch, new["count"], self._framework.settled(usable & (rate == 0)))
         self._penalties.add(self._placed(batch.penalties[0]), batch.penalties[1], batch.samples, usable)
         for name, value in new.items():
             self._totals[name].set(where(usable, value, old[name]))
-        self.batches.set(self.batches.get() + 1)
+        self.batches.add(1)
+
+    def _add_parts(self, batch: Contribution, whole: Any, usable: Any) -> None:
+        """Add to each part's mean, and have the sums of the loss, which counts `whole`, stand for all those means."""
+        if usable is False:
+            return
+        framework, parts = self._framework, [self._parts[place] for place in range(1 + len(batch.terms))]
+        rest = Term(batch.variables, batch.gradients, batch.rest_count)
+        for means, (variables, gradients, count) in zip(parts, (rest, *batch.terms), strict=True):
+            self._make_all(means)
+            means.count(count, usable)
+            means.add(self._placed(variables), gradients, count, usable)
+        for variables, gradients, _ in batch.terms:
+            parts[0].add(self._placed(variables), gradients, -rest.count, usable)
+        factors = [means.factor(whole) for means in parts]
+        for at in sorted(self._losses.slots):
+            if (reached := framework.settled(parts[0].holds(at))) is not False:
+                found = [(means.get(at), factor) for means, factor in zip(parts, factors, strict=True)]
+                first, *others = (framework.scaled([s], factor)[0] for s, factor in found if framework.is_tensor(s))
+                self._losses.put(at, sum(others, first), self._losses.get(at), usable & reached)
 
     def take(self, weights: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor], list[Any], Any]:
         """Start again, and return the large batch's gradients.
@@ -180,7 +237,7 @@ class Accumulator:
         for total in self._totals.values():
             total.set(0.0)
         self.batches.set(0)
-        self._merge.set(self._merge.get() + 1)
+        self._merge.add(1)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -188,12 +245,13 @@ class Accumulator:
             **{name: read_slot(total) for name, total in self._totals.items()},
             "sums": self._losses.state_dict(),
             "penalties": self._penalties.state_dict(),
+            "parts": {str(place): means.state_dict() for place, means in self._parts.items()},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if "count" not in state:  # Stored with a sum for every weight, reached or not, each weighted by samples.
             sums = {position: values for position, values in state["sums"].items() if np.any(values)}
-            added = {"count": state["samples"], "blend": 0.0, "unit": -1.0, "rate": 0.0}
+            added = {"count": state["samples"], "unit": -1.0, "rate": 0.0}
             state = {**state, **added, "sums": sums, "penalties": {}}
         self._start_again()
         self.batches.set(state["batches"])
@@ -201,3 +259,5 @@ class Accumulator:
             total.set(float(state[name]))
         self._losses.load_state_dict(state["sums"])
         self._penalties.load_state_dict(state["penalties"])
+        for place, sums in state.get("parts", {}).items():
+            self._parts[int(place)].load_state_dict(sums)

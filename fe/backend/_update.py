@@ -60,9 +60,7 @@ class Updater:
         self.merges = merge > 1
         self.stepping = make_stepping(framework.name)
         self.faults = framework.slot(0)
-        """How many batches were left out because their loss or gradient was not finite, or they were uneven."""
-        self.uneven = framework.slot(0)
-        """How many batches could not be merged, as the parts of their loss were counted in other proportions."""
+        """How many batches were left out because their loss or gradient was not finite."""
         self._norm = framework.slot(_NO_NORM) if keeps_norm else None
 
     def take_norm(self) -> float | None:
@@ -104,10 +102,6 @@ class Updater:
         if accumulator is None:
             self._keep_norm(placement, batch.gradients)
         if accumulator is not None:
-            if batch.blend is not None:
-                uneven = framework.settled(usable & accumulator.is_uneven(batch))
-                self.uneven.set(self.uneven.get() + framework.where(uneven, 1, 0))
-                sound, usable = sound ^ uneven, usable ^ uneven
             accumulator.add(batch, usable)
             reached = [*batch.variables, *batch.penalties[0]]
             framework.when(
@@ -119,7 +113,8 @@ class Updater:
         elif usable:
             sound = self._step_with_closure(handle, placement, batch, again, fresh)
             self._count_update(handle, sound)
-        self.faults.set(self.faults.get() + framework.where(sound, 0, 1))
+        if sound is not True:
+            self.faults.add(framework.where(sound, 0, 1))
         return sound
 
     def try_step(
@@ -157,22 +152,31 @@ class Updater:
         framework = self._framework
         # With nothing counted, a loss may well be 0 / 0.
         checked = [batch.loss, batch.count] if self.merges and framework.is_tensor(batch.count) else [batch.loss]
-        if batch.count is not None and not (framework.compiles_steps or framework.asynchronous):
-            batch.count = float(batch.count)  # Python's numbers are quicker, and precise enough for float64.
-        empty = False if batch.count is None else framework.settled(batch.count == 0)
+        empty, counted = False, True
+        if batch.count is not None:
+            batch.count = framework.number(batch.count)
+            empty, counted = framework.settled(batch.count == 0), framework.settled(batch.count != 0)
+        if batch.scale is not None:
+            self._unscale(batch)
+        gradients = [*batch.gradients, *batch.penalties[1]]
+        for term in batch.terms:
+            gradients += term.gradients
         if batch.scale is None:
-            sound = usable = framework.all_finite([*checked, *batch.gradients, *batch.penalties[1]])
+            sound = usable = framework.all_finite(checked + gradients)
         else:
-            batch.gradients = framework.scaled(batch.gradients, 1 / batch.scale)
-            if batch.penalties[1]:
-                batch.penalties = batch.penalties[0], framework.scaled(batch.penalties[1], 1 / batch.scale)
-            loss_ok = framework.all_finite(checked)
-            gradients_ok = framework.all_finite([*batch.gradients, *batch.penalties[1]])
+            loss_ok, gradients_ok = framework.all_finite(checked), framework.all_finite(gradients)
             usable = loss_ok & gradients_ok
             # An overflow is the scaler's business until it has nothing left to give up.
             sound = loss_ok & (gradients_ok | (batch.scale > 1))
-            handle.record.scaler.adjust((sound ^ usable) & (empty ^ True))
-        return (sound, usable) if empty is False else (sound | empty, usable & (empty ^ True))
+            handle.record.scaler.adjust((sound ^ usable) & counted)
+        return (sound, usable) if empty is False else (sound | empty, usable & counted)
+
+    def _unscale(self, batch: Contribution) -> None:
+        def unscaled(gradients: Sequence[Tensor]) -> Sequence[Tensor]:
+            return gradients and self._framework.scaled(gradients, 1 / batch.scale)
+
+        batch.gradients, batch.penalties = unscaled(batch.gradients), (batch.penalties[0], unscaled(batch.penalties[1]))
+        batch.terms = [term._replace(gradients=unscaled(term.gradients)) for term in batch.terms]
 
     def _step_with_closure(
         self,
@@ -203,8 +207,7 @@ class Updater:
         return gradients
 
     def _count_update(self, handle: ModelHandle, taken: Any) -> None:
-        updates = handle.record.updates
-        updates.set(updates.get() + self._framework.where(taken, 1, 0))
+        handle.record.updates.add(self._framework.where(taken, 1, 0))
 
     def state_dict(self) -> dict[str, Any]:
         state = {"faults": read_slot(self.faults), "merged": self._accumulator and self._accumulator.state_dict()}

@@ -37,6 +37,7 @@ def note_count(state: Mapping[str, Any], key: str, count: Any) -> None:
     """Say that the loss `key` is a mean over `count` tokens, pixels or samples, or else that it is a `SUM`.
 
     `count` is a float32 tensor of the loss's shape: a scalar, or for a loss per sample, each sample's own count.
+    A scalar may also be a float.
     """
     if scope := state.get("_scope"):
         scope.noted[key] = count
@@ -231,8 +232,3 @@ class Carrier:
             elif "counted" in kinds:
                 self._counts[key] = count
         return values
-
-
-def blend(counts: Sequence[Any]) -> Any:
-    """A sum of `counts` that keeps its ratio to their plain sum only while they keep their ratios to each other."""
-    return sum(count * (1 + place) ** 0.5 for place, count in enumerate(counts))

@@ -10,7 +10,7 @@ from fe._core.errors import GraphError, NonFiniteError, check_choice, check_coun
 from fe._core.keys import Keys
 from fe._core.part import made_at
 from fe._plan.spec import SAMPLES, SUM, OpSpec, Update
-from fe.backend._accumulator import Contribution, read_slot
+from fe.backend._accumulator import Contribution, Term, read_slot
 from fe.backend._dispatch import handle_of
 from fe.backend._framework import Invoke, Tensor, Values, invoke_directly
 from fe.backend._placement import Backward, Gradients, Share, placement_of
@@ -94,8 +94,6 @@ class UpdateOp(TensorOp):
     @property
     def skipped(self) -> int:
         """How many batches were left out because their loss or gradient was not finite."""
-        if read_slot(self._updater.uneven):  # A compiled step that may skip batches has no other way to say so.
-            raise self._fault("")
         return read_slot(self._updater.faults)
 
     @property
@@ -163,6 +161,7 @@ class UpdateOp(TensorOp):
         if scope is None:
             self._prepare()
         handle, framework = self._handle, self._handle.framework
+        warmup = scope.call.warmup if scope else state.get("warmup")
         values = dict(zip(self.inputs, data, strict=True)) if self.in_list else {self.loss_name: data}
         loss, given = values[self.loss_name], values.get(self.gradients)  # type: ignore[arg-type]
         if not framework.is_tensor(loss):
@@ -175,7 +174,7 @@ class UpdateOp(TensorOp):
             outline = sorted(scope.call.counters), [part.count is None for part in parts_of(count)]
             batch.unit = zlib.crc32(repr(outline).encode()) >> 9
         again = self._closure(scope, loss, given, count) if self._needs_closure else None
-        if state.get("warmup"):
+        if warmup:
             if scope and scope.call.dry_run:
                 scope.call.dry_run.protect(handle)
                 scope.call.trials.setdefault(id(self), functools.partial(self._try, scope, loss, count, batch, again))
@@ -187,8 +186,6 @@ class UpdateOp(TensorOp):
         def submit() -> None:
             fresh = scope is not None and scope.applied == applied
             sound = self._updater.submit(handle, placement_of(handle, group), batch, again, fresh)
-            if sound is False and self._updater.uneven.get():
-                raise self._fault("")
             if scope and sound is not True and id(self.model) in scope.statistics:
                 self._keep_statistics(sound, scope.statistics[id(self.model)])
 
@@ -219,16 +216,25 @@ class UpdateOp(TensorOp):
                 raise GraphError(f"A count is not negative or NaN, but {self.count!r} is. Check UpdateOp's count.")
         elif scope and id(self) in scope.call.summed:
             count = SUM
-        sharded = scope and scope.call.group.replicas > 1
-        if isinstance(count, Mixed) and has_sum(count) and (self.merge_grad > 1 or sharded):
-            raise self._unclear_sum()
-        if isinstance(count, Mixed) and sharded and any(part.carried for part in count.parts):
-            raise GraphError(
-                f"The loss {self.loss_name!r} is made of means over different things, such as tokens and samples, "
-                "inside a loop or branch of a TensorFlow graph, where workers cannot weigh each by its own count. "
-                "Combine them after that op, or give UpdateOp count='samples', or count= the key of one of them."
-            )
+        if isinstance(count, Mixed) and (self.merge_grad > 1 or (scope and scope.call.group.replicas > 1)):
+            self._check_mix(count)
         return count
+
+    def _check_mix(self, count: Mixed) -> None:
+        """Refuse a loss of differently counted parts that cannot be put together from several batches or workers."""
+        if has_sum(count):
+            raise self._unclear_sum()
+        if any(part.carried for part in count.parts):
+            place, fix = "inside a loop or branch of a TensorFlow graph", "Combine them after that op"
+        elif self.gradients is not None and self.merge_grad > 1:
+            place, fix = f"before its gradients {self.gradients!r} are taken", "Let UpdateOp take the gradients"
+        else:
+            return
+        raise GraphError(
+            f"The loss {self.loss_name!r} is made of means over different things, such as tokens and samples, {place}, "
+            f"so merged batches or workers cannot weigh each by its own count. {fix}, or give UpdateOp "
+            "count='samples', or count= the key of one of them."
+        )
 
     def _differentiate(
         self, variables: Sequence[Tensor], loss: Tensor, given: Any, count: Any, state: Mapping[str, Any], retain: bool
@@ -238,30 +244,35 @@ class UpdateOp(TensorOp):
         samples, group, models = (scope.call.samples, scope.call.group, scope.models) if scope else (1.0, ALONE, ())
         loss, count = counted_mean(framework, loss, count)
         weighing = Weighing(framework, group, samples, count)
-        placement, scale, own, share = placement_of(handle, group), None, None, None
+        placement, share = placement_of(handle, group), None
+        scale = handle.record.scaler.factor.get() if handle.record.scaler and given is None else None
         if weighing.share is not None:  # The user's loss may be 0 / 0 where nothing counts.
             share = Share(lambda it: weighing.weighted(it, tape), None if self.count is None else weighing.share > 0)
 
-        def backward(target: Tensor) -> Gradients:
+        def backward(target: Tensor, retain: bool = True) -> Gradients:
             target = target if scale is None else target * scale
             return self._updater.stepping.gradients(handle, target, variables, tape, retain, models)
 
-        def by_samples(penalty: Tensor) -> Tensor:
-            return penalty if share is None else framework.scaled([penalty], weighing.sample_share)[0]
+        def apart(target: Tensor, factor: Tensor | None) -> tuple[list[Tensor], list[Tensor]]:
+            own = None if factor is None else Share(lambda it: framework.scaled([it], factor)[0])
+            found = placement.gradients(target, variables, own, Backward(backward, tape))[1]
+            return pair_gradients(variables, found, handle.name)
 
-        penalties: list[Tensor] = []
-        if given is None:
-            scale = handle.record.scaler.factor.get() if handle.record.scaler else None
-            # A regularizer has a gradient whatever the loss is, which would hide a wrong loss from the warm-up.
-            penalties = [] if state.get("warmup") else handle.penalties()
-            if penalties and self.merge_grad > 1 and count is not None:  # They are means over samples, unlike the loss.
-                total, penalties = sum(penalties[1:], penalties[0]), []
-                own = placement.gradients(total, variables, share and Share(by_samples), Backward(backward, tape))[1]
+        # A regularizer has a gradient whatever the loss is, which would hide a wrong loss from the warm-up.
+        penalties = [] if given is not None or state.get("warmup") else handle.penalties()
+        own: tuple[Sequence[Tensor], Sequence[Tensor]] = (), ()
+        terms: list[Term] = []
+        if self.merge_grad > 1 and count is not None:
+            terms = [Term(*apart(it.value, it.share), it.count) for it in weighing.pieces(loss, tape)]
+            if penalties:  # They are means over samples, unlike the loss.
+                own, penalties = apart(sum(penalties[1:], penalties[0]), weighing.sample_share), []
+        if penalties and share is not None:
+            penalties = framework.scaled(penalties, weighing.sample_share)
 
         def of_loss(target: Tensor) -> Gradients:
             found = given
             if given is None:
-                found = backward(sum(map(by_samples, penalties), target))
+                found = backward(sum(penalties, target), retain)
             elif share is not None:
                 weighted = iter(framework.scaled(pair_gradients(variables, given, handle.name)[1], weighing.share))
                 found = [None if gradient is None else next(weighted) for gradient in given]
@@ -273,10 +284,8 @@ class UpdateOp(TensorOp):
         reached, found = pair_gradients(variables, gradients, handle.name)
         if not found:
             raise self._no_gradient("no gradient leads from it to the model's weights")
-        apart = pair_gradients(variables, own, handle.name) if own else ((), ())
-        return Contribution(
-            loss, reached, found, weighing.samples, weighing.count, weighing.summed, weighing.blend, apart, scale
-        )
+        counts = weighing.samples, weighing.count, weighing.counts[0]
+        return Contribution(loss, reached, found, *counts, weighing.summed, terms, own, scale)
 
     def _try_reduction(self, scope: Scope, loss: Tensor, count: Any) -> None:
         """In a dry run, find out whether the loss is a sum. Refuse one that cannot be merged without a `count`."""
@@ -341,16 +350,9 @@ class UpdateOp(TensorOp):
             "loop must hold the ModelOp and the loss too."
         )
 
-    def _fault(self, where: str) -> GraphError | NonFiniteError:
+    def _fault(self, where: str) -> NonFiniteError:
         """The error for a batch that was not sound. The count starts again, so that a later run can go on."""
         self._updater.faults.set(0)
-        if read_slot(self._updater.uneven):
-            self._updater.uneven.set(0)
-            return GraphError(
-                f"The loss {self.loss_name!r} is made of means over different things, such as tokens and samples, "
-                "whose proportions change from batch to batch, so merge_grad cannot make one large batch of them. Say "
-                "what to weigh a batch by: give UpdateOp count='samples', or count= the key of one of those losses."
-            )
         return NonFiniteError(
             f"The loss {self.loss_name!r} or its gradient is NaN or infinite {where}, so model {self._handle.name!r} "
             "was not updated. Look for NaN in the data, lower the learning rate, or give UpdateOp a clip_norm. "

@@ -10,6 +10,7 @@ from fe._collective import Group
 from fe.backend import cast, reduce_mean, reduce_sum
 from fe.backend._dispatch import get_framework, handle_of
 from fe.op.tensorop import Average, LambdaOp
+from fe.op.tensorop.gradient import GradientOp
 from fe.op.tensorop.loss import CrossEntropy, FocalLoss, L2Regularization, MeanSquaredError
 from fe.op.tensorop.meta import Fuse, OneOf, Repeat
 from fe.op.tensorop.model import ModelOp, UpdateOp
@@ -235,10 +236,60 @@ def test_a_root_of_a_mean_is_not_taken_for_a_mean_over_tokens():
     np.testing.assert_array_equal(trained("torch", True, root, ROWS, merge_grad=4), by_samples)
 
 
+MIXES = {
+    "with samples": mixed(),
+    "with one's own": lambda model: (
+        [entropy("a"), LambdaOp(lambda a, p, y: 2 * a + reduce_mean(squares(p, y)), ("a", "p", "y"), "loss")],
+        None,
+    ),
+    "used twice": lambda model: (
+        [
+            MeanSquaredError(("p", "y"), "b"),
+            entropy("a"),
+            LambdaOp(lambda a: 2 * a, "a", "c"),
+            LambdaOp(lambda b, a, c: b + a + c, ("b", "a", "c"), "sum"),
+            L2Regularization("sum", "loss", model),
+        ],
+        None,
+    ),
+}
+
+
 @ENGINES
-def test_differently_counted_losses_merge_only_in_proportion_or_with_a_count(framework, eager):
+@pytest.mark.parametrize("name", MIXES)
+def test_differently_counted_losses_merge_as_one_large_batch(framework, eager, name):
+    large = trained("torch", True, MIXES[name], [DATA, DATA])
+    merged = trained(framework, eager, MIXES[name], ROWS + ROWS[1:] + ROWS[:1], merge_grad=4)
+    np.testing.assert_allclose(merged, large, rtol=0, atol=2e-6)
+
+
+def test_the_gpu_path_merges_differently_counted_losses_alike(monkeypatch):
+    large = trained("torch", True, mixed(), [DATA, DATA])
+    monkeypatch.setattr(get_framework("torch"), "asynchronous", True)
+    np.testing.assert_allclose(trained("torch", True, mixed(), ROWS * 2, merge_grad=4), large, rtol=0, atol=2e-6)
+
+
+def test_a_merge_of_differently_counted_losses_resumes(framework):
+    model = mlp(framework)
+    first, second = (ops_of(model, mixed(), merge_grad=4) for _ in range(2))
+    fe.Network(first).transform(ROWS[:3], "train")
+    second[-1].load_state_dict(first[-1].state_dict())
+    fe.Network(second).transform(ROWS[3:], "train")
+    np.testing.assert_allclose(weights(model), trained("torch", True, mixed(), [DATA]), rtol=0, atol=2e-6)
+
+
+def test_a_mix_whose_parts_have_no_gradients_of_their_own_is_refused_before_step_1():
+    model = mlp("torch")
+    ops = [ModelOp(model, "x", "p"), *mixed()(model)[0], GradientOp("loss", "g", model=model)]
     with pytest.raises(fe.GraphError, match="count="):
-        trained(framework, eager, mixed(), ROWS, merge_grad=4)
+        fe.Network([*ops, UpdateOp(model, "loss", "g", merge_grad=2)]).transform(ROWS[0], "train")
+    with pytest.raises(fe.GraphError, match="inside a loop or branch"):
+        branches = [OneOf(Fuse(mixed()(None)[0]), Fuse(mixed()(None)[0]))]
+        trained("tf", False, lambda _: (branches, None), ROWS[:1], merge_grad=2)
+
+
+@ENGINES
+def test_differently_counted_losses_merge_in_proportion_with_a_count_too(framework, eager):
     labelled = {**DATA, "label": np.arange(12) % 3}
     rows = [{key: value[part] for key, value in labelled.items()} for part in (slice(5), slice(5, 12))]
     large = trained("torch", True, mixed(), [labelled])
