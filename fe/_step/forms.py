@@ -1,6 +1,7 @@
 """The forms of a step, from the inside out: eager, steered, fed and sliced. A graph may wrap the first two."""
 
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import nullcontext
 
@@ -15,6 +16,8 @@ from fe.backend._framework import Framework, Invoke, StepFunction, Tensor, Value
 from fe.op.tensorop._scope import Call, DryRun, run_scope
 from fe.op.tensorop._tallies import Tallies, add_pieces, add_shards
 from fe.slicer import Slicer
+
+_DEAF = nullcontext()
 
 
 class EagerStep:
@@ -43,17 +46,20 @@ class EagerStep:
         updates = [(node, node.spec.update) for node in plan.sequence.updates if node.spec.update]
         self.guards = [] if dry_run else [(node, update) for node, update in updates if update.raises]
         self.alarm = Alarm(framework)
+        self._faults = [update.faults for _, update in self.guards]
+        self._listens = dry_run is None and (framework.compiles_steps or framework.asynchronous)
+        """Whether a wrong value is to ring the alarm. Otherwise it is at hand, and raises at once."""
         self._on_replicas = group.spread(self._on_replica, add_shards)
 
     def __call__(self, inputs: Values, controls: Controls, invoke: Invoke = invoke_directly) -> StepResult:
         outputs, tallies = self._on_replicas(inputs, 1.0 if controls.samples is None else controls.samples, invoke)
-        return StepResult(outputs, Faults([update.faults() for _, update in self.guards], self.alarm.take()), tallies)
+        return StepResult(outputs, Faults(list(map(operator.call, self._faults)), self.alarm.take()), tallies)
 
     def _on_replica(self, inputs: Values, samples: float | Tensor, invoke: Invoke) -> tuple[Values, Tallies]:
         plan, dry_run, warmup = self.plan, self.dry_run, self.dry_run is not None
         call = Call(self.framework, self.phase, warmup, plan.records, samples, invoke, self.consulted, dry_run)
         call.group, call.watch, call.summed = self.group, self.watch, self._summed
-        with nullcontext() if warmup else self.alarm:
+        with self.alarm if self._listens else _DEAF:
             result = run_scope(plan.sequence, dict(inputs), call)
         if self.watch:
             self.watch("")

@@ -21,6 +21,8 @@ from fe.backend._framework import StepFunction, Values
 
 Batch = Mapping[str, Any]
 
+_NO_CONTROLS = Controls()
+
 
 class PhaseStep:
     """Takes a batch through the slicers, the TensorOps and the pops, and hands its faults to the log."""
@@ -77,6 +79,8 @@ class PhaseStep:
         return FedStep(function, self._framework, self._plan.sequence.needs, upload, self._narrow)
 
     def _controls(self, batch: Batch, rates: Sequence[float] = ()) -> Controls:
+        if not (rates or self._counts_samples):
+            return _NO_CONTROLS
         return Controls(tuple(rates), float(samples_in(batch)) if self._counts_samples else None)
 
     def _finish(self, batch: Batch, result: StepResult, number: int | None) -> StepResult:
@@ -85,8 +89,9 @@ class PhaseStep:
             in_run = number is not None or self._phase.mode in ("eval", "test")
             wait = in_run and self._overlap and self._framework.asynchronous
             self._faults.add(self._phase, number, self._eager, faults, wait)
-        data = {key: value for key, value in batch.items() if key not in self._stale}
-        data.update(outputs)
+        data = {**batch, **outputs}
+        for key in self._stale.difference(outputs):
+            data.pop(key, None)
         if not self._overlap:
             self._framework.wait()
         return StepResult(self._run_pops(data) if self._plan.pops else data, faults, tallies)

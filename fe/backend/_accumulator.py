@@ -30,7 +30,7 @@ class Term(NamedTuple):
     count: Any
 
 
-@dataclass
+@dataclass(slots=True)
 class Contribution:
     """What one whole batch, over all replicas, brings to an update.
 

@@ -99,8 +99,8 @@ def pair_gradients(
             f"Model {model_name!r} has {len(variables)} trainable weights and needs a list with a gradient for each, "
             f"but got {found}. GradientOp(model=...) makes such a list."
         )
-    found = [gradient is not None for gradient in gradients]
-    return list(itertools.compress(variables, found)), list(itertools.compress(gradients, found))
+    has = [gradient is not None for gradient in gradients]
+    return list(itertools.compress(variables, has)), list(itertools.compress(gradients, has))
 
 
 def get_lr(model: Any) -> float:

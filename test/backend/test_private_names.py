@@ -13,7 +13,6 @@ def test_torch_kernels():
     assert private.foreach_norm(x)[0] == 5
     assert private.foreach_mul(x, 2)[0].tolist() == [6, -8]
     assert private.foreach_clamp_max(private.foreach_clamp_min(x, -1), 1)[0].tolist() == [1, -1]
-    assert private.mean_cross_entropy(torch.zeros(2, 3), torch.tensor([0, 2])) == pytest.approx(np.log(3))
     settings = {"lr": 0.5, "beta1": 0.9, "beta2": 0.99, "eps": 0, "amsgrad": False, "maximize": False}
     for kernel, expected in ((private.fused_adam, 0.5), (private.fused_adamw, 0.25)):
         weight = torch.ones(1)
@@ -59,8 +58,9 @@ def test_torch_autograd():
     running, weight, number = [], torch.ones((), requires_grad=True), private.next_node_number()
     y = Twice.apply(weight)
     assert (private.function_of(y.grad_fn), private.node_number(y.grad_fn)) == (Twice, number)
-    assert private.run_backward((y,), (torch.ones(()),), False, False, (weight,), True, accumulate_grad=False) == (2,)
-    assert running == [y.grad_fn]
+    for run in (private.run_backward, private.run_backward_here):
+        assert run((y,), (torch.ones(()),), True, False, (weight,), True, accumulate_grad=False) == (2,)
+    assert running == [y.grad_fn] * 2
     assert not private.has_gradient_hooks(weight)
     weight.register_post_accumulate_grad_hook(print)
     assert private.has_gradient_hooks(weight)

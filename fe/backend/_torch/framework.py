@@ -18,6 +18,9 @@ from fe.backend._torch import private
 from fe.backend._torch.backward import python_functions, whole_backward
 from fe.backend._torch.handle import TorchHandle
 
+_SMALL = 10_000
+"""Up to this many elements, NumPy is done sooner than torch has started a kernel, and wakes no threads."""
+
 
 class _Slot:
     """Holds Python numbers for as long as no tensor flows in, so that counting costs nothing on a CPU."""
@@ -40,7 +43,11 @@ class _Slot:
             self._value = value.detach().clone()
 
     def add(self, value: Any) -> None:
-        self.set(self._value + value)
+        total = self._value + value
+        if isinstance(total, int):
+            self._value = total
+        else:
+            self.set(total)
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
@@ -179,7 +186,8 @@ class Torch(Framework):
             return [None] * len(sources)
         arguments = (target,), (torch.ones_like(target),), retain or higher_order, higher_order, tuple(tracked), True
         if target.is_floating_point() and not torch.overrides.has_torch_function((target, *tracked)):
-            found = list(private.run_backward(*arguments, accumulate_grad=False))
+            run = private.run_backward if self.num_gpus else private.run_backward_here
+            found = list(run(*arguments, accumulate_grad=False))
         else:
             found = list(torch.autograd.grad(target, tracked, *arguments[1:4], allow_unused=True))
         if len(found) == len(sources):
@@ -200,14 +208,10 @@ class Torch(Framework):
         return tensor.mean() if tensor.ndim else tensor
 
     def all_finite(self, tensors: Sequence[Tensor]) -> Any:
-        values = [_elements(tensor) if tensor.is_sparse or tensor.requires_grad else tensor for tensor in tensors]
         if self.asynchronous:
-            values = [value for value in values if value.numel()]  # An empty tensor has no largest element.
+            values = [value for value in map(_elements, tensors) if value.numel()]  # Or it has no largest element.
             return torch.stack(private.foreach_norm(values, math.inf)).isfinite().all() if values else True
-        # The norm is the quickest pass over the data. Only when it overflows are the elements looked at.
-        if math.isfinite(sum(map(torch.Tensor.item, private.foreach_norm(values)))):
-            return True
-        return all(bool(value.isfinite().all()) for value in values)
+        return math.isfinite(sum(map(_magnitude, tensors))) or all(_elements(t).isfinite().all() for t in tensors)
 
     def zeros_like(self, tensor: Tensor) -> Tensor:
         return torch.zeros_like(tensor)
@@ -223,6 +227,17 @@ class Torch(Framework):
 
     def clamped(self, tensors: Sequence[Tensor], bound: float) -> list[Tensor]:
         return list(private.foreach_clamp_max(private.foreach_clamp_min(list(tensors), -bound), bound))
+
+
+def _magnitude(tensor: Tensor) -> float:
+    """A number that is finite only if all elements are, by the quickest pass over them. It may also overflow."""
+    if not tensor.ndim:
+        return abs(tensor.item())
+    if tensor.is_sparse or tensor.requires_grad:
+        tensor = _elements(tensor)
+    if tensor.dtype is torch.float32 and tensor.numel() <= _SMALL and type(tensor) is torch.Tensor and tensor.is_cpu:
+        return float(np.vdot(array := tensor.numpy(), array))
+    return torch.linalg.vector_norm(tensor).item()
 
 
 def _elements(tensor: Tensor) -> Tensor:

@@ -17,11 +17,11 @@ foreach_norm, foreach_mul = torch._foreach_norm, torch._foreach_mul
 foreach_clamp_min, foreach_clamp_max = torch._foreach_clamp_min, torch._foreach_clamp_max
 fused_adam, fused_adamw = torch._fused_adam_, torch._fused_adamw_
 
-mean_cross_entropy = torch._C._nn.cross_entropy_loss
-"""What `functional.cross_entropy` calls."""
-
 run_backward = torch.autograd.graph._engine_run_backward
 """What `torch.autograd.grad` calls after checks that cost a small model a tenth of its step."""
+
+run_backward_here = torch.autograd.Variable._execution_engine.run_backward
+"""What that calls in turn, once it has handed the caller's context on to the threads of devices."""
 
 
 class GradMode:

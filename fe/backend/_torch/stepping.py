@@ -38,9 +38,9 @@ class TorchStepping(Stepping):
         retain: bool,
         models: Sequence[Any],
     ) -> list[Tensor | None]:
-        if target.grad_fn is not None:
+        if (last := target.grad_fn) is not None:
             # Nodes are numbered as they are made. The graph is searched only if this step made more or fewer.
-            node = private.node_number(target.grad_fn)
+            node = private.node_number(last)
             if node - self._last_node != self._growth:
                 self._whole = bool(python_functions(target))
             self._last_node, self._growth = node, node - self._last_node

@@ -35,7 +35,7 @@ class DryRun:
     summed: set[int] = field(default_factory=set)
 
 
-@dataclass
+@dataclass(slots=True)
 class Call:
     """What all the scopes of one step share.
 

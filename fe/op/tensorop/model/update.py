@@ -13,7 +13,7 @@ from fe._plan.spec import SAMPLES, SUM, OpSpec, Update
 from fe.backend._accumulator import Contribution, Term, read_slot
 from fe.backend._dispatch import handle_of
 from fe.backend._framework import Invoke, Tensor, Values, invoke_directly
-from fe.backend._placement import Backward, Gradients, Share, placement_of
+from fe.backend._placement import Backward, Gradients, Placement, Share, placement_of
 from fe.backend._update import Updater
 from fe.backend.training import pair_gradients
 from fe.op.tensorop._counts import Mixed, counted_mean, has_sum, named_count, parts_of
@@ -243,31 +243,28 @@ class UpdateOp(TensorOp):
         handle, framework, tape, scope = self._handle, self._handle.framework, state.get("tape"), state.get("_scope")
         samples, group, models = (scope.call.samples, scope.call.group, scope.models) if scope else (1.0, ALONE, ())
         loss, count = counted_mean(framework, loss, count)
-        weighing = Weighing(framework, group, samples, count)
-        placement, share = placement_of(handle, group), None
-        scale = handle.record.scaler.factor.get() if handle.record.scaler and given is None else None
-        if weighing.share is not None:  # The user's loss may be 0 / 0 where nothing counts.
-            share = Share(lambda it: weighing.weighted(it, tape), None if self.count is None else weighing.share > 0)
+        weighing, placement = Weighing(framework, group, samples, count), placement_of(handle, group)
+        batch = Contribution(loss, (), (), weighing.samples, weighing.count, weighing.counts[0], weighing.summed)
+        if handle.record.scaler and given is None:
+            batch.scale = handle.record.scaler.factor.get()
+        # A regularizer has a gradient whatever the loss is, which would hide a wrong loss from the warm-up.
+        penalties = handle.penalties() if given is None else []
+        if penalties and state.get("warmup"):
+            penalties = []
 
         def backward(target: Tensor, retain: bool = True) -> Gradients:
-            target = target if scale is None else target * scale
+            target = target if batch.scale is None else target * batch.scale
             return self._updater.stepping.gradients(handle, target, variables, tape, retain, models)
 
-        def apart(target: Tensor, factor: Tensor | None) -> tuple[list[Tensor], list[Tensor]]:
-            own = None if factor is None else Share(lambda it: framework.scaled([it], factor)[0])
-            found = placement.gradients(target, variables, own, Backward(backward, tape))[1]
-            return pair_gradients(variables, found, handle.name)
-
-        # A regularizer has a gradient whatever the loss is, which would hide a wrong loss from the warm-up.
-        penalties = [] if given is not None or state.get("warmup") else handle.penalties()
-        own: tuple[Sequence[Tensor], Sequence[Tensor]] = (), ()
-        terms: list[Term] = []
         if self.merge_grad > 1 and count is not None:
-            terms = [Term(*apart(it.value, it.share), it.count) for it in weighing.pieces(loss, tape)]
+            apart = functools.partial(self._apart, placement, variables, Backward(backward, tape))
+            batch.terms = [Term(*apart(it.value, it.share), it.count) for it in weighing.pieces(loss, tape)]
             if penalties:  # They are means over samples, unlike the loss.
-                own, penalties = apart(sum(penalties[1:], penalties[0]), weighing.sample_share), []
-        if penalties and share is not None:
-            penalties = framework.scaled(penalties, weighing.sample_share)
+                batch.penalties, penalties = apart(sum(penalties[1:], penalties[0]), weighing.sample_share), []
+        share = None
+        if weighing.share is not None:  # The user's loss may be 0 / 0 where nothing counts.
+            share = Share(lambda it: weighing.weighted(it, tape), None if self.count is None else weighing.share > 0)
+            penalties = penalties and framework.scaled(penalties, weighing.sample_share)
 
         def of_loss(target: Tensor) -> Gradients:
             found = given
@@ -280,12 +277,18 @@ class UpdateOp(TensorOp):
                 return [framework.zeros_like(v) if g is None else g for v, g in zip(variables, found, strict=True)]
             return found
 
-        loss, gradients = placement.gradients(loss, variables, share, Backward(of_loss, tape))
-        reached, found = pair_gradients(variables, gradients, handle.name)
-        if not found:
+        batch.loss, gradients = placement.gradients(loss, variables, share, Backward(of_loss, tape))
+        batch.variables, batch.gradients = pair_gradients(variables, gradients, handle.name)
+        if not batch.gradients:
             raise self._no_gradient("no gradient leads from it to the model's weights")
-        counts = weighing.samples, weighing.count, weighing.counts[0]
-        return Contribution(loss, reached, found, *counts, weighing.summed, terms, own, scale)
+        return batch
+
+    def _apart(
+        self, placement: Placement, variables: Sequence[Tensor], backward: Backward, term: Tensor, share: Tensor | None
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The weights that one `term` of the loss reaches, and their gradients. This replica has a `share` of it."""
+        own = None if share is None else Share(lambda it: self._handle.framework.scaled([it], share)[0])
+        return pair_gradients(variables, placement.gradients(term, variables, own, backward)[1], self._handle.name)
 
     def _try_reduction(self, scope: Scope, loss: Tensor, count: Any) -> None:
         """In a dry run, find out whether the loss is a sum. Refuse one that cannot be merged without a `count`."""
