@@ -1,7 +1,7 @@
 """Find mistakes before step 1, by following the keys of every distinct phase and taking one batch through it."""
 
 from collections.abc import Iterator, Mapping, Set
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from fe._collective import take_shard
@@ -98,9 +98,12 @@ def _try_metrics(plan: PhasePlan, outputs: HostView) -> None:
 def _try_short_batch(system: System, plan: PhasePlan) -> None:
     """Try this worker's shard of the last batch of the phase, if that is known to be shorter than the others."""
     group, phase = system.engine.group, plan.phase
-    with _trial_loader(system, plan) as loader:
-        size = seek_short_batch(loader)
-        batch = next(iter(loader), None) if size else None
+    batch = None
+    # A test sample that cannot be loaded is the test's to report, and need not keep a model from being trained.
+    unreadable = (DataError, OSError) if phase.mode == "test" else ()
+    with suppress(*unreadable), _trial_loader(system, plan) as loader:
+        if size := seek_short_batch(loader):
+            batch = next(iter(loader), None)
     if batch is None:
         return
     try:
