@@ -52,7 +52,8 @@ class LoadTimer:
         for batch in loader:
             given = clock()
             self._waited += given - asked
-            self._notice(self._spent + given - start)
+            if self._waited > _NOTICE_SECONDS:
+                self._notice(self._spent + given - start)
             yield batch
             asked = clock()
         self._waited += clock() - asked

@@ -100,9 +100,10 @@ def entropy(
 
 def plain_mean(math: Math, y_pred: Tensor, y_true: Tensor, from_logits: bool, ignored: int | None) -> Tensor | None:
     """The mean of the sparse form in one kernel, if each sample plainly has one class that counts. Otherwise None."""
-    if len(y_pred.shape) != 2 or len(y_true.shape) != 1 or math.dtype(y_true) != "int64" or not math.at_hand(y_pred):
+    shape = y_pred.shape
+    if len(shape) != 2 or len(y_true.shape) != 1 or math.dtype(y_true) != "int64" or not math.at_hand(y_pred):
         return None
-    if mask_of(y_pred) is not None or not _labels.plainly_within(math, y_true, 0, y_pred.shape[1] - 1, ignored):
+    if mask_of(y_pred) is not None or not _labels.plainly_within(math, y_true, 0, shape[1] - 1, ignored):
         return None
     scores, from_logits = _class_scores(math, y_pred, 1, from_logits)
     return math.mean_sparse_entropy(scores, y_true, from_logits)

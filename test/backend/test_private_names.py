@@ -13,6 +13,8 @@ def test_torch_kernels():
     assert private.foreach_norm(x)[0] == 5
     assert private.foreach_mul(x, 2)[0].tolist() == [6, -8]
     assert private.foreach_clamp_max(private.foreach_clamp_min(x, -1), 1)[0].tolist() == [1, -1]
+    mean = private.cross_entropy(torch.zeros(2, 3), torch.tensor([0, 2]), None, private.MEAN)
+    assert mean.item() == pytest.approx(np.log(3))
     settings = {"lr": 0.5, "beta1": 0.9, "beta2": 0.99, "eps": 0, "amsgrad": False, "maximize": False}
     for kernel, expected in ((private.fused_adam, 0.5), (private.fused_adamw, 0.25)):
         weight = torch.ones(1)

@@ -83,7 +83,7 @@ class History(Trace):
     on_begin = on_end = _record
 
     def on_batch_end(self, data: Data) -> None:
-        if self.system.mode == "train" and is_log_step(self.system):
+        if is_log_step(self.system) and self.system.mode == "train":
             self._log_monitored(data)
             self._record(data)
 

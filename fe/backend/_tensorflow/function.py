@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,9 @@ from fe.backend._tensorflow.flat import Builder, builder_of, flatten, rebuilt
 
 _EXACT_TRACES = 4
 """Ops often read shapes, so these stay static for this many kinds of batch. Then varying dimensions are left open."""
+
+_SMALL = 1 << 15
+"""The most elements that a tensor of a small graph has."""
 
 
 @functools.cache
@@ -72,7 +76,7 @@ class GraphFunction(StepFunction[Numbers, Result]):
         self, kind: Any, steps: int, batch: Values, numbers: Numbers, feed: Callable[[Values], Values]
     ) -> Graph | None:
         if kind not in self._loops:
-            self._loops[kind] = _loop_over(*self._graph_for(feed(batch), numbers))
+            self._loops[kind] = _loop_over(*self._graph_for(feed(batch), numbers), self._jit)
         return self._loops[kind]
 
     def stateful_draws(self) -> set[str]:
@@ -140,7 +144,7 @@ class GraphFunction(StepFunction[Numbers, Result]):
         return self._trace(specs)
 
 
-def _loop_over(step: Graph, leaves: Sequence[Tensor]) -> Graph | None:
+def _loop_over(step: Graph, leaves: Sequence[Tensor], jit: bool) -> Graph | None:
     """A graph that takes a step for each row of stacked `leaves`. None if the outputs cannot be stacked."""
     outputs = step.function.structured_outputs
     if not all(isinstance(output, tf.Tensor) and output.shape.is_fully_defined() for output in outputs):
@@ -165,8 +169,28 @@ def _loop_over(step: Graph, leaves: Sequence[Tensor]) -> Graph | None:
         return [columns[at] for at in np.argsort([place for group in groups.values() for place in group])]
 
     specs = [tf.TensorSpec([None, *tensor.shape], tensor.dtype) for tensor in leaves]
-    concrete = tf.function(loop, autograph=False).get_concrete_function(*specs)
-    return Graph(concrete, private.flat_call(concrete), step.build)
+    executor = functools.partial(tf.experimental.function_executor_type, "SINGLE_THREADED_EXECUTOR")
+    running = executor if not jit and _is_small(step.function.graph) else nullcontext
+    with running():
+        concrete = tf.function(loop, autograph=False).get_concrete_function(*specs)
+    flat_call = private.flat_call(concrete)
+
+    def call(tensors: list[Tensor]) -> Sequence[Tensor]:
+        with running():
+            return flat_call(tensors)
+
+    return Graph(concrete, call, step.build)
+
+
+def _is_small(graph: tf.Graph) -> bool:
+    """Whether it is plain arithmetic on one CPU, in ops so short that handing them to other threads only costs time."""
+    if len(tf.config.list_logical_devices()) > 1 or private.inner_nodes(graph):
+        return False
+    ops = graph.get_operations()
+    sizes = [tensor.shape.num_elements() for op in ops for tensor in op.outputs]
+    effects = {op.type for op in ops if op.op_def.is_stateful}
+    on_variables = all("Variable" in kind or kind.startswith("Resource") for kind in effects)
+    return on_variables and all(size is not None and size <= _SMALL for size in sizes)
 
 
 def _array_kinds(batch: Values) -> tuple[Any, ...] | None:

@@ -130,10 +130,10 @@ class Torch(Framework):
         if isinstance(value, torch.Tensor):
             return value.cpu()
         array = np.asarray(value)
-        if array.dtype.kind not in "biufc":
+        if (dtype := array.dtype).kind not in "biufc":
             return value
-        if not (array.flags.carray and array.dtype.isnative):
-            array = np.array(array, array.dtype.newbyteorder("="), order="C")
+        if not (array.flags.carray and dtype.isnative):
+            array = np.array(array, dtype.newbyteorder("="), order="C")
         try:
             return torch.from_numpy(array)
         except ValueError:  # A reversed axis of length one counts as contiguous, but torch refuses its stride.

@@ -9,6 +9,7 @@ from torch.nn import functional
 from fe.backend._dispatch import framework_name
 from fe.backend._math import DTYPES, Generator, Math, Tensor
 from fe.backend._numpy import HostGenerator
+from fe.backend._torch import private
 
 _DTYPES = {name: getattr(torch, name) for name in DTYPES}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -128,7 +129,7 @@ class TorchMath(Math):
 
     def mean_sparse_entropy(self, y_pred: Tensor, indices: Tensor, from_logits: bool) -> Tensor:
         if from_logits:
-            return functional.cross_entropy(y_pred, indices)
+            return private.cross_entropy(y_pred, indices, None, private.MEAN)
         return functional.nll_loss(self.safe_log(y_pred), indices)
 
     def sigmoid_entropy(self, logits: Tensor, y_true: Tensor) -> Tensor:

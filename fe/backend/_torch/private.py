@@ -17,6 +17,9 @@ foreach_norm, foreach_mul = torch._foreach_norm, torch._foreach_mul
 foreach_clamp_min, foreach_clamp_max = torch._foreach_clamp_min, torch._foreach_clamp_max
 fused_adam, fused_adamw = torch._fused_adam_, torch._fused_adamw_
 
+cross_entropy, MEAN = torch._C._nn.cross_entropy_loss, 1
+"""What `functional.cross_entropy` calls, and its number for that reduction."""
+
 run_backward = torch.autograd.graph._engine_run_backward
 """What `torch.autograd.grad` calls after checks that cost a small model a tenth of its step."""
 

@@ -14,7 +14,7 @@ class Piece(NamedTuple):
 
     value: Tensor
     count: Any
-    share: Tensor | None
+    share: Any
 
 
 class Weighing:
@@ -28,7 +28,7 @@ class Weighing:
         sample_share: The same for a mean over samples.
     """
 
-    share: Tensor | None = None
+    share: Any = None
     sample_share: Tensor | None = None
     counts: Sequence[Any] = (None,)
     _parts: Sequence[Part] = ()
