@@ -151,7 +151,7 @@ def split(text: bytes, path: Location, layout: Layout, first_line: int, width: i
         ignore_empty_lines=False,
         invalid_row_handler=set_aside,
     )
-    as_text = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string()), check_utf8=False)
+    as_text = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False)
     for piece, is_sound in _pieces(text, start, quote, layout):
         if not is_sound:  # pyarrow would take the rest of the file into an open quote.
             rows = records(text[start:], path, replace(layout, skiprows=None), first_line)
@@ -162,8 +162,9 @@ def split(text: bytes, path: Location, layout: Layout, first_line: int, width: i
         before = len(odd)
         tables.append(pyarrow.csv.read_csv(pa.BufferReader(piece), reading, parsing, as_text))
         done += len(tables[-1]) + len(odd) - before
-    columns = [column.combine_chunks() for column in pa.concat_tables(tables).columns]
+    chunked = deque(pa.concat_tables(tables).columns)
     tables.clear()
+    columns = [chunked.popleft().cast(pa.large_string()).combine_chunks() for _ in names]  # So that memory is reused.
     if odd:
         gaps = np.zeros(done, bool)
         gaps[list(odd)] = True
