@@ -73,9 +73,9 @@ def plan_resume(system: System, parts: RunParts, checkpoint: Checkpoint, directo
             resume.first_weights[new] = current.models[new].start["weights"] = saved.models[old].start["weights"]
         if old in (checkpoint.final or {}):
             resume.final[new] = (checkpoint.final or {})[old]
-        for place in set(traces_on(saved, old, "EMA")) - comparison.names.keys():
+        for trace in set(traces_on(saved, old, "EMA")) - comparison.names.keys():
             states = {**checkpoint.snapshot.shared, **checkpoint.snapshot.ranks[0]}
-            if (state := states[place]["state"])["raw"] is not None:
+            if (state := states[trace]["state"])["raw"] is not None:
                 resume.averages[new] = state
     return resume
 

@@ -172,7 +172,7 @@ def interrupted(setting, kept):
     def hold(system, data):
         if system.global_step == 3 and system.num_devices == 2:
             os.kill(caller, signal.SIGTERM)
-            while not wizard._signals.pending:
+            while not system.engine.signal:
                 time.sleep(0.05)
 
     for strategy in dict.fromkeys([setting.strategy, None]):
