@@ -3,7 +3,7 @@
 import fnmatch
 import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from fe._core.files import Location, names_in, write_file
@@ -15,7 +15,8 @@ class Tenancy:
     """A run's hold on the files that it writes, which are given by paths with "*" for what varies.
 
     A run that can be resumed has a note in each folder, which says of each name whether it is still its own. It is
-    needed until the run has ended and left files, as those show a later run by having been set aside.
+    needed until the run has ended and left files, as those show a later run by having been set aside. Beside the
+    files of a writer that keeps no track of that, it stays.
 
     Args:
         run: What names the run, also after a resume. None if it cannot be resumed.
@@ -43,11 +44,10 @@ class Tenancy:
                 write_file(folder / self._note, json.dumps(dict.fromkeys(sorted(names), True)))
                 self._folders.append(folder)
 
-    def leave(self, groups: Iterable[Iterable[Location]]) -> None:
-        """Delete the notes, but in folders where one of `groups`, the paths of one writer each, has no file yet."""
-        needed = {
-            path.parent.resolve() for paths in map(list, groups) if not any(map(_exists, paths)) for path in paths
-        }
+    def leave(self, writers: Iterable[tuple[Sequence[Location], bool]]) -> None:
+        """Delete the notes that `writers` can do without: each one's paths, and whether it can tell its own files."""
+        unsure = (paths for paths, knows in writers if not (knows and any(map(_exists, paths))))
+        needed = {path.parent.resolve() for paths in unsure for path in paths}
         for folder in set(self._folders) - needed:
             (folder / str(self._note)).unlink(missing_ok=True)
 

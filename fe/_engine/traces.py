@@ -15,7 +15,7 @@ from fe._core.tenancy import Tenancy
 from fe._engine.logs.history import History, SkipReporter, norm_reporters, skipping_updates
 from fe._engine.logs.means import Means
 from fe._engine.order import in_order
-from fe._plan.spec import CheckpointPolicy
+from fe._plan.spec import CheckpointPolicy, TraceSpec
 from fe.schedule.schedule import all_values, current_values
 from fe.summary import System
 from fe.trace import Trace
@@ -141,12 +141,12 @@ class TraceSet:
                 previous.taken_over = engine.resumed and not engine.replayed and tenancy.has_lost(spec.files())
                 spec.on_start(previous)
         if not engine.replayed:
-            tenancy.take(itertools.chain.from_iterable(self._files()))
+            tenancy.take(path for spec in self._file_owners() for path in spec.files())
             self._tenancy = tenancy
 
-    def _files(self) -> list[Sequence[Location]]:
-        """Those of each trace that takes part in the run and sets an earlier run's aside."""
-        return [spec.files() for spec in (trace.__fe_spec__() for trace in self._taking_part) if spec.on_start]
+    def _file_owners(self) -> list[TraceSpec]:
+        """Of each trace that takes part in the run and sets an earlier run's files aside."""
+        return [spec for spec in (trace.__fe_spec__() for trace in self._taking_part) if spec.on_start]
 
     def _writers(self) -> list[Trace]:
         """The given traces. In a `fit`, those that write only in a later `test` are among them."""
@@ -176,4 +176,4 @@ class TraceSet:
                 stack.callback(trace.on_close, error)
         tenancy, self._tenancy = self._tenancy, None
         if tenancy and error is None and self._system.engine.run_id:
-            tenancy.leave(self._files())
+            tenancy.leave((spec.files(), spec.knows_files) for spec in self._file_owners())

@@ -248,6 +248,8 @@ class TraceSpec:
         files: Gives those that it writes, with "*" for a number. Two traces that share one are refused.
         on_start: Runs in a `fit` after `on_begin` and any resume, on the first worker, even if the trace takes no
             part: it sets aside what an earlier run left in its way.
+        knows_files: Whether its state tells the `files` that it has left from another run's. If not, the run's note
+            stays beside them.
         checkpoints: It asks for the run to be saved and resumed.
         bind: Runs once `system` is set, before keys are checked: it settles keys that depend on the Network.
         on_pass: Runs when a pass over the training data begins within an epoch, as under `eval_every`.
@@ -272,6 +274,7 @@ class TraceSpec:
     folders: "tuple[Location, ...]" = ()
     files: "Callable[[], Sequence[Location]]" = tuple
     on_start: "Callable[[Previous], None] | None" = None
+    knows_files: bool = True
     checkpoints: CheckpointPolicy | None = None
     bind: Callable[[], None] | None = None
     on_pass: Callable[[], None] | None = None

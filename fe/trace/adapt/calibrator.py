@@ -118,4 +118,5 @@ class PBMCalibrator(RowMetric):
             folders=tuple(path.parent for path in paths),
             files=lambda: paths,
             on_start=self._start,
+            knows_files=False,
         )

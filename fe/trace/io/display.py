@@ -278,7 +278,7 @@ def _saving(
             pattern = re.compile(rf"({name})({when}_batch_\d+)\.png" if of_batches else rf"({name})({when})?\.png")
             previous.move(folder / name for name in names_in(folder) if pattern.fullmatch(name))
 
-    return replace(spec, folders=(folder,), files=files, on_start=start)
+    return replace(spec, folders=(folder,), files=files, on_start=start, knows_files=False)
 
 
 def _folder(save_dir: PathLike) -> Location:

@@ -297,3 +297,15 @@ def test_a_run_resumed_from_before_its_first_save_sets_aside_what_another_wrote(
     fit(lambda model: writers(model, "whole"))
     assert contents(f"{folder}/previous/{2 if end == 'stop' else 1}") == theirs and len(theirs) == 5
     assert {name: data for name, data in contents(folder).items() if "/" not in name} == contents("whole")
+
+
+def test_a_finished_run_that_is_extended_sets_aside_the_pictures_of_a_later_one():
+    def pictures(title):
+        return BatchDisplay(text=title, title="shown", save_dir="out", mode="eval")
+
+    fit(lambda model: [pictures("y"), RestoreWizard("run")], epochs=1)
+    fit(lambda model: [pictures("x")], epochs=2)
+    theirs = {name: contents("out")[name] for name in listed() if "/" not in name}
+    fit(lambda model: [pictures("y"), RestoreWizard("run")], epochs=2)
+    assert contents("out/previous/2") == theirs and len(theirs) == 2
+    assert contents("out")["shown_eval_epoch_2_batch_1.png"] != theirs["shown_eval_epoch_2_batch_1.png"]
