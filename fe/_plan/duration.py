@@ -55,7 +55,7 @@ class Duration:
         """The duration that the Estimator's arguments of these names ask for."""
         if epochs is None and steps is None and max_time is None:
             raise TypeError("An Estimator needs to know how long to train: give it epochs, steps or max_time.")
-        seconds = None if max_time is None else _seconds(max_time)
+        seconds = None if max_time is None else as_seconds("max_time", max_time)
         return cls(
             _count("epochs", epochs, 0), _count("steps", steps), seconds, _count("eval_every", eval_every), *lengths
         )
@@ -81,13 +81,14 @@ def _count(name: str, value: int | None, minimum: int = 1) -> int | None:
     return None if value is None else check_count(name, value, minimum)
 
 
-def _seconds(max_time: str | float | datetime.timedelta) -> float:
-    if isinstance(max_time, datetime.timedelta):
-        max_time = max_time.total_seconds()
-    elif isinstance(max_time, str):
-        if _AMOUNT.sub("", max_time) or not max_time:
+def as_seconds(name: str, span: str | float | datetime.timedelta) -> float:
+    """The argument `name`, which is a span of time, in seconds."""
+    if isinstance(span, datetime.timedelta):
+        span = span.total_seconds()
+    elif isinstance(span, str):
+        if _AMOUNT.sub("", span) or not span:
             raise ValueError(
-                f"max_time is text such as '2h', '1h30m' or '45s', a timedelta, or seconds, but got {max_time!r}."
+                f"{name} is text such as '2h', '1h30m' or '45s', a timedelta, or seconds, but got {span!r}."
             )
-        max_time = sum(float(amount) * _SECONDS[unit[0]] for amount, unit in _AMOUNT.findall(max_time))
-    return check_number("max_time", max_time, above=0)
+        span = sum(float(amount) * _SECONDS[unit[0]] for amount, unit in _AMOUNT.findall(span))
+    return check_number(name, span, above=0)

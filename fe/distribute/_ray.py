@@ -1,6 +1,7 @@
 """The strategy that runs an Estimator on Ray's workers."""
 
 import dataclasses
+import datetime
 import math
 import os
 import secrets
@@ -19,6 +20,7 @@ from fe._core.files import Location, PathLike, as_path, check_writable, files_un
 from fe._engine.job import Job
 from fe._engine.logs.recorder import RunRecorder
 from fe._engine.strategy import Strategy
+from fe._plan.duration import as_seconds
 from fe._plan.spec import TraceSpec
 from fe._state.signals import HeldSignals, leave
 from fe.backend._dispatch import handle_of
@@ -46,6 +48,8 @@ class Ray(Strategy):
         max_retries: How often to start again, from the last checkpoint, after a worker has died.
         resources_per_worker: Ray resources, such as `{"CPU": 4}`. A worker has as many threads as CPUs. By default,
             it has one CPU of a cluster, or its share of this machine's cores.
+        shard: Keep only a part of each torch model's weights, gradients and optimizer state on each worker.
+        timeout: How long a worker may keep the others waiting: "30m", a timedelta, or seconds. The run then fails.
     """
 
     def __init__(
@@ -56,6 +60,9 @@ class Ray(Strategy):
         storage_path: PathLike | None = None,
         max_retries: int = 3,
         resources_per_worker: Mapping[str, float] | None = None,
+        *,
+        shard: bool = False,
+        timeout: str | float | datetime.timedelta = "30m",
     ) -> None:
         self.num_workers = check_count("num_workers", num_workers)
         self.use_gpu = check_choice("use_gpu", use_gpu, (True, False))
@@ -74,6 +81,8 @@ class Ray(Strategy):
             raise ValueError(f"use_gpu is {use_gpu}, but resources_per_worker has {resources_per_worker}. Change one.")
         if not (use_gpu or any({"CPU": 1, **self.resources_per_worker}.values())):
             raise ValueError(f"A worker must reserve something, but resources_per_worker is {resources_per_worker}.")
+        self.shard = check_choice("shard", shard, (True, False))
+        self.timeout = as_seconds("timeout", timeout)
         import_ray()
 
     def __repr__(self) -> str:
@@ -129,7 +138,8 @@ class Ray(Strategy):
         ray, resources, warned = import_ray(), self._resources(), set[Any]()
         terminal, framework = getattr(sys.stdout, "isatty", bool)(), system.network.runtime.framework().name
         path = [os.path.abspath(entry) for entry in sys.path]
-        assignment = Assignment(self.num_workers, ray.put(sender.payload), framework, os.getcwd(), path, terminal)
+        payload = ray.put(sender.payload)
+        assignment = Assignment(self.num_workers, payload, framework, os.getcwd(), path, terminal, self.timeout)
         for retries in range(self.max_retries + 1):
             attempt = Attempt(on_progress, warned, signals)
             attempt.run(assignment, resources, self._environment(resources))

@@ -1,10 +1,13 @@
 """The strategy for a script that `torchrun` has started several times."""
 
+import datetime
 import os
 
+from fe._core.errors import check_choice
 from fe._core.imports import require
 from fe._engine.job import Job
 from fe._engine.strategy import Strategy
+from fe._plan.duration import as_seconds
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -14,10 +17,18 @@ class Torchrun(Strategy):
 
     Every process must make the same calls of `fit`, `evaluate` and `test`. After each, all have the same weights,
     history and state of traces. A process group that the script has set up itself is used as it is.
+
+    Args:
+        shard: Keep only a part of each torch model's weights, gradients and optimizer state on each worker.
+        timeout: How long a worker may keep the others waiting: "30m", a timedelta, or seconds. The run then fails.
     """
 
+    def __init__(self, *, shard: bool = False, timeout: str | float | datetime.timedelta = "30m") -> None:
+        self.shard = check_choice("shard", shard, (True, False))
+        self.timeout = as_seconds("timeout", timeout)
+
     def __repr__(self) -> str:
-        return "Torchrun()"
+        return f"Torchrun(shard={self.shard}, timeout={self.timeout})"
 
     def launch(self, job: Job) -> None:
         if job.estimator.network.runtime.framework().name != "torch":
@@ -29,9 +40,9 @@ class Torchrun(Strategy):
                 "`torchrun --standalone --nproc-per-node=2 script.py`, or use fe.distribute.Ray, which starts its "
                 "workers itself."
             )
-        from fe._collective.pytorch import TorchGroup
+        from fe._collective.pytorch import LaunchedGroup
 
-        group = TorchGroup.from_environment()
+        group = LaunchedGroup.from_environment(self.timeout)
         if group.size == 1:
             return job.run()
         job.run(group)

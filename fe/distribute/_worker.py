@@ -28,7 +28,7 @@ POLL_SECONDS = 0.4
 GRACE_SECONDS = 30
 """How long the other workers get to close their traces after one has died or raised."""
 _SERVED = threading.Event()
-_GROUPS = {"torch": ("pytorch", "TorchGroup"), "tf": ("tensorflow", "TensorFlowGroup")}
+_GROUPS = {"torch": ("pytorch", "LaunchedGroup"), "tf": ("tensorflow", "TensorFlowGroup")}
 
 Message = tuple[str, Any]
 """What a worker sends to the caller: a kind and a content."""
@@ -48,6 +48,7 @@ class Assignment(NamedTuple):
     folder: str
     path: list[str]
     terminal: bool
+    timeout: float
 
 
 class Command(NamedTuple):
@@ -147,7 +148,8 @@ class _Worker:
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
         package, name = _GROUPS[self._assignment.framework]
         kind = getattr(importlib.import_module(f"fe._collective.{package}"), name)
-        return kind.meeting(self._rank, self._assignment.size, host, os.path.join(folder, "group"), self._meet)
+        size, timeout = self._assignment.size, self._assignment.timeout
+        return kind.meeting(self._rank, size, host, os.path.join(folder, "group"), self._meet, timeout)
 
     def _meet(self, value: Any) -> list[Any]:
         self._messages.append(("meet", value))

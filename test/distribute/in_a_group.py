@@ -24,9 +24,9 @@ class OnTensorFlow(fe.distribute.Strategy):
 
 framework, folder, *numbers = sys.argv[1:]
 if framework == "torch":
-    from fe._collective.pytorch import TorchGroup
+    from fe._collective.pytorch import LaunchedGroup
 
-    group, strategy = TorchGroup.from_environment(), fe.distribute.Torchrun()
+    group, strategy = LaunchedGroup.from_environment(1800.0), fe.distribute.Torchrun()
 else:
     size, rank = [*map(int, numbers), 0][:2]
     others = [subprocess.Popen([sys.executable, *sys.argv, str(other)]) for other in range(1, size) if not rank]

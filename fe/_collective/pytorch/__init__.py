@@ -1,5 +1,6 @@
 """A group on `torch.distributed`."""
 
 from fe._collective.pytorch.group import TorchGroup
+from fe._collective.pytorch.launch import LaunchedGroup
 
-__all__ = ["TorchGroup"]
+__all__ = ["LaunchedGroup", "TorchGroup"]

@@ -43,7 +43,9 @@ class TensorFlowGroup(Processes):
                 self._tokens[device] = tf.Variable(0.0, trainable=False)
 
     @classmethod
-    def meeting(cls, rank: int, size: int, host: str, file: str, meet: Callable[[Any], list[Any]]) -> Self:
+    def meeting(
+        cls, rank: int, size: int, host: str, file: str, meet: Callable[[Any], list[Any]], timeout: float
+    ) -> Self:
         """Form a group of processes that can `meet`, which gives each the values of all."""
         with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as holder:
             holder.bind((host, 0))
