@@ -60,7 +60,8 @@ def test_torch_autograd():
     running, weight, number = [], torch.ones((), requires_grad=True), private.next_node_number()
     y = Twice.apply(weight)
     assert (private.function_of(y.grad_fn), private.node_number(y.grad_fn)) == (Twice, number)
-    for run in (private.run_backward, private.run_backward_here):
+    for run in map(private.backward_engine, (True, False)):
+        assert not run.__name__.startswith("_public")
         assert run((y,), (torch.ones(()),), True, False, (weight,), True, accumulate_grad=False) == (2,)
     assert running == [y.grad_fn] * 2
     assert not private.has_gradient_hooks(weight)

@@ -186,8 +186,7 @@ class Torch(Framework):
             return [None] * len(sources)
         arguments = (target,), (torch.ones_like(target),), retain or higher_order, higher_order, tuple(tracked), True
         if target.is_floating_point() and not torch.overrides.has_torch_function((target, *tracked)):
-            run = private.run_backward if self.num_gpus else private.run_backward_here
-            found = list(run(*arguments, accumulate_grad=False))
+            found = list(private.backward_engine(not target.is_cpu)(*arguments, accumulate_grad=False))
         else:
             found = list(torch.autograd.grad(target, tracked, *arguments[1:4], allow_unused=True))
         if len(found) == len(sources):

@@ -1,5 +1,6 @@
 """Making and stepping torch optimizers."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Sequence
@@ -19,6 +20,15 @@ _BY_NAME = {
     "rmsprop": torch.optim.RMSprop,
     "sgd": lambda parameters: torch.optim.SGD(parameters, lr=0.01),
 }
+
+_ADAM_OPTIONS = {
+    *("lr", "betas", "eps", "weight_decay", "decoupled_weight_decay", "maximize"),
+    *("amsgrad", "foreach", "capturable", "differentiable", "fused"),
+}
+"""Those that a direct call of the kernel takes account of. An Adam with any other takes its own step."""
+FUSING = {"cpu", "cuda"}
+"""The kinds of device whose fused kernels are used without being asked for."""
+_MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 
 
 def make(optimizer_fn: Any, parameters: Sequence[Tensor]) -> Any:
@@ -42,7 +52,8 @@ def weights_of(optimizer: Any) -> list[Tensor]:
 def fuse(optimizer: Any) -> None:
     """Have Adam or AdamW use its fused kernel, unless the user chose an implementation or a weight rules it out.
 
-    SGD's fused kernel has known faults, and Adagrad's is missing on CUDA in some releases.
+    SGD's fused kernel has faults in a first step and in half precision, so `Stepper` decides at each step. Adagrad's
+    is missing on CUDA in some releases.
     """
     groups = optimizer.param_groups
     if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or any(optimizer.state.values()):
@@ -55,43 +66,68 @@ def fuse(optimizer: Any) -> None:
 
 def _can_fuse(weight: Tensor) -> bool:
     plain = type(weight) is torch.nn.Parameter and weight.dtype in (torch.float32, torch.float64)
-    return plain and weight.device.type in ("cpu", "cuda") and weight.is_contiguous()
+    return plain and weight.device.type in FUSING and weight.is_contiguous()
 
 
 class Stepper:
     """Steps one optimizer. With `direct`, a fused Adam's kernel is called without the Python around it."""
 
     def __init__(self, optimizer: Any, direct: bool) -> None:
-        self.optimizer = optimizer
+        self.optimizer, self._may_fuse = optimizer, direct
         groups = optimizer.param_groups
         plain = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and len(groups) == 1
+        plain = plain and optimizer.defaults.keys() == _ADAM_OPTIONS
         on_host = all(weight.is_cpu for weight in groups[0]["params"])
         self._direct = direct and plain and on_host and bool(groups[0]["fused"]) and not groups[0]["amsgrad"]
+        self._hooks = private.step_hooks(optimizer)
         self._held: list[Any] = []
         """The weights, and all that the optimizer held, when `_moments` were looked up."""
         self._moments: list[list[Tensor]] = []
         self._counts: list[Any] = []
 
     def __call__(self, variables: Sequence[Tensor], gradients: Sequence[Tensor], condition: Any) -> None:
-        """Step with `gradients` if `condition` holds. Unless they are sparse, it is never read on the host."""
-        if not (condition is True and self._direct and self._knows(variables)):
-            return _step(self.optimizer, variables, gradients, condition)
-        group, (steps, means, squares) = self.optimizer.param_groups[0], self._moments
-        kernel = private.fused_adamw if group["decoupled_weight_decay"] else private.fused_adam
-        gradients = list(map(torch.Tensor.contiguous, gradients))
+        """Step with `gradients` if `condition` holds. It is read on the host unless a fused kernel can read it."""
+        if not isinstance(condition, bool):
+            if self._can_skip(variables, gradients):
+                return _step(self.optimizer, variables, gradients, ~condition)
+            condition = bool(condition)  # As torch's GradScaler does. To undo a step would take a copy of all state.
+        if not condition:
+            return
+        if not (self._direct and self._knows(variables)):
+            return _step(self.optimizer, variables, gradients)
         for count in self._counts:  # Several times quicker than adding to the tensors that they are views of.
             count[0] += 1
-        with private.GradMode(False):
-            kernel(
-                variables, gradients, means, squares, [], steps,
-                lr=group["lr"], beta1=group["betas"][0], beta2=group["betas"][1], eps=group["eps"],
-                weight_decay=group["weight_decay"], amsgrad=False, maximize=group["maximize"],
-            )  # fmt: skip
+        _call_adam(self.optimizer.param_groups[0], variables, gradients, *self._moments)
+
+    def _watched(self) -> bool:
+        """Whether anybody wants to see the optimizer's `step` called, once for each step that is taken."""
+        return any(self._hooks) or "step" in vars(self.optimizer)
+
+    def _can_skip(self, variables: Sequence[Tensor], gradients: Sequence[Tensor]) -> bool:
+        """Whether the device can leave out this step by itself."""
+        optimizer, kind = self.optimizer, type(self.optimizer)
+        if self._watched() or not variables or any(gradient.is_sparse for gradient in gradients):
+            return False
+        if kind is torch.optim.SGD:
+            stepped = set(map(id, variables))
+            able = all(self._sgd_can_skip(group, stepped) for group in optimizer.param_groups)
+        else:
+            able = kind in (torch.optim.Adam, torch.optim.AdamW) and all(g["fused"] for g in optimizer.param_groups)
+        return able and _kernel_skips(kind, variables[0].device)
+
+    def _sgd_can_skip(self, group: dict[str, Any], stepped: set[int]) -> bool:
+        """Not before there is momentum: a fused first step that is left out leaves that uninitialized."""
+        free = self._may_fuse and group["fused"] is None and group["foreach"] is None and not group["differentiable"]
+        return bool(free or group["fused"]) and all(
+            _can_fuse(weight) and (not group["momentum"] or _has_momentum(self.optimizer.state.get(weight, {})))
+            for weight in group["params"]
+            if id(weight) in stepped
+        )
 
     def _knows(self, variables: Sequence[Tensor]) -> bool:
         """Whether the optimizer has made the state of these weights, and nobody wants to see its `step` called."""
         optimizer = self.optimizer
-        if any(private.step_hooks(optimizer)) or "step" in vars(optimizer) or len(optimizer.param_groups) > 1:
+        if self._watched() or len(optimizer.param_groups) > 1:
             return False
         if not all(map(torch.Tensor.is_contiguous, variables)):  # `weight.data = ...` may change that at any time.
             return False
@@ -100,25 +136,73 @@ class Stepper:
             held = [*variables, *state, *itertools.chain.from_iterable(map(dict.values, state.values()))]
             if len(held) == len(self._held) and all(map(operator.is_, held, self._held)):
                 return True
-            moments = [[state.get(each)[name] for each in variables] for name in ("step", "exp_avg", "exp_avg_sq")]
+            moments = [[state.get(each)[name] for each in variables] for name in _MOMENTS]
         except (TypeError, KeyError):
             return False
         if not all(map(_can_fuse, variables)) or len({variable.dtype for variable in variables}) > 1:
             return False
-        if not all(tensor.is_contiguous() for tensors in moments for tensor in tensors):
+        if not (all(tensor.is_contiguous() for tensors in moments for tensor in tensors) and _kernel_agrees()):
             return False
         self._held, self._moments = held, moments
         self._counts = [memoryview(step.numpy().reshape(1)) for step in moments[0]]
         return True
 
 
-def _step(optimizer: Any, variables: Sequence[Tensor], gradients: Sequence[Tensor], condition: Any) -> None:
+def _has_momentum(state: dict[str, Any]) -> bool:
+    momentum = state.get("momentum_buffer")
+    return momentum is not None and not momentum.is_sparse and momentum.is_contiguous()
+
+
+def _call_adam(
+    group: dict[str, Any], variables: Sequence[Tensor], gradients: Sequence[Tensor], *moments: list[Tensor]
+) -> None:
+    kernel = private.fused_adamw if group["decoupled_weight_decay"] else private.fused_adam
+    steps, means, squares = moments
+    with private.GradMode(False):
+        kernel(
+            variables, list(map(torch.Tensor.contiguous, gradients)), means, squares, [], steps,
+            lr=group["lr"], beta1=group["betas"][0], beta2=group["betas"][1], eps=group["eps"],
+            weight_decay=group["weight_decay"], amsgrad=False, maximize=group["maximize"],
+        )  # fmt: skip
+
+
+def _after_one_step(kind: type, device: Any, **options: Any) -> tuple[Any, Tensor]:
+    """A fused optimizer of one small weight, and that weight. With these, private behaviour of torch is tried out."""
+    weight = torch.nn.Parameter(torch.ones(2, dtype=torch.float32, device=device))
+    optimizer = kind([weight], lr=0.1, weight_decay=0.5, fused=True, **options)
+    _step(optimizer, [weight], [torch.ones_like(weight)])
+    return optimizer, weight
+
+
+@functools.cache
+def _kernel_agrees() -> bool:
+    """Whether a direct call of the kernel does just what Adam's and AdamW's own steps do."""
+    for kind in (torch.optim.Adam, torch.optim.AdamW):
+        (own, expected), (direct, weight) = _after_one_step(kind, "cpu"), _after_one_step(kind, "cpu")
+        _step(own, [expected], [-torch.ones_like(weight)])
+        state = direct.state[weight]
+        try:
+            state["step"] += 1
+            _call_adam(direct.param_groups[0], [weight], [-torch.ones_like(weight)], *([state[n]] for n in _MOMENTS))
+        except (KeyError, TypeError, RuntimeError):
+            return False
+        if not all(map(torch.equal, (weight, *state.values()), (expected, *own.state[expected].values()))):
+            return False
+    return True
+
+
+@functools.cache
+def _kernel_skips(kind: type, device: Any) -> bool:
+    """Whether the fused kernel of this optimizer changes neither weight nor state when it is told to skip."""
+    optimizer, weight = _after_one_step(kind, device, **({"momentum": 0.9} if kind is torch.optim.SGD else {}))
+    before = [tensor.clone() for tensor in (weight, *optimizer.state[weight].values())]
+    _step(optimizer, [weight], [torch.full_like(weight, torch.nan)], torch.ones((), dtype=torch.bool, device=device))
+    return all(map(torch.equal, before, (weight, *optimizer.state[weight].values())))
+
+
+def _step(optimizer: Any, variables: Sequence[Tensor], gradients: Sequence[Tensor], skip: Tensor = None) -> None:
     if isinstance(optimizer, torch.optim.SparseAdam):  # Merging and clipping by value make gradients dense.
         gradients = [gradient if gradient.is_sparse else gradient.to_sparse(1) for gradient in gradients]
-    if condition is not True and any(gradient.is_sparse for gradient in gradients):
-        condition = bool(condition)  # A sparse step cannot be undone, and waits for the device anyway.
-    if condition is False:
-        return
     fused = all(group.get("fused") for group in optimizer.param_groups)
     for weight in weights_of(optimizer):  # What some earlier `backward()` left must not pass for a gradient.
         if weight.grad is not None:
@@ -131,37 +215,24 @@ def _step(optimizer: Any, variables: Sequence[Tensor], gradients: Sequence[Tenso
         if fused and optimizer.state.get(variable, {}).get("exp_avg", variable).stride() != variable.stride():
             match_layout(optimizer)
     try:
-        if condition is True:
-            optimizer.step()
-        elif fused and not isinstance(optimizer, torch.optim.SGD):
-            _step_fused(optimizer, condition)
-        else:
-            _step_and_undo(optimizer, variables, condition)
+        optimizer.step() if skip is None else _step_fused(optimizer, skip)
     finally:
         for variable in variables:
             variable.grad = None
 
 
-def _step_fused(optimizer: Any, condition: Tensor) -> None:
+def _step_fused(optimizer: Any, skip: Tensor) -> None:
     """Fused kernels skip by themselves, through the attributes that torch's GradScaler uses."""
-    optimizer.grad_scale, optimizer.found_inf = None, (~condition).float()
+    chosen = [group["fused"] for group in optimizer.param_groups]
+    optimizer.grad_scale, optimizer.found_inf = None, skip.float()
     try:
+        for group in optimizer.param_groups:
+            group["fused"] = True
         optimizer.step()
     finally:
         del optimizer.grad_scale, optimizer.found_inf
-
-
-def _step_and_undo(optimizer: Any, variables: Sequence[Tensor], condition: Tensor) -> None:
-    """Step, then keep the old weights and state unless `condition` holds. Step counts on the host still go up."""
-    tensors = list(variables)
-    for variable in variables:
-        state = optimizer.state.get(variable, {}).values()
-        tensors += [value for value in state if isinstance(value, torch.Tensor) and value.device == variable.device]
-        variable.grad = torch.where(condition, variable.grad, 0)  # State that this step makes must not start from NaN.
-    before = [tensor.detach().clone() for tensor in tensors]
-    optimizer.step()
-    for tensor, old in zip(tensors, before, strict=True):
-        tensor.data.copy_(torch.where(condition, tensor.data, old))
+        for group, fused in zip(optimizer.param_groups, chosen, strict=True):
+            group["fused"] = fused
 
 
 def match_layout(optimizer: Any) -> None:

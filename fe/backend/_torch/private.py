@@ -1,30 +1,80 @@
-"""Every private name of torch that a step uses. A new release of torch may move any of them."""
+"""Every private name of torch that a step uses. A new release of torch may move any of them.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+None is needed at import. A shortcut that is gone gives way to its public equivalent, and any other name raises where
+it is used: no look-up here has a default that would hide a change.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.conv import _ConvNd
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from fe.backend._framework import Tensor
 
-Convolution, Normalization, Operator = _ConvNd, _NormBase, torch._ops.OpOverload
 
-foreach_norm, foreach_mul = torch._foreach_norm, torch._foreach_mul
-foreach_clamp_min, foreach_clamp_max = torch._foreach_clamp_min, torch._foreach_clamp_max
-fused_adam, fused_adamw = torch._fused_adam_, torch._fused_adamw_
+def _shortcut(path: str, otherwise: Any = None) -> Any:
+    try:
+        return operator.attrgetter(path)(torch)
+    except AttributeError:
+        return otherwise
 
-cross_entropy, MEAN = torch._C._nn.cross_entropy_loss, 1
+
+def _with_bases(*kinds: type) -> Any:
+    """The union of these layers and of their base classes, which other libraries' layers extend."""
+    return functools.reduce(
+        operator.or_, {base for kind in kinds for base in kind.mro() if base not in nn.Module.mro()}
+    )
+
+
+def _for_each(function: Callable[..., Tensor]) -> Callable[..., list[Tensor]]:
+    def call(tensors: Sequence[Tensor], *arguments: Any) -> list[Tensor]:
+        return [function(tensor, *arguments) for tensor in tensors]
+
+    return call
+
+
+Convolution = _with_bases(*(getattr(nn, f"Conv{kind}{rank}d") for kind in ("", "Transpose") for rank in "123"))
+Normalization = _with_bases(
+    nn.SyncBatchNorm, *(getattr(nn, f"{kind}Norm{rank}d") for kind in ("Batch", "Instance") for rank in "123")
+)
+Operator = type(torch.ops.aten.add.Tensor)
+
+foreach_norm = _shortcut("_foreach_norm", _for_each(torch.linalg.vector_norm))
+foreach_mul = _shortcut("_foreach_mul", _for_each(torch.mul))
+foreach_clamp_min = _shortcut("_foreach_clamp_min", _for_each(torch.clamp_min))
+foreach_clamp_max = _shortcut("_foreach_clamp_max", _for_each(torch.clamp_max))
+fused_adam, fused_adamw = _shortcut("_fused_adam_"), _shortcut("_fused_adamw_")
+
+cross_entropy = _shortcut("_C._nn.cross_entropy_loss", lambda x, y, *_: nn.functional.cross_entropy(x, y))
+MEAN = 1
 """What `functional.cross_entropy` calls, and its number for that reduction."""
 
-run_backward = torch.autograd.graph._engine_run_backward
-"""What `torch.autograd.grad` calls after checks that cost a small model a tenth of its step."""
+_set_grad_enabled = _shortcut("_C._set_grad_enabled", torch.set_grad_enabled)
 
-run_backward_here = torch.autograd.Variable._execution_engine.run_backward
-"""What that calls in turn, once it has handed the caller's context on to the threads of devices."""
+
+def _public_backward(
+    outputs: Any, given: Any, retain: bool, create: bool, inputs: Any, allow_unused: bool, accumulate_grad: bool
+) -> Any:
+    return torch.autograd.grad(outputs, inputs, given, retain, create, allow_unused=allow_unused)
+
+
+@functools.cache
+def backward_engine(threaded: bool) -> Callable[..., Any]:
+    """What `torch.autograd.grad` calls after checks that cost a small model a tenth of its step, if that still works.
+
+    Unless `threaded`, it also leaves out handing the caller's context on to the threads of devices.
+    """
+    run = _shortcut(f"autograd.{'graph._engine_' if threaded else 'Variable._execution_engine.'}run_backward")
+    with suppress(TypeError, RuntimeError), torch.enable_grad():
+        x, unused = (torch.ones((), device="cpu", requires_grad=True) for _ in range(2))
+        if run((3 * x,), (x.detach(),), False, False, (x, unused), True, accumulate_grad=False) == (3, None):
+            return run
+    return _public_backward
 
 
 class GradMode:
@@ -37,10 +87,10 @@ class GradMode:
 
     def __enter__(self) -> None:
         self._before = torch.is_grad_enabled()
-        torch._C._set_grad_enabled(self._enabled)
+        _set_grad_enabled(self._enabled)
 
     def __exit__(self, *error: object) -> None:
-        torch._C._set_grad_enabled(self._before)
+        _set_grad_enabled(self._before)
 
 
 def version(tensor: Tensor) -> int:
@@ -60,9 +110,16 @@ def has_gradient_hooks(weight: Tensor) -> bool:
 
 def step_hooks(optimizer: Any) -> list[dict[int, Any]]:
     """The dicts of the hooks that are called around its step. A wrapper of another optimizer may have none."""
-    held = vars(optimizer)
-    own = held.get("_optimizer_step_pre_hooks", {}), held.get("_optimizer_step_post_hooks", {})
-    return [*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+    registrars = [register_optimizer_step_pre_hook, register_optimizer_step_post_hook]
+    found = []
+    for register in (*registrars, optimizer.register_step_pre_hook, optimizer.register_step_post_hook):
+        try:
+            handle = register(print)
+        except AttributeError:
+            continue
+        handle.remove()
+        found.append(handle.hooks_dict_ref())
+    return found
 
 
 def function_of(node: Any) -> type:

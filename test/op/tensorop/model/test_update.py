@@ -105,8 +105,8 @@ def test_the_gpu_path_masks_the_update_and_raises_by_the_next_log(monkeypatch, o
     made = {"momentum": sgd("torch", momentum=0.9), "fused": lambda weights: torch.optim.Adam(weights, fused=True)}
     rows, steps = batches(8), []
     model, clean = (mlp("torch", optimizer=made[optimizer]) for _ in range(2))
-    moved("torch", True, [*rows[:2], *rows[3:5]], clean)
     monkeypatch.setattr(get_framework("torch"), "asynchronous", True)
+    moved("torch", True, [*rows[:2], *rows[3:5]], clean)
     count = Hook(on_batch_begin=lambda system, _: steps.append(system.global_step))
     run = estimator(regression(model), [*rows[:2], poisoned(rows[2]), *rows[3:]], traces=count, log_steps=5)
     with pytest.raises(fe.NonFiniteError, match="at step 3"):
