@@ -101,7 +101,7 @@ def test_another_run_is_refused_with_saved_beside_current_unless_it_is_accepted(
         {"pipeline": {"num_process": None, "worker_timeout": 5}},
         {"pipeline": {"ops": ExpandDims("y", "z", mode="test")}},
     ],
-    ids=str,
+    ids=lambda change: str(change).partition(" object at")[0],
 )
 def test_what_changes_no_number_is_no_change(change, tmp_path):
     fit(RestoreWizard(tmp_path), StopAt(2))
