@@ -1,17 +1,18 @@
 """Taking the steps of a phase: one for each batch, or several in one call that are then told to the traces in turn."""
 
-import collections
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from fe._core.errors import GraphError, warn
 from fe._core.part import is_ours, made_at
+from fe._engine.at_once import AtOnce
 from fe._engine.order import hooks
 from fe._engine.settings import Settings
 from fe._plan.run import PhasePlan
 from fe._plan.spec import Every, StepRates
 from fe._step.protocol import StepResult
 from fe._step.step import Batch, PhaseStep
+from fe._step.taken import Taken
 from fe.summary import System
 from fe.trace import Trace
 
@@ -29,9 +30,9 @@ class Calls:
         self._system, self._progress, self._step_for = system, system.engine.progress, step_for
         self.announced = traces
 
-    def batches(self, loader: Iterable[Batch]) -> Iterable[Batch]:
-        """The batches, each of which is to be passed to `take`."""
-        return loader
+    def batches(self, loader: Iterable[Batch]) -> Iterable[tuple[Batch, int]]:
+        """The batches to pass to `take`, each with the steps that it stands for: itself, and those told at once."""
+        return zip(loader, itertools.repeat(1))
 
     def take(self, batch: Batch) -> tuple[StepResult, int]:
         """The result of its step, and how many later steps have been taken already."""
@@ -51,26 +52,29 @@ class LongCalls(Calls):
         self._planner, self._in_step = planner, [spec.in_step for spec in specs]
         self._stops = [Every(steps=planner.system.log_steps or 0), *(spec.every for spec in specs)]
         self._users = [trace for trace, _ in hooks(traces, "on_batch_end") if not is_ours(type(trace))]
-        self._results: collections.deque[StepResult] = collections.deque()
+        self._at_once = AtOnce(planner.system, traces)
+        self._next: tuple[StepResult, int]
         self._settings: Settings | None = None
         """As they were after the present call, if they are watched."""
 
-    def batches(self, loader: Iterable[Batch]) -> Iterator[Batch]:
+    def batches(self, loader: Iterable[Batch]) -> Iterator[tuple[Batch, int]]:
         left, changing = iter(loader), self._planner.changing
         while batches := list(itertools.islice(left, self._room())):
-            rates = self._call(batches)
+            taken, rates = self._call(batches)
             watches = bool(self._users) and not changing.get(self._progress.mode)
             self._settings = (
                 Settings(self._system.network.runtime, [each.handle for each in rates]) if watches else None
             )
-            yield from batches[:-1]
+            told = self._told(taken, len(batches))
+            while (pair := next(told)) and self._next[1]:
+                yield pair
             if len(batches) > 1 and (changed := self._changed()):
                 raise GraphError(
                     f"A trace has changed {changed} in on_batch_end, but the steps up to {self._progress.step + 1} had "
                     "been taken in one call, without that change. Use steps_per_execution=1, make the change in "
                     f"on_epoch_begin, or set a rate with LRScheduler.\n{self._suspects()}"
                 )
-            yield batches[-1]
+            yield pair
             if watches and (changed := self._changed()):
                 warn(
                     f"A trace changes {changed} in on_batch_end, so {self._system.mode} mode takes one step for each "
@@ -80,19 +84,29 @@ class LongCalls(Calls):
                 changing[self._progress.mode] = bool(changed)
 
     def take(self, batch: Batch) -> tuple[StepResult, int]:
-        return self._results.popleft(), len(self._results)
+        return self._next
 
-    def _call(self, batches: Sequence[Batch]) -> Sequence[StepRates]:
-        """Take the steps. Returns the rates that they set."""
-        progress, step = self._progress, self._step_for(batches[0])
+    def _call(self, batches: Sequence[Batch]) -> tuple[list[Taken], Sequence[StepRates]]:
+        """Take the steps. Returns them, and the rates that they set."""
+        progress, step, most = self._progress, self._step_for(batches[0]), self._planner.most
+        room = max(len(batches), min(most, self._system.engine.latest.total or most))
         if progress.mode != "train":
-            self._results.extend(step.take_many(batches, None))
-            return ()
+            return step.take_many(batches, room, None), ()
+        room = min([room, *(stop.steps for stop in self._stops if stop.steps)])
         numbers = range(progress.step + 1, progress.step + 1 + len(batches))
         rates = [found for work in self._in_step if work.rates and (found := work.rates(numbers))]
         afterwards = [action for work in self._in_step if work.after and (action := work.after())]
-        self._results.extend(step.take_many(batches, numbers.start, rates, afterwards))
-        return rates
+        return step.take_many(batches, room, numbers.start, rates, afterwards), rates
+
+    def _told(self, taken: Sequence[Taken], left: int) -> Iterator[tuple[Batch, int]]:
+        """What `batches` gives for a call of `left` steps. With each, `take` has its result."""
+        for part in taken:
+            count = len(part.batches)
+            stride = count if self._at_once.tell(part) else 1
+            for at in range(stride - 1, count, stride):
+                left -= stride
+                self._next = part.result(at), left
+                yield part.batches[at], stride
 
     def _changed(self) -> str | None:
         """A setting that has changed since the call, on any worker."""

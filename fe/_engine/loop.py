@@ -165,9 +165,9 @@ class Loop:
         latest = engine.latest = LatestStep(total=loader.steps)
         room = duration.steps_left(progress.step) if trains else None
         with loader, self._clock.timing(itertools.islice(loader, room), plan.phase) as batches:
-            for batch in calls.batches(batches):
-                progress.batch += 1
-                progress.step += trains
+            for batch, steps in calls.batches(batches):
+                progress.batch += steps
+                progress.step += steps * trains
                 latest.samples = samples_in(batch)
                 latest.tallies = {}
                 before(batch)

@@ -4,13 +4,15 @@ Each part returns its declaration from `__fe_spec__`, so that no name of a user'
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
+
+    import numpy as np
 
     from fe._collective import Group
     from fe._core.files import Location
@@ -197,16 +199,40 @@ class StepRates(NamedTuple):
     values: Sequence[float]
 
 
+class Steps(NamedTuple):
+    """The next steps of which traces have not been told. None of them is logged, or the last of its call.
+
+    Attributes:
+        length: How many they are.
+        samples: The size of each batch.
+        values: The keys that traces read, with a row for each step.
+        tallies: Likewise, the totals and counts of those that have a count.
+    """
+
+    length: int
+    samples: int
+    values: "Mapping[str, np.ndarray]"
+    tallies: "Mapping[str, Mapping[str, np.ndarray]]"
+
+
+def nothing_due(steps: Steps) -> Callable[[], None]:
+    """The `at_once` of a trace that has no work at steps which are not logged."""
+    return lambda: None
+
+
 class InStep(NamedTuple):
     """How a trace does its work during a call of several steps, between which no hook can run.
 
     Attributes:
         rates: In place of `on_batch_begin`: given the steps' numbers, the rates to set in them, if any.
         after: Asked before each call, for what to do at the end of each of its steps.
+        at_once: In place of `on_batch_end` for several steps: gives what takes note of them, and changes nothing
+            itself. None asks to be told of each.
     """
 
     rates: Callable[[range], StepRates | None] | None = None
     after: Callable[[], Callable[[], None] | None] | None = None
+    at_once: Callable[[Steps], Callable[[], None] | None] | None = None
 
 
 class Decision(NamedTuple):

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from contextlib import nullcontext
 
 from fe._collective import ALONE, Group
@@ -13,6 +13,7 @@ from fe._step.protocol import Controls, Faults, Step, StepResult, Traceable
 from fe._step.values import convert
 from fe.backend._alarm import Alarm
 from fe.backend._framework import Framework, Invoke, StepFunction, Tensor, Values, invoke_directly
+from fe.backend._stacks import Stack
 from fe.op.tensorop._scope import Call, DryRun, run_scope
 from fe.op.tensorop._tallies import Tallies, add_pieces, add_shards
 from fe.slicer import Slicer
@@ -107,10 +108,9 @@ class FedStep:
     def __call__(self, inputs: Values, controls: Controls) -> StepResult:
         return self._function(self._feed(inputs), controls)
 
-    def many(self, batches: Sequence[Values], controls: Sequence[Controls]) -> Iterator[StepResult]:
-        """A step for each of `batches`, in one call if the framework can."""
-        needed = [{key: batch[key] for key in self._keys if key in batch} for batch in batches]
-        return self._function.many(needed, controls, self._feed)
+    def loop(self, stack: Stack, controls: Controls) -> Iterable[StepResult] | None:
+        """A step for each batch, in one graph. None if the framework cannot. See `StepFunction.loop`."""
+        return self._function.loop(stack, controls, self._feed) if stack.kind else None
 
     def prepare(self, inputs: Values, controls: Controls) -> None:
         """Compile for such a batch, without running."""

@@ -14,10 +14,12 @@ from fe._plan.spec import StepRates
 from fe._step.cache import CompiledPlan
 from fe._step.faults import FaultLog
 from fe._step.forms import FedStep, SlicedStep
-from fe._step.protocol import Controls, Step, StepResult
+from fe._step.protocol import Controls, Faults, Step, StepResult
+from fe._step.taken import Taken, TakenInLoop
 from fe._step.values import convert
 from fe.backend._dispatch import has_mask, to_number
 from fe.backend._framework import StepFunction, Values
+from fe.backend._stacks import Stack, Stacked, stacks_of
 
 Batch = Mapping[str, Any]
 
@@ -51,23 +53,28 @@ class PhaseStep:
     def take_many(
         self,
         batches: Sequence[Batch],
+        room: int,
         first: int | None,
         rates: Sequence[StepRates] = (),
         afterwards: Sequence[Callable[[], None]] = (),
-    ) -> list[StepResult]:
+    ) -> list[Taken]:
         """`take` each of `batches`, in one call if the framework can. The plan must have no slicers.
 
         Args:
             batches: The batches.
+            room: The most batches that a call of this phase has.
             first: The global step of the first, in training.
             rates: The learning rates to set in each step.
             afterwards: What to do at the end of each step, inside it.
         """
         self._eager.phase = self._phase
         step = self._fed(self.compiled.steered([each.setter for each in rates], afterwards))
-        controls = [self._controls(batch, [each.values[at] for each in rates]) for at, batch in enumerate(batches)]
-        results = step.many(batches, controls)  # type: ignore[arg-type]
-        return [self._finish(batches[at], result, first and first + at) for at, result in enumerate(results)]
+        taken, done = [], 0
+        for stack in stacks_of(batches, self._plan.sequence.needs, room):
+            theirs = [each.values[done : done + len(stack.batches)] for each in rates]
+            taken.append(self._take_stack(step, stack, first and first + done, theirs))
+            done += len(stack.batches)
+        return taken
 
     def prepare(self, batch: Batch) -> None:
         """Compile for such a batch, without running."""
@@ -78,17 +85,33 @@ class PhaseStep:
         upload = self._framework.upload if self._overlap else self._framework.to_tensor
         return FedStep(function, self._framework, self._plan.sequence.needs, upload, self._narrow)
 
+    def _take_stack(self, step: FedStep, stack: Stack, first: int | None, rates: Sequence[Sequence[float]]) -> Taken:
+        batches = stack.batches
+        samples = np.array([*map(samples_in, batches)], float) if self._counts_samples else None
+        results = step.loop(stack, Controls(tuple(np.array(values, float) for values in rates), samples))
+        if isinstance(results, Stacked) and not (self._plan.pops or _any_fault(results.whole().faults)):
+            finish, fed = self._with_batch, {key for key, _, _ in stack.kind or ()}
+            return TakenInLoop(batches, results, finish, self._stale, fed)
+        if results is None:
+            controls = (self._controls(batch, [values[at] for values in rates]) for at, batch in enumerate(batches))
+            results = map(step, batches, controls)  # type: ignore[arg-type]
+        return Taken(batches, [self._finish(batches[at], one, first and first + at) for at, one in enumerate(results)])
+
     def _controls(self, batch: Batch, rates: Sequence[float] = ()) -> Controls:
         if not (rates or self._counts_samples):
             return _NO_CONTROLS
         return Controls(tuple(rates), float(samples_in(batch)) if self._counts_samples else None)
 
-    def _finish(self, batch: Batch, result: StepResult, number: int | None) -> StepResult:
-        outputs, faults, tallies = result
+    def _finish(self, batch: Batch, result: StepResult, number: int | None = None) -> StepResult:
+        faults = result.faults
         if faults.nonfinite or faults.alarm is not None:
             in_run = number is not None or self._phase.mode in ("eval", "test")
             wait = in_run and self._overlap and self._framework.asynchronous
             self._faults.add(self._phase, number, self._eager, faults, wait)
+        return self._with_batch(batch, result)
+
+    def _with_batch(self, batch: Batch, result: StepResult) -> StepResult:
+        outputs, faults, tallies = result
         data = {**batch, **outputs}
         for key in self._stale.difference(outputs):
             data.pop(key, None)
@@ -108,3 +131,8 @@ class PhaseStep:
             tensor = convert(results[key], self._framework, self._framework.to_host)
             results.update(self._framework.carry_masks(masked[key], {key: tensor}))
         return {**data, **results}
+
+
+def _any_fault(faults: Faults) -> bool:
+    """Whether any row of stacked `faults` has one."""
+    return any(to_number(column).any() for column in (*faults.nonfinite, faults.alarm) if column is not None)

@@ -1,7 +1,7 @@
 """The protocol for running a step on a framework: tensors in and out, gradients, control flow and compilation."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
@@ -10,6 +10,7 @@ import numpy as np
 
 from fe._core.part import Part
 from fe._core.seeds import get_seed
+from fe.backend._stacks import Stack
 
 if TYPE_CHECKING:
     from fe.backend._handle import ModelHandle
@@ -68,11 +69,17 @@ class StepFunction(Generic[Numbers, Result]):
     def prepare(self, inputs: Values, numbers: Numbers) -> None:
         """Do whatever the first call on such arguments would do beforehand, without running the step."""
 
-    def many(
-        self, batches: Sequence[Values], numbers: Sequence[Numbers], feed: Callable[[Values], Values]
-    ) -> Iterator[Result]:
-        """The result of one step for each of `batches`, whose values `feed` turns into tensors."""
-        return map(self, map(feed, batches), numbers)
+    def loop(self, stack: Stack, numbers: Numbers, feed: Callable[[Values], Values]) -> Iterable[Result] | None:
+        """Take a step for each batch inside one graph, and give the results, as `Stacked` if they stack.
+
+        None means that it has taken no step, and is to be called for each.
+
+        Args:
+            stack: The batches, whose `kind` is not None.
+            numbers: With a float64 array in place of each float, which has a value for each batch.
+            feed: Turns a batch, or `stack.arrays()`, into the tensors that the step needs.
+        """
+        return None
 
     def stateful_draws(self) -> set[str]:
         """The ops of the step that draw from a generator whose state cannot be read."""

@@ -4,12 +4,13 @@ import io
 import numbers
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from fe._core.data import Data
 from fe._engine.logs.lines import natural
-from fe._plan.spec import Priority, TraceSpec
+from fe._plan.spec import InStep, Priority, Steps, TraceSpec
 from fe.backend._dispatch import to_number
 from fe.summary.summary import ValWithError, plain
 from fe.trace.trace import Trace
@@ -82,6 +83,15 @@ class ProgressBar(EpochLines):
         if now >= self._due:
             self._due = now + _REFRESH_SECONDS
             self._draw(data, self._steps / max(now - self._began, 1e-9))
+
+    def _at_once(self, steps: Steps) -> Callable[[], None]:
+        def count() -> None:
+            self._steps += steps.length
+
+        return count
+
+    def __fe_spec__(self) -> TraceSpec:
+        return replace(super().__fe_spec__(), in_step=InStep(at_once=self._at_once))
 
     def _draw(self, data: Data, speed: float) -> None:
         system, total = self.system, self.system.engine.latest.total

@@ -7,11 +7,13 @@ from fe._core.data import Data
 from fe._core.errors import GraphError
 from fe._core.keys import unique
 from fe._core.part import made_at
-from fe._plan.spec import Priority, TraceSpec
+from fe._plan.spec import InStep, Priority, TraceSpec, nothing_due
 from fe.op.tensorop.model import UpdateOp
 from fe.summary import System
 from fe.summary.system import is_log_step
 from fe.trace.trace import Trace
+
+_AT_LOG_STEPS = InStep(at_once=nothing_due)
 
 
 def skipping_updates(system: System) -> list[UpdateOp]:
@@ -36,7 +38,7 @@ class SkipReporter(Trace):
             data.write_with_log("skipped_updates", sum(op.skipped for op in skipping))
 
     def __fe_spec__(self) -> TraceSpec:
-        return replace(super().__fe_spec__(), priority=Priority.MEASURE)
+        return replace(super().__fe_spec__(), priority=Priority.MEASURE, in_step=_AT_LOG_STEPS)
 
 
 class NormReporter(Trace):
@@ -54,7 +56,7 @@ class NormReporter(Trace):
                 data.write_with_log(op.log_norm, norm)
 
     def __fe_spec__(self) -> TraceSpec:
-        return replace(super().__fe_spec__(), priority=Priority.MEASURE)
+        return replace(super().__fe_spec__(), priority=Priority.MEASURE, in_step=_AT_LOG_STEPS)
 
 
 def norm_reporters(system: System) -> list[NormReporter]:
@@ -94,4 +96,4 @@ class History(Trace):
         self._record(data)
 
     def __fe_spec__(self) -> TraceSpec:
-        return replace(super().__fe_spec__(), priority=Priority.REPORT)
+        return replace(super().__fe_spec__(), priority=Priority.REPORT, in_step=_AT_LOG_STEPS)

@@ -2,14 +2,14 @@
 
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fe._core.data import Data
-from fe._plan.spec import Priority, TraceSpec
+from fe._plan.spec import InStep, Priority, Steps, TraceSpec
 from fe.backend._dispatch import handle_of
 from fe.summary.summary import plain
 from fe.summary.system import is_log_step
@@ -74,14 +74,28 @@ class LogLines(Trace):
             speed = self._speed()
             timing = {"steps/sec": speed} if system.global_step > 1 else {}
             self._print("Train", {**data.read_logs(), **timing}, system.global_step)
-        elif system.mode == "eval" and system.log_steps:
-            total = system.engine.latest.total
-            if system.batch_idx in (
-                self._eval_log_steps or ((1, total // 3, 2 * total // 3, total) if total else (1,))
-            ):
-                name, speed = f" ({system.ds_id})" if system.ds_id else "", self._speed()
-                shown = f" steps/sec: {speed};" if system.batch_idx > 1 else ""
-                print(f"Eval Progress{name}: {system.batch_idx}/{total or '?'};{shown}", flush=True)
+        elif system.mode == "eval":
+            self._show_progress(system.batch_idx)
+
+    def _at_once(self, steps: Steps) -> Callable[[], None]:
+        def count() -> None:
+            system = self.system
+            if system.mode != "eval":
+                self._steps += steps.length
+                return
+            for batch in range(system.batch_idx + 1, system.batch_idx + 1 + steps.length):
+                self._steps += 1
+                self._show_progress(batch)
+
+        return count
+
+    def _show_progress(self, batch: int) -> None:
+        system, total = self.system, self.system.engine.latest.total
+        due = self._eval_log_steps or ((1, total // 3, 2 * total // 3, total) if total else (1,))
+        if system.log_steps and batch in due:
+            name, speed = f" ({system.ds_id})" if system.ds_id else "", self._speed()
+            shown = f" steps/sec: {speed};" if batch > 1 else ""
+            print(f"Eval Progress{name}: {batch}/{total or '?'};{shown}", flush=True)
 
     def on_epoch_end(self, data: Data) -> None:
         system = self.system
@@ -102,4 +116,4 @@ class LogLines(Trace):
             self._print("Finish", {**logs, **data.read_logs()}, self.system.global_step)
 
     def __fe_spec__(self) -> TraceSpec:
-        return replace(super().__fe_spec__(), priority=Priority.REPORT)
+        return replace(super().__fe_spec__(), priority=Priority.REPORT, in_step=InStep(at_once=self._at_once))

@@ -1,7 +1,8 @@
 """The losses and monitored keys: logged at log steps, and averaged over each epoch."""
 
+import functools
 import math
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from fe._core.data import Data
 from fe._core.errors import DataError
 from fe._core.keys import ds_key, to_list
 from fe._engine.logs.mixed import PartMeans
-from fe._plan.spec import Priority, TraceSpec
+from fe._plan.spec import InStep, Priority, Steps, TraceSpec
 from fe.backend._dispatch import to_number
 from fe.op.tensorop._tallies import read_tally
 from fe.summary.system import is_log_step
@@ -85,6 +86,30 @@ class Means(Trace):
         if len(self._backlog) >= _BACKLOG * len(self._averaged):
             self._add_backlog()
 
+    def _at_once(self, steps: Steps) -> Callable[[], None]:
+        return functools.partial(self._add_steps, steps)
+
+    def _add_steps(self, steps: Steps) -> None:
+        """Adds up in the order of the steps, so that no sum depends on where the calls end."""
+        self._add_backlog()
+        ds_id, trains = self.system.ds_id, self.system.mode == "train"
+        for key in filter(steps.values.__contains__, self._averaged):
+            values, tally = steps.values[key], steps.tallies.get(key, {})
+            if tally.keys() != {"mean", "count"} or key in self._by_samples:
+                tally = {} if values.ndim > 2 and key not in self._losses else tally
+                rows = ({name: column[at] for name, column in tally.items()} for at in range(steps.length))
+                self._backlog += [(key, ds_id, value, steps.samples, next(rows)) for value in values]
+                continue
+            pairs = [
+                (m * n if n else 0.0, float(n))
+                for m, n in zip(tally["mean"].tolist(), tally["count"].tolist(), strict=True)
+            ]
+            if trains and key in self._skippable:
+                pairs = [pair for pair in pairs if math.isfinite(pair[0])]
+            entry = self._totals.setdefault(key, {}).setdefault(ds_id, [0.0, 0]) if pairs else []
+            for total, count in pairs:
+                entry[0], entry[1] = entry[0] + total, entry[1] + count
+
     def _add_backlog(self) -> None:
         for key, ds_id, value, samples, given in self._backlog:
             tally = read_tally(given) if given and key not in self._by_samples else {}
@@ -156,7 +181,8 @@ class Means(Trace):
         self._by_samples = set(state.get("by_samples", state["totals"]))
 
     def __fe_spec__(self) -> TraceSpec:
-        return replace(super().__fe_spec__(), priority=Priority.MEASURE, higher_is_better=self._higher_is_better)
+        spec = replace(super().__fe_spec__(), priority=Priority.MEASURE, higher_is_better=self._higher_is_better)
+        return replace(spec, in_step=InStep(at_once=self._at_once))
 
 
 def _of_batch(tally: Mapping[str, float]) -> float:

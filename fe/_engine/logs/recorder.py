@@ -17,7 +17,7 @@ from fe._core.data import Data
 from fe._core.errors import warn
 from fe._core.hiding import hide_command, hide_error, hide_traceback, showing
 from fe._core.processes import process_mark
-from fe._plan.spec import Priority, TraceSpec
+from fe._plan.spec import InStep, Priority, TraceSpec, nothing_due
 from fe._report.visible import visible_text
 from fe.summary._history import history_path, write_run
 from fe.summary.summary import Summary, ValWithError
@@ -99,7 +99,8 @@ class RunRecorder(Trace):
         }
 
     def __fe_spec__(self) -> TraceSpec:
-        return replace(super().__fe_spec__(), priority=Priority.REPORT, bind=self.open)
+        in_step = InStep(at_once=nothing_due)
+        return replace(super().__fe_spec__(), priority=Priority.REPORT, bind=self.open, in_step=in_step)
 
 
 def _identity() -> dict[str, Any]:

@@ -1,23 +1,20 @@
 """A step under `tf.function`."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from fe.backend._framework import Invoke, Numbers, Result, StepFunction, Tensor, Values, invoke_directly
+from fe.backend._stacks import Stack, Stacked, stacked
 from fe.backend._tensorflow import draws, masks, private
 from fe.backend._tensorflow.flat import Builder, builder_of, flatten, rebuilt
+from fe.backend._tensorflow.loop import Loop, loop_over
 
 _EXACT_TRACES = 4
 """Ops often read shapes, so these stay static for this many kinds of batch. Then varying dimensions are left open."""
-
-_SMALL = 1 << 15
-"""The most elements that a tensor of a small graph has."""
 
 
 @functools.cache
@@ -39,7 +36,7 @@ class GraphFunction(StepFunction[Numbers, Result]):
     def __init__(self, step: Callable[[Values, Numbers, Invoke], Result], jit: bool = False) -> None:
         super().__init__(step)
         self._jit = jit
-        self._loops: dict[Any, Graph | None] = {}
+        self._loops: dict[Any, Loop | None] = {}
         self._invoke: Invoke = invoke_directly
         self._graphs: dict[Any, Graph] = {}
         self._traced: list[tuple[Any, Graph]] = []
@@ -53,30 +50,26 @@ class GraphFunction(StepFunction[Numbers, Result]):
     def prepare(self, inputs: Values, numbers: Numbers) -> None:
         self._graph_for(inputs, numbers)
 
-    def many(
-        self, batches: Sequence[Values], numbers: Sequence[Numbers], feed: Callable[[Values], Values]
-    ) -> Iterator[Result]:
-        for kind, alike in itertools.groupby(zip(batches, numbers, strict=True), lambda pair: _array_kinds(pair[0])):
-            run, theirs = zip(*alike, strict=True)
-            loop = self._loop_for(kind, len(run), run[0], theirs[0], feed) if kind and len(run) > 1 else None
-            if loop is None:
-                yield from super().many(run, theirs, feed)
-                continue
-            stacked = feed({key: np.stack([batch[key] for batch in run]) for key in run[0]})
-            columns = [
-                tf.constant(column, tf.float32) for column in zip(*(flatten(n, []) for n in theirs), strict=True)
-            ]
-            arrays = [tensor.numpy() for tensor in loop.call([*stacked.values(), *columns])]
-            for _, *row in zip(run, *arrays, strict=True):
-                result, found = loop.build(row)
-                # An array cannot hold a mask.
-                yield masks.attached(*loop.build(list(map(tf.constant, row)))) if found else result
+    def loop(self, stack: Stack, numbers: Numbers, feed: Callable[[Values], Values]) -> Iterable[Result] | None:
+        count, columns = len(stack.batches), flatten(numbers, [])
+        # XLA may round a step in a loop otherwise than one alone, and where a call ends must change no number.
+        rows = stack.room if self._jit else None
+        loop = self._loop_for(stack, rows, rebuilt(numbers, [0.0] * len(columns)), feed) if rows or count > 1 else None
+        if loop is None:
+            return None
+        scalars = [private.host_tensor(stacked(column.astype(np.float32), rows)) for column in columns]
+        leaves = loop.run(count, [*feed(stack.arrays(rows)).values(), *scalars])
+        if not loop.build(leaves)[1]:
+            return Stacked(lambda row: loop.build(row)[0], leaves, count)
+        # An array cannot hold a mask.
+        return [masks.attached(*loop.build([tf.constant(leaf[at]) for leaf in leaves])) for at in range(count)]
 
     def _loop_for(
-        self, kind: Any, steps: int, batch: Values, numbers: Numbers, feed: Callable[[Values], Values]
-    ) -> Graph | None:
-        if kind not in self._loops:
-            self._loops[kind] = _loop_over(*self._graph_for(feed(batch), numbers), self._jit)
+        self, stack: Stack, rows: int | None, numbers: Numbers, feed: Callable[[Values], Values]
+    ) -> Loop | None:
+        if (kind := (stack.kind, rows)) not in self._loops:
+            step, leaves = self._graph_for(feed(dict(stack.batches[0])), numbers)
+            self._loops[kind] = loop_over(step.function, step.build, leaves, rows)
         return self._loops[kind]
 
     def stateful_draws(self) -> set[str]:
@@ -142,65 +135,6 @@ class GraphFunction(StepFunction[Numbers, Result]):
             return graph
         self._invoke = _invoke_with_autograph()
         return self._trace(specs)
-
-
-def _loop_over(step: Graph, leaves: Sequence[Tensor], jit: bool) -> Graph | None:
-    """A graph that takes a step for each row of stacked `leaves`. None if the outputs cannot be stacked."""
-    outputs = step.function.structured_outputs
-    if not all(isinstance(output, tf.Tensor) and output.shape.is_fully_defined() for output in outputs):
-        return None
-
-    groups: dict[Any, list[int]] = {}  # Scalars of one type travel together, since each array adds ops to each pass.
-    for place, output in enumerate(outputs):
-        groups.setdefault(place if output.shape.rank else output.dtype.name, []).append(place)
-
-    def loop(*stacked: Any) -> list[Any]:
-        count = tf.shape(stacked[0])[0]
-
-        def body(at: Any, rows: list[Any]) -> tuple[Any, list[Any]]:
-            results = step.function(*(tf.gather(tensor, at) for tensor in stacked))
-            packed = [tf.stack([results[place] for place in group]) for group in groups.values()]
-            return at + 1, [array.write(at, row) for array, row in zip(rows, packed, strict=True)]
-
-        firsts = [(outputs[group[0]], len(group)) for group in groups.values()]
-        rows = [tf.TensorArray(like.dtype, count, element_shape=[size, *like.shape]) for like, size in firsts]
-        _, rows = tf.while_loop(lambda at, _: at < count, body, (0, rows), parallel_iterations=1)
-        columns = [column for array in rows for column in tf.unstack(array.stack(), axis=1)]
-        return [columns[at] for at in np.argsort([place for group in groups.values() for place in group])]
-
-    specs = [tf.TensorSpec([None, *tensor.shape], tensor.dtype) for tensor in leaves]
-    executor = functools.partial(tf.experimental.function_executor_type, "SINGLE_THREADED_EXECUTOR")
-    running = executor if not jit and _is_small(step.function.graph) else nullcontext
-    with running():
-        concrete = tf.function(loop, autograph=False).get_concrete_function(*specs)
-    flat_call = private.flat_call(concrete)
-
-    def call(tensors: list[Tensor]) -> Sequence[Tensor]:
-        with running():
-            return flat_call(tensors)
-
-    return Graph(concrete, call, step.build)
-
-
-def _is_small(graph: tf.Graph) -> bool:
-    """Whether it is plain arithmetic on one CPU, in ops so short that handing them to other threads only costs time."""
-    if len(tf.config.list_logical_devices()) > 1 or private.inner_nodes(graph):
-        return False
-    ops = graph.get_operations()
-    sizes = [tensor.shape.num_elements() for op in ops for tensor in op.outputs]
-    effects = {op.type for op in ops if op.op_def.is_stateful}
-    on_variables = all("Variable" in kind or kind.startswith("Resource") for kind in effects)
-    return on_variables and all(size is not None and size <= _SMALL for size in sizes)
-
-
-def _array_kinds(batch: Values) -> tuple[Any, ...] | None:
-    """The shapes and types of a batch, or None if it holds something that does not stack."""
-    kinds = []
-    for key, value in batch.items():
-        if not (isinstance(value, np.ndarray) and value.dtype.kind in "biufc"):
-            return None
-        kinds.append((key, value.shape, value.dtype))
-    return tuple(kinds)
 
 
 def _kind(value: Any) -> Any:

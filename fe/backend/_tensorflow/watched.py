@@ -8,7 +8,9 @@ import tensorflow as tf
 from fe._core.errors import warn
 from fe._core.part import Part
 from fe.backend._framework import Invoke, Numbers, Result, Values, invoke_directly
+from fe.backend._stacks import Stack
 from fe.backend._tensorflow.function import Graph, GraphFunction
+from fe.backend._tensorflow.loop import Loop
 from fe.backend._tensorflow.reads import snapshot_of
 from fe.backend._tensorflow.snapshot import Snapshot
 
@@ -62,10 +64,10 @@ class WatchedFunction(GraphFunction[Numbers, Result]):
                 return  # The first step finds this again, and runs eagerly.
 
     def _loop_for(
-        self, kind: Any, steps: int, batch: Values, numbers: Numbers, feed: Callable[[Values], Values]
-    ) -> Graph | None:
+        self, stack: Stack, rows: int | None, numbers: Numbers, feed: Callable[[Values], Values]
+    ) -> Loop | None:
         try:
-            return super()._loop_for(kind, steps, batch, numbers, feed) if self._follow(steps) else None
+            return super()._loop_for(stack, rows, numbers, feed) if self._follow(len(stack.batches)) else None
         except _NoGraph:
             return None
 

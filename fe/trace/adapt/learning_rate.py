@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from fe._core.errors import check_count, warn
 from fe._core.keys import Keys
 from fe._core.part import made_at
 from fe._plan.node import walk
-from fe._plan.spec import InStep, StepRates, TraceSpec
+from fe._plan.spec import InStep, StepRates, Steps, TraceSpec
 from fe.backend._dispatch import framework_name, get_framework, handle_of
 from fe.backend._update import read_slot
 from fe.op.tensorop.model import UpdateOp
@@ -119,9 +119,7 @@ class LRScheduler(Trace):
     def on_batch_end(self, data: Data) -> None:
         if self.model.current_optimizer is None:
             return
-        if self._inside and self._unread:
-            self._planned = dict(zip(self._unread, map(np.float32, self._inside.used()), strict=True))
-            self._unread = range(0)
+        self._read_used()
         logged = is_log_step(self.system)
         if self._planned:
             self._latest = self._planned.pop(self.system.global_step)
@@ -171,8 +169,21 @@ class LRScheduler(Trace):
     def _call(self, name: str, value: Any) -> Any:
         return self.lr_fn(**{name: value}) if self._by_keyword else self.lr_fn(value)
 
+    def _read_used(self) -> None:
+        if self._inside and self._unread:
+            self._planned = dict(zip(self._unread, map(np.float32, self._inside.used()), strict=True))
+            self._unread = range(0)
+
+    def _at_once(self, steps: Steps) -> Callable[[], None]:
+        def pass_over() -> None:
+            self._read_used()
+            last = self.system.global_step + steps.length
+            self._planned = {step: rate for step, rate in self._planned.items() if step > last}
+
+        return pass_over
+
     def __fe_spec__(self) -> TraceSpec:
-        in_step = InStep(rates=self._rates if network_of(self) and self._looks_ahead() else None)
+        in_step = InStep(self._rates if network_of(self) and self._looks_ahead() else None, at_once=self._at_once)
         return replace(super().__fe_spec__(), fit_only=True, in_step=in_step, on_pass=self._on_pass)
 
 

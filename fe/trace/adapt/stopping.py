@@ -1,7 +1,7 @@
 """Traces that end a run."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from fe._core.data import Data
 from fe._core.errors import check_count
 from fe._core.keys import WILDCARD, Keys, base_key, parse_keys, unique
 from fe._core.nest import leaves
-from fe._plan.spec import TraceSpec
+from fe._plan.spec import InStep, Steps, TraceSpec, nothing_due
 from fe.backend._dispatch import to_number
 from fe.trace.adapt._monitor import Monitor
 from fe.trace.adapt._run import from_batches, loss_keys, traces_beside
@@ -107,6 +107,10 @@ class TerminateOnNaN(Trace):
     def on_epoch_end(self, data: Data) -> None:
         self._check(data)
 
+    def _at_once(self, steps: Steps) -> Callable[[], None] | None:
+        finite = all(key in steps.values and _is_finite(steps.values[key]) for key in self._watched)
+        return nothing_due(steps) if finite else None
+
     def _check(self, data: Data) -> None:
         watched = (key for key in data if key in self._watched or base_key(key) in self._watched)
         if broken := [key for key in watched if not all(map(_is_finite, leaves(data[key])))]:
@@ -119,7 +123,8 @@ class TerminateOnNaN(Trace):
             )
 
     def __fe_spec__(self) -> TraceSpec:
-        return replace(super().__fe_spec__(), fit_only="test" not in self.mode, bind=self._bind)
+        in_step = InStep(at_once=self._at_once)
+        return replace(super().__fe_spec__(), fit_only="test" not in self.mode, bind=self._bind, in_step=in_step)
 
 
 def _is_finite(value: Any) -> bool:

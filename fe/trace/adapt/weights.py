@@ -14,7 +14,7 @@ from fe._core.modes import Phase
 from fe._core.part import made_at
 from fe._plan.node import flatten
 from fe._plan.run import RunPlan
-from fe._plan.spec import InStep, Priority, TraceSpec
+from fe._plan.spec import InStep, Priority, Steps, TraceSpec, nothing_due
 from fe._step.runtime import NetworkRuntime
 from fe.backend._dispatch import handle_of, to_number
 from fe.backend._framework import Invoke, StepFunction, Tensor, Values
@@ -251,6 +251,9 @@ class EMA(Trace):
             self._average.move(self.system.engine.group)
         self._moved = replaying
 
+    def _at_once(self, steps: Steps) -> Callable[[], None] | None:
+        return nothing_due(steps) if self._moved else None
+
     def _inside_step(self) -> Callable[[], None] | None:
         self._start()
         self._moved = self._average is not None
@@ -307,6 +310,6 @@ class EMA(Trace):
 
     def __fe_spec__(self) -> TraceSpec:
         # Every other trace must find the weights already exchanged.
-        priority, in_step = Priority.MEASURE, InStep(after=self._inside_step)
+        priority, in_step = Priority.MEASURE, InStep(after=self._inside_step, at_once=self._at_once)
         spec = replace(super().__fe_spec__(), priority=priority, fit_only=True, in_step=in_step, bind=self._bind)
         return replace(spec, averages=self._is_in)

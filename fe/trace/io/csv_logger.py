@@ -20,7 +20,7 @@ from fe._core.part import made_at
 from fe._core.previous import Previous
 from fe._core.spool import Spool
 from fe._core.spreadsheet import inert
-from fe._plan.spec import TraceSpec
+from fe._plan.spec import InStep, TraceSpec, nothing_due
 from fe._state.lease import LeaseLost
 from fe.backend._dispatch import to_number
 from fe.summary.system import is_log_step
@@ -283,4 +283,5 @@ class CSVLogger(Trace):
             folders=(self.filename.parent,),
             files=lambda: [self.filename],
             on_start=self._start,
+            in_step=InStep(at_once=None if self._id_key else nothing_due),
         )

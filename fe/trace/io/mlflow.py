@@ -17,7 +17,7 @@ from fe._core.files import local_copy
 from fe._core.imports import require
 from fe._core.previous import Previous
 from fe._core.seeds import host_rng_kept
-from fe._plan.spec import Priority, TraceSpec
+from fe._plan.spec import InStep, Priority, TraceSpec, nothing_due
 from fe._state.identity import Identity
 from fe.summary.summary import ValWithError
 from fe.summary.system import status_of
@@ -201,6 +201,7 @@ class MLflow(Trace):
         return replace(
             super().__fe_spec__(),
             priority=Priority.TRACK,
+            in_step=InStep(at_once=nothing_due),
             on_start=self._start,
             on_identity=self._identified,
             outlives_fit=True,

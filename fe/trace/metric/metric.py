@@ -74,7 +74,7 @@ class Metric(Trace):
         self.__fe_states__ = {}
 
     def on_batch_end(self, data: Data) -> None:
-        _add(self, current_ds_id(self), self.measure(data))
+        add_part(self, current_ds_id(self), self.measure(data))
 
     def on_epoch_end(self, data: Data) -> None:
         if not self.__fe_states__:
@@ -100,7 +100,7 @@ class Metric(Trace):
     def merge_state_dict(self, state: Mapping[str, Any]) -> None:
         """Add what another instance, with the same arguments, has seen of this epoch: pass its `state_dict()`."""
         for ds_id, part in state["states"].items():
-            _add(self, ds_id, copy.deepcopy(dict(part)))
+            add_part(self, ds_id, copy.deepcopy(dict(part)))
 
     def __fe_spec__(self) -> TraceSpec:
         def higher_is_better(key: str) -> bool | None:
@@ -140,7 +140,8 @@ def results_of(metric: Metric, state: State) -> dict[str, Any]:
     return map_leaves(_plain, result if isinstance(result, Mapping) else {metric.outputs[0]: result})
 
 
-def _add(metric: Metric, ds_id: str, part: State) -> None:
+def add_part(metric: Metric, ds_id: str, part: State) -> None:
+    """Merge `part` into what `metric` has seen of a data set."""
     states, part = metric.__fe_states__, map_leaves(_plain, part)
     states[ds_id] = metric.merge(states[ds_id], part) if ds_id in states else part
 
