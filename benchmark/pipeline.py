@@ -1,6 +1,6 @@
 """Samples per second of a Pipeline, beside a torch DataLoader with albumentations and 2 workers.
 
-    python benchmark/pipeline.py [--rounds 5] [--small 50000] [--photos 1024]
+    python benchmark/pipeline.py [--rounds 5] [--small 50000] [--photos 1024] [--large 256]
 
 The runners take turns, an epoch each, in one process. Two epochs of each come first and are not timed.
 """
@@ -55,19 +55,26 @@ def one_thread(worker: int) -> None:
     cv2.setNumThreads(0)
 
 
-def runners(data, ops, peer: Peer, batch_size: int) -> dict[str, Runner]:
+def peer_runner(peer: Peer, batch_size: int) -> Runner:
     loader = torch.utils.data.DataLoader(
         peer, batch_size, shuffle=True, num_workers=2, persistent_workers=True, worker_init_fn=one_thread
     )
-    found: dict[str, Runner] = {PEER: lambda epoch: loader}
+    return lambda epoch: loader
+
+
+def fe_runner(pipeline: fe.Pipeline) -> Runner:
+    def epoch_of(epoch):
+        with pipeline("train", epoch) as batches:
+            yield from batches
+
+    return epoch_of
+
+
+def runners(data, ops, peer: Peer, batch_size: int) -> dict[str, Runner]:
+    found = {PEER: peer_runner(peer, batch_size)}
     for count in (None, 0, 2):
         pipeline = fe.Pipeline(data, batch_size=batch_size, ops=ops, num_process=count)
-
-        def epoch_of(epoch, pipeline=pipeline):
-            with pipeline("train", epoch) as batches:
-                yield from batches
-
-        found[f"fe, num_process={count}"] = epoch_of
+        found[f"fe, num_process={count}"] = fe_runner(pipeline)
     return found
 
 
@@ -117,6 +124,43 @@ def photos(count: int, folder: Path) -> dict[str, Runner]:
     return runners(LabeledDirDataset(folder), ops, peer, 64)
 
 
+def large_photos(count: int, folder: Path, detailed: bool) -> dict[str, Runner]:
+    """JPEGs of 2048x1536: a photo of scikit-learn, enlarged or, if `detailed`, tiled at its own size."""
+    rng, sources = np.random.default_rng(0), load_sample_images().images
+    paths = [folder / str(number % 2) / f"{number}.jpg" for number in range(count)]
+    for number, path in enumerate(paths):
+        crop = sources[number % 2][rng.integers(0, 40) :, rng.integers(0, 100) :, ::-1]
+        image = (
+            np.tile(crop, (4, 4, 1))[:1536, :2048]
+            if detailed
+            else cv2.resize(crop, (2048, 1536), None, 0, 0, cv2.INTER_CUBIC)
+        )
+        path.parent.mkdir(exist_ok=True)
+        cv2.imwrite(str(path), image, [cv2.IMWRITE_JPEG_QUALITY, 90])
+    print(
+        f"\nThe next files have {statistics.mean(path.stat().st_size for path in paths) / 1000:.0f} kB on average.",
+        end="",
+    )
+    transforms = [A.Resize(224, 224), A.HorizontalFlip(p=0.5), A.Normalize()]
+    peer = Peer([str(path) for path in paths], [number % 2 for number in range(count)], transforms, 2)
+    found = {PEER: peer_runner(peer, 32)}
+    for name, min_side, scaled in (
+        ("fe", None, True),
+        ("fe, min_side=224", 224, True),
+        ("the same, as uint8", 224, False),
+    ):
+        ops = [
+            ReadImage("x", "x", min_side=min_side),
+            Resize(224, 224, image_in="x"),
+            Sometimes(HorizontalFlip(image_in="x")),
+            *[Normalize("x", "x")] * scaled,
+            ChannelTranspose("x", "x"),
+            Onehot("y", "y", 2),
+        ]
+        found[name] = fe_runner(fe.Pipeline(LabeledDirDataset(folder), batch_size=32, ops=ops, num_process=2))
+    return found
+
+
 def compare(title: str, found: dict[str, Runner], rounds: int) -> None:
     speeds: dict[str, list[float]] = {name: [] for name in found}
     for epoch in range(1, rounds + 3):
@@ -136,12 +180,17 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="timed epochs of each runner")
     parser.add_argument("--small", type=int, default=50_000, help="32x32 images in an epoch; 0 leaves them out")
     parser.add_argument("--photos", type=int, default=1024, help="JPEG files in an epoch; 0 leaves them out")
+    parser.add_argument("--large", type=int, default=256, help="3-megapixel files in an epoch; 0 leaves them out")
     args = parser.parse_args()
     if args.small:
         compare("Fashion-MNIST as 32x32x3, batch 512", small_images(args.small), args.rounds)
     if args.photos:
         with tempfile.TemporaryDirectory() as folder:
             compare("A folder of JPEGs to 224x224, batch 64", photos(args.photos, Path(folder)), args.rounds)
+    for kind in ("smooth", "detailed") if args.large else ():
+        with tempfile.TemporaryDirectory() as folder:
+            found = large_photos(args.large, Path(folder), kind == "detailed")
+            compare(f"3-megapixel JPEGs, {kind}, to 224x224, batch 32, 2 workers each", found, args.rounds)
 
 
 if __name__ == "__main__":

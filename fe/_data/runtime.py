@@ -21,6 +21,7 @@ from fe._plan.duration import PassLength
 from fe._plan.node import resolve, walk
 from fe._plan.pipeline import OpPlan, PipelinePlan
 from fe.op._ranges import Ranges, follow_ranges
+from fe.op._scales import refuse_mixed_scales
 from fe.op.numpyop._generators import Salts
 from fe.op.numpyop.numpyop import Batch, NumpyOp
 from fe.schedule.schedule import current_value
@@ -95,6 +96,7 @@ class PipelineRuntime:
     def plan_ops(self, phase: Phase, batch_size: int | None) -> OpPlan:
         """The plan of the ops that are active in `phase`."""
         nodes = self.fitting.own(resolve(self._pipeline.ops, phase, "pipeline op "))
+        refuse_mixed_scales(nodes)
         return OpPlan.of(follow_ranges(nodes, {})[0], phase, batch_size, _DEFAULT_BATCH)
 
     def plan(self, phase: Phase) -> PipelinePlan:

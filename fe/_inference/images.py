@@ -22,17 +22,17 @@ def image_readers(recipe: Recipe) -> dict[str, ReadImage]:
         key: node.op
         for place, node in reversed(list(enumerate(recipe.before)))
         if isinstance(node.op, ReadImage)
-        for key in node.op.inputs
+        for key in node.op.inputs[: 1 if node.op.reduces() else None]
         if key not in writes(recipe.before[:place])
     }
 
 
 def taking_pixels(recipe: Recipe, sample: Mapping[str, Any]) -> Recipe:
-    """The recipe without the reading of those images that `sample` holds as arrays."""
+    """The recipe without the reading of those images that `sample` holds as arrays. One that reduces them stays."""
     pixels = {key for key in image_readers(recipe) if getattr(sample.get(key), "ndim", 0) > 1}
     before: list[Node[NumpyOp]] = []
     for node in recipe.before:
-        if not (isinstance(node.op, ReadImage) and pixels.intersection(node.op.inputs)):
+        if not (isinstance(node.op, ReadImage) and pixels.intersection(node.op.inputs)) or node.op.reduces():
             before.append(node)
             continue
         pairs = zip(node.op.inputs, node.op.outputs, strict=True)

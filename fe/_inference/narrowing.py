@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from fe._core.part import Part, is_ours
 from fe._plan.node import AnOp, Node
 from fe.op.numpyop.multivariate._base import GeometricOp
+from fe.op.numpyop.univariate import ReadImage
 from fe.op.numpyop.univariate._base import ColumnOp, SampleOp
 from fe.op.op import Op
 from fe.op.tensorop._keywise import KeywiseOp
@@ -68,7 +69,7 @@ def _following(part: _APart, whole: _APart) -> _APart:
 
 
 def _cut(op: Op, places: Sequence[int]) -> Op | None:
-    if isinstance(op, GeometricOp):
+    if isinstance(op, GeometricOp | ReadImage):
         changes = op.arguments_for(places)
     else:
         changes = {side: [getattr(op, side)[place] for place in places] for side in ("inputs", "outputs")}

@@ -24,6 +24,12 @@ def refusal(node: Node, cause: object) -> GraphError:
 def check_convertible(nodes: Sequence[Node]) -> None:
     """Raise for the first of these NumpyOps that has no ONNX form. A subclass has none, since it may do anything."""
     for node in nodes:
+        if isinstance(node.op, univariate.ReadImage) and node.op.reduces():
+            raise refusal(
+                node,
+                "its min_side reduces each image by a factor of its own. Give it mode='!infer', and add a ReadImage "
+                "without min_side for mode='infer', or export a bundle, as to model.fe",
+            )
         if type(node.op) not in (univariate.ReadImage, *_WHOLE, *MOVES, *_TRANSFORMS):
             names = ", ".join(sorted(kind.__name__ for kind in (*_WHOLE, *MOVES, *_TRANSFORMS)))
             raise refusal(

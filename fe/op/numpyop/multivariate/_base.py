@@ -9,6 +9,7 @@ import numpy as np
 from fe._core.errors import DataError
 from fe._core.keys import Keys, parse_keys
 from fe._core.seeds import SampleRandom
+from fe.op._scales import Placing
 from fe.op.numpyop.multivariate._annotations import BoxFormat, KeypointFormat, parse_format
 from fe.op.numpyop.multivariate._geometry import Geometry, Size
 from fe.op.numpyop.numpyop import BatchedOp
@@ -22,7 +23,7 @@ Where `masks_in` lists keys, their roles are "masks[0]", "masks[1]" and so on, a
 _PARAMETERS_OF = {"bbox": ["bbox_params"], "keypoints": ["keypoint_params"]}
 
 
-class GeometricOp(BatchedOp):
+class GeometricOp(BatchedOp, Placing):
     """Moves an image, its masks, its boxes and its keypoints together.
 
     Args:
@@ -94,6 +95,10 @@ class GeometricOp(BatchedOp):
             self._keypoints = parse_format(KeypointFormat, "keypoint_params", keypoint_params or "xy")
         if "masks" in self._keys or bbox_in or keypoints_in:
             self._per_sample = True
+
+    def coordinate_keys(self) -> list[str]:
+        """Its inputs that are neither an image nor a mask."""
+        return [key for role, key in self._keys.items() if not role.startswith(("image", "mask"))]
 
     def arguments_for(self, places: Collection[int]) -> dict[str, Any]:
         """The arguments to change for an op that moves only the inputs at `places`. None leaves one out."""

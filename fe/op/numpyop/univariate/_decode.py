@@ -46,6 +46,13 @@ class Request(NamedTuple):
     keep_depth: bool = False
     shrink: int = 1
     upright: bool = True
+    min_side: int | None = None
+    """A JPEG may be decoded at a reduced scale, if that leaves both sides at least so long."""
+
+    def factor(self, height: int, width: int) -> int:
+        """By how much `min_side` reduces an image of this size."""
+        fitting = (factor for factor in _REDUCED if self.min_side and min(height, width) >= factor * self.min_side)
+        return max(fitting, default=1)
 
 
 class Decoded(NamedTuple):
@@ -54,6 +61,8 @@ class Decoded(NamedTuple):
     pixels: np.ndarray
     orientation: Any = None
     has_more_frames: bool = False
+    reduced_from: tuple[int, int] | None = None
+    """The stored height and width, if the pixels are reduced for `min_side` already."""
 
 
 def decode(file: io.BufferedReader, request: Request) -> Decoded:
@@ -124,9 +133,10 @@ def _decode_plain_jpeg(data: bytes, request: Request) -> Decoded | None:
     if channels not in (1, 3) or not data.endswith(_JPEG_END):
         return None
     color = cv2.IMREAD_COLOR_RGB if (request.channels or channels) == 3 else cv2.IMREAD_GRAYSCALE
-    flags = color | _REDUCED[request.shrink] | cv2.IMREAD_IGNORE_ORIENTATION
+    flags = color | _REDUCED[request.shrink * request.factor(height, width)] | cv2.IMREAD_IGNORE_ORIENTATION
     pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
-    return None if pixels is None else Decoded(np.atleast_3d(pixels), orientation)
+    reduced_from = (height, width) if request.min_side else None
+    return None if pixels is None else Decoded(np.atleast_3d(pixels), orientation, False, reduced_from)
 
 
 def _decode_plain_png(file: BinaryIO, head: bytes, request: Request) -> Decoded | None:

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import cv2
@@ -11,9 +11,12 @@ import numpy as np
 from fe._core.errors import DataError, check_choice, check_count, warn
 from fe._core.files import as_path, as_text, is_uri, joined, locate
 from fe._core.keys import Keys
+from fe.op._scales import Reducing
+from fe.op.numpyop.multivariate._geometry import Size
 from fe.op.numpyop.univariate._base import SampleOp
 from fe.op.numpyop.univariate._decode import Request, decode
 from fe.op.numpyop.univariate._image import luminance
+from fe.op.numpyop.univariate._reduce import Annotations, Reduction
 
 _NAMED_FLAGS = {
     "color": cv2.IMREAD_COLOR,
@@ -67,7 +70,7 @@ class _Content(io.BytesIO):
     name = "in the sample"
 
 
-class ReadImage(SampleOp):
+class ReadImage(SampleOp, Reducing):
     """Read an image file as an array of shape (H, W, C), in RGB order and turned upright by its EXIF tag.
 
     It reads PNG, JPEG, TIFF, WebP, BMP, GIF, PNM, JPEG 2000 and AVIF, whatever the file is called. A file that is
@@ -82,6 +85,14 @@ class ReadImage(SampleOp):
         max_pixels: A file whose header claims more pixels is refused before it is decoded.
         lossy: Read the first of several frames or pages, and narrow a 16-bit image even if it uses only 12 of its bits
             or fewer, so that it comes out nearly black. By default both are refused.
+        min_side: Read one image at a half, a quarter or an eighth of its size: the smallest that leaves both sides at
+            least this long. A JPEG is then decoded several times as fast. Put a resizing op after it.
+        mask_in: With `min_side`, the key of a mask to reduce with the image, in place. It must have been read.
+        masks_in: Likewise, the key of several masks, or a list of keys.
+        bbox_in: Likewise, the key of boxes, in the upright image at its full size.
+        keypoints_in: Likewise, the key of keypoints.
+        bbox_params: The format of the boxes, as for `Resize`.
+        keypoint_params: The format of the keypoints, as for `Resize`.
     """
 
     def __init__(
@@ -95,18 +106,71 @@ class ReadImage(SampleOp):
         *,
         max_pixels: int = 2**28,
         lossy: bool = False,
+        min_side: int | None = None,
+        mask_in: str | None = None,
+        masks_in: Keys = None,
+        bbox_in: str | None = None,
+        keypoints_in: str | None = None,
+        bbox_params: Any = None,
+        keypoint_params: Any = None,
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
         self.parent_path = as_text(as_path(parent_path)) if is_uri(parent_path) else os.path.expanduser(parent_path)
         self._request = _parse_flag(color_flag, check_count("max_pixels", max_pixels))
         self.lossy = lossy
         self._warned: bool | None = None
+        self._annotations = Annotations(mask_in, masks_in, bbox_in, keypoints_in, bbox_params, keypoint_params)
+        if min_side is not None:
+            self._reduce_to(check_count("min_side", min_side))
+        elif self._annotations.keys:
+            raise ValueError(f"ReadImage takes {self._annotations.keys} only to reduce them, so needs a min_side too.")
+
+    def _reduce_to(self, min_side: int) -> None:
+        if self._request.as_stored or self._request.shrink > 1:
+            raise ValueError(
+                'min_side goes with neither color_flag="unchanged", as it would blend labels, nor an IMREAD_REDUCED '
+                "flag. Read a mask at its full size first, and name it as the mask_in of its image's ReadImage."
+            )
+        keys = self._annotations.keys
+        if len(self.inputs) > 1 or len({*keys} - {*self.inputs, *self.outputs}) < len(keys):
+            raise ValueError(
+                f"With min_side, ReadImage reads one image, and each annotation has a key of its own, but got "
+                f"{self.inputs} and {keys}. Give each image a ReadImage, and name masks as mask_in."
+            )
+        self._request = self._request._replace(min_side=min_side)
+        self.inputs, self.outputs = [*self.inputs, *keys], [*self.outputs, *keys]
+
+    def reduces(self) -> bool:
+        """Whether it has a `min_side`."""
+        return self._request.min_side is not None
+
+    def arguments_for(self, places: Collection[int]) -> dict[str, Any]:
+        """The arguments to change for an op that has only the inputs at `places`. None leaves one out."""
+        images = [place for place in places if not (place and self.reduces())]
+        keys = {side: [getattr(self, side)[place] for place in images] for side in ("inputs", "outputs")}
+        return keys | self._annotations.arguments_for([self.inputs[place] for place in places])
+
+    def _run(self, values: Sequence[Any], state: Mapping[str, Any]) -> list[Any]:
+        if not self.reduces():
+            return super()._run(values, state)
+        image, reduction = values[0], None
+        if getattr(image, "ndim", 0) > 1:  # Predictions may be given pixels in place of a file.
+            image = np.atleast_3d(image)
+        else:
+            image, reduction = self._read(image, self._request)
+        if reduction is None:
+            reduction = Reduction(Size(*image.shape[:2]), self._request.factor(*image.shape[:2]))
+            image = reduction.of_image(image)
+        return [image, *self._annotations.reduced(values[1:], reduction)]
 
     def _convert(self, value: Any) -> np.ndarray:
-        request = self._request
+        return self._read(value, self._request._replace(min_side=None))[0]
+
+    def _read(self, value: Any, request: Request) -> tuple[np.ndarray, Reduction | None]:
+        """The pixels, and how they were reduced if the decoder has done that."""
         with self._open(value) as file:
             try:
-                pixels, orientation, has_more_frames = decode(file, request)
+                pixels, orientation, has_more_frames, stored = decode(file, request)
             except DataError as error:
                 raise DataError(f"Cannot read the image {file.name}: {error}.") from error.__cause__
         if has_more_frames and not self.lossy:
@@ -120,10 +184,12 @@ class ReadImage(SampleOp):
             pixels = self._narrow(pixels, file.name)
         if not request.as_stored:
             pixels = _with_channels(pixels, request.channels)
+        reduction = Reduction(Size(*stored), request.factor(*stored)) if stored else None
         if request.upright and orientation in _EXIF_TURNS:
             swap, down, across = _EXIF_TURNS[orientation]
             pixels = (pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across]
-        return np.ascontiguousarray(pixels)
+            reduction = reduction and reduction.turned(swap, down, across)
+        return np.ascontiguousarray(pixels), reduction
 
     def _open(self, value: Any) -> io.BufferedReader:
         name = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
