@@ -13,8 +13,8 @@ from pathlib import PurePath
 from typing import Any
 
 from fe._core.errors import did_you_mean
-from fe._core.files import as_path
 from fe.cli._errors import UsageError
+from fe.cli._settings import read_settings
 
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _NONE = ("None", "null")
@@ -30,7 +30,7 @@ def takes(function: Callable[..., Any], name: str) -> bool:
 def read_arguments(
     function: Callable[..., Any], flags: Sequence[str], file: str | None = None
 ) -> tuple[list[Any], dict[str, Any]]:
-    """The positional and the named arguments for `function`. Flags win over the JSON object in `file`."""
+    """The positional and the named arguments for `function`. Flags win over the values in `file`."""
     parameters, open_ended = _parameters(function)
     owner = getattr(function, "__name__", "The script's function")
 
@@ -41,7 +41,7 @@ def read_arguments(
             raise UsageError(f"{owner} does not take {shown}.{did_you_mean(name, parameters)} {listed}")
         return parameters.get(name) or inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY)
 
-    in_file = _read_json(file) if file else {}
+    in_file = read_settings(file) if file else {}
     values = {name: _from_json(value, find(name, f"{name!r}, which {file} sets")) for name, value in in_file.items()}
     for flag, words in _group(flags):
         parameter = find(flag[2:].replace("-", "_"), flag)
@@ -85,20 +85,6 @@ def _group(flags: Sequence[str]) -> list[tuple[str, list[str]]]:
         else:
             raise UsageError(f"{word!r} belongs to no flag. Give the script's values as --name VALUE.")
     return groups
-
-
-def _read_json(file: str) -> dict[str, Any]:
-    try:
-        values = json.loads(as_path(file).read_bytes())
-    except OSError as error:
-        raise UsageError(
-            f"Cannot read --hyperparameters {as_path(file)}: {error.strerror or 'there is no such file'}."
-        ) from None
-    except ValueError as error:
-        raise UsageError(f"--hyperparameters {as_path(file)} is not valid JSON: {error}.") from None
-    if not isinstance(values, dict):
-        raise UsageError(f'--hyperparameters {file} must hold one object, such as {{"epochs": 2}}.')
-    return values
 
 
 def _kinds(parameter: inspect.Parameter) -> list[Any]:

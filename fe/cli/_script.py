@@ -67,7 +67,7 @@ def _module_name(file: Path) -> str:
 def add_script_arguments(parser: argparse.ArgumentParser) -> None:
     """Give a command a script, whose own flags arrive as `args.script_flags`."""
     parser.add_argument("script", metavar="SCRIPT", help="a Python file")
-    parser.add_argument("--hyperparameters", metavar="FILE", help="a JSON object of values for the script's parameters")
+    parser.add_argument("--hyperparameters", metavar="FILE", help="the script's parameters, in JSON, YAML or TOML")
     parser.add_argument("--seed", type=int, help="seed everything, before the script is loaded")
     parser.epilog = "Any other --name VALUE after SCRIPT goes to the script's parameter of that name."
     parser.set_defaults(script_flags=[])

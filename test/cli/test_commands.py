@@ -93,6 +93,7 @@ def test_check_prints_the_graph_and_trains_nothing(run):
     assert (code, losses(out)) == (0, [])
     assert {"train mode, epochs 1-3", "test mode, epoch 3", "pipeline Minmax x -> x float32[3]"} <= set(lines)
     assert "network ModelOp (line) x -> y_pred float32[4, 2]" in lines
+    assert "line: 8 parameters, 8 trainable" in lines
 
 
 @pytest.mark.parametrize(

@@ -143,3 +143,51 @@ def test_hyperparameters_take_the_types_of_the_parameters(tmp_path, name, given,
             read_arguments(typed, [], str(tmp_path / "values.json"))
     else:
         assert repr(read_arguments(typed, [], str(tmp_path / "values.json"))[1][name]) == repr(expected)
+
+
+def configured(lr=0.1, epochs=1, widths=(8,), augment=True, code="", since="", extra=None): ...
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (
+            "values.YML",
+            "lr: 3e-4\nepochs: 010  # Ten.\nwidths: [4, 2]\naugment: no\ncode: 007\nsince: 2024-01-31\n"
+            "extra:\n  decay: 1e-2\n  country: no\n  time: 1:30\n",
+        ),
+        (
+            "values.toml",
+            "lr = 3e-4\nepochs = 10\nwidths = [4, 2]\naugment = false\ncode = '007'\nsince = 2024-01-31\n"
+            "[extra]\ndecay = 1e-2\ncountry = 'no'\ntime = '1:30'\n",
+        ),
+    ],
+)
+def test_hyperparameters_in_yaml_and_toml(tmp_path, name, text):
+    (tmp_path / name).write_text(text, "utf-8-sig", newline="\r\n")
+    values = read_arguments(configured, [], str(tmp_path / name))[1]
+    assert values.pop("extra") == {"decay": 0.01, "country": "no", "time": "1:30"}
+    assert values == {
+        "lr": 3e-4,
+        "epochs": 10,
+        "widths": (4, 2),
+        "augment": False,
+        "code": "007",
+        "since": "2024-01-31",
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "reason"),
+    [
+        ("a.yaml", "lr: 1\nlr: 2", "line 2 sets 'lr' a second time"),
+        ("a.yaml", "lr: [1", "not valid YAML.*line 1"),
+        ("a.yaml", "extra: !!python/name:builtins.len", "not valid YAML"),
+        ("a.yaml", "lr:0.1", "must hold names with values"),
+        ("a.toml", "lr: 1", "not valid TOML.*line 1"),
+    ],
+)
+def test_a_bad_file_of_hyperparameters_is_refused(tmp_path, name, text, reason):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(UsageError, match=reason):
+        read_arguments(configured, [], str(tmp_path / name))

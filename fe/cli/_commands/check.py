@@ -1,6 +1,7 @@
 """`fe check SCRIPT`."""
 
 import argparse
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ def run(args: argparse.Namespace) -> int:
     estimator = make_estimator(args)
     from fe._engine.job import Job
     from fe._report.graph import describe_phases
+    from fe._report.models import named_models
 
     estimator.check()
     passes = Job(estimator).plan().passes
@@ -31,8 +33,24 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"No batch could be followed through {failed[0]['label']}: {failed[0]['error']}")
     if not phases:
         raise ValueError("The Pipeline has no data, so there is nothing to check.")
+    for name, model in named_models(estimator.network).items():
+        print(f"{name}: {_parameters(model)}")
     print(f"No mistake found in {len(phases)} phase{'s' * (len(phases) != 1)}. Nothing was trained.")
     return 0
+
+
+def _parameters(model: Any) -> str:
+    from fe.backend._dispatch import handle_of
+
+    handle = handle_of(model)
+    if not handle.built:
+        return "no parameters yet, as no op calls it"
+    total, trainable = (
+        sum(math.prod(weight.shape) for weight in weights)
+        for weights in (handle.weights().values(), handle.trainable())
+    )
+    share = f" ({100 * trainable / total:.3g}%)" if 0 < trainable < total else ""
+    return f"{total:,} parameters, {trainable:,} trainable{share}"
 
 
 def _lines(phase: Mapping[str, Any]) -> Iterator[str]:
