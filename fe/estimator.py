@@ -5,12 +5,15 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from fe._core.errors import CriteriaError, check_choice, check_count
+import numpy as np
+
+from fe._core.errors import CriteriaError, check_choice, check_count, check_number
 from fe._core.keys import Keys, parse_keys, to_list
 from fe._core.modes import selects
 from fe._core.seeds import get_seed, set_seed
 from fe._engine.job import FIT, Job
 from fe._engine.strategy import as_strategy
+from fe._engine.sweep import sweep
 from fe._engine.trained import decide, load_trained
 from fe._inference.methods import InferenceMethods
 from fe._plan.duration import Duration, PassLength
@@ -21,7 +24,7 @@ from fe.network import Network
 from fe.pipeline import Pipeline
 from fe.schedule import Scheduler
 from fe.schedule.schedule import OneOrMany, all_values
-from fe.summary import Summary, System
+from fe.summary import LRSweep, Summary, System
 from fe.summary._history import record_history
 from fe.trace import Trace
 
@@ -176,6 +179,23 @@ class Estimator(InferenceMethods):
         system, job = self._idle_system(), Job(self, eager=True)
         system.engine.resumed = False
         job.check(job.plan())
+
+    def find_lr(self, model: Any = None, *, start: float = 1e-7, end: float = 10.0, steps: int = 100) -> LRSweep:
+        """Train on the first epoch's batches while the rate rises, until the loss explodes, and put everything back.
+
+        It runs in this process, and of the traces heeds only Freeze. The result has a `suggestion`, and a `plot`.
+
+        Args:
+            model: The model whose rate rises, if several are trained. The others train at their own.
+            start: The first rate. Parameter groups keep their ratios.
+            end: The last rate.
+            steps: The most steps, between which the rate grows by a constant factor.
+        """
+        self._idle_system()
+        check_number("end", end, above=check_number("start", start, above=0))
+        rates = np.geomspace(start, end, check_count("steps", steps, minimum=2))
+        self.network.runtime.input_ranges = self.pipeline.runtime.ranges
+        return sweep(self.pipeline.runtime, self.network.runtime, self.traces, model, rates)
 
     def get_scheduled_items(self, mode: str) -> list[Any]:
         """The data, ops, optimizers and traces that bear on `mode`, schedulers included."""
