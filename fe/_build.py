@@ -1,15 +1,16 @@
 """`fe.build`: make models, and give them names and optimizers."""
 
+import inspect
 import itertools
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from fe._core.errors import check_choice
 from fe._core.files import PathLike
 from fe._core.seeds import get_seed, host_rng_state, set_host_rng_state
-from fe.backend._dispatch import MODULES, framework_name, handle_of, loaded_frameworks
+from fe.backend._dispatch import MODULES, backend_module, framework_name, handle_of, loaded_frameworks
 from fe.backend._framework import Framework
 from fe.backend._handle import OPTIMIZERS, ModelHandle
 from fe.backend._update import LossScaler
@@ -35,7 +36,8 @@ def build(
         model_fn: A function or class that, called with no arguments, returns a model or a list of them.
         optimizer_fn: "adadelta", "adagrad", "adam", "adamax", "adamw", "rmsprop" or "sgd"; a function that returns an
             optimizer, given the parameters on torch and nothing on TensorFlow; a scheduler of those; or None for a
-            model that is not trained. For several models, a list with one for each.
+            model that is not trained. For several models, a list with one for each. A function whose parameter is
+            called `named_parameters` is given a list of (name, weight) pairs, on either framework.
         weights_path: A `.pt` or `.weights.h5` file to start from. For several models, a list.
         model_name: The name in logs and file names: by default `model`, `model1` and so on. For several, a list.
         mixed_precision: "bfloat16", "float16" (with loss scaling), or True for float16 on a GPU and else bfloat16.
@@ -54,8 +56,10 @@ def build(
         handle.to_device()
         record = handle.record
         record.model_fn, record.optimizer_fn, record.position = model_fn, optimizer, position
-        record.endings = {}
+        record.endings, record.seeded = {}, get_seed() is not None
         record.training = record.optimizer_mode = None
+        if hasattr(model, "peft_config"):
+            backend_module("torch", "frozen").take_in(handle)
         record.precision = _precision(mixed_precision, handle.framework)
         record.scaler = LossScaler(handle.framework) if record.precision == "float16" else None
         handle.attach(
@@ -119,4 +123,15 @@ def _make_optimizers(handle: ModelHandle, optimizer_fn: Any) -> Any:
             f"optimizer_fn must be a name such as 'adam', or a function that makes the optimizer, but got "
             f"{type(optimizer_fn).__name__}. Wrap it: `lambda params: ...` on torch, `lambda: ...` on TensorFlow."
         )
-    return handle.make_optimizer(optimizer_fn)
+    if not _wants_names(optimizer_fn):
+        return handle.make_optimizer(optimizer_fn)
+    if handle.framework.name == "tf" and not handle.built:
+        raise ValueError("named_parameters needs a Keras model that has its weights. Start it with a keras.Input.")
+    named = list(handle.model.named_parameters() if handle.framework.name == "torch" else handle.weights().items())
+    return handle.make_optimizer(lambda *_: optimizer_fn(named))
+
+
+def _wants_names(optimizer_fn: Callable[..., Any]) -> bool:
+    with suppress(ValueError):  # A function that is written in C may have no signature.
+        return next(iter(inspect.signature(optimizer_fn).parameters), "") in ("named_parameters", "named_params")
+    return False

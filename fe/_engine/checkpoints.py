@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from fe._core.errors import CheckpointError, warn
+from fe._engine.bases import Bases
 from fe._engine.identify import identify
 from fe._engine.parts import PROGRESS, RunParts
 from fe._engine.resume import plan_resume, remember
@@ -57,6 +58,7 @@ class SavedCheckpoints(Checkpoints):
     def __init__(self, system: System, parts: RunParts, policy: CheckpointPolicy) -> None:
         self._system, self._engine, self._parts, self._policy = system, system.engine, parts, policy
         self._store: Store | None = None
+        self._bases = Bases(policy.directory, parts.models)
         self._signals: HeldSignals | None = None
         self._found: dict[str, Any] | None = None
         self._before_ending: int | None = None
@@ -100,7 +102,7 @@ class SavedCheckpoints(Checkpoints):
                     f"To train on, the run needs {name_of(checkpoint.before_ending or 0)} in {policy.directory}, "
                     f"which is damaged: {fault}. Copy it back from a backup."
                 ) from None
-        resume = plan_resume(system, self._parts, checkpoint, policy.directory)
+        resume = plan_resume(system, self._parts, checkpoint, policy.directory, self._bases)
         if resume.changes and not policy.accept_changes:
             raise refusal(resume.changes, checkpoint.path, acceptable=True)
         self._identity = resume.identity
@@ -185,9 +187,8 @@ class SavedCheckpoints(Checkpoints):
 
     def after_end(self) -> None:
         if self._store and self._saved_marks not in (None, self._marks()):  # As with load_best_final.
-            self._store.add_final(
-                {name: handle.weights_state() for name, handle in self._parts.models.items() if handle.built}
-            )
+            final = {name: handle.weights_state() for name, handle in self._parts.models.items() if handle.built}
+            self._store.add_final({name: self._bases.leave_out(name, weights) for name, weights in final.items()})
 
     def _save_if(self, counted: bool, move_cursor: Callable[[], None] = lambda: None) -> None:
         system, group = self._system, self._engine.group
@@ -211,6 +212,8 @@ class SavedCheckpoints(Checkpoints):
         snapshot, number = self._parts.capture(), None
         if self._store and snapshot:
             engine = self._engine
+            for name in self._parts.models.keys() & snapshot.shared.keys():
+                snapshot.shared[name]["model"] = self._bases.leave_out(name, snapshot.shared[name]["model"])
             about = {"identity": self._identity.to_dict(), "arithmetic": self._arithmetic(), "run": engine.run_id}
             number = self._store.save(Checkpoint(about, snapshot, self._before_ending))
             ends = self._system.stop_training or engine.timed_out or engine.plan.is_finished(engine.progress)

@@ -5,6 +5,7 @@ from typing import Any
 
 from fe._core.files import Location
 from fe._core.seeds import get_seed
+from fe._engine.bases import Bases
 from fe._engine.format1 import migrate
 from fe._engine.identify import data_facts, identify
 from fe._engine.parts import PROGRESS, RunParts
@@ -39,7 +40,9 @@ class Resume:
     averages: dict[str, State] = field(default_factory=dict)
 
 
-def plan_resume(system: System, parts: RunParts, checkpoint: Checkpoint, directory: Location) -> Resume:
+def plan_resume(
+    system: System, parts: RunParts, checkpoint: Checkpoint, directory: Location, bases: Bases | None = None
+) -> Resume:
     """Compare the run with `checkpoint`. One whose weights do not fit the models is refused."""
     if checkpoint.format > 1:
         for name, entry in parts.sources.items():
@@ -77,6 +80,10 @@ def plan_resume(system: System, parts: RunParts, checkpoint: Checkpoint, directo
             states = {**checkpoint.snapshot.shared, **checkpoint.snapshot.ranks[0]}
             if (state := states[trace]["state"])["raw"] is not None:
                 resume.averages[new] = state
+    bases = bases or Bases(directory, parts.models)
+    for name in parts.models:
+        resume.changes += bases.put_back(name, snapshot.shared.get(name, {}).get("model"))
+        bases.put_back(name, resume.final.get(name))
     return resume
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fe.dataset._composed import BatchDataset, ExtendDataset, InterleaveDataset, OpDataset
     from fe.dataset._stream import GeneratorDataset
     from fe.dataset.sharded_dataset import ShardedDataset
+    from fe.dataset.text_dataset import TextDataset
 
 __all__ = [
     "BatchDataset",
@@ -38,6 +39,7 @@ __all__ = [
     "ShardedDataset",
     "SiameseDirDataset",
     "Source",
+    "TextDataset",
 ]
 
 __getattr__ = lazy_names(
@@ -46,5 +48,6 @@ __getattr__ = lazy_names(
         "_composed": ["BatchDataset", "ExtendDataset", "InterleaveDataset", "OpDataset"],
         "_stream": ["GeneratorDataset"],
         "sharded_dataset": ["ShardedDataset"],
+        "text_dataset": ["TextDataset"],
     },
 )

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import language
 import numpy as np
 import pandas as pd
 import pytest
@@ -192,6 +193,17 @@ def test_text_classification_learns_from_a_users_csv(minilm, tmp_path):
     table[table["label"].isin(["computers", "love"])].to_csv(tmp_path / "texts.csv", index=False)
     settings = {"epochs": 1, "max_tokens": 20, "save_dir": str(tmp_path)}
     assert last(text.get_estimator(minilm, str(tmp_path / "texts.csv"), **settings).fit(), "accuracy") > 0.75
+
+
+@pytest.mark.skipif(not Path("/usr/share/games/fortunes/law").exists(), reason="needs the Debian package fortunes")
+def test_language_model_has_the_losses_of_hugging_faces_trainer_and_resumes(tmp_path, capsys):
+    pytest.importorskip("peft")
+    language.gpt2(dropout=0.1).save_pretrained(tmp_path)
+    language.tokenizer().save_pretrained(tmp_path)
+    lines = example("language_model").write_fortunes(tmp_path / "fortunes.jsonl").read_text().splitlines()
+    assert len(set(lines)) == len(lines) > 1000
+    compare = runpy.run_path(str(APPHUB.parent / "benchmark" / "language.py"))["main"]
+    assert compare(["--pretrained", str(tmp_path), "--steps", "6", "--max-length", "160"]) == 0, capsys.readouterr().out
 
 
 def test_ray_training_gives_the_result_of_one_process(offline, tmp_path):  # noqa: F811

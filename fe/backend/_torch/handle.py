@@ -17,7 +17,7 @@ from fe._core.nest import map_leaves
 from fe._core.seeds import host_rng_kept
 from fe.backend._framework import Tensor
 from fe.backend._handle import ModelHandle
-from fe.backend._torch import groups, layout, precision, private
+from fe.backend._torch import frozen, groups, layout, precision, private
 from fe.backend._torch import optimizer as optimizers
 from fe.backend._torch.modes import Modes
 
@@ -408,7 +408,7 @@ class TorchHandle(ModelHandle):
         return list(files)
 
     def load(self, path: Path, optimizer: bool) -> None:
-        self.model.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
+        self.model.load_state_dict(frozen.with_base(self, torch.load(path, map_location="cpu", weights_only=True)))
         if optimizer:
             state = torch.load(path.with_name(f"{path.stem}_opt.pt"), map_location="cpu", weights_only=True)
             self._load_optimizer_state(self.optimizer, state)

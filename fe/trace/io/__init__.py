@@ -2,6 +2,7 @@
 
 from fe.trace.io.csv_logger import CSVLogger
 from fe.trace.io.display import BatchDisplay, GridDisplay, ImageSaver, ImageViewer
+from fe.trace.io.generate import Generate
 from fe.trace.io.mlflow import MLflow
 from fe.trace.io.restore_wizard import RestoreWizard
 from fe.trace.io.savers import BestModelSaver, ModelSaver
@@ -13,6 +14,7 @@ __all__ = [
     "BatchDisplay",
     "BestModelSaver",
     "CSVLogger",
+    "Generate",
     "GridDisplay",
     "ImageSaver",
     "ImageViewer",

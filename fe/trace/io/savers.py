@@ -18,12 +18,13 @@ from fe._core.previous import Previous, set_aside_since
 from fe._plan.spec import KnownWeights, TraceSpec
 from fe._report.models import hash_weights
 from fe._report.weights import is_averaged
-from fe.backend._dispatch import handle_of
+from fe.backend._dispatch import backend_module, handle_of
 from fe.backend.training import load_model, write_weights
 from fe.summary import System
 from fe.trace.adapt._claim import claim, forget_ending, holds, is_resumable, keep_from_ending, undo_ending
 from fe.trace.adapt._monitor import Monitor
 from fe.trace.adapt._run import engine_of, traces_beside
+from fe.trace.io._pretrained import pretrained_names, write_pretrained
 from fe.trace.trace import Trace, say
 
 
@@ -39,7 +40,12 @@ class _Saver(Trace):
     save_dir: Location
     save_architecture: bool
 
-    def _set_up(self, model: Any, save_dir: PathLike, weights_name: str | None, save_architecture: bool) -> None:
+    def _set_up(
+        self, model: Any, save_dir: PathLike, weights_name: str | None, save_architecture: bool, save_base: bool
+    ) -> None:
+        if not (save_base or hasattr(model, "peft_config")):
+            raise ValueError("save_base=False is for a model with peft's adapters. Add them inside model_fn.")
+        self.save_base = save_base
         self.model, self.save_dir, self.save_architecture = model, as_path(save_dir, "save_dir"), save_architecture
         self._model_name = handle_of(model).name
         # The name may hold folders.
@@ -65,8 +71,12 @@ class _Saver(Trace):
         return [self._folder / name for name in self._names(stem)]
 
     def _save(self, stem: str) -> None:
-        paths = write_weights(handle_of(self.model), self._folder / stem, False, self.save_architecture)
-        say(self, f"Saved model to {paths[0]}")
+        handle, path = handle_of(self.model), self._paths(stem)[0]
+        if self.save_base:
+            write_weights(handle, self._folder / stem, False, self.save_architecture)
+        else:
+            backend_module("torch", "frozen").save_without_base(handle, path)
+        say(self, f"Saved model to {path}")
 
     def _begin(self) -> None:
         """Meet, before the first epoch, what would make saving fail after it."""
@@ -134,6 +144,7 @@ class ModelSaver(_Saver):
             ever deleted.
         weights_name: The `<name>`. By default the model's name.
         save_architecture: Also write the whole Keras model, as `.keras`. torch has no such file.
+        save_base: With False, a file has only hashes of the frozen base under peft's adapters, which loading checks.
     """
 
     def __init__(
@@ -144,9 +155,11 @@ class ModelSaver(_Saver):
         max_to_keep: int | None = None,
         weights_name: str | None = None,
         save_architecture: bool = False,
+        *,
+        save_base: bool = True,
     ) -> None:
         super().__init__(mode="train")
-        self._set_up(model, save_dir, weights_name, save_architecture)
+        self._set_up(model, save_dir, weights_name, save_architecture, save_base)
         self.frequency = check_count("frequency", frequency)
         self.max_to_keep = None if max_to_keep is None else check_count("max_to_keep", max_to_keep, 0)
         self._saves: list[list[str]] = []
@@ -243,6 +256,8 @@ class BestModelSaver(Monitor, _Saver):
         weights_name: Another name for the file, without its suffix.
         load_best_final: Put the best weights back into the model when training ends.
         save_architecture: Also write the whole Keras model, as `.keras`. torch has no such file.
+        save_base: With False, a file has only hashes of the frozen base under peft's adapters, which loading checks.
+        save_pretrained: Also write the best Hugging Face model, or its adapter, for `from_pretrained(save_dir)`.
 
     Attributes:
         monitor_op: `monitor_op(a, b)` tells whether `a` is better than `b`.
@@ -260,10 +275,14 @@ class BestModelSaver(Monitor, _Saver):
         weights_name: str | None = None,
         load_best_final: bool = False,
         save_architecture: bool = False,
+        *,
+        save_base: bool = True,
+        save_pretrained: bool = False,
     ) -> None:
         super().__init__(metric, save_best_mode, ("metric", "save_best_mode"), model=model)
-        self._set_up(model, save_dir, weights_name, save_architecture)
+        self._set_up(model, save_dir, weights_name, save_architecture, save_base)
         self.load_best_final = load_best_final
+        self._pretrained = pretrained_names(model) if save_pretrained else []
         self.model_path: str | None = None
         self._run = secrets.token_hex(8)
         self._ahead: float | None = None
@@ -283,6 +302,9 @@ class BestModelSaver(Monitor, _Saver):
     @property
     def _stem(self) -> str:
         return self._weights_name or file_name(f"{self._model_name}_best_{self._key}")
+
+    def _names(self, stem: str) -> list[str]:
+        return [*super()._names(stem), *(self._pretrained if stem == self._stem else ())]
 
     def _last_stem(self) -> str:
         own = self._weights_name and f"{self._weights_name}_unevaluated"
@@ -340,6 +362,8 @@ class BestModelSaver(Monitor, _Saver):
 
     def _save_best(self) -> None:
         keep_from_ending(self, paths := self._paths(self._stem))
+        if self._pretrained:
+            write_pretrained(self.model, self._folder)
         self._save(self._stem)
         self.model_path = as_text(paths[0])
         if engine_of(self):

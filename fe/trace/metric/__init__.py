@@ -7,7 +7,7 @@ from fe.trace.metric.metric import Metric
 from fe.trace.metric.probability import AUC, CalibrationError
 from fe.trace.metric.regression import MeanAbsoluteError
 from fe.trace.metric.segmentation import Dice
-from fe.trace.metric.text import BleuScore
+from fe.trace.metric.text import BleuScore, Perplexity
 from fe.trace.metric.torch_metric import TorchMetric
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "MeanAbsoluteError",
     "MeanAveragePrecision",
     "Metric",
+    "Perplexity",
     "Precision",
     "Recall",
     "Sensitivity",

@@ -1,19 +1,70 @@
-"""Metrics of generated text."""
+"""Metrics of language models and of generated text."""
 
 import math
 from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fe._core.data import Data
-from fe._core.errors import DataError, check_count
-from fe._core.keys import Keys
+from fe._core.errors import DataError, GraphError, check_count
+from fe._core.keys import Keys, base_key
 from fe._core.part import made_at
+from fe._plan.spec import TraceSpec
 from fe.backend._dispatch import mask_of, to_number
 from fe.backend._labels import IGNORED, check_ignore_index
+from fe.op.tensorop.loss import CrossEntropy
 from fe.trace.metric._pairs import ragged
-from fe.trace.metric.metric import Metric, State
+from fe.trace.metric.metric import Metric, State, outputs_per_ds
+from fe.trace.trace import Trace
+
+
+class Perplexity(Trace):
+    """e to the power of the cross entropy, in which each scored token of the epoch weighs the same.
+
+    It follows from the loss and its count of tokens, so no logit leaves the device.
+
+    Args:
+        loss_name: The key that a CrossEntropy without weights writes.
+        mode: The modes to run in.
+        output_name: The key to log. Each named data set also gets `key|ds_id`.
+    """
+
+    def __init__(self, loss_name: str, mode: Keys = ("eval", "test"), output_name: str = "perplexity") -> None:
+        super().__init__(loss_name, output_name, mode)
+        if len(self.inputs) != 1:
+            raise ValueError(f"Perplexity takes the key of one loss, such as 'ce', but got {loss_name!r}.")
+
+    def _bind(self) -> None:
+        key = self.inputs[0]
+        writers = [
+            op for op in self.system.network.runtime.all_ops() if key in op.outputs and not op.__fe_spec__().body
+        ]
+        if not (
+            writers and all(type(op) is CrossEntropy and len(op.inputs) == 2 and not op.class_weights for op in writers)
+        ):
+            raise GraphError(
+                f"Perplexity needs the mean over tokens, so {key!r} must come from a CrossEntropy without weights. "
+                f"Add such an op, if only with mode='!train'.\n{made_at(self)}"
+            )
+
+    def on_epoch_end(self, data: Data) -> None:
+        loss = self.inputs[0]
+        for key in [key for key in data if base_key(key) == loss]:
+            with np.errstate(over="ignore"):
+                data.write_with_log(self.outputs[0] + key.removeprefix(loss), float(np.exp(data[key])))
+
+    def get_outputs(self, ds_ids: str | Iterable[str] | None) -> list[str]:
+        return outputs_per_ds(self, ds_ids, self.outputs)
+
+    def __fe_spec__(self) -> TraceSpec:
+        def higher_is_better(key: str) -> bool | None:
+            return False if base_key(key) in self.outputs else None
+
+        monitors = frozenset(self.inputs)
+        return replace(super().__fe_spec__(), monitors=monitors, bind=self._bind, higher_is_better=higher_is_better)
 
 
 class BleuScore(Metric):

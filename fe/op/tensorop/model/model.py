@@ -33,6 +33,20 @@ def mode_of(model: Any, ops: Sequence[TensorOp], mode: str) -> str:
     return "eval" if all(isinstance(op, ModelOp) and not op.trainable for op in users) else mode
 
 
+def _check_packing(handle: ModelHandle, kwargs: Mapping[str, Any]) -> None:
+    """transformers keeps packed documents apart only if it has neither a cache nor a padding mask."""
+    positions, mask = kwargs.get("position_ids"), kwargs.get("attention_mask")
+    cached = getattr(getattr(handle.model, "config", None), "use_cache", None)
+    if cached is None or positions is None or len(positions.shape) != 2:
+        return
+    overlooks = cached if mask is None else len(mask.shape) == 2
+    if overlooks and ((positions[:, :-2] > 1) & (positions[:, 1:-1] == 0) & (positions[:, 2:] == 1)).any():
+        raise GraphError(
+            f"The batch holds packed documents, which model {handle.name!r} would let attend to each other when it is "
+            "called like this. Use CausalLM in place of this ModelOp."
+        )
+
+
 class ModelOp(TensorOp):
     """Calls a model.
 
@@ -96,6 +110,7 @@ class ModelOp(TensorOp):
         training = self.trainable and state.get("mode") == "train"
         try:
             if (scope := state.get("_scope")) and scope.call.dry_run:
+                _check_packing(handle, kwargs)
                 handle.check_call(args, kwargs)
                 scope.call.dry_run.protect(handle)
             if self.gradients:

@@ -1,0 +1,83 @@
+"""The frozen base of a model with adapters, which files may leave out since `model_fn` makes it again."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from fe._core.files import Location, atomic_path
+from fe.backend._handle import ModelHandle
+
+Digests = dict[str, str]
+"""The hashes of weights, by their names in the model's `state_dict`."""
+
+LEFT_OUT = "fe_frozen_base"
+"""The entry of a weights file that holds the `Digests` of what it lacks."""
+
+
+def digests_of(weights: Mapping[str, Any]) -> Digests:
+    """Of those that are ordinary tensors: not sharded, quantized or offloaded. Tied ones are hashed once."""
+    found: dict[int, str] = {}
+    for weight in weights.values():
+        ordinary = type(weight) in (torch.nn.Parameter, torch.Tensor) and weight.layout is torch.strided
+        if ordinary and not weight.is_meta and id(weight) not in found:
+            digest = hashlib.sha256(f"{weight.dtype}{tuple(weight.shape)}".encode())
+            digest.update(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            found[id(weight)] = digest.hexdigest()[:32]
+    return {name: found[id(weight)] for name, weight in weights.items() if id(weight) in found}
+
+
+def _parameters(model: Any) -> dict[str, Any]:
+    return dict(model.named_parameters(remove_duplicate=False))
+
+
+def take_in(handle: ModelHandle) -> None:
+    """Note the base of a model that `model_fn` has just made, and let all its dropout run in training."""
+    model, stored = handle.model, handle.model.state_dict()
+    frozen = {name: weight for name, weight in _parameters(model).items() if not weight.requires_grad}
+    # peft's idle copy of a layer in `modules_to_save` is often drawn at random.
+    base = {name: weight for name, weight in frozen.items() if name in stored and ".original_module." not in name}
+    handle.record.base = digests_of(base)
+    # `from_pretrained` leaves a model in eval mode. That is not the user's wish to keep its frozen modules so.
+    if any(hasattr(module, "save_pretrained") and not module.training for module in model.modules()):
+        norms = [one for one in model.modules() if getattr(one, "track_running_stats", False) and not one.training]
+        handle.keep_in_eval({})
+        handle.begin("eval")
+        for norm in norms:  # Their statistics are part of the base.
+            norm.eval()
+
+
+def unchanged(model: Any, base: Digests) -> dict[str, Any]:
+    """By name, those of the weights in `base` that the model holds now."""
+    weights = {name: weight for name, weight in _parameters(model).items() if name in base}
+    return {name: weights[name].detach() for name, digest in digests_of(weights).items() if digest == base[name]}
+
+
+def some_of(names: list[str]) -> str:
+    return f"{len(names)} frozen weight{'s' * (len(names) != 1)} ({names[0]}{', ...' * (len(names) > 1)})"
+
+
+def save_without_base(handle: ModelHandle, path: Location) -> None:
+    """Write a weights file that has, in place of each frozen weight that is still as it was built, its hash."""
+    base = handle.record.base
+    same = unchanged(handle.model, base)
+    own = {name: value for name, value in handle.model.state_dict().items() if name not in same}
+    own |= {name: value.cpu() for name, value in own.items() if isinstance(value, torch.Tensor)}
+    with atomic_path(path) as temporary, open(temporary, "wb") as file:
+        torch.save({**own, LEFT_OUT: {name: base[name] for name in same}}, file)
+
+
+def with_base(handle: ModelHandle, saved: Any) -> Any:
+    """The content of a weights file, with the model's own weights for any that it lacks, if they are the same."""
+    if not isinstance(saved, dict) or LEFT_OUT not in saved:
+        return saved
+    base = saved.pop(LEFT_OUT)
+    same = unchanged(handle.model, base)
+    if other := [name for name in base if name not in same]:
+        raise ValueError(
+            f"The file holds adapters for another base than model {handle.name!r} has: they differ in "
+            f"{some_of(other)}. Build the model from the same pretrained weights, revision and dtype, and if some of "
+            "the base is drawn at random, under the same seed."
+        )
+    return {**same, **saved}
