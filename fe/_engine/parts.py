@@ -14,6 +14,7 @@ from fe._engine.generators import Generators
 from fe._plan.node import places
 from fe._state.attributes import defines_state, load_attributes, save_attributes, save_layer_attributes
 from fe._state.codec import encode, is_plain, pack, unpack
+from fe._state.given import given_again, note_given, without_given
 from fe._state.journal import History
 from fe._state.snapshot import Snapshot, State, Stateful, capture, restore
 from fe.backend._dispatch import handle_of
@@ -46,6 +47,11 @@ class RunParts:
         self.traces = {MEANS: plan.traces.means, **given}
         self.generators = Generators(plan.network)
         self.lost: set[str] = set()
+        for part in (*self.ops.values(), *self.traces.values()):
+            if isinstance(part, Part):
+                note_given(part)
+        for layer in (layer for handle in self.models.values() if handle.built for layer in _layers(handle)):
+            note_given(layer, is_layer=True)
 
     def data(self) -> dict[str, Stateful]:
         """What decides the next batch. A resume restores it before the warm-up reads anything."""
@@ -178,7 +184,12 @@ class ModelState:
         handle = self._handle
         if not handle.built:  # The run never calls it.
             return {}
-        return {**handle.state_dict(), "trainable": handle.own_flags(), "attributes": save_layer_attributes(handle)}
+        layers = _layers(handle)
+        split = {at: without_given(layers[int(at)], values) for at, values in save_layer_attributes(handle).items()}
+        attributes = {at: values for at, (values, _) in split.items() if values}
+        state = {**handle.state_dict(), "trainable": handle.own_flags(), "attributes": attributes}
+        given = {at: names for at, (_, names) in split.items() if names}
+        return {**state, "given": given} if given else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         handle = self._handle
@@ -192,9 +203,13 @@ class ModelState:
         if flags := state["trainable"]:
             pairs = zip(handle.trainable_flags(), flags, strict=True)
             handle.set_trainable_flags([mine if theirs is None else theirs for mine, theirs in pairs])
-        layers = [handle.model, *handle.layers().values()]
-        for at, values in state["attributes"].items():
-            load_attributes(layers[int(at)], {"values": values, "objects": {}})
+        for at, layer in enumerate(_layers(handle)):
+            values = given_again(layer, state.get("given", {}).get(str(at), ())) | state["attributes"].get(str(at), {})
+            load_attributes(layer, {"values": values, "objects": {}})
+
+
+def _layers(handle: ModelHandle) -> list[Any]:
+    return [handle.model, *handle.layers().values()]
 
 
 class _PartState:
@@ -211,7 +226,9 @@ class _PartState:
         else:
             attributes, lost = save_attributes(part, self._models)
             self._lost.update(f"{type(part).__name__}.{attribute}" for attribute in lost)
+            attributes["values"], given = without_given(part, attributes["values"])
             entry.update(attributes=attributes if any(attributes.values()) else {})
+            entry.update({"given": given} if given else {})
         return entry if any(entry.values()) else {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -220,6 +237,7 @@ class _PartState:
                 self._part.load_state_dict(state["state"])
             if state.get("attributes"):
                 load_attributes(self._part, state["attributes"])
+            load_attributes(self._part, {"values": given_again(self._part, state.get("given", ())), "objects": {}})
         except Exception as error:
             error.add_note(f"Raised while restoring the state of {type(self._part).__name__}.\n{made_at(self._part)}")
             raise
