@@ -4,6 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from fe._core.files import PREVIOUS, Location, as_path, is_uri, names_in
 from fe._core.previous import last_number, set_aside_since
 from fe._core.secrets import MASK
@@ -117,12 +119,36 @@ def tests_of(weights: Mapping[str, str | None], record: Record) -> list[dict[str
     return [run for run in completed_tests(record) if weights and {*weights.values()} <= {*run["weights"].values()}]
 
 
+def tests_like(export: Link, tests: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Those of the tests of an export's weights that decided by its thresholds, and by no others."""
+    return [run for run in tests if "decisions" not in run or _are_close(_thresholds(run), _thresholds(export))]
+
+
+def _thresholds(run: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: one["threshold"] for key, one in run.get("decisions", {}).items()}
+
+
+def _are_close(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool:
+    """Another process may choose a threshold again, from scores that are rounded differently."""
+    pairs = ((np.asarray(ours[key], float), np.asarray(theirs[key], float)) for key in ours)
+    return ours.keys() == theirs.keys() and all(
+        one.shape == other.shape and np.allclose(one, other, rtol=1e-5, atol=0, equal_nan=True) for one, other in pairs
+    )
+
+
+def has_failed(export: Link, record: Record) -> bool:
+    """Whether a test of what an export holds has failed a requirement."""
+    return any(run.get("failures") for run in tests_like(export, tests_of(export["weights"], record)))
+
+
 def untested(shipped: Shipped, export: Link, record: Record) -> str | None:
-    """Why the weights in an exported file are not those of a test, or None if they are."""
+    """Why the weights and thresholds in an exported file are not those of a test, or None if they are."""
     if not completed_tests(record):
-        return "its weights were never tested, as the report holds no test"
+        return "its weights were never tested, as the report holds no completed test"
     if not (tests := tests_of(shipped.weights, record)):
         return "its weights are not the tested ones"
+    if not (tests := tests_like(export, tests)):
+        return "it has the tested weights, but another operating point than they were tested at"
     if not (listed := [run["tensors"] for run in tests if "tensors" in run]):  # Format 1 lists none.
         return None
     foreign = min(len(shipped.tensors - {*tensors, *export["derived"]}) for tensors in listed)

@@ -1,6 +1,6 @@
 """What a report's pages show of its test reports and exports."""
 
-from fe._report.chain import Link, completed_tests, latest_exports, links_of, tests_of
+from fe._report.chain import Link, completed_tests, has_failed, latest_exports, links_of, tests_like, tests_of
 from fe._report.document import Badge, Block, Cell, Mono, Table
 from fe._report.record import Record
 
@@ -31,7 +31,11 @@ def _name(link: Link) -> str:
 
 
 def _verdict(link: Link, record: Record) -> Badge:
-    if tests_of(link["weights"], record):
+    if tests := tests_of(link["weights"], record):
+        if not tests_like(link, tests):
+            return Badge("Its operating point was not tested", "bad")
+        if has_failed(link, record):
+            return Badge("Has the tested weights, which failed a requirement", "bad")
         return Badge("Has the tested weights", "good")
     return (
         Badge("Its weights are not the tested ones", "bad") if completed_tests(record) else Badge("Not tested", "warn")

@@ -66,14 +66,15 @@ def spec_text(spec: Mapping[str, Any] | None) -> str:
     return f"{spec['dtype']}[{', '.join(sizes)}]"
 
 
-def epochs_text(epochs: Sequence[int]) -> str:
-    """Epochs as ranges: `epochs 1-3, 7`."""
+def epochs_text(epochs: Sequence[int], passes: bool = False) -> str:
+    """Epochs as ranges: `epochs 1-3, 7`. They are called `passes` in a run whose epochs are counted in steps."""
+    one, many = ("pass", "passes") if passes else ("epoch", "epochs")
     steps = {after - before for before, after in itertools.pairwise(epochs)}
     if len(epochs) > 5 and len(steps) == 1 and steps != {1}:
-        return f"epochs {epochs[0]}, {epochs[1]}, … {epochs[-1]}"
+        return f"{many} {epochs[0]}, {epochs[1]}, … {epochs[-1]}"
     runs = [[epoch for _, epoch in run] for _, run in itertools.groupby(enumerate(epochs), lambda at: at[1] - at[0])]
     ranges = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
-    return f"epoch{'s' * (len(epochs) > 1)} {', '.join(ranges)}"
+    return f"{many if len(epochs) > 1 else one} {', '.join(ranges)}"
 
 
 def _describe_phase(system: System, phase: Phase, epochs: list[int]) -> dict[str, Any]:
@@ -114,11 +115,12 @@ def _describe_phase(system: System, phase: Phase, epochs: list[int]) -> dict[str
     parts = [ops for _, ops in plan.parts] or [plan.ops]
     before, after = (dict.fromkeys(n for ops in parts for n in getattr(ops, side)) for side in ("before", "after"))
     size = f"size {plan.batch_size}" if plan.batch_size and not source.in_batches else "as the data gives it"
+    when = epochs_text(epochs, passes=bool(system.engine.duration.eval_every))
     return {
         "mode": phase.mode,
         "ds_id": phase.ds_id,
         "epochs": epochs,
-        "label": f"{phase.mode} mode, {epochs_text(epochs)}" + (f", ds_id {phase.ds_id!r}" if phase.ds_id else ""),
+        "label": f"{phase.mode} mode, {when}" + (f", ds_id {phase.ds_id!r}" if phase.ds_id else ""),
         "data": [{"name": type(source.given).__name__, "note": "", "inputs": {}, "outputs": sample}],
         "pipeline": [
             *(_step(node, seen) for node in before),

@@ -95,7 +95,11 @@ def _outcome(record: Record) -> list[Block]:
     test_rows, test_notes = _test_outcome(record)
     blocks += test_notes
     for number, run in enumerate(record.get("earlier_ends", ())):
-        rows.append(("Before a resume", _progress(run, {}, number > 0)))
+        if run["status"] == "running":
+            rows.append(("Before a resume", "No end was recorded, as when the process is killed."))
+            continue
+        by_steps = {"eval_every": ""} if "eval_every" in record["settings"] and "pass" in run else {}
+        rows.append(("Before a resume", _progress(run, by_steps, number > 0)))
         blocks += _trouble(f"Before a resume, at step {run['step']:,}, the training", run)
     for run in record["evaluations"]:
         blocks += _trouble(f"The {run['mode']} run of {_time(run['started'])}", run)

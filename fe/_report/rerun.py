@@ -112,6 +112,9 @@ def _differences(record: Record, again: Record) -> list[str]:
         found += [f"{what} {key!r} came out differently" for key in ours | theirs if ours.get(key) != theirs.get(key)]
     ours, theirs = record["packages"], again["packages"]
     changed = [f"{key} {ours[key]} is now {theirs[key]}" for key in ours if theirs.get(key, ours[key]) != ours[key]]
+    steps = [f"{resume['step']:,}" for resume in record["resumes"] if resume.get("changes")]
+    if found and steps:
+        found[-1] += f". The run was resumed with changes after step {', '.join(steps)}, which one start cannot repeat"
     return [*found, f"packages have changed: {', '.join(changed)}"] if found and changed else found
 
 

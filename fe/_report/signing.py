@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -50,7 +51,8 @@ def check_signature(record: Record, folder: Location, key: Path, found: Mapping[
             config.verify(gathered, signature)
         except Exception as error:  # Those of JSON, pydantic, protobuf and cryptography.
             if str(error).startswith("Signature mismatch"):
-                return f"the files are not those that were signed. {str(error).partition(': ')[2]}"
+                names = [name for name in files if re.search(rf"(?<![\w./-]){re.escape(name)}(?![\w./-])", str(error))]
+                return "the files are not those that were signed" + f": {', '.join(names)}" * bool(names)
             return "made with another key" if str(error).startswith("Key mismatch") else "damaged or forged"
     return None
 

@@ -9,6 +9,7 @@ from fe._core.secrets import same_hash
 from fe._report import chain
 from fe._report.document import printable
 from fe._report.hashes import FileHashes, is_hidden
+from fe._report.leakage_pages import all_findings
 from fe._report.record import (
     FILES,
     PDF,
@@ -66,6 +67,10 @@ def run(args: argparse.Namespace) -> int:
         print(printable(f"No files are known for this data, so only --rerun checks it: {', '.join(unchecked)}"))
     if record["fit"] and record["fit"]["status"] not in ("completed", "stopped"):
         print("The report is of a training that did not finish.")
+    if failed := sum(bool(test.get("failures")) for test in chain.completed_tests(record)):
+        print(f"The report says that {failed} of its {len(chain.completed_tests(record))} tests failed a requirement.")
+    if all_findings(record):
+        print("The report says that data leakage was found.")
     if args.rerun:
         record = _followed(record, folder)
         reason = "files have changed" if wrong else obstacle(record)
@@ -167,7 +172,8 @@ def _check_exports(record: Record, here: Location, bundles: Mapping[Location, st
         except (ValueError, ImportError) as error:
             wrong.append(f"export file {place}: its weights cannot be read. {error}")
             continue
-        line = f"export file {place}: {fault or 'it holds the tested weights'}"
+        holds = "it holds the tested weights" + ", which failed a requirement" * chain.has_failed(link, record)
+        line = f"export file {place}: {fault or holds}"
         if fault and (chain.completed_tests(record) or place in bundles):
             wrong.append(line)
         else:

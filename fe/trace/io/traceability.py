@@ -154,7 +154,7 @@ class Traceability(Trace):
                 return
             record["evaluations"] = [{**run, "outdated": True} for run in kept["evaluations"]]
             record["exports"] = kept.get("exports", [])
-            record["earlier_ends"] = [*kept.get("earlier_ends", ()), *[end] * (end["status"] != "running")]
+            record["earlier_ends"] = [*kept.get("earlier_ends", ()), end]
         self._writes = True
         with self._attempt("the resumes"):
             self._note_resumes()
