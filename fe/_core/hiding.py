@@ -13,11 +13,12 @@ import re
 import sys
 import tokenize
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from fe._core.origin import PACKAGE, installed_folders
 from fe._core.secrets import MASK, is_secret, mask_arguments, mask_source, mask_text
@@ -240,6 +241,13 @@ def hide_message(text: str, error: BaseException | None = None) -> str:
         return found[0] if is_known(core) or is_plain else MASK + found[0][len(core) :]
 
     return re.sub(rf"{_PLACE}|{_QUOTED}|[^\s()\[\]{{}}<>,;=]+", hide, mask_text(text, arguments))
+
+
+def hide_skipped(sample: Mapping[str, Any]) -> dict[str, Any]:
+    """The record of a skipped sample, without the credentials in its file's name or the other text of its error."""
+    plain: dict[str, Any] = {key: mask_text(item) if isinstance(item, str) else item for key, item in sample.items()}
+    kind, colon, message = plain["error"].partition(": ")
+    return {**plain, "error": kind + colon + hide_message(message)}
 
 
 def hide_traceback(error: BaseException) -> str:

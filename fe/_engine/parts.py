@@ -6,6 +6,7 @@ from typing import Any
 
 from fe._core.codec import NotPlain
 from fe._core.errors import CheckpointError
+from fe._core.hiding import hide_skipped
 from fe._core.part import Part, made_at
 from fe._core.seeds import derive
 from fe._data.entry import DataEntry
@@ -47,6 +48,8 @@ class RunParts:
         self.traces = {MEANS: plan.traces.means, **given}
         self.generators = Generators(plan.network)
         self.lost: set[str] = set()
+        self._skipped: list[dict[str, Any]] = []
+        """The skipped samples as checkpoints hold them. Each stays one object, so that it is written once."""
         for part in (*self.ops.values(), *self.traces.values()):
             if isinstance(part, Part):
                 note_given(part)
@@ -117,7 +120,9 @@ class RunParts:
             for at, summary in enumerate(summaries):
                 entries[("graph", name, at)] = summary.name
                 entries |= {("graph", name, at, *key): value for key, value in self._logs(summary)}
-        entries |= {("skipped", at): record for at, record in enumerate(self._plan.pipeline.skipped)}
+        skipped = self._plan.pipeline.skipped
+        self._skipped = [*self._skipped[: len(skipped)], *map(hide_skipped, skipped[len(self._skipped) :])]
+        entries |= {("skipped", at): record for at, record in enumerate(self._skipped)}
         return entries | {("resume", at): record for at, record in enumerate(system.engine.resumes)}
 
     def _logs(self, summary: Summary) -> Iterator[tuple[tuple[str, str, int], Any]]:
@@ -143,6 +148,7 @@ class RunParts:
                 lists[kind].append(value)
         system.custom_graphs = {name: list(summaries.values()) for name, summaries in graphs.items()}
         self._plan.pipeline.skipped[:], system.engine.resumes = lists["skipped"], lists["resume"]
+        self._skipped = lists["skipped"]
 
 
 def _named_sources(pipeline: PipelineRuntime) -> dict[str, DataEntry]:

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fe._core.hiding import hide_message
-from fe._core.secrets import mask_text
+from fe._core.hiding import hide_skipped
 from fe._plan.node import inner_parts, places
 from fe._state.describe import arguments_of, describe, describe_each, is_environment
 from fe.op.op import Op
@@ -102,14 +101,7 @@ def describe_decisions(system: System) -> dict[str, dict[str, Any]]:
 
 def describe_skipped(system: System) -> list[dict[str, Any]]:
     """The samples that the Pipeline has skipped."""
-    found = [
-        {key: mask_text(item) if isinstance(item, str) else item for key, item in sample.items()}
-        for sample in system.pipeline.runtime.skipped
-    ]
-    for sample in found:
-        kind, colon, message = sample["error"].partition(": ")
-        sample["error"] = kind + colon + hide_message(message)
-    return found
+    return [hide_skipped(sample) for sample in system.pipeline.runtime.skipped]
 
 
 def describe_extras(objects: Any) -> dict[str, str]:

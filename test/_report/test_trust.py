@@ -12,7 +12,7 @@ from chained import fe_says
 from reported import record
 
 import fe
-from fe.op.numpyop import NumpyOp
+from fe.op.numpyop import LambdaOp, NumpyOp
 from fe.op.tensorop.loss import CrossEntropy
 from fe.op.tensorop.model import ModelOp, UpdateOp
 from fe.trace import Trace
@@ -23,14 +23,14 @@ from fe.trace.metric import Accuracy
 KEY = "MADEUPglobal"
 
 
-def estimator(traces, ops=(), model_fn=lambda: torch.nn.Linear(4, 2), **length):
+def estimator(traces, ops=(), model_fn=lambda: torch.nn.Linear(4, 2), on_error="raise", **length):
     fe.enable_deterministic(0)
     y = np.arange(60) % 2
     x = (np.random.default_rng(0).normal(size=(60, 4)) + y[:, None]).astype("f4")
     data = ({"x": x[at : at + 20], "y": y[at : at + 20]} for at in (0, 20, 40))
     model = fe.build(model_fn, "sgd", model_name="net")
     network = [ModelOp(model, "x", "z"), CrossEntropy(("z", "y"), "ce", from_logits=True), UpdateOp(model, "ce")]
-    pipeline = fe.Pipeline(*data, batch_size=10, ops=list(ops), num_process=0)
+    pipeline = fe.Pipeline(*data, batch_size=10, ops=list(ops), on_error=on_error, num_process=0)
     return fe.Estimator(pipeline, fe.Network(network), traces=traces, **(length or {"epochs": 1}))
 
 
@@ -130,3 +130,18 @@ def test_a_checkpoint_leaves_out_given_text_and_still_resumes_all_state(tmp_path
     run.fit(verbose=0)
     assert (second.run_id, second.keys[0]) == (first.run_id, "MADEUPrenewed")
     assert second.seen == ["early, open", *["late, shut"] * 5]
+
+
+def test_a_checkpoint_hides_the_errors_of_skipped_samples(tmp_path):
+    def fetch(x):
+        if x[0] == first:
+            raise OSError("no such key: MADEUPkey")
+        return x
+
+    first = np.float32(np.random.default_rng(0).normal())
+    for epochs in (1, 2):
+        run = estimator([RestoreWizard(tmp_path)], [LambdaOp(fetch, "x", "x")], on_error="skip", epochs=epochs)
+        with pytest.warns(UserWarning, match="Skipping a sample"):
+            run.fit(verbose=0)
+    assert [sample["error"][-4:] for sample in run.pipeline.runtime.skipped] == [" ***", "Pkey"]
+    assert [path for path in tmp_path.rglob("*") if path.is_file() and b"MADEUP" in path.read_bytes()] == []
