@@ -18,6 +18,7 @@ from fe._core.imports import require
 from fe._core.previous import Previous
 from fe._core.seeds import host_rng_kept
 from fe._plan.spec import InStep, Priority, TraceSpec, nothing_due
+from fe._report.rerun import scratch_folder
 from fe._state.identity import Identity
 from fe.summary.summary import ValWithError
 from fe.summary.system import status_of
@@ -71,12 +72,16 @@ class MLflow(Trace):
         self._sent_to = 0
         """The step before which all of the history has been sent."""
         self._due = 0.0
+        self._is_rerun = scratch_folder() is not None
+        """Whether this is `fe verify --rerun`, which adds nothing to the store."""
 
     def on_begin(self, data: Data) -> None:
-        if not self.system.engine.plan.fits:
+        if not (self.system.engine.plan.fits or self._is_rerun):
             self._open()
 
     def _start(self, previous: Previous) -> None:
+        if self._is_rerun:
+            return
         if previous.new_run:
             self.run_id = None
         self._open()
@@ -133,6 +138,8 @@ class MLflow(Trace):
             self.on_epoch_end(data)
 
     def on_epoch_end(self, data: Data) -> None:
+        if self._is_rerun:
+            return
         try:
             self._send()
         except _mlflow().MlflowException as error:

@@ -2,10 +2,12 @@ import json
 
 import numpy as np
 import pytest
+import tiny
 from isolation import SUPPORT, offline  # noqa: F401
 
+import fe
 from fe.summary import ValWithError
-from fe.trace.io.mlflow import _numbers
+from fe.trace.io.mlflow import MLflow, _numbers
 
 QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true", "MLFLOW_TRACKING_URI": None}
 
@@ -19,6 +21,17 @@ def test_one_run_goes_through_crashes_resumes_and_a_later_test(store):
     stages = [store[name] for name in ("crashed", "interrupted", "resumed", "tested")]
     assert [stage["status"] for stage in stages] == ["FAILED", "KILLED", "FINISHED", "FINISHED"]
     assert {stage["id"] for stage in stages} == {store["crashed"]["id"]} != {store["other"]["id"]}
+
+
+def test_a_rerun_opens_no_store(tmp_path, monkeypatch):
+    monkeypatch.setenv("FE_RERUN_FOLDER", str(tmp_path))
+    monkeypatch.setattr("fe.trace.io.mlflow._mlflow", lambda: None)  # Any use of the client would raise.
+    data = {"x": np.eye(3, dtype="f4"), "y": np.ones((3, 3), "f4")}
+    pipeline = fe.Pipeline(data, test_data=data, batch_size=3, num_process=0)
+    estimator = fe.Estimator(pipeline, fe.Network(tiny.regression(tiny.mlp("torch"))), 1, traces=(trace := MLflow()))
+    estimator.fit(verbose=0)
+    estimator.test(verbose=0)
+    assert trace.run_id is None
 
 
 def test_each_step_is_there_once(store):
