@@ -48,8 +48,8 @@ class RunParts:
         self.traces = {MEANS: plan.traces.means, **given}
         self.generators = Generators(plan.network)
         self.lost: set[str] = set()
-        self._skipped: list[dict[str, Any]] = []
-        """The skipped samples as checkpoints hold them. Each stays one object, so that it is written once."""
+        self._hidden: dict[int, tuple[Any, Any]] = {}
+        """By id, skipped samples and what checkpoints hold of them. That stays one object, so it is written once."""
         for part in (*self.ops.values(), *self.traces.values()):
             if isinstance(part, Part):
                 note_given(part)
@@ -120,9 +120,7 @@ class RunParts:
             for at, summary in enumerate(summaries):
                 entries[("graph", name, at)] = summary.name
                 entries |= {("graph", name, at, *key): value for key, value in self._logs(summary)}
-        skipped = self._plan.pipeline.skipped
-        self._skipped = [*self._skipped[: len(skipped)], *map(hide_skipped, skipped[len(self._skipped) :])]
-        entries |= {("skipped", at): record for at, record in enumerate(self._skipped)}
+        entries |= {("skipped", at): self._hide(record) for at, record in enumerate(self._plan.pipeline.skipped)}
         return entries | {("resume", at): record for at, record in enumerate(system.engine.resumes)}
 
     def _logs(self, summary: Summary) -> Iterator[tuple[tuple[str, str, int], Any]]:
@@ -130,7 +128,15 @@ class RunParts:
             for key, steps in keys.items():
                 if not is_plain(next(reversed(steps.values()), None)):
                     self.lost.add(f"the history of {key!r}")
-                yield from (((mode, key, step), value) for step, value in steps.items())
+                values = map(self._hide, steps.values()) if key == "skipped_samples" else steps.values()
+                yield from (((mode, key, step), value) for step, value in zip(steps, values, strict=True))
+
+    def _hide(self, skipped: Any) -> Any:
+        """The record of a skipped sample, or a list of them, without the text that may be a credential."""
+        if id(skipped) not in self._hidden:
+            hidden = list(map(self._hide, skipped)) if isinstance(skipped, list) else hide_skipped(skipped)
+            self._hidden[id(skipped)] = (skipped, hidden)
+        return self._hidden[id(skipped)][1]
 
     def load_history(self, entries: History) -> None:
         """Go back to what `history` returned."""
@@ -148,7 +154,10 @@ class RunParts:
                 lists[kind].append(value)
         system.custom_graphs = {name: list(summaries.values()) for name, summaries in graphs.items()}
         self._plan.pipeline.skipped[:], system.engine.resumes = lists["skipped"], lists["resume"]
-        self._skipped = lists["skipped"]
+        logged = (
+            value for keys in system.summary.history.values() for value in keys.get("skipped_samples", {}).values()
+        )
+        self._hidden = {id(one): (one, one) for one in (*lists["skipped"], *logged)}
 
 
 def _named_sources(pipeline: PipelineRuntime) -> dict[str, DataEntry]:
@@ -194,7 +203,7 @@ class ModelState:
         split = {at: without_given(layers[int(at)], values) for at, values in save_layer_attributes(handle).items()}
         attributes = {at: values for at, (values, _) in split.items() if values}
         state = {**handle.state_dict(), "trainable": handle.own_flags(), "attributes": attributes}
-        given = {at: names for at, (_, names) in split.items() if names}
+        given = {at: tags for at, (_, tags) in split.items() if tags}
         return {**state, "given": given} if given else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -210,7 +219,7 @@ class ModelState:
             pairs = zip(handle.trainable_flags(), flags, strict=True)
             handle.set_trainable_flags([mine if theirs is None else theirs for mine, theirs in pairs])
         for at, layer in enumerate(_layers(handle)):
-            values = given_again(layer, state.get("given", {}).get(str(at), ())) | state["attributes"].get(str(at), {})
+            values = given_again(layer, state.get("given", {}).get(str(at), {})) | state["attributes"].get(str(at), {})
             load_attributes(layer, {"values": values, "objects": {}})
 
 
@@ -243,7 +252,7 @@ class _PartState:
                 self._part.load_state_dict(state["state"])
             if state.get("attributes"):
                 load_attributes(self._part, state["attributes"])
-            load_attributes(self._part, {"values": given_again(self._part, state.get("given", ())), "objects": {}})
+            load_attributes(self._part, {"values": given_again(self._part, state.get("given", {})), "objects": {}})
         except Exception as error:
             error.add_note(f"Raised while restoring the state of {type(self._part).__name__}.\n{made_at(self._part)}")
             raise

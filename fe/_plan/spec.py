@@ -285,6 +285,7 @@ class TraceSpec:
         shows_text: The user has asked for all text to be recorded, though some may be secret.
         higher_is_better: Which way one of its outputs improves. None if it does not know.
         failures: What the latest test found wrong, for `Estimator.test(strict=True)`.
+        omissions: A line on the samples that the latest test did not score, if there were any.
         on_export: Gives the context in which `Estimator.export` writes this file of this run.
         decide: Gives its Decision for the weights as they are, from the run, the pass and an action such as "test".
         on_identity: Is told what the run is, before the first step of a `fit`, on the first worker.
@@ -310,6 +311,7 @@ class TraceSpec:
     shows_text: bool = False
     higher_is_better: Callable[[str], bool | None] | None = None
     failures: Callable[[], list[str]] | None = None
+    omissions: Callable[[], list[str]] = list
     on_export: "Callable[[Location, System], AbstractContextManager[None]] | None" = None
     decide: "Callable[[System, int, str], Decision | None] | None" = None
     on_identity: "Callable[[Identity], None] | None" = None

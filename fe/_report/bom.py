@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
-from fe._report.chain import completed_tests, latest_exports, links_of, tests_of
+from fe._report.chain import completed_tests, foreign_in, latest_exports, links_of, tests_of
 from fe._report.record import RECORD, Record, latest_runs
 
 Component = dict[str, Any]
@@ -25,7 +25,8 @@ def bill_of_materials(record: Record, digest: str) -> dict[str, Any]:
     files = [_file(kind, path, found) for (kind, path), found in made.items()]
     components = [*models.values(), *data, *code, *files, *packages]
     sources = [one["bom-ref"] for one in (*data[: len(record["data"])], *code, *packages)]
-    needs = {"run": [one["bom-ref"] for one in components]} | {one["bom-ref"]: sources for one in models.values()}
+    needs = {"run": [one["bom-ref"] for one in components]}
+    needs |= {one["bom-ref"]: sources for weights, one in models.items() if weights not in _foreign(record)}
     for link in latest_exports(record):
         needs[f"export:{link['path']}"] = sorted({models[one]["bom-ref"] for one in link["weights"].values() if one})
     name = record["name"] or "run"
@@ -61,12 +62,17 @@ def _models(record: Record, data: list[Component]) -> dict[str, Component]:
         found[digest]["modelCard"] = {
             "modelParameters": {
                 **({"modelArchitecture": model["class"]} if model else {}),
-                "datasets": [{"ref": one["bom-ref"]} for one in data],
+                "datasets": [{"ref": one["bom-ref"]} for one in data if digest not in _foreign(record)],
             },
             "quantitativeAnalysis": {"performanceMetrics": [score for score in scores if score]},
             "considerations": {key: [text] for key, text in notes.items() if text},
         }
     return found
+
+
+def _foreign(record: Record) -> set[str]:
+    """The tested weights that are not known to be made from the record's data and code."""
+    return {run["weights"][name] for run in completed_tests(record) for name in foreign_in(run)}
 
 
 def _metric(name: str, value: Any) -> dict[str, Any] | None:

@@ -69,7 +69,7 @@ def links_inside(record: Record) -> dict[str, Link]:
     """The latest link to each file that was written within the report's folder, by its name there."""
     found = {}
     for link in (link for links in links_of(record).values() for link in links):
-        path, folder = (link[key].replace(os.sep, "/") for key in ("path", "folder"))
+        path, folder = (_plain(link[key]).replace(os.sep, "/") for key in ("path", "folder"))
         if path.startswith(inside := folder.rstrip("/") + "/"):
             found[path.removeprefix(inside)] = link
     return found
@@ -89,8 +89,13 @@ def strays(record: Record, here: Location, weights: bool = False) -> list[str]:
         for name in dict.fromkeys([*names, *inside])
         if (here / name).is_file()
         and not name.startswith(".tmp-")
-        and (name not in inside or place_of(inside[name], here) != here / name)
+        and (name not in inside or _plain(place_of(inside[name], here)) != _plain(here / name))
     ]
+
+
+def _plain(path: str | Location) -> str:
+    """One spelling for "out" and "../project/out"."""
+    return str(path) if is_uri(path) else os.path.normpath(str(path))
 
 
 def latest_exports(record: Record) -> list[Link]:
@@ -112,6 +117,18 @@ def replaced_exports(record: Record, here: Location) -> list[Location]:
 
 def completed_tests(record: Record) -> list[dict[str, Any]]:
     return [run for run in record["evaluations"] if run["mode"] == "test" and run["status"] == "completed"]
+
+
+def foreign_in(run: Mapping[str, Any]) -> list[str]:
+    """The models whose weights in a test are not known to come from the record's training."""
+    return [name for name, one in run.get("tested", {}).items() if one.get("foreign")]
+
+
+def foreign_now(record: Record) -> bool:
+    """Whether the last test, or one that vouches for an export, was of such weights."""
+    last = [run for run in completed_tests(record) if not run.get("outdated")][-1:]
+    shipped = (run for link in latest_exports(record) for run in tests_of(link["weights"], record)[-1:])
+    return any(map(foreign_in, [*last, *shipped]))
 
 
 def tests_of(weights: Mapping[str, str | None], record: Record) -> list[dict[str, Any]]:

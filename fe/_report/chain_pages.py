@@ -1,6 +1,15 @@
 """What a report's pages show of its test reports and exports."""
 
-from fe._report.chain import Link, completed_tests, has_failed, latest_exports, links_of, tests_like, tests_of
+from fe._report.chain import (
+    Link,
+    completed_tests,
+    foreign_in,
+    has_failed,
+    latest_exports,
+    links_of,
+    tests_like,
+    tests_of,
+)
 from fe._report.document import Badge, Block, Cell, Mono, Table
 from fe._report.record import Record
 
@@ -36,6 +45,8 @@ def _verdict(link: Link, record: Record) -> Badge:
             return Badge("Its operating point was not tested", "bad")
         if has_failed(link, record):
             return Badge("Has the tested weights, which failed a requirement", "bad")
+        if foreign_in(tests[-1]):
+            return Badge("Has the tested weights, which are not this training's", "warn")
         return Badge("Has the tested weights", "good")
     return (
         Badge("Its weights are not the tested ones", "bad") if completed_tests(record) else Badge("Not tested", "warn")

@@ -87,6 +87,7 @@ def describe_verdicts(system: System) -> dict[str, Any]:
     judges = [spec.failures for spec in specs if spec.failures]
     return {
         "failures": [line for judge in judges for line in judge()] if judges else None,
+        "omissions": list(dict.fromkeys(line for spec in specs for line in spec.omissions())),
         "decisions": describe_decisions(system),
     }
 

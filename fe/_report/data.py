@@ -100,7 +100,25 @@ def scan_data(system: System, groups: Sequence[str], limit: int | None, hashes: 
                 reader.read(scans[-1], source)
             except Exception as error:
                 scans[-1].entry["note"] = f"It could not be read: {describe_error(error)}"
+        if types := _common_types(scans):
+            for scan in (scan for scan in scans if scan.entry["read"]):
+                reader.identify_as(scan, types)
     return scans
+
+
+def _common_types(scans: Sequence[Scan]) -> dict[str, np.dtype]:
+    """For each compared key whose numbers differ in type or rank between data sets, a type to compare them in."""
+    forms = defaultdict(set)
+    for entry in (scan.entry for scan in scans):
+        for key in entry["keys"].keys() & entry["compared"]:
+            about = entry["keys"][key]
+            forms[key] |= {(name, len(about["shape"] or ())) for name in about["dtype"].split(" or ")}
+    found = {}
+    for key, some in forms.items():
+        if len(some) > 1 and all(re.fullmatch(r"bool|(u?int|float)\d*", name) for name, _ in some):
+            floats = [np.dtype(name) for name, _ in some if name.startswith("float")]
+            found[key] = min(floats, key=lambda one: one.itemsize, default=np.dtype(np.int64))
+    return found
 
 
 def _leaves(dataset: Any) -> list[Any]:
@@ -174,8 +192,7 @@ class _Reader:
                 forms[key].append(summarize(values[:1] if isinstance(values, np.ndarray) else values))
                 if (key in self._groups or not folders[key]) and (plain := _singles(values)) is not None:
                     singles[key] += plain
-            columns = [hashed.get(key, [_NOTHING] * len(indices)) for key in entry["compared"]]
-            identities.append(np.array([sha(b"".join(row))[:16] for row in zip(*columns, strict=True)], "S16"))
+            identities.append(_identities(hashed, entry["compared"], len(indices)))
             read.append(indices)
         if not read:
             entry["note"] = "None of its samples could be read."
@@ -208,6 +225,21 @@ class _Reader:
             why = "as max_samples asks" if entry["read"] == len(rows) else "as others raised or were filtered out"
             entry["note"] = f"Only {entry['read']:,} of {entry['size']:,} samples were read, {why}."
         entry["note"] = " ".join(filter(None, [entry["note"], scan.missing_text()])) or None
+
+    def identify_as(self, scan: Scan, types: Mapping[str, np.dtype]) -> None:
+        """Read a data set again for `identities`, with these keys in these types and without axes of size 1."""
+        folders: dict[str, list[str] | None] = {}
+        identities, order = scan.identities.copy(), np.argsort(scan.rows)
+        for indices, batch in _batches(scan.dataset, scan.rows):
+            hashed = {}
+            for key in batch.keys() & scan.entry["compared"]:
+                if key not in folders:
+                    folders[key] = self._folders_of(key, batch[key], scan)
+                values = [np.squeeze(one).astype(types[key]) for one in batch[key]] if key in types else batch[key]
+                hashed[key] = self._hash(key, values, folders[key], scan, indices)[0]
+            places = order[np.searchsorted(scan.rows, indices, sorter=order)]
+            identities[places] = _identities(hashed, scan.entry["compared"], len(indices))
+        scan.identities = identities
 
     def _folders_of(self, key: str, values: Any, scan: Scan) -> list[str] | None:
         """Where the files of a key lie, if its values are paths: an op opens them, or most of the first are found."""
@@ -274,6 +306,11 @@ class _Reader:
                 scan.doubts.setdefault(key, f"{key!r} names images that cannot be decoded, such as {shown(broken)}")
             rows = [mean_sketch([found.get(path) for path in one]) for one in files]
         return np.stack(rows) if any(row is not BLANK for row in rows) else np.zeros((len(values), 0), BLANK.dtype)
+
+
+def _identities(hashed: Mapping[str, list[bytes]], keys: Sequence[str], count: int) -> np.ndarray:
+    columns = [hashed.get(key, [_NOTHING] * count) for key in keys]
+    return np.array([sha(b"".join(row))[:16] for row in zip(*columns, strict=True)], "S16")
 
 
 def _may_name_files(texts: Sequence[str]) -> bool:

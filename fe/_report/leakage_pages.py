@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from itertools import zip_longest
 from typing import Any
 
+from fe._report.chain import foreign_now
 from fe._report.document import Badge, Block, Code, Paragraph
 from fe._report.leakage import finding_text
 from fe._report.record import Record
 
 
 def all_findings(record: Record) -> list[dict[str, Any]]:
-    """Those of the training, and of each later run on other data."""
+    """Those of each start of the training, and of each later run on other data."""
     findings = [finding for check in _checks(record) if check for finding in check["findings"]]
     return list({finding_text(finding): finding for finding in findings}.values())
 
@@ -20,7 +21,7 @@ def leakage_badge(record: Record) -> Badge:
     checks = _checks(record)
     if all_findings(record):
         return Badge("Found", "bad")
-    if _uncompared_runs(record) or not all(check and not check["unchecked"] for check in checks):
+    if _uncompared_runs(record) or foreign_now(record) or not all(check and not check["unchecked"] for check in checks):
         return Badge(
             "Not fully checked" if any(check and check["compared"] for check in checks) else "Not checked", "warn"
         )
@@ -55,17 +56,23 @@ def uncompared_blocks(record: Record) -> list[Block]:
 
 
 def _checks(record: Record) -> list[Mapping[str, Any] | None]:
-    return [record["leakage"], *(run["leakage"] for run in record["evaluations"] if run["leakage"])]
+    runs = [*record.get("earlier_ends", ()), *record["evaluations"]]
+    return [record["leakage"], *(run["leakage"] for run in runs if run.get("leakage"))]
 
 
-def _uncompared_runs(record: Record) -> list[Mapping[str, Any]]:
+def _uncompared_runs(record: Record) -> bool:
+    """Whether some start of the training and some test or evaluation never had their data side by side."""
+
     def contents(entries: Any, *modes: str) -> set[str | None]:
         return {entry["fingerprint"] for entry in entries if entry["mode"] in modes}
 
-    trained, held_out = contents(record["data"], "train"), contents(record["data"], "eval", "test")
-    return [
-        run
-        for run in record["evaluations"]
-        if run["data"]
-        and not (trained <= contents(run["data"], "train") or contents(run["data"], run["mode"]) <= held_out)
-    ]
+    starts = [record["data"], *(run["data"] for run in record.get("earlier_ends", ()) if run.get("data"))]
+    later = [(run["data"], run["mode"]) for run in record["evaluations"] if run["data"]]
+    return any(
+        not (
+            contents(start, "train") <= contents(data, "train")
+            or contents(data, mode) <= contents(start, "eval", "test")
+        )
+        for start in starts
+        for data, mode in [*later, (record["data"], "eval"), (record["data"], "test")]
+    )

@@ -1,5 +1,7 @@
 """The sections of a report that tell of its models."""
 
+import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,8 +11,8 @@ from fe._report.record import RECORD
 _STAGES, _NAMES = 30, 12
 
 
-def model_section(model: Mapping[str, Any]) -> Section:
-    """What a model was made from, how it was trained, and its weights."""
+def model_section(model: Mapping[str, Any], rates: Sequence[Any]) -> Section:
+    """What a model was made from, how it was trained, and its weights. `rates` are the logged steps and rates."""
     stages = model.get("stages") or ()
     facts: list[tuple[str, Cell]] = [("Made by", Mono(model["model_fn"]))]
     facts += [("Built from", Mono(source_text(source))) for source in model.get("sources", ())]
@@ -28,7 +30,14 @@ def model_section(model: Mapping[str, Any]) -> Section:
     for known in (known for known in model.get("known_weights", ()) if known["best_by"]):
         about = f"epoch {known['epoch']}{', EMA' * known['averaged']}"
         facts.append((f"Best by {known['best_by']}", Mono(f"{known['sha256']} ({about})")))
-    return Section(f"{model['name']} ({model['class']})", [Facts(facts), *_stages(stages)])
+    return Section(
+        f"{model['name']} ({model['class']})", [Facts(facts), *_stages(stages), *_within_epochs(model, rates)]
+    )
+
+
+def start_text(model: Mapping[str, Any]) -> str | None:
+    """The weights that a model was given to start from, if it had been trained before."""
+    return model.get("start") or model.get("loaded_from") or ", ".join(one["name"] for one in model.get("sources", ()))
 
 
 def layer_section(model: Mapping[str, Any]) -> list[Block]:
@@ -97,6 +106,20 @@ def _stages(stages: Sequence[Mapping[str, Any]]) -> list[Block]:
     return [table] * bool(rows) + [Paragraph(f"Some epochs are left out. {RECORD} has all.")] * (
         len(rows) < len(stages)
     )
+
+
+def _within_epochs(model: Mapping[str, Any], rates: Sequence[Any]) -> list[Block]:
+    """The rate at an epoch's end says little of a schedule by steps: one epoch that decays to 0 has only that."""
+    stages, logged = model.get("stages") or (), [rate for _, rate in rates if isinstance(rate, int | float)]
+    ends = [group["rate"] for stage in stages for group in stage["groups"] if isinstance(group["rate"], float)]
+    if not ends or all(any(math.isclose(rate, end, rel_tol=1e-5) for end in ends) for rate in set(logged)):
+        return []
+    low, high = min(logged), max(logged)
+    text = f"The rate also changed within epochs. At the logged steps it lay between {low:.4g} and {high:.4g}"
+    if any(len(stage["groups"]) > 1 for stage in stages):
+        given = ", ".join(re.findall(r"\blr=([^,;)]+)", model["optimizers"][0]))
+        text += f", in the group that started highest. Before the first step, the groups had rates of {given}"
+    return [Paragraph(f"{text}.")]
 
 
 def _span(first: int, last: int) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from fe._core.files import Location
 from fe._core.secrets import MASK, SEALED, same_hashes
 from fe._report.bom import bill_of_materials
+from fe._report.chain import foreign_in
 from fe._report.chain_pages import chain_facts, chain_section
 from fe._report.curves import draw_curves
 from fe._report.diagram import draw_phase
@@ -28,7 +29,7 @@ from fe._report.document import (
 from fe._report.graph import spec_text
 from fe._report.leakage import finding_text
 from fe._report.leakage_pages import all_findings, leakage_badge, leakage_blocks, uncompared_blocks
-from fe._report.model_pages import layer_section, model_section
+from fe._report.model_pages import layer_section, model_section, start_text
 from fe._report.record import BOM, HTML, PDF, RECORD, Record, encode, latest_runs, write_files
 
 _STATUS: dict[str, Badge] = {
@@ -117,6 +118,8 @@ def _outcome(record: Record) -> list[Block]:
             ]
             blocks.append(Paragraph(f"The resume after step {resume['step']:,} accepted these changes.", "warn"))
             blocks.append(Table(["What", "Until then", "From then on"], cells))
+    starts = {model["name"]: start for model in record["models"] if fit and (start := start_text(model))}
+    rows += [("Started from", f"{name}: {start}") for name, start in starts.items()]
     rows += [("Data leakage", leakage_badge(record)), *test_rows, *chain_facts(record)]
     if record["skipped"]:
         rows.append(("Skipped samples", Badge(f"{len(record['skipped']):,}", "warn")))
@@ -157,8 +160,16 @@ def _test_facts(run: Mapping[str, Any]) -> tuple[list[tuple[str, Cell]], list[Bl
     rows += [("Operating point", one["text"]) for one in run.get("decisions", {}).values()]
     if "failures" in run:
         verdict = Badge("Failed", "bad") if failures else Badge("All met", "good")
+        if run.get("omissions") and not failures:
+            verdict = Badge("All met, with samples left out", "warn")
         rows.append(("Requirements", "None were given" if failures is None else verdict))
     notes: list[Block] = [Paragraph(one["not_best"], "warn") for one in tested.values() if one["not_best"]]
+    notes += [Paragraph(line, "warn") for line in run.get("omissions", ())]
+    for name in foreign_in(run):
+        text = f"The weights {verb} of {name} are none that this training ended with or saved"
+        notes.append(
+            Paragraph(f"{text}, so what this report says of training and leakage may not hold for them.", "warn")
+        )
     return rows, notes + [Paragraph(f"Requirement not met. {line}", "bad") for line in failures or ()]
 
 
@@ -270,6 +281,10 @@ def _data(record: Record) -> list[Block]:
     blocks: list[Block] = [_sizes(record["data"]), Section("Leakage check", leakage_blocks(record["leakage"]))]
     if len({entry["mode"] for entry in record["data"]}) > 1 and not any(entry["groups"] for entry in record["data"]):
         blocks.append(Paragraph("No groups, such as patients, were compared, as no key was named for that."))
+    for run in (run for run in record.get("earlier_ends", ()) if run.get("data")):
+        blocks.append(Section("Other data before a resume", [_sizes(run["data"]), *leakage_blocks(run["leakage"])]))
+    if record["fit"] and any(map(start_text, record["models"])):
+        blocks.append(Paragraph("The data that a model was trained on before this run was not compared."))
     for entry in record["data"]:
         about: list[Block] = [Paragraph(entry["note"], "warn")] if entry["note"] else []
         if entry["keys"]:
@@ -320,13 +335,18 @@ def _phase(phase: Mapping[str, Any]) -> list[Block]:
 
 
 def _models(record: Record) -> list[Block]:
-    blocks: list[Block] = [model_section(model) for model in record["models"]]
+    blocks: list[Block] = [
+        model_section(model, record["history"].get("train", {}).get(f"{model['name']}_lr", ()))
+        for model in record["models"]
+    ]
     note = Paragraph("These are hashes of files. Those above are of the weights' values, so they differ.")
     return blocks + [Section("Saved weights", [note, _hashes(record["saved"])])] * bool(record["saved"])
 
 
 def _arguments(record: Record) -> list[Block]:
-    blocks: list[Block] = [_described(record["settings"])] * bool(record["settings"])
+    # Without a batch_size, a Batch op or the data decides it, and the graph shows that.
+    settings = {name: text for name, text in record["settings"].items() if (name, text) != ("batch_size", "None")}
+    blocks: list[Block] = [_described(settings)] * bool(settings)
     if record["fit"] and blocks:
         start = "was last resumed" if record["resumes"] else "started"
         blocks.insert(0, Paragraph(f"As they were when the training {start}. Each test lists its own under Results."))

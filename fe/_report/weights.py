@@ -1,10 +1,11 @@
 """Which weights a model holds, in words such as "best, epoch 2, EMA"."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from fe._plan.spec import KnownWeights, TraceSpec
 from fe._report.models import hash_weights, named_models
+from fe._report.record import Record, hash_file
 from fe.backend._dispatch import handle_of
 from fe.schedule.schedule import all_values
 from fe.summary import System
@@ -30,6 +31,20 @@ def which_weights(system: System) -> dict[str, Weights]:
     return {name: _weights(name, model, system, specs) for name, model in named_models(system.network).items()}
 
 
+def mark_foreign(held: Mapping[str, Weights], system: System, record: Record) -> dict[str, dict[str, Any]]:
+    """Add `foreign` to weights that are none which the training in `record` ended with or saved."""
+    known = {model["final_weights"] for model in record["models"]}
+    known |= {one["sha256"] for model in record["models"] for one in model.get("known_weights", ())}
+    has_ended = record["fit"] and record["fit"]["status"] in ("completed", "stopped")
+    marked = {name: dict(one) for name, one in held.items()}
+    for name, model in named_models(system.network).items():
+        handle = handle_of(model)
+        if has_ended and handle.built and held[name]["sha256"] not in known:
+            path = handle.record.loaded_from if handle.mark() == handle.record.loaded_mark else None
+            marked[name]["foreign"] = not (path and hash_file(path) in record["saved"].values())
+    return marked
+
+
 def is_averaged(model: Any, specs: Iterable[TraceSpec]) -> bool:
     """Whether one of the traces has put a moving average into the model."""
     return any(spec.averages(model) for spec in specs if spec.averages)
@@ -52,6 +67,18 @@ def _weights(name: str, model: Any, system: System, specs: Sequence[TraceSpec]) 
     kept = " and ".join(f"epoch {one.epoch} by {one.best_by}" for one in bests)
     not_best = f"The weights of {name} ({text}) are not the best that were saved, which are those of {kept}."
     return {"sha256": digest, "text": text, "not_best": not_best if bests else None}
+
+
+def start_of(model: Any) -> str | None:
+    """What a model has been through, if it is not as `model_fn` made it and no file gave it its weights."""
+    handle = handle_of(model)
+    if (
+        not handle.built
+        or handle.mark() == handle.record.loaded_mark
+        or not (updates := int(handle.record.updates.get()))
+    ):
+        return None
+    return f"weights that had taken {updates:,} update{'s' * (updates > 1)} in an earlier training"
 
 
 def _text(kind: str, known: KnownWeights, after: str = "") -> str:

@@ -8,15 +8,18 @@ import itertools
 import os
 import types
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from fe._core.errors import warn
 from fe._core.members import package_of
 from fe._core.nest import leaves
+from fe._core.secrets import tag
 
 _MOST_LEAVES = 1000
 _CONSTANTS = (str, bytes, int, float, bool, type(None))
 _LIBRARIES = ("fe", "torch", "keras", "tensorflow", "builtins")
+_DRAWS = {"random", "choice", "choices", "sample", "shuffle", "permutation", "randint", "randrange", "integers", "rand"}
 
 _GIVEN: dict[int, dict[str, Any]] = {}
 """By the id of a live object, copies of its attributes that held given text before its first run."""
@@ -39,17 +42,22 @@ def note_given(owner: object, is_layer: bool = False) -> None:
     weakref.finalize(owner, _GIVEN.pop, id(owner), None)
 
 
-def without_given(owner: object, values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """The attributes `values` without those that still hold what was given, and the names of those."""
+def without_given(owner: object, values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The attributes `values` without those that still hold what was given, and by name a tag of each of those."""
     given = _GIVEN.get(id(owner), {})
-    names = [name for name, value in values.items() if name in given and _is_same(value, given[name])]
-    return {name: value for name, value in values.items() if name not in names}, names
+    tags = {name: tag(repr(value)) for name, value in values.items() if name in given and _is_same(value, given[name])}
+    return {name: value for name, value in values.items() if name not in tags}, tags
 
 
-def given_again(owner: object, names: Iterable[str]) -> dict[str, Any]:
-    """What this script gave for those of the attributes `names` that have changed since, as in `on_begin`."""
+def given_again(owner: object, tags: Mapping[str, str]) -> dict[str, Any]:
+    """What this script gave for those of the attributes in `tags` that have changed since, as in `on_begin`."""
     given = _GIVEN.get(id(owner), {})
-    changed = (name for name in names if name in given and not _is_same(getattr(owner, name, None), given[name]))
+    for name in (name for name in tags if tag(repr(given.get(name, getattr(owner, name, None)))) != tags[name]):
+        warn(
+            f"{type(owner).__name__}.{name} holds other text than in the saved run, and keeps it. That is right for a "
+            "renewed credential. If it is state that a resume should restore, define state_dict and load_state_dict."
+        )
+    changed = (name for name in tags if name in given and not _is_same(getattr(owner, name, None), given[name]))
     return {name: copy.deepcopy(given[name]) for name in changed}
 
 
@@ -68,12 +76,19 @@ def _is_same(value: Any, given: Any) -> bool:
 
 
 def _sources(owner: object) -> Iterator[Any]:
-    """The arguments and their fields, the environment, and the literals and globals of the constructors."""
-    found = [getattr(owner, "__fe_arguments__", ())]
-    for kind in type(owner).__mro__:
-        if package_of(kind) not in _LIBRARIES and isinstance(init := vars(kind).get("__init__"), types.FunctionType):
-            code = init.__code__
-            found += [code.co_consts, init.__defaults__, init.__kwdefaults__, *map(init.__globals__.get, code.co_names)]
+    """The arguments and their fields, the environment, and the literals and globals of the constructors.
+
+    If a constructor draws at random, the literals and the lists may be what it picks from. Its pick is state.
+    """
+    inits = [vars(kind).get("__init__") for kind in type(owner).__mro__ if package_of(kind) not in _LIBRARIES]
+    functions = [init for init in inits if isinstance(init, types.FunctionType)]
+    draws = any(_DRAWS & set(init.__code__.co_names) for init in functions)
+    args, kwargs = getattr(owner, "__fe_arguments__", ((), {}))
+    found = [*args, *kwargs.values()]
+    for init in functions:
+        found += [*(init.__defaults__ or ()), *(init.__kwdefaults__ or {}).values()]
+        found += [*map(init.__globals__.get, init.__code__.co_names), () if draws else init.__code__.co_consts]
+    found = [value for value in found if not (draws and isinstance(value, list | tuple))]
     for value in found:
         for leaf in itertools.islice(leaves(value), _MOST_LEAVES):
             fields = {} if isinstance(leaf, types.ModuleType) else getattr(leaf, "__dict__", {})

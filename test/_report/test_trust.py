@@ -1,6 +1,9 @@
 """What an auditor reads must not look better than the run was, and a checkpoint holds no text that the script gave."""
 
+import html
+import json
 import os
+import random
 import shutil
 import types
 import uuid
@@ -12,22 +15,24 @@ from chained import fe_says
 from reported import record
 
 import fe
-from fe.op.numpyop import LambdaOp, NumpyOp
+from fe._report.leakage_pages import leakage_badge
+from fe.backend import load_model, save_model
+from fe.op.numpyop import LambdaOp, NumpyOp, RemoveIf
 from fe.op.tensorop.loss import CrossEntropy
 from fe.op.tensorop.model import ModelOp, UpdateOp
 from fe.trace import Trace
-from fe.trace.adapt import ChooseThreshold
-from fe.trace.io import RestoreWizard, TestCase, TestReport, Traceability
+from fe.trace.adapt import ChooseThreshold, LRScheduler
+from fe.trace.io import ModelSaver, RestoreWizard, TestCase, TestReport, Traceability
 from fe.trace.metric import Accuracy
 
 KEY = "MADEUPglobal"
 
 
-def estimator(traces, ops=(), model_fn=lambda: torch.nn.Linear(4, 2), on_error="raise", **length):
+def estimator(traces, ops=(), model_fn=lambda: torch.nn.Linear(4, 2), on_error="raise", data=None, **length):
     fe.enable_deterministic(0)
     y = np.arange(60) % 2
     x = (np.random.default_rng(0).normal(size=(60, 4)) + y[:, None]).astype("f4")
-    data = ({"x": x[at : at + 20], "y": y[at : at + 20]} for at in (0, 20, 40))
+    data = data or ({"x": x[at : at + 20], "y": y[at : at + 20]} for at in (0, 20, 40))
     model = fe.build(model_fn, "sgd", model_name="net")
     network = [ModelOp(model, "x", "z"), CrossEntropy(("z", "y"), "ce", from_logits=True), UpdateOp(model, "ce")]
     pipeline = fe.Pipeline(*data, batch_size=10, ops=list(ops), on_error=on_error, num_process=0)
@@ -127,21 +132,145 @@ def test_a_checkpoint_leaves_out_given_text_and_still_resumes_all_state(tmp_path
 
     monkeypatch.setenv("SERVICE", "MADEUPrenewed")
     second, run = made(3)
-    run.fit(verbose=0)
+    with pytest.warns(UserWarning, match=r"Notify\.keys holds other text than in the saved run"):
+        run.fit(verbose=0)
     assert (second.run_id, second.keys[0]) == (first.run_id, "MADEUPrenewed")
     assert second.seen == ["early, open", *["late, shut"] * 5]
 
 
-def test_a_checkpoint_hides_the_errors_of_skipped_samples(tmp_path):
+def test_a_checkpoint_hides_the_errors_of_skipped_samples(tmp_path, monkeypatch):
     def fetch(x):
         if x[0] == first:
             raise OSError("no such key: MADEUPkey")
         return x
 
+    monkeypatch.setenv("FE_HISTORY", str(tmp_path / "history.db"))
     first = np.float32(np.random.default_rng(0).normal())
     for epochs in (1, 2):
-        run = estimator([RestoreWizard(tmp_path)], [LambdaOp(fetch, "x", "x")], on_error="skip", epochs=epochs)
+        run = estimator(
+            [RestoreWizard(tmp_path), Traceability(tmp_path)],
+            [LambdaOp(fetch, "x", "x")],
+            on_error="skip",
+            epochs=epochs,
+        )
         with pytest.warns(UserWarning, match="Skipping a sample"):
             run.fit(verbose=0)
     assert [sample["error"][-4:] for sample in run.pipeline.runtime.skipped] == [" ***", "Pkey"]
     assert [path for path in tmp_path.rglob("*") if path.is_file() and b"MADEUP" in path.read_bytes()] == []
+
+
+class Picks(Trace):
+    def __init__(self, arms):
+        super().__init__(mode="train")
+        self.order = random.SystemRandom().sample([*arms, "e", "f", "g", "h", "i", "j", "k", "l"], 10)
+        self.login = os.environ["SERVICE"]
+
+
+def test_text_that_a_constructor_picks_at_random_is_resumed(tmp_path, monkeypatch):
+    monkeypatch.setenv("SERVICE", "MADEUPenvironment")
+    traces = [Picks(["aa", "bb"]), Picks(["aa", "bb"])]
+    for epochs, trace in enumerate(traces, 1):
+        estimator([trace, RestoreWizard(tmp_path)], epochs=epochs).fit(verbose=0)
+    assert traces[0].order == traces[1].order
+    assert [path for path in tmp_path.rglob("*") if path.is_file() and b"MADEUP" in path.read_bytes()] == []
+
+
+def page(folder):
+    return html.unescape((folder / "report.html").read_text())
+
+
+def rows(start, stop, dtype="f4"):
+    x = np.random.default_rng(1).normal(size=(80, 4))[start:stop]
+    return {"x": x.astype(dtype), "y": np.arange(start, stop) % 2}
+
+
+@pytest.mark.parametrize(
+    "train, test",
+    [
+        (rows(0, 20), rows(15, 35, "f8")),
+        (rows(0, 20), {"x": rows(15, 35)["x"][:, None], "y": rows(15, 35)["y"]}),
+        ({"x": np.arange(80, dtype="u1").reshape(20, 4)}, {"x": np.arange(60, 140).reshape(20, 4)}),
+    ],
+)
+def test_copies_in_another_type_or_rank_are_leakage(tmp_path, train, test):
+    ops = [LambdaOp(lambda x: x.reshape(4).astype("f4"), "x", "x")]
+    data = [{"y": np.arange(20) % 2, **one} for one in (train, test)]
+    with pytest.warns(
+        UserWarning, match=r"5 samples of test have the same 'x' as one of train: test\[0\] = train\[15\]"
+    ):
+        estimator([Traceability(tmp_path)], ops, data=(data[0], None, data[1])).fit(verbose=0)
+
+
+@pytest.mark.filterwarnings("ignore:Data leakage")
+@pytest.mark.parametrize(
+    "first, then, badge",
+    [
+        ((50, 60), (0, 60), "Found"),  # The weights have seen the test data.
+        ((20, 40), (0, 20), "Not fully checked"),  # They have too, but the two were never side by side.
+        ((0, 10), (0, 60), "None found"),  # Only the test data was at fault, and is gone.
+    ],
+)
+def test_leakage_counts_the_data_from_before_a_resume(tmp_path, first, then, badge):
+    for epochs, (train, test) in enumerate((first, then), 1):
+        traces = [RestoreWizard(tmp_path / "state", accept_changes=True), Traceability(tmp_path)]
+        estimator(traces, data=(rows(train, train + 20), None, rows(test, test + 20)), epochs=epochs).fit(verbose=0)
+    assert leakage_badge(record(tmp_path)).text == badge
+
+
+def test_weights_from_elsewhere_are_not_taken_for_the_trained_ones(tmp_path):
+    out = tmp_path / "out"
+    other = estimator([], data=(rows(0, 20),))
+    other.fit(verbose=0)
+    foreign = save_model(other.network.ops[0].model, tmp_path)
+    model = (run := estimator([], epochs=2)).network.ops[0].model
+    run = fe.Estimator(run.pipeline, run.network, 2, traces=[ModelSaver(model, out), Traceability(out)])
+    run.fit(verbose=0)
+    for path, is_own in [(foreign, False), (out / "net_epoch_1.pt", True)]:
+        load_model(model, path)
+        run.test(verbose=0)
+        run.export(out / "model.fe")
+        assert (leakage_badge(record(out)).text == "None found") == is_own
+        assert ("are not this training's" not in page(out)) == is_own
+        assert ("none that its training" not in fe_says("verify", out)[1]) == is_own
+        weights = record(out)["evaluations"][-1]["weights"]["net"]
+        components = json.loads((out / "bom.cdx.json").read_text())["components"]
+        (card,) = (one["modelCard"] for one in components if one["bom-ref"] == f"model:{weights}")
+        assert bool(card["modelParameters"]["datasets"]) == is_own
+
+
+def test_a_second_fit_says_that_the_model_had_been_trained_but_a_resume_does_not(tmp_path):
+    run = estimator([RestoreWizard(tmp_path / "state"), Traceability(tmp_path)])
+    run.fit(verbose=0)
+    fe.Estimator(run.pipeline, run.network, 2, traces=[RestoreWizard(tmp_path / "state"), Traceability(tmp_path)]).fit(
+        verbose=0
+    )
+    assert record(tmp_path)["resumes"] and "Started from" not in page(tmp_path)
+    fe.Estimator(run.pipeline, run.network, 1, traces=Traceability(tmp_path)).fit(verbose=0)
+    assert "net: weights that had taken 4 updates in an earlier training" in page(tmp_path)
+
+
+def test_samples_left_out_of_a_test_and_rates_within_an_epoch_are_told(tmp_path):
+    run = estimator([], [RemoveIf(lambda y: y == 1, inputs="y", mode="test")])
+    report = TestReport(TestCase("Any", lambda accuracy: accuracy >= 0), tmp_path, resamples=0)
+    rate = LRScheduler(run.network.ops[0].model, lambda step: 0.5 * (2 - step))
+    run = fe.Estimator(
+        run.pipeline, run.network, 1, traces=[Accuracy("y", "z"), rate, report, Traceability(tmp_path)], log_steps=1
+    )
+    run.fit(verbose=0)
+    run.test(verbose=0)
+    for text in ("All met, with samples left out", "not scored: 10 removed", "it lay between 0 and 0.5."):
+        assert text in page(tmp_path)
+
+
+def test_a_folder_is_the_same_however_it_is_spelled(tmp_path):
+    (tmp_path / "work").mkdir()
+    out, detour = tmp_path / "out", tmp_path / "work" / ".." / "out"
+    run = estimator([Traceability(detour)])
+    run.fit(verbose=0)
+    run.test(verbose=0)
+    run.export(out / "one.fe")
+    run.export(detour / "other.fe")
+    shutil.copytree(out, tmp_path / "copy")
+    for folder in (out, detour, tmp_path / "work" / ".." / "copy"):
+        code, text = fe_says("verify", folder)
+        assert code == 0 and "not of this report" not in text, text

@@ -91,7 +91,7 @@ def test_the_weights_are_told_apart(framework, tmp_path, no_pdf):
     def held():
         estimator.test(verbose=0, eager=True)
         found = which_weights(estimator.system)["net"]
-        assert found == record(tmp_path)["evaluations"][-1]["tested"]["net"]
+        assert found.items() <= record(tmp_path)["evaluations"][-1]["tested"]["net"].items()
         return found["text"], bool(found["not_best"])
 
     model, estimator = make()

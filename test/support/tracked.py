@@ -54,6 +54,12 @@ def main(framework):
         with suppress(type(fault)):
             estimator.fit(verbose=0)
         found[name] = stored(tracker)
+    estimator, tracker = make(framework, 2, RuntimeError("broken"), "unfinished")
+    with suppress(RuntimeError):
+        estimator.fit(verbose=0)
+    estimator, tracker = make(framework, 2, folder="unfinished")
+    estimator.test(verbose=0)
+    found["unfinished"] = stored(tracker)
     estimator, tracker = make(framework, 3)
     found["history"] = sorted(estimator.fit(verbose=0).history["train"]["mse"].items())
     found["resumed"] = stored(tracker)

@@ -69,6 +69,8 @@ def run(args: argparse.Namespace) -> int:
         print("The report is of a training that did not finish.")
     if failed := sum(bool(test.get("failures")) for test in chain.completed_tests(record)):
         print(f"The report says that {failed} of its {len(chain.completed_tests(record))} tests failed a requirement.")
+    if chain.foreign_now(record):
+        print("The report says that the tested weights are none that its training ended with or saved.")
     if all_findings(record):
         print("The report says that data leakage was found.")
     if args.rerun:

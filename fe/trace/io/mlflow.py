@@ -30,6 +30,7 @@ _SECONDS_BETWEEN_SENDS = 10
 _MOST_VALUES = 100
 """An array with more values than this is not logged."""
 _LONGEST_NAME = 240
+_STATUS = "fe.status"
 _STATUSES = {"completed": "FINISHED", "stopped": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
 
 
@@ -72,6 +73,8 @@ class MLflow(Trace):
         self._sent_to = 0
         """The step before which all of the history has been sent."""
         self._due = 0.0
+        self._trained: str | None = None
+        """In a test or an evaluation, how the run's training has ended."""
         self._is_rerun = scratch_folder() is not None
         """Whether this is `fe verify --rerun`, which adds nothing to the store."""
 
@@ -98,15 +101,21 @@ class MLflow(Trace):
             ).info.run_id
             say(self, f"Logging to the run {self.run_id} of the experiment {name}")
         try:
-            names = client.get_run(self.run_id).data.metrics
+            stored = client.get_run(self.run_id).data
             client.update_run(self.run_id, "RUNNING")
+            client.set_tag(self.run_id, self._status_tag(), "running", synchronous=True)
         except _mlflow().MlflowException as error:
             error.add_note(f"This run was logged as {self.run_id}. Give MLflow the store that has it, undeleted.")
             raise
-        points = (point for name in names for point in client.get_metric_history(self.run_id, name))
+        self._trained = None if self.system.engine.plan.fits else stored.tags.get(_STATUS)
+        points = (point for name in stored.metrics for point in client.get_metric_history(self.run_id, name))
         self._stored = {(point.key, point.step): point.value for point in sorted(points, key=lambda p: p.timestamp)}
         self._client, self._due = client, 0.0
         self._sent_to = 0 if self.system.engine.plan.fits else self.system.global_step
+
+    def _status_tag(self) -> str:
+        plan = self.system.engine.plan
+        return _STATUS if plan.fits else f"{_STATUS} of {'test' if 'test' in plan.modes else 'evaluate'}"
 
     def _identified(self, identity: Identity) -> None:
         duration = self.system.engine.duration
@@ -178,9 +187,12 @@ class MLflow(Trace):
             try:
                 self._send()
                 self._log_reports()
-                self._client.set_tag(self.run_id, "fe.status", status, synchronous=True)
+                self._client.set_tag(self.run_id, self._status_tag(), status, synchronous=True)
             finally:
-                self._client.set_terminated(self.run_id, _STATUSES[status])
+                # Testing the checkpoint of a training that did not finish does not finish it.
+                ends = [_STATUSES.get(one, "RUNNING") for one in (self._trained or status, status)]
+                if (end := next((one for one in ends if one != "FINISHED"), "FINISHED")) != "RUNNING":
+                    self._client.set_terminated(self.run_id, end)
         except (_mlflow().MlflowException, OSError) as fault:
             if error is None:
                 raise

@@ -93,6 +93,7 @@ class TestReport(Trace):
         self._evidence: Evidence | None = None
         self._models: dict[str, Weights] = {}
         self._failed: list[str] = []
+        self._omitted: list[str] = []
 
     def _failures(self) -> list[str]:
         """A line for each case that the latest test failed, or one that says why that test did not finish."""
@@ -105,7 +106,7 @@ class TestReport(Trace):
         self._failed = list(state["failed"])
 
     def on_begin(self, data: Data) -> None:
-        self._failed = []
+        self._failed, self._omitted = [], []
 
     def on_epoch_begin(self, data: Data) -> None:
         self.save_path.mkdir(parents=True, exist_ok=True)
@@ -128,7 +129,8 @@ class TestReport(Trace):
             for line in self._failed:
                 say(self, f"Failed: {line}")
             if missing:
-                say(self, omissions(missing))
+                self._omitted = [omissions(missing)]
+                say(self, self._omitted[0])
             say(self, f"{passed} of {len(cases)} cases passed. The report is {path}")
 
     def _skipped(self) -> list[dict[str, Any]]:
@@ -210,6 +212,7 @@ class TestReport(Trace):
             files=self._files,
             on_start=self._start,
             failures=self._failures,
+            omissions=lambda: list(self._omitted),
         )
 
 

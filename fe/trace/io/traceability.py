@@ -40,7 +40,7 @@ from fe._report.record import (
 )
 from fe._report.stages import Stage, note_stage
 from fe._report.visible import visible_text
-from fe._report.weights import is_averaged, which_weights
+from fe._report.weights import is_averaged, mark_foreign, start_of, which_weights
 from fe._state.describe import describe_error
 from fe._state.lease import LeaseLost
 from fe.backend._dispatch import handle_of
@@ -152,6 +152,8 @@ class Traceability(Trace):
             if engine.replayed and is_whole and len(kept["resumes"]) == len(engine.resumes):
                 self._writes = False
                 return
+            if _trained_on(kept) != _trained_on(record):  # The weights owe something to that data too.
+                end = {**end, "data": [{**one, "files": {}} for one in kept["data"]], "leakage": kept["leakage"]}
             record["evaluations"] = [{**run, "outdated": True} for run in kept["evaluations"]]
             record["exports"] = kept.get("exports", [])
             record["earlier_ends"] = [*kept.get("earlier_ends", ()), end]
@@ -197,7 +199,10 @@ class Traceability(Trace):
             say(self, message)
 
     def state_dict(self) -> dict[str, Any]:
-        first = self._earlier or (self._run and {"started": self._run["started"], **_marks(self._record)})
+        starts = [model.get("start") for model in self._record["models"]]
+        first = self._earlier or (
+            self._run and {"started": self._run["started"], "starts": starts, **_marks(self._record)}
+        )
         return {**first, "stages": [list(stages) for stages in self._stages]} if first else {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -246,7 +251,7 @@ class Traceability(Trace):
             return
         self._record = record = kept or found
         with self._attempt("the weights"):
-            run["tested"] = which_weights(system)
+            run["tested"] = mark_foreign(which_weights(system), system, record)
             run["weights"] = {name: one["sha256"] for name, one in run["tested"].items()}
         # Data and code are listed again only where they are no longer those of the training.
         again = {name: found[name] if found[name] != record[name] else None for name in ("data", "leakage")}
@@ -297,7 +302,7 @@ class Traceability(Trace):
         }
         for name, model in named_models(network).items():
             with self._attempt(f"model {name!r}"):
-                record["models"].append(describe_model(name, model, network))
+                record["models"].append({**describe_model(name, model, network), "start": start_of(model)})
         with self._attempt("the data"):
             scans = scan_data(system, self._groups, self._limit, self._hashes)
             record["data"] = [scan.entry for scan in scans]
@@ -374,6 +379,8 @@ class Traceability(Trace):
         firsts = earlier["initial_weights"]
         for model, in_order in zip(record["models"], [*firsts.values(), *[None] * len(record["models"])], strict=False):
             model["initial_weights"] = firsts.get(model["name"], in_order)  # An automatic name may have changed.
+        for model, start in zip(record["models"], earlier.get("starts", ()), strict=False):
+            model["start"] = start
         marks = _marks(record)
         for part in ("code", "data"):
             if not same_hashes(marks[part].values(), earlier[part].values()):
@@ -411,6 +418,10 @@ def _marks(record: Record) -> dict[str, dict[str, Any]]:
         "code": dict(record["code"]["files"]) if record["code"] else {},
         "data": {entry["label"]: entry["fingerprint"] for entry in record["data"]},
     }
+
+
+def _trained_on(record: Record) -> list[str | None]:
+    return [entry["fingerprint"] for entry in record["data"] if entry["mode"] != "test"]
 
 
 def _is_same_run(record: Record, earlier: Mapping[str, Any]) -> bool:

@@ -23,6 +23,15 @@ def test_one_run_goes_through_crashes_resumes_and_a_later_test(store):
     assert {stage["id"] for stage in stages} == {store["crashed"]["id"]} != {store["other"]["id"]}
 
 
+def test_a_test_does_not_finish_a_training_that_failed(store):
+    run = store["unfinished"]
+    assert (run["status"], run["tags"]["fe.status"], run["tags"]["fe.status of test"]) == (
+        "FAILED",
+        "failed",
+        "completed",
+    )
+
+
 def test_a_rerun_opens_no_store(tmp_path, monkeypatch):
     monkeypatch.setenv("FE_RERUN_FOLDER", str(tmp_path))
     monkeypatch.setattr("fe.trace.io.mlflow._mlflow", lambda: None)  # Any use of the client would raise.

@@ -159,7 +159,7 @@ def _subject(record: Record) -> list[Block]:
     sets = ", ".join(f"{name}: {count}" for name, count in record["data"].items() if name)
     facts = [
         ("Experiment", record["experiment"] or ""),
-        ("Training", f"Step {record['step']}, epoch {record['epoch']}" if record["step"] else ""),
+        ("The training had reached", f"Step {record['step']}, epoch {record['epoch']}" if record["step"] else ""),
         ("Samples", str(record["samples"]) + f" ({sets})" * bool(sets)),
         ("Intervals", method if bootstrap["resamples"] else "None were asked for."),
     ]
