@@ -58,6 +58,13 @@ def same_hashes(digests: Collection[str | None], others: Collection[str | None])
     return len(digests) == len(others) and among(digests, others) and among(others, digests)
 
 
+def same_code(digests: Collection[str | None], others: Collection[str | None]) -> bool:
+    """Likewise for a script and its modules, of which one process may have imported more than the other."""
+    counts = {sum(str(one).startswith(SEALED) for one in some) for some in (digests, others)}  # Settings files too.
+    is_alike = bool(digests) == bool(others) and len(counts - {0}) < 2
+    return is_alike and (among(digests, others) or among(others, digests))
+
+
 def tag(text: str) -> str:
     """A short seal of `text`, which follows what is shown of it so that a change can be noticed."""
     return "#" + seal(hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()).removeprefix(SEALED)[:12]

@@ -57,6 +57,8 @@ def _models(record: Record, data: list[Component]) -> dict[str, Component]:
             continue
         model, tests = described.get(name, {}), tests_of({name: digest}, record)
         facts = {"weights_sha256": digest, "parameters": model.get("parameters"), "tested": str(bool(tests)).lower()}
+        if judged := [run["failures"] for run in tests if run.get("failures") is not None]:
+            facts["requirements"] = "failed" if any(judged) else "met"
         found[digest] = _component("machine-learning-model", f"model:{digest}", name, None, facts)
         scores = [_metric(*pair) for pair in tests[-1]["metrics"].items()] if tests else []
         found[digest]["modelCard"] = {

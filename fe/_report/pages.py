@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fe._core.files import Location
-from fe._core.secrets import MASK, SEALED, same_hashes
+from fe._core.secrets import MASK, SEALED, same_code
 from fe._report.bom import bill_of_materials
 from fe._report.chain import foreign_in
 from fe._report.chain_pages import chain_facts, chain_section
@@ -251,7 +251,7 @@ def _evaluation(run: Mapping[str, Any], record: Record) -> Section:
         rows.append((f"Weights hash of {name}", Mono(digest or "none yet")))
         if record["fit"] and digest != final.get(name):
             blocks.append(Paragraph(f"These weights of {name} are not those with which the training ended.", "plain"))
-    if record["code"] and not same_hashes(run["code"].values(), record["code"]["files"].values()):
+    if record["code"] and not same_code(run["code"].values(), record["code"]["files"].values()):
         blocks.append(Paragraph("The code was not the same as in the rest of this report.", "warn"))
     if run["data"]:
         blocks += [Paragraph("The data was not the same as in the rest of this report.", "warn"), _sizes(run["data"])]

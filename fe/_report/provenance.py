@@ -40,7 +40,6 @@ def describe_code() -> dict[str, Any]:
     content = Path(script).read_bytes()
     # With a plain hash, the one password of a script that is otherwise shown could be guessed at no cost.
     files = {script: seal(hashlib.sha256(content).hexdigest())}
-    files |= {path: hash_file(path) or "" for path in _own_modules(os.path.dirname(script)) if path != script}
     # Only the interpreter's own list has its `-m`. That is stale if the program has changed sys.argv.
     whole = sys.orig_argv[1:]
     is_current = loaded or (len(whole) >= len(words) and whole[len(whole) - len(words) + 1 :] == words[1:])
@@ -50,7 +49,14 @@ def describe_code() -> dict[str, Any]:
         files[shown(settings[1]) if is_uri(settings[1]) else os.path.abspath(settings[1])] = seal(digest)
     with suppress(SyntaxError, UnicodeError):
         code["source"] = importlib.util.decode_source(content)
-    return {**code, "script": script, "files": files, "command": command}
+    return with_imports({**code, "script": script, "files": files, "command": command})
+
+
+def with_imports(code: dict[str, Any]) -> dict[str, Any]:
+    """`code` with the user's modules that have been imported since, as by an op when it first runs."""
+    modules = _own_modules(os.path.dirname(code["script"])) if code["script"] else []
+    new = {path: hash_file(path) or "" for path in modules if path not in code["files"]}
+    return {**code, "files": code["files"] | new}
 
 
 def hide_code(code: dict[str, Any]) -> dict[str, Any]:

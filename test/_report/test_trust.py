@@ -5,6 +5,7 @@ import json
 import os
 import random
 import shutil
+import sys
 import types
 import uuid
 
@@ -62,6 +63,8 @@ def test_an_export_of_weights_that_failed_a_requirement_says_so(tmp_path):
     code, text = fe_says("verify", tmp_path)
     assert (code, "which failed a requirement" in text, "1 of its 1 tests failed" in text) == (0, True, True)
     assert "which failed a requirement" in (tmp_path / "report.html").read_text()
+    model = json.loads((tmp_path / "bom.cdx.json").read_text())["components"][0]
+    assert {"name": "fe:requirements", "value": "failed"} in model["properties"]
 
 
 def test_a_killed_run_by_steps_is_told_as_it_was(tmp_path):
@@ -274,3 +277,24 @@ def test_a_folder_is_the_same_however_it_is_spelled(tmp_path):
     for folder in (out, detour, tmp_path / "work" / ".." / "copy"):
         code, text = fe_says("verify", folder)
         assert code == 0 and "not of this report" not in text, text
+
+
+def test_a_module_that_an_op_imports_is_in_the_chain(tmp_path, monkeypatch):
+    def scale(x):
+        import late_helper
+
+        return x * late_helper.FACTOR
+
+    (tmp_path / "script.py").write_text("pass")
+    (helper := tmp_path / "late_helper.py").write_text("FACTOR = 1")
+    monkeypatch.setattr(sys, "argv", [str(tmp_path / "script.py")])
+    monkeypatch.syspath_prepend(tmp_path)
+    try:
+        estimator([Traceability(tmp_path / "out")], [LambdaOp(scale, "x", "x", mode="train")]).fit(verbose=0)
+    finally:
+        del sys.modules["late_helper"]
+    estimator([Traceability(tmp_path / "out")]).test(verbose=0)
+    assert "The code was not the same" not in page(tmp_path / "out")
+    helper.write_text("FACTOR = 2")
+    code, text = fe_says("verify", tmp_path / "out")
+    assert code == 1 and f"{helper}: changed" in text

@@ -15,7 +15,7 @@ from fe._core.files import Location, PathLike, as_path, as_text
 from fe._core.hiding import showing
 from fe._core.keys import Keys, parse_keys
 from fe._core.previous import Previous, last_number
-from fe._core.secrets import same_hashes
+from fe._core.secrets import same_code, same_hashes
 from fe._core.seeds import get_seed
 from fe._plan.spec import KnownWeights, Priority, TraceSpec
 from fe._report import collect, provenance, rerun
@@ -289,6 +289,8 @@ class Traceability(Trace):
         record["card"] = self.card and dataclasses.asdict(self.card)
         if self._code is None:
             record["problems"].append("The script could not be read.")
+        with self._attempt("the imported modules"):
+            self._code = self._code and provenance.with_imports(self._code)
         script = self._code and self._code["script"]
         parts: dict[str, Callable[[], Any]] = {
             "code": lambda: self._code and provenance.hide_code(self._code),
@@ -382,8 +384,8 @@ class Traceability(Trace):
         for model, start in zip(record["models"], earlier.get("starts", ()), strict=False):
             model["start"] = start
         marks = _marks(record)
-        for part in ("code", "data"):
-            if not same_hashes(marks[part].values(), earlier[part].values()):
+        for part, is_same in (("code", same_code), ("data", same_hashes)):
+            if not is_same(marks[part].values(), earlier[part].values()):
                 record["problems"].append(
                     f"The {part} changed between the first start of this run and its last resume."
                 )
