@@ -67,6 +67,9 @@ class Spy(torch.nn.Module):
         lambda weights: torch.optim.AdamW(weights, eps=1e-4, weight_decay=0.5),
         lambda weights: torch.optim.AdamW(weights, eps=1e-4, amsgrad=True),
         lambda weights: torch.optim.Adam([{"params": weights[:2], "lr": 0.01}, {"params": weights[2:]}], eps=1e-4),
+        lambda weights: torch.optim.AdamW(
+            [{"params": weights[-1::-2], "weight_decay": 0.0}, {"params": weights[2::2], "weight_decay": 2}], eps=1e-4
+        ),
     ],
 )
 def test_the_defaults_match_the_plain_path(optimizer):
@@ -114,6 +117,26 @@ def test_fused_adam_leaves_out_a_batch_that_is_not_finite(framework):
     for row in (rows[0], rows[2]):
         row["y"][0] = np.nan
     assert np.array_equal(fit(rows), fit([rows[1], *rows[3:]]))
+
+
+def test_adamw_in_groups_matches_a_plain_loop_also_after_a_group_is_added():
+    def adamw(weights):
+        groups = [{"params": weights[2:0:-1], "weight_decay": 0.5}, {"params": weights[:1], "lr": 0.1}]
+        return torch.optim.AdamW(groups, fused=True)
+
+    def add_group(model, optimizer, step):
+        if step == 3:
+            optimizer.add_param_group({"params": list(model.parameters())[3:], "lr": 0.3})
+
+    model, twin, rows = tiny.mlp("torch", optimizer=adamw), tiny.native_mlp("torch"), tiny.batches(7)
+    optimizer = adamw(list(twin.parameters()))
+    hook = tiny.Hook(on_batch_end=lambda system, _: add_group(model, model.current_optimizer, system.global_step))
+    tiny.estimator(tiny.regression(model), rows, traces=hook).fit(verbose=0)
+    for step, (x, y) in enumerate((tiny.as_tensors("torch", row) for row in rows), 1):
+        twin.zero_grad()
+        tiny.plain_step([twin], [optimizer], lambda x=x, y=y: [tiny.mean((twin(x) - y) ** 2)])
+        add_group(twin, optimizer, step)
+    np.testing.assert_allclose(tiny.weights(model), tiny.weights(twin), atol=1e-6)
 
 
 def test_an_optimizers_hooks_still_run():

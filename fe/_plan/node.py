@@ -100,6 +100,8 @@ def _span(item: object, prefix: str, number: int) -> str:
 
 def walk(items: Sequence[Scheduled[AnOp]]) -> list[AnOp]:
     """Every op in a list of ops and schedulers, those inside control ops too, outermost first and once each."""
+    if not items:  # The body of most ops.
+        return []
     return all_values(found for op in all_values(items) for found in (op, *walk(op.__fe_spec__().body)))
 
 

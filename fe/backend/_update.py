@@ -201,9 +201,8 @@ class Updater:
             gradients = framework.clamped([framework.dense(gradient) for gradient in gradients], self._clip_value)
         if self._clip_norm is not None:
             norm = placement.norm(gradients)
-            gradients = framework.scaled(
-                gradients, framework.where(norm > self._clip_norm, self._clip_norm / norm, 1.0)
-            )
+            if (over := framework.settled(norm > self._clip_norm)) is not False:
+                gradients = framework.scaled(gradients, framework.where(over, self._clip_norm / norm, 1.0))
         return gradients
 
     def _count_update(self, handle: ModelHandle, taken: Any) -> None:

@@ -236,7 +236,7 @@ def _magnitude(tensor: Tensor) -> float:
         tensor = _elements(tensor)
     if tensor.dtype is torch.float32 and tensor.numel() <= _SMALL and type(tensor) is torch.Tensor and tensor.is_cpu:
         return float(np.vdot(array := tensor.numpy(), array))
-    return torch.linalg.vector_norm(tensor).item()
+    return abs(tensor.sum().item())
 
 
 def _elements(tensor: Tensor) -> Tensor:

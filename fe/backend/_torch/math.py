@@ -123,6 +123,9 @@ class TorchMath(Math):
 
     def sparse_entropy(self, y_pred: Tensor, indices: Tensor, axis: int, from_logits: bool) -> Tensor:
         log_probabilities = self.log_probabilities(y_pred, axis, from_logits)
+        if axis == y_pred.ndim - 1 > 1:  # As rows, since moving the classes to axis 1 would copy them twice.
+            rows = log_probabilities.flatten(0, -2)
+            return functional.nll_loss(rows, indices.flatten(), reduction="none").view_as(indices)
         if axis != 1:
             log_probabilities = log_probabilities.movedim(axis, 1)
         return functional.nll_loss(log_probabilities, indices, reduction="none")

@@ -29,6 +29,7 @@ _ADAM_OPTIONS = {
 FUSING = {"cpu", "cuda"}
 """The kinds of device whose fused kernels are used without being asked for."""
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
+_WEIGHTS = operator.itemgetter("params")
 
 
 def make(optimizer_fn: Any, parameters: Sequence[Tensor]) -> Any:
@@ -74,15 +75,13 @@ class Stepper:
 
     def __init__(self, optimizer: Any, direct: bool) -> None:
         self.optimizer, self._may_fuse = optimizer, direct
-        groups = optimizer.param_groups
-        plain = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and len(groups) == 1
-        plain = plain and optimizer.defaults.keys() == _ADAM_OPTIONS
-        on_host = all(weight.is_cpu for weight in groups[0]["params"])
-        self._direct = direct and plain and on_host and bool(groups[0]["fused"]) and not groups[0]["amsgrad"]
+        plain = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and optimizer.defaults.keys() == _ADAM_OPTIONS
+        self._direct = direct and plain and all(map(_steps_directly, optimizer.param_groups))
         self._hooks = private.step_hooks(optimizer)
         self._held: list[Any] = []
-        """The weights, and all that the optimizer held, when `_moments` were looked up."""
-        self._moments: list[list[Tensor]] = []
+        """The weights, and all that the optimizer held, when `_groups` were looked up."""
+        self._groups: list[tuple[dict[str, Any], list[int], list[list[Tensor]]]] = []
+        """Each group that has some of those weights, with their places among them, and them with their moments."""
         self._counts: list[Any] = []
 
     def __call__(self, variables: Sequence[Tensor], gradients: Sequence[Tensor], condition: Any) -> None:
@@ -97,7 +96,8 @@ class Stepper:
             return _step(self.optimizer, variables, gradients)
         for count in self._counts:  # Several times quicker than adding to the tensors that they are views of.
             count[0] += 1
-        _call_adam(self.optimizer.param_groups[0], variables, gradients, *self._moments)
+        for group, places, (weights, *moments) in self._groups:
+            _call_adam(group, weights, [gradients[at] for at in places], *moments)
 
     def _watched(self) -> bool:
         """Whether anybody wants to see the optimizer's `step` called, once for each step that is taken."""
@@ -127,13 +127,14 @@ class Stepper:
     def _knows(self, variables: Sequence[Tensor]) -> bool:
         """Whether the optimizer has made the state of these weights, and nobody wants to see its `step` called."""
         optimizer = self.optimizer
-        if self._watched() or len(optimizer.param_groups) > 1:
+        if self._watched():
             return False
         if not all(map(torch.Tensor.is_contiguous, variables)):  # `weight.data = ...` may change that at any time.
             return False
-        state = optimizer.state
+        state, groups = optimizer.state, optimizer.param_groups
         try:  # This runs at each step, so C does the loops.
             held = [*variables, *state, *itertools.chain.from_iterable(map(dict.values, state.values()))]
+            held += [*groups, *itertools.chain.from_iterable(map(_WEIGHTS, groups))]
             if len(held) == len(self._held) and all(map(operator.is_, held, self._held)):
                 return True
             moments = [[state.get(each)[name] for each in variables] for name in _MOMENTS]
@@ -143,9 +144,19 @@ class Stepper:
             return False
         if not (all(tensor.is_contiguous() for tensors in moments for tensor in tensors) and _kernel_agrees()):
             return False
-        self._held, self._moments = held, moments
-        self._counts = [memoryview(step.numpy().reshape(1)) for step in moments[0]]
+        if not all(map(_steps_directly, groups)):
+            return False
+        self._held, self._groups = held, []
+        for group in groups:
+            members = set(map(id, group["params"]))
+            if places := [at for at, variable in enumerate(variables) if id(variable) in members]:
+                self._groups.append((group, places, [[each[at] for at in places] for each in (variables, *moments)]))
+        self._counts = [memoryview(step.numpy().reshape(1)) for _, _, (_, steps, *_) in self._groups for step in steps]
         return True
+
+
+def _steps_directly(group: dict[str, Any]) -> bool:
+    return bool(group["fused"]) and not group["amsgrad"] and all(weight.is_cpu for weight in group["params"])
 
 
 def _has_momentum(state: dict[str, Any]) -> bool:
