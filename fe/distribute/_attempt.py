@@ -9,11 +9,12 @@ from typing import Any
 
 import ray
 
+from fe._collective.watch import BEAT_SECONDS, GRACE_SECONDS
 from fe._core.origin import user_origin
 from fe._state.signals import HeldSignals, leave
 from fe.distribute._payload import Failure
 from fe.distribute._relay import start_relay
-from fe.distribute._worker import GRACE_SECONDS, POLL_SECONDS, Assignment, Message
+from fe.distribute._worker import Assignment, Message
 
 
 class Attempt:
@@ -27,24 +28,25 @@ class Attempt:
     Attributes:
         outcome: What rank 0 sent when the run had finished.
         error: What the first worker that raised sent.
-        loss: Why the run broke off, if it was neither of those.
+        stall: Which worker kept the others waiting for too long, if one did.
+        loss: Why the run broke off, if it was none of those.
     """
 
     def __init__(self, on_progress: Callable[[int, int], None], warned: set[Any], signals: HeldSignals | None) -> None:
         self.outcome: bytes | None = None
         self.error: Failure | None = None
-        self.loss = ""
+        self.stall = self.loss = ""
         self._on_progress, self._warned, self._signals = on_progress, warned, signals
         self._places: Any = None
         self._deadline = math.inf
 
     def run(self, assignment: Assignment, resources: Mapping[str, float], environment: Mapping[str, str]) -> None:
         """Run a worker with `resources` for each rank. Whatever happens, none goes on afterwards."""
-        relay = start_relay(environment)
-        training = relay.train.remote(assignment, resources)
+        relay = start_relay(assignment, environment)
+        training = relay.train.remote(resources)
         try:
             while time.monotonic() < self._deadline:
-                ended, _ = ray.wait([training], timeout=POLL_SECONDS)
+                ended, _ = ray.wait([training], timeout=BEAT_SECONDS)
                 signal = self._signals.pending if self._signals else 0
                 for message in ray.get(relay.answer_caller.remote(signal)):
                     self._read(message)
@@ -85,6 +87,8 @@ class Attempt:
         elif kind == "error":
             self.error = self.error or content
         elif kind == "lost":
-            self.loss = self.loss or content.traceback
-        if kind in ("error", "lost"):
+            self.loss = self.loss or content
+        elif kind == "stall":
+            self.stall = content
+        if kind in ("error", "lost", "stall"):
             self._deadline = min(self._deadline, time.monotonic() + GRACE_SECONDS)

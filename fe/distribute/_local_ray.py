@@ -2,23 +2,25 @@
 
 import logging
 import os
+import secrets
 import signal
 import site
 import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 
 from fe._core.cores import cpu_count
 from fe._core.errors import warn
 from fe._core.imports import require
-from fe.distribute._ray_internals import ON_LOOPBACK, ensure_token, single_node
 
 _OURS = "fe_local"
 """A resource that marks a Ray which was started here."""
+_HOMES = ("HOME", "USERPROFILE")
+"""The variables that `~` stands for, the second on Windows."""
 
 
 def import_ray(needed_by: str = "fe.distribute.Ray") -> ModuleType:
@@ -56,15 +58,14 @@ def local_ray(cpus: int = 0, address: str | None = None) -> Iterator[None]:
             parent = "/tmp" if os.access("/tmp", os.W_OK) else None
             scratch = stack.enter_context(tempfile.TemporaryDirectory(None, "fe", parent, ignore_cleanup_errors=True))
             stack.callback(ray.shutdown)
-            home = os.path.expanduser("~")
+            home = dict.fromkeys(_HOMES, os.path.expanduser("~"))
             with _on_loopback(Path(scratch)):
                 ray.init(
                     "local",
                     num_cpus=max(cpus, cpu_count()),
                     resources={"TPU": 0, _OURS: 1},  # Looking for TPUs asks a metadata service.
                     include_dashboard=False,
-                    runtime_env={"env_vars": {"HOME": home}},
-                    **ON_LOOPBACK,
+                    runtime_env={"env_vars": home},
                     **quiet,
                 )
         yield
@@ -84,7 +85,7 @@ def _on_loopback(scratch: Path) -> Iterator[None]:
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
     sources = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
     settings = {
-        "HOME": str(scratch),
+        **dict.fromkeys(_HOMES, str(scratch)),
         "PYTHONUSERBASE": site.getuserbase(),
         "PYTHONPATH": os.environ.get("PYTHONPATH") if sources[0] in sys.path[1:] else os.pathsep.join(sources),
         **_token_setting(),
@@ -100,17 +101,36 @@ def _on_loopback(scratch: Path) -> Iterator[None]:
     environment = {name: os.environ.get(name) for name in settings}
     try:
         _set_environment(settings)
-        with single_node():
+        with _single_node():
             yield
     finally:
         _set_environment(environment)
 
 
+@contextmanager
+def _single_node() -> Iterator[None]:
+    """Keep this process from looking for an outward address. It read the variable for that when it imported Ray.
+
+    This is the one private name of Ray's that fe uses. If it moves, the start fails before anything is looked up.
+    """
+    from ray._private import ray_constants
+
+    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = before
+
+
 def _token_setting() -> dict[str, str]:
     """Ray reads its access token once in a process, so that must be made, and then found, under the real HOME."""
-    ensure_token()
+    if {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys() or os.environ.get("RAY_AUTH_MODE") == "disabled":
+        return {}
     usual = Path.home() / ".ray" / "auth_token"
-    return {"RAY_AUTH_TOKEN_PATH": str(usual)} if usual.exists() and "RAY_AUTH_TOKEN_PATH" not in os.environ else {}
+    usual.parent.mkdir(exist_ok=True)
+    with suppress(FileExistsError), open(usual, "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+        file.write(secrets.token_hex(32))
+    return {"RAY_AUTH_TOKEN_PATH": str(usual)}
 
 
 def _set_environment(values: Mapping[str, str | None]) -> None:

@@ -143,6 +143,8 @@ class Ray(Strategy):
         for retries in range(self.max_retries + 1):
             attempt = Attempt(on_progress, warned, signals)
             attempt.run(assignment, resources, self._environment(resources))
+            if attempt.stall:
+                raise TimeoutError(attempt.stall)
             if attempt.outcome or attempt.error:
                 return attempt
             if signals and signals.pending:

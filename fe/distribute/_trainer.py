@@ -5,6 +5,7 @@ Checkpoints and retries are fe's, which makes them the same as in one process.
 
 import dataclasses
 import tempfile
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,10 +13,13 @@ import ray
 from ray import train
 from ray.actor import ActorHandle
 from ray.train.backend import Backend
-from ray.train.v2.api import config
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer  # Ray's reference lists it under this name.
 
-from fe.distribute._ray_internals import STARTUP_FAILED, STARTUP_TIMEOUT, trainer_class
-from fe.distribute._worker import GRACE_SECONDS, Assignment, serve, wait_until_served
+from fe._collective.watch import GRACE_SECONDS
+from fe.distribute._worker import Assignment, serve, wait_until_served
+
+_WAITED_SECONDS = 10
+"""A start that fails sooner than this has not been waiting for resources."""
 
 
 class NoRoom(Exception):
@@ -24,35 +28,46 @@ class NoRoom(Exception):
 
 def run_workers(assignment: Assignment, resources: Mapping[str, float], relay: ActorHandle) -> str:
     """Run a worker with `resources` for each rank. Returns how one died, or "" if none did."""
-    never_again = config.FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0)
+    # Ray Train knows which failures of a start are worth a second try, such as the loss of a node.
+    failures = train.FailureConfig(max_failures=0, controller_failure_limit=1, max_preemption_failures=0)
+    began = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="fe-train-", ignore_cleanup_errors=True) as unused:
-        settings: Any = config.RunConfig(
-            storage_path=unused, failure_config=never_again, logging_config=config.LoggingConfig("ERROR")
+        settings = train.RunConfig(
+            storage_path=unused, failure_config=failures, logging_config=train.LoggingConfig("ERROR")
         )
-        scaling = config.ScalingConfig(
+        scaling = train.ScalingConfig(
             num_workers=assignment.size, use_gpu=bool(resources.get("GPU")), resources_per_worker=dict(resources)
         )
         try:
-            trainer_class()(
+            DataParallelTrainer(
                 lambda: serve(assignment, train.get_context().get_world_rank(), relay),
                 backend_config=_GraceConfig(relay),
                 scaling_config=scaling,
                 run_config=settings,
             ).fit()
         except train.ControllerError as error:
-            cause = type(error.controller_failure).__name__
-            if cause == STARTUP_TIMEOUT:
-                raise NoRoom from error
-            if cause != STARTUP_FAILED:
+            if time.monotonic() - began < _WAITED_SECONDS:
                 raise
+            if not _has_room(assignment.size, resources):
+                raise NoRoom from error
             return str(error)
         except (train.TrainingFailedError, ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
             return str(error)
     return ""
 
 
+def _has_room(size: int, resources: Mapping[str, float]) -> bool:
+    places = ray.util.placement_group([dict(resources)] * size)
+    try:
+        return places.wait(_WAITED_SECONDS)
+    finally:
+        ray.util.remove_placement_group(places)
+
+
 class _Grace(Backend):
     """Lets the workers that outlive one close their traces, before Ray Train kills them."""
+
+    share_cuda_visible_devices = True
 
     def on_shutdown(self, worker_group: Any, backend_config: Any) -> None:
         backend_config.relay.break_off.remote()

@@ -1,7 +1,6 @@
 """What each of Ray Train's workers does."""
 
 import collections
-import importlib
 import io
 import os
 import queue
@@ -13,22 +12,22 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import ray
 from ray.actor import ActorHandle
 
 from fe._collective import ALONE, WorkerLost
-from fe._collective.processes import Processes
+from fe._collective.watch import BEAT_SECONDS, GRACE_SECONDS, Counts, Pulse, Watch
+from fe.distribute import _no_dashboard
 from fe.distribute._payload import Payload, Receiver
 from fe.summary import System
 
-POLL_SECONDS = 0.4
-"""Asking four times as often takes several percent of the time of workers that have a core each."""
-GRACE_SECONDS = 30
-"""How long the other workers get to close their traces after one has died or raised."""
+if TYPE_CHECKING:
+    from fe._collective.pytorch import LaunchedGroup
+    from fe._collective.tensorflow import TensorFlowGroup
+
 _SERVED = threading.Event()
-_GROUPS = {"torch": ("pytorch", "LaunchedGroup"), "tf": ("tensorflow", "TensorFlowGroup")}
 
 Message = tuple[str, Any]
 """What a worker sends to the caller: a kind and a content."""
@@ -40,6 +39,7 @@ class Assignment(NamedTuple):
     Attributes:
         payload: A reference into Ray's object store.
         terminal: Whether the caller's output goes to one.
+        timeout: The seconds for which a worker may keep the others waiting.
     """
 
     size: int
@@ -56,12 +56,14 @@ class Command(NamedTuple):
 
     Attributes:
         signal: The signal that the caller has received, or 0.
-        broken: Whether a worker has died or raised.
+        broken: Whether a worker has died, raised or stalled.
+        stuck: Whether this one has stalled, or waits for another.
         meeting: The value of each worker, once all have sent one.
     """
 
     signal: int = 0
     broken: bool = False
+    stuck: bool = False
     meeting: list[Any] | None = None
 
 
@@ -69,11 +71,11 @@ def serve(assignment: Assignment, rank: int, relay: ActorHandle) -> None:
     """The training function: do the part of `rank`, and meanwhile send messages to the Relay and take its commands."""
     try:
         worker, messages = _Worker(assignment, rank), [("begun", ray.util.get_current_placement_group())]
-        while command := cast(Command | None, ray.get(relay.answer_worker.remote(rank, assignment.size, messages))):
+        while command := cast(Command | None, ray.get(relay.answer_worker.remote(rank, worker.pulse(), messages))):
             if any(kind in ("done", "error", "lost") for kind, _ in messages):
                 return
             messages = worker.poll(command)
-            time.sleep(POLL_SECONDS)
+            time.sleep(BEAT_SECONDS)
         raise WorkerLost("The caller has ended the run.")  # Ray Train then ends all the workers.
     finally:
         _SERVED.set()
@@ -91,13 +93,23 @@ class _Worker:
         self._assignment, self._rank = assignment, rank
         self._messages: collections.deque[Message] = collections.deque()
         self._meetings: queue.SimpleQueue[list[Any] | None] = queue.SimpleQueue()
-        self._group: Processes | None = None
+        self._group: LaunchedGroup | TensorFlowGroup | None = None
         self._system: System | None = None
-        self._broken = False
+        self._broken, self._met = False, 0
         with suppress(OSError):  # Another machine may not have it.
             os.chdir(assignment.folder)
         sys.path += [entry for entry in assignment.path if entry not in sys.path]
+        if os.environ.get(_no_dashboard.VARIABLE) == _no_dashboard.ADDRESS:  # It is meant for Ray Train alone.
+            del os.environ[_no_dashboard.VARIABLE]
         self._thread = threading.Thread(target=self._work, daemon=True)
+        self._watch = Watch(self._thread, self._entered, assignment.timeout)
+        _choose_gpu(assignment.framework)
+
+    def pulse(self) -> Pulse:
+        return self._watch.pulse()
+
+    def _entered(self) -> Counts:
+        return {"meetings": self._met, **(self._group.entered() if self._group else {})}
 
     def poll(self, command: Command) -> list[Message]:
         """Carry out `command`, and hand over the messages so far. The first call starts the work."""
@@ -110,6 +122,8 @@ class _Worker:
             self._meetings.put(None)
             if self._group:
                 self._group.interrupt()
+        if self._broken and self._watch.is_overdue(command.stuck):
+            self._messages.append(("lost", f"Worker {self._rank} did not end by itself."))
         system, messages = self._system, [self._messages.popleft() for _ in range(len(self._messages))]
         if system and command.signal:
             system.engine.signal = command.signal
@@ -123,35 +137,41 @@ class _Worker:
             with ExitStack() as stack:
                 if assignment.size > 1:
                     folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="fe-", ignore_cleanup_errors=True))
-                    self._group = self._join(folder)
-                    stack.callback(self._group.close)
+                    group = self._group = self._join(folder)
+                    stack.push(lambda _, error, __: group.leave(failed=error is not None))
                 warnings.showwarning = self._show_warning  # type: ignore[assignment]
                 job = receiver.open(ray.get(assignment.payload))
                 self._system = job.estimator.system
                 job.run(self._group or ALONE)
                 if self._group:
                     self._group.gather(None)  # Nobody leaves while another still reads from it.
-            last = ("done", None if self._rank else receiver.outcome())
+            last: Message = ("done", None if self._rank else receiver.outcome())
         except BaseException as error:
+            failure = receiver.error(error, self._rank)
             lost = isinstance(error, WorkerLost) or (self._group and self._group.is_loss(error))
-            last = ("lost" if lost else "error", receiver.error(error, self._rank))  # type: ignore[assignment]
+            last = ("lost", failure.traceback) if lost else ("error", failure)
         sys.stdout.flush()
         sys.stderr.flush()
         post(last)
 
-    def _join(self, folder: str) -> Processes:
+    def _join(self, folder: str) -> "LaunchedGroup | TensorFlowGroup":
         import psutil  # Ray brings it.
 
         host = ray.util.get_node_ip_address()
         for name, addresses in psutil.net_if_addrs().items():  # gloo would take whatever the host name resolves to.
             if any(item.address == host and item.family in (socket.AF_INET, socket.AF_INET6) for item in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-        package, name = _GROUPS[self._assignment.framework]
-        kind = getattr(importlib.import_module(f"fe._collective.{package}"), name)
-        size, timeout = self._assignment.size, self._assignment.timeout
-        return kind.meeting(self._rank, size, host, os.path.join(folder, "group"), self._meet, timeout)
+        rank, size, timeout = self._rank, self._assignment.size, self._assignment.timeout
+        if self._assignment.framework == "tf":
+            from fe._collective.tensorflow import TensorFlowGroup
+
+            return TensorFlowGroup.meeting(rank, size, host, self._meet)
+        from fe._collective.pytorch import LaunchedGroup
+
+        return LaunchedGroup.meeting(rank, size, host, os.path.join(folder, "group"), self._meet, timeout)
 
     def _meet(self, value: Any) -> list[Any]:
+        self._met += 1
         self._messages.append(("meet", value))
         if (values := self._meetings.get()) is None:
             raise WorkerLost("Another worker died or raised before the group was formed.")
@@ -161,6 +181,14 @@ class _Worker:
         builtin = next(kind for kind in category.__mro__ if kind.__module__ == "builtins" and issubclass(kind, Warning))
         place = None if filename == threading.__file__ else (filename, lineno)  # fe's own point at what called fe.
         self._messages.append(("warning", (str(message), builtin, place)))
+
+
+def _choose_gpu(framework: str) -> None:
+    """Ray Train shows a worker the GPUs of all workers on its machine, so that NCCL can link them directly."""
+    own = [str(name) for name in ray.get_gpu_ids()]
+    if own and framework == "tf":  # It would claim memory on each.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(own)
+    os.environ["LOCAL_RANK"] = str(os.environ["CUDA_VISIBLE_DEVICES"].split(",").index(own[0]) if own else 0)
 
 
 class _Stream(io.TextIOBase):

@@ -1,8 +1,10 @@
 """`fe.distribute.Ray` on a real local Ray, beside the same cases in one process."""
 
 import json
+import ntpath
 import os
 import pickle
+import posixpath
 import sqlite3
 import sys
 import threading
@@ -73,7 +75,7 @@ def test_files_are_written_where_the_caller_would_write_them(torch_launch):
 def test_each_fit_is_recorded_once_by_the_caller(torch_launch):
     with sqlite3.connect(torch_launch.folder / "history.db") as database:
         runs = database.execute("select status, step, script from runs order by started").fetchall()
-    statuses = ["completed"] * 3 + ["failed", "interrupted", "completed", "failed", "interrupted", "failed"]
+    statuses = ["completed"] * 3 + ["failed", "interrupted", "completed", "failed", "interrupted", "failed", "failed"]
     assert [status for status, _, _ in runs] == statuses
     assert runs[0][1] == 10 and {Path(script).name for _, _, script in runs} == {"on_ray.py"}
 
@@ -116,8 +118,16 @@ def test_ctrl_c_ends_the_workers_and_gives_their_resources_back(torch_launch):
     assert (seen["alive"], seen["taken"]) == (False, 0)
 
 
-def test_workers_are_ray_trains_but_its_watchdog_that_calls_any_dashboard_is_left_out(torch_launch):
-    assert torch_launch["abandoned"]["seen"]["surroundings"] == ["1", "True", "False"]
+@pytest.mark.parametrize("framework", ["torch", "tf"])
+def test_a_worker_that_stalls_is_named_and_not_retried_and_the_other_closes_its_traces(framework, request):
+    stalled = request.getfixturevalue(f"{framework}_launch")["stalled"]
+    assert stalled["seen"]["text"].startswith("Worker 1 kept the others waiting for 15 s")
+    assert "in hold" in stalled["seen"]["text"] and stalled["seen"]["closed"] and "retry" not in stalled["printed"]
+
+
+def test_workers_are_ray_trains_which_calls_no_other_rays_dashboard(torch_launch):
+    assert torch_launch["abandoned"]["seen"]["surroundings"] == ["1", "True"]
+    assert not torch_launch["undisturbed"]["seen"]["called"]
 
 
 @pytest.fixture
@@ -182,10 +192,16 @@ def test_a_local_ray_gets_the_settings_that_keep_it_on_loopback(monkeypatch, tmp
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
     monkeypatch.setattr(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", True)
-    monkeypatch.setattr(_local_ray, "_token_setting", dict)
-    before = dict(os.environ)
+    for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    before, token = dict(os.environ), tmp_path / ".ray" / "auth_token"
     with _local_ray._on_loopback(scratch):
         assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER and "RAY_ADDRESS" not in os.environ
         assert os.environ["RAY_USAGE_STATS_ENABLED"] == os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
-        assert (Path.home() / "ray_bootstrap_config.yaml").exists()
+        for paths in (posixpath, ntpath):  # Ray asks the system that it runs on.
+            assert Path(paths.expanduser("~/ray_bootstrap_config.yaml")).exists()
+        assert Path(os.environ["RAY_AUTH_TOKEN_PATH"]) == token and token.stat().st_mode & 0o777 == 0o600
+        made = token.read_text()
     assert dict(os.environ) == before and ray._private.ray_constants.ENABLE_RAY_CLUSTER
+    with _local_ray._on_loopback(scratch):
+        assert len(made) == 64 and token.read_text() == made

@@ -4,7 +4,9 @@ import contextlib
 import io
 import os
 import pickle
+import select
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -219,6 +221,21 @@ def out_of_retries(setting, kept):
     return {"text": str(caught.value), "unchanged": np.array_equal(before, tiny.weights(model))}
 
 
+def stalled(setting, kept):
+    """The second worker sleeps, while the first waits for its gradients."""
+
+    def hold(system, data):
+        if system.engine.group.rank and system.global_step == 2:
+            time.sleep(600)
+
+    sleeper = tiny.Hook(mode="train", on_batch_end=hold, on_close=lambda system, _: closed.touch())
+    sleeper.every_worker, closed = True, setting.folder / "closed_after_stall"
+    strategy = fe.distribute.Ray(2, timeout=15)
+    with pytest.raises(TimeoutError) as caught:
+        setting.estimator(tiny.regression(setting.model()), traces=sleeper, strategy=strategy).fit(verbose=0)
+    return {"text": str(caught.value), "closed": closed.exists()}
+
+
 def abandoned(setting, kept):
     """Ctrl-C reaches a caller that has no RestoreWizard, while its worker is busy."""
     import ray
@@ -226,8 +243,8 @@ def abandoned(setting, kept):
     def hold(system, data):
         import ray.train
 
-        helpers = ["ray::TrainController" in _processes(), "ray::PlacementGroupCleaner" in _processes()]
-        note.write_text(f"{os.getpid()} {ray.train.get_context().get_world_size()} {helpers[0]} {helpers[1]}")
+        size = ray.train.get_context().get_world_size()
+        note.write_text(f"{os.getpid()} {size} {'ray::TrainController' in _processes()}")
         os.kill(caller, signal.SIGINT)
         time.sleep(600)
 
@@ -283,6 +300,11 @@ def main(framework, folder):
             setting.estimator(tiny.regression(setting.model()), strategy=strategy).fit()
         return {"up": ray.is_initialized()}
 
+    def undisturbed(setting, kept):
+        """Whether anything has called the port at which another Ray's dashboard would be."""
+        return {"called": bool(select.select([dashboard], [], [], 0)[0])}
+
+    dashboard = socket.create_server(("127.0.0.1", 8265))
     if framework == "torch":
         before = _surroundings()
         run(first_fit)
@@ -293,6 +315,8 @@ def main(framework, folder):
         on_torch = [second_fit_and_test, killed, raising, interrupted, out_of_retries, abandoned, with_the_scripts_ray]
         for case in on_torch if framework == "torch" else [killed, evaluated]:
             run(case)
+        run(stalled)
+    run(undisturbed)
 
 
 if __name__ == "__main__":

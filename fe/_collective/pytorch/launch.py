@@ -2,17 +2,28 @@
 
 import atexit
 import datetime
-import functools
 import importlib
 import os
-from collections.abc import Callable
+import secrets
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 
 from fe._collective.group import WorkerLost
+from fe._collective.pytorch import backends
 from fe._collective.pytorch.group import TorchGroup
+from fe._collective.pytorch.watchdog import Watchdog, is_loss
+from fe._collective.variables import Seat, local_rank, seat
+from fe._collective.watch import Counts, kept_waiting
+
+_formed: "weakref.WeakKeyDictionary[Any, LaunchedGroup]" = weakref.WeakKeyDictionary()
+"""By default process group, since a script may destroy one and set up another."""
 
 
 class LaunchedGroup(TorchGroup):
@@ -20,17 +31,31 @@ class LaunchedGroup(TorchGroup):
 
     def __init__(self, timeout: float) -> None:
         # Objects are on the host, and sending them through NCCL would wait for the device.
-        patience = datetime.timedelta(seconds=timeout)
-        super().__init__(None if "gloo" in dist.get_backend() else dist.new_group(backend="gloo", timeout=patience))
+        has_gloo = "gloo" in dist.get_backend()
+        super().__init__(None if has_gloo else dist.new_group(backend="gloo", timeout=_patience(timeout)))
+        self._watchdog: Watchdog | None = None
 
     @classmethod
-    @functools.cache
-    def from_environment(cls, timeout: float) -> Self:
+    def from_environment(cls, timeout: float) -> "LaunchedGroup":
         """The group that the script has set up, or else the one that the launcher's variables describe."""
-        if not dist.is_initialized():
-            _join(timeout)
-            atexit.register(_leave)
-        return cls(timeout)
+        if dist.is_initialized() and dist.group.WORLD in _formed:
+            return _formed[dist.group.WORLD]
+        if dist.is_initialized():
+            store, rank, size = dist.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size()
+        else:
+            own = seat()
+            store, rank, size = _open_store(own, timeout), own.rank, own.size
+        with _roll_call(store, rank, size, timeout):
+            if not dist.is_initialized():
+                _join(dist.PrefixStore("group", store), rank, size, timeout)
+                atexit.register(_leave_at_exit)
+            group = cls(timeout)
+            with backends.waiting(timeout):
+                start = group.gather(secrets.token_hex(8))[0]  # torchrun keeps its store when it starts workers anew.
+        if size > 1:
+            group._watchdog = Watchdog(dist.PrefixStore(f"fe/{start}", store.clone()), rank, size)
+        _formed[dist.group.WORLD] = group
+        return group
 
     @classmethod
     def meeting(
@@ -40,6 +65,8 @@ class LaunchedGroup(TorchGroup):
 
         On one machine they find each other through rank 0's `file`, since torch's TCP store listens on all interfaces.
         """
+        if torch.cuda.is_available():
+            torch.cuda.set_device(local_rank() % torch.cuda.device_count())
         hosts, files = zip(*meet((host, file)), strict=True)
         try:
             if len(set(hosts)) == 1:
@@ -49,25 +76,76 @@ class LaunchedGroup(TorchGroup):
             else:
                 store = dist.TCPStore(host, 0, size, is_master=True, wait_for_workers=False)
                 meet(store.port)
-            _join(timeout, store=store, rank=rank, world_size=size)
+            _join(store, rank, size, timeout)
         except RuntimeError as error:
             raise WorkerLost(f"Another worker died or raised before the group was formed: {error}") from error
+        backends.set_timeouts(timeout)
         return cls(timeout)
 
-    def close(self) -> None:
-        super().close()
-        _leave()
+    def watching(self, timeout: float) -> AbstractContextManager[None]:
+        """During the block, a worker that raises, or that keeps the others waiting for `timeout`, ends the job."""
+        return self._watchdog.watching(timeout) if self._watchdog else nullcontext()
+
+    def entered(self) -> Counts:
+        """How many collectives this process has entered, on each process group."""
+        return backends.entered()
+
+    def is_loss(self, error: BaseException) -> bool:
+        return is_loss(error)
+
+    def leave(self, failed: bool) -> None:
+        """Leave the group, but after a failure not through NCCL, which would wait for workers that wait for this."""
+        self.close()
+        if dist.is_initialized() and not (failed and backends.uses_nccl()):
+            dist.destroy_process_group()
 
 
-def _join(timeout: float, **where: Any) -> None:
+def follow(models: Iterable[torch.nn.Module]) -> None:
+    """Make the models' GPU the current one, which NCCL takes for a barrier or an object."""
+    for weight in (weight for model in models for weight in model.parameters() if weight.is_cuda):
+        return torch.cuda.set_device(weight.device)
+
+
+def _patience(timeout: float) -> datetime.timedelta:
+    return datetime.timedelta(seconds=timeout + backends.SPARE_SECONDS["gloo"])
+
+
+def _open_store(own: Seat, timeout: float) -> dist.Store:
+    """As `env://` does, except that it does not wait for the others, whose absence could then not be named."""
+    hosts = not own.rank and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    try:
+        return dist.TCPStore(
+            own.host, own.port, own.size, hosts, _patience(timeout), wait_for_workers=False, multi_tenant=True
+        )
+    except dist.DistError as error:
+        advice = "MASTER_PORT chooses another port." if hosts else "Worker 0 has not got this far, or is out of reach."
+        error.add_note(f"The workers were to meet at {own.host}:{own.port}. {advice}")
+        raise
+
+
+@contextmanager
+def _roll_call(store: dist.Store, rank: int, size: int, timeout: float) -> Iterator[None]:
+    """If the block fails after `timeout`, name the workers that have not reached it."""
+    began, missing = time.monotonic(), []
+    store.set(f"fe/present/{rank}", "")
+    try:
+        yield
+    except (RuntimeError, WorkerLost) as error:
+        with suppress(RuntimeError):
+            missing = [other for other in range(size) if not store.check([f"fe/present/{other}"])]
+        if missing and time.monotonic() - began >= timeout:
+            raise TimeoutError(f"{kept_waiting(missing, timeout)} The group was never formed.") from error
+        raise
+
+
+def _join(store: dist.Store, rank: int, size: int, timeout: float) -> None:
     # Any optimizer imports this. Later, its default arguments would hold the group, and keep the sockets open for ever.
     importlib.import_module("torch._dynamo")
-    if torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-    backend = "nccl" if torch.cuda.is_available() else "gloo"
-    dist.init_process_group(backend, timeout=datetime.timedelta(seconds=timeout), **where)
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_patience(timeout))
 
 
-def _leave() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
+def _leave_at_exit() -> None:
+    if dist.is_initialized() and (group := _formed.pop(dist.group.WORLD, None)):
+        has_raised = hasattr(sys, "last_value")  # The script ends with an exception, perhaps from between two calls.
+        group.leave(has_raised or bool(group._watchdog and group._watchdog.failed))

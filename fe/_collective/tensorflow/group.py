@@ -9,6 +9,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 from fe._collective.processes import Processes, buckets
+from fe._collective.watch import Counts
 from fe._core.seeds import derive
 
 _GROUP_KEYS = {"CPU": 7001, "GPU": 7002}
@@ -36,16 +37,15 @@ class TensorFlowGroup(Processes):
         )
         # It only connects the processes: its scope is never entered.
         self._strategy = tf.distribute.MultiWorkerMirroredStrategy(cluster)
-        # A graph runs the ops that share a resource in the order in which they were traced.
+        # A graph runs the ops that share a resource in the order in which they were traced. These also count the sums.
+        self._messages = 0
         self._tokens = {}
         for device in {"CPU", self._device}:
             with self._on(device):
-                self._tokens[device] = tf.Variable(0.0, trainable=False)
+                self._tokens[device] = tf.Variable(0, dtype=tf.int64, trainable=False)
 
     @classmethod
-    def meeting(
-        cls, rank: int, size: int, host: str, file: str, meet: Callable[[Any], list[Any]], timeout: float
-    ) -> Self:
+    def meeting(cls, rank: int, size: int, host: str, meet: Callable[[Any], list[Any]]) -> Self:
         """Form a group of processes that can `meet`, which gives each the values of all."""
         with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as holder:
             holder.bind((host, 0))
@@ -54,6 +54,13 @@ class TensorFlowGroup(Processes):
 
     def close(self) -> None:
         """The server lasts as long as the process, so the others need an `interrupt`."""
+
+    def leave(self, failed: bool) -> None:
+        """As `close`."""
+
+    def entered(self) -> Counts:
+        """How many collectives this process has entered. It may be asked from another thread."""
+        return {"sums": int(self._tokens[self._device].numpy()), "messages": self._messages}
 
     def interrupt(self) -> None:
         context.context().abort_collective_ops(tf.errors.UNAVAILABLE, "Another worker has died or raised.")
@@ -66,6 +73,7 @@ class TensorFlowGroup(Processes):
         sizes = [tensor.shape.num_elements() for tensor in tensors]
         lengths = [size * tensor.dtype.size for size, tensor in zip(sizes, tensors, strict=True)]
         with self._on(self._device):
+            self._tokens[self._device].assign_add(1, read_value=False)
             for bucket in buckets([tensor.dtype for tensor in tensors], lengths):
                 flat = tf.concat([tf.reshape(tensors[index], [-1]) for index in bucket], 0)
                 total = tf.raw_ops.CollectiveReduceV2(
@@ -80,6 +88,7 @@ class TensorFlowGroup(Processes):
         return totals
 
     def _gather_bytes(self, own: np.ndarray) -> Sequence[np.ndarray]:
+        self._messages += 1
         with self._on("CPU"):
             words = tf.constant(own.view(np.int64))  # There are no kernels for bytes.
             joined = tf.raw_ops.CollectiveGatherV2(
@@ -88,6 +97,7 @@ class TensorFlowGroup(Processes):
         return np.split(joined.numpy().view(np.uint8), self.size)
 
     def _broadcast_bytes(self, own: np.ndarray) -> np.ndarray:
+        self._messages += 1
         with self._on("CPU"):
             words = tf.constant(own.view(np.int64))
             keys = self._keys("broadcast", words, "CPU")
