@@ -36,11 +36,6 @@ def seat() -> Seat:
     return Seat(int(given["RANK"]), int(given["WORLD_SIZE"]), given["MASTER_ADDR"], int(given["MASTER_PORT"]))
 
 
-def local_rank() -> int:
-    """This process's number among those of its job on this machine, or 0 if no launcher has started it."""
-    return int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
-
-
 def first_host(nodes: str) -> str:
     """The first name in one of SLURM's lists, such as "gpu03" in "gpu[03-05,9],login1"."""
     return _RANGES.sub(r"\1", _FIRST_HOST.findall(nodes)[0])

@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 __all__ = ["TorchEstimator"]
 
 _FOR_RAY = ("use_gpu", "address", "storage_path", "resources_per_worker")
-_EXTRAS = ("config", "traces", "verbose", *_FOR_RAY)
+_EXTRAS = ("config", "traces", "verbose", "metrics_name", "metrics_config", "use_ccl", *_FOR_RAY)
 
 
 class TorchEstimator:
@@ -54,8 +54,8 @@ class TorchEstimator:
         loss: A loss, its class, or `f(config)`. It is called with the model's output and the label.
         lr_scheduler_creator: `f(optimizers, config)`, which returns a torch scheduler or several.
         scheduler_step_freq: Step them after each "batch" or "epoch". With None or "manual", never.
-        feature_columns: The names or positions of the columns that the model gets, as one tensor each. By default,
-            all but the label.
+        feature_columns: The names or positions of the columns that the model gets: as one tensor each if its
+            `forward` takes that many, and else side by side in one. By default, all but the label.
         feature_shapes: The shape of one row's value: a list with one for each column, or one for all. With None, a
             number is (1,) and an array keeps its shape. 0 is a number.
         feature_types: Likewise, torch or NumPy types. By default, float32.
@@ -67,8 +67,9 @@ class TorchEstimator:
         shuffle: Whether to shuffle the training rows, anew in each epoch.
         num_processes_for_data_loader: Each worker's loader processes, for data sets that compute their samples.
         **extra_config: `config`, a dict for the functions above, to which `batch_size` and `shuffle` are added;
-            `traces`; `verbose`, as for `Estimator.fit` but 0 by default; and `use_gpu`, `address`, `storage_path`
-            and `resources_per_worker`, as for `Ray`.
+            `traces`; `verbose`, as for `Estimator.fit` but 0 by default; `metrics_name`, which are torchmetrics'
+            classes, and `metrics_config`, their arguments by name; `use_ccl=False`; and `use_gpu`, `address`,
+            `storage_path` and `resources_per_worker`, as for `Ray`.
 
     Attributes:
         config: What the functions are given.
@@ -97,6 +98,7 @@ class TorchEstimator:
         **extra_config: Any,
     ) -> None:
         require("torch", "torch", "TorchEstimator")
+        from fe.distribute.pytorch._table_metrics import make_metrics
         from fe.distribute.pytorch._table_models import Blueprint
         from fe.distribute.pytorch._table_ops import make_losses
 
@@ -109,6 +111,8 @@ class TorchEstimator:
             raise TypeError(
                 f"lr_scheduler_creator is a function of (optimizers, config), not {lr_scheduler_creator!r}."
             )
+        if extra_config.get("use_ccl"):
+            raise ValueError("Workers on CPUs use gloo, and cannot use oneCCL. Pass use_ccl=False.")
         self.num_workers = check_count("num_workers", num_workers)
         self.batch_size = check_count("batch_size", 32 if batch_size is None else batch_size)
         self.num_epochs = check_count("num_epochs", 1 if num_epochs is None else num_epochs)
@@ -127,6 +131,8 @@ class TorchEstimator:
         self._strategy = Ray(num_workers, **options) if options or num_workers > 1 else None
         self._blueprint = Blueprint(model, optimizer, self.config)
         self._losses = [] if loss is None else make_losses(loss, self.config, len(self._blueprint.models))
+        settings = _dict("metrics_config", extra_config.get("metrics_config"))
+        self._metrics = make_metrics(extra_config.get("metrics_name"), settings, len(self._blueprint.models))
         self._ray = ExitStack()
         self._seed, self._epochs_done = fresh_seed(), 0
         self._schedules: Any = None
@@ -289,7 +295,7 @@ class TorchEstimator:
                 self._pipeline(tables),
                 self._network(layout),
                 done + self.num_epochs if fits else max(done, 1),
-                traces=[*traces, *schedules, Statistics(_dict("info", call.info))],
+                traces=[*self._metric_traces(layout), *traces, *schedules, Statistics(_dict("info", call.info))],
                 max_train_steps_per_epoch=call.num_steps if fits else None,
                 max_eval_steps_per_epoch=None if fits else call.num_steps,
                 strategy=strategy,
@@ -363,6 +369,11 @@ class TorchEstimator:
         from fe.distribute.pytorch._table_ops import TableNetwork
 
         return TableNetwork(self._blueprint.models, self._losses, layout)
+
+    def _metric_traces(self, layout: Layout) -> list[Trace]:
+        from fe.distribute.pytorch._table_metrics import LabelMetric
+
+        return [LabelMetric(metric, layout.label.key) for metric in self._metrics if layout.label]
 
     def _schedules_trace(self) -> list["Schedules"]:
         from fe.distribute.pytorch._table_schedules import Schedules

@@ -79,25 +79,32 @@ OWNERS = []
 
 
 def two_workers_match_one():
-    """Shuffled Parquet, an empty share, losses that are no plain means, two models, a scheduler and a killed worker."""
+    """Shuffled Parquet, an empty share, three models whose losses count, a scheduler and a killed worker."""
     import ray
 
     draws = np.random.default_rng(0)
     frame = pd.DataFrame({"n": draws.normal(size=106), "a": list(draws.normal(size=(106, 3)))})
-    frame.assign(y=draws.integers(3, size=106)).to_parquet(path := FOLDER / "classes.parquet", row_group_size=10)
+    frame["class"] = draws.integers(3, size=106)
+    frame["y"] = np.where(draws.random(106) < 0.4, -100, frame["class"])
+    frame.to_parquet(path := FOLDER / "classes.parquet", row_group_size=10)
     runs = []
     for workers in (1, 2):
         fe.enable_deterministic(0)
         estimator = TorchEstimator(
             workers,
-            lambda config: [Classifier(), Classifier()],
+            lambda config: [Classifier(), Classifier(), Classifier()],
             lambda models, config: torch.optim.SGD(nn.ModuleList(models).parameters(), lr=0.02, momentum=0.9),
-            [nn.CrossEntropyLoss(torch.tensor([1.0, 3.0, 0.2])), nn.CrossEntropyLoss(reduction="sum")],
+            [
+                nn.CrossEntropyLoss(torch.tensor([1.0, 3.0, 0.2])),
+                nn.CrossEntropyLoss(reduction="sum"),
+                nn.CrossEntropyLoss(),
+            ],
             lambda optimizer, config: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9),
+            feature_columns=["n", "a"],
             label_column="y",
             batch_size=15,
             num_epochs=2,
-            traces=[Accuracy("y", "y_pred"), Kill()],
+            traces=[Accuracy("class", "y_pred"), Kill()],
         )
         runs.append((estimator, estimator.fit(path, path, info={"marker": FOLDER / "killed"})))
     (one, expected), (two, statistics) = runs
@@ -115,11 +122,13 @@ def ray_dataset():
 
     rows = ray.data.range(6400, override_num_blocks=4)
     rows = rows.map_batches(lambda batch: {"x": batch["id"] / 6400, "y": batch["id"] / 6400})
-    with line() as estimator:
+    with line(metrics_name="MeanSquaredError") as estimator:
         statistics = estimator.fit(rows, reduce_results=False, profile=True)
     assert_learnt_the_line(estimator)
     assert [[worker["num_samples"] for worker in epoch] for epoch in statistics] == [[3200, 3200]] * 2
     assert statistics[0][0]["train_loss"] != statistics[0][1]["train_loss"]
+    whole = np.mean([worker["train_loss"] for worker in statistics[0]])
+    assert statistics[0][0]["train_mean_squared_error"] == pytest.approx(whole, rel=1e-4)
     assert all(worker["profile"]["train_seconds"] > 0 for worker in statistics[1])
     assert_no_files_are_left()
 

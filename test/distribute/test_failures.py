@@ -12,7 +12,7 @@ import tiny
 from isolation import offline  # noqa: F401
 
 import fe
-from fe._collective.variables import first_host, local_rank, seat
+from fe._collective.variables import first_host, seat
 from fe._collective.watch import Pulse, find_stall
 
 
@@ -108,15 +108,15 @@ def test_torchruns_variables_come_before_sruns_and_sbatch_alone_is_no_launcher(m
     monkeypatch.setattr(os, "environ", {"SLURM_PROCID": "5", "SLURM_NTASKS": "8", "SLURM_JOB_ID": "12"})
     with pytest.raises(RuntimeError, match="torchrun or srun"):
         seat()
-    os.environ.update(SLURM_STEP_NODELIST="n[1-2]", SLURM_STEP_ID="0", SLURM_LOCALID="1")
+    os.environ.update(SLURM_STEP_NODELIST="n[1-2]", SLURM_STEP_ID="0")
     first = seat()
-    assert (*first[:3], local_rank()) == (5, 8, "n1", 1)
+    assert first[:3] == (5, 8, "n1")
     os.environ.update(SLURM_STEP_ID="1")
     assert seat().port != first.port
     os.environ.update(MASTER_ADDR="head", MASTER_PORT="99")
     assert seat() == (5, 8, "head", 99)
-    os.environ.update(RANK="2", WORLD_SIZE="4", LOCAL_RANK="0")
-    assert (*seat(), local_rank()) == (2, 4, "head", 99, 0)
+    os.environ.update(RANK="2", WORLD_SIZE="4")
+    assert seat() == (2, 4, "head", 99)
 
 
 @pytest.mark.parametrize("strategy", [fe.distribute.Torchrun, lambda **options: fe.distribute.Ray(2, **options)])

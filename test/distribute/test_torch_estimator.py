@@ -41,6 +41,11 @@ class Joined(nn.Module):
         return self.linear(torch.cat([column.flatten(1).float() for column in columns], dim=1))
 
 
+class Triple(nn.Linear):
+    def forward(self, one, two, three):
+        raise NotImplementedError
+
+
 def make(**options):
     usual = {
         "model": Joined,
@@ -344,7 +349,7 @@ def test_a_missing_column_is_named(form, tmp_path):
         ({"lr_scheduler_creator": lambda *_: None}, FRAME, TypeError, "must return a torch scheduler"),
         ({"feature_shapes": [1, 1, 1]}, FRAME, ValueError, "feature_shapes has 3 entries"),
         ({"feature_types": str}, FRAME, TypeError, "feature_types takes a type of number"),
-        ({"model": nn.Linear(2, 1)}, FRAME, fe.GraphError, r"one tensor for each feature column, \['a', 'b'\]"),
+        ({"model": Triple(2, 1)}, FRAME, fe.GraphError, r"columns \['a', 'b'\] as one tensor or as one each"),
         ({"model": Joined(outputs=3)}, FRAME, fe.DataError, r"'y' gives labels of shape \(16, 1\)"),
         ({"model": Joined(outputs=3), "loss": nn.CrossEntropyLoss}, FRAME, fe.DataError, "'y' holds fractions"),
         ({}, FRAME[:0], fe.DataError, "train_ds is empty"),

@@ -19,7 +19,7 @@ from fe._collective.group import WorkerLost
 from fe._collective.pytorch import backends
 from fe._collective.pytorch.group import TorchGroup
 from fe._collective.pytorch.watchdog import Watchdog, is_loss
-from fe._collective.variables import Seat, local_rank, seat
+from fe._collective.variables import Seat, seat
 from fe._collective.watch import Counts, kept_waiting
 
 _formed: "weakref.WeakKeyDictionary[Any, LaunchedGroup]" = weakref.WeakKeyDictionary()
@@ -66,7 +66,7 @@ class LaunchedGroup(TorchGroup):
         On one machine they find each other through rank 0's `file`, since torch's TCP store listens on all interfaces.
         """
         if torch.cuda.is_available():
-            torch.cuda.set_device(local_rank() % torch.cuda.device_count())
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
         hosts, files = zip(*meet((host, file)), strict=True)
         try:
             if len(set(hosts)) == 1:

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from fe._collective import Group, shard_of
 from fe._collective.group import Extra, OnReplica
+from fe._core.seeds import derive
 from fe.backend._framework import Invoke, Values
 from fe.backend._handle import ModelHandle
 from fe.backend._tensorflow import private
@@ -23,6 +24,7 @@ class Replicas(Group):
 
     def __init__(self, strategy: Any) -> None:
         self._strategy = strategy
+        self._generators: list[Any] = []
         self.replicas = strategy.num_replicas_in_sync
         if len(strategy.extended.worker_devices) != self.replicas:
             raise ValueError(
@@ -55,6 +57,7 @@ class Replicas(Group):
                 outputs, extra = step(attached(*part[:2]), part[2], invoke)
                 return (outputs, masks_in(outputs)), extra
 
+            self._separate_draws()
             results = self._strategy.experimental_local_results(self._strategy.run(on_replica, args=(parts,)))
             counted = [len(shard) for shard in shards if shard]
             given, extras = zip(*results[: len(counted)], strict=True)
@@ -63,6 +66,13 @@ class Replicas(Group):
             )
 
         return run
+
+    def _separate_draws(self) -> None:
+        """Give each replica's dropout seeds of its own. They follow from the first's, which a checkpoint holds."""
+        for generator in self._generators:
+            first, *others = self._strategy.experimental_local_results(generator.value)
+            for rank, state in enumerate(others, 1):
+                state.assign(tf.bitwise.bitwise_xor(first, tf.constant([derive(rank) % 2**31, 0], first.dtype)))
 
     @contextmanager
     def holding(self, handles: Sequence[ModelHandle]) -> Iterator[None]:
@@ -76,6 +86,7 @@ class Replicas(Group):
             handle.build_optimizers()  # type: ignore[attr-defined]
         owners = [*(handle.model for handle in handles), *optimizers]
         variables = list({id(variable): variable for owner in owners for variable in owner.variables}.values())
+        self._generators = [generator for handle in handles for generator in handle.generators()]
         with private.mirrored(self._strategy, variables, optimizers):
             yield
 

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
-from fe._collective.variables import local_rank
 from fe._core.errors import GraphError
 from fe.backend._framework import Framework, Tensor
 from fe.backend._handle import ModelHandle
@@ -62,8 +61,8 @@ class Torch(Framework):
         self.num_gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
         self.asynchronous = self.num_gpus > 0
         self.device = torch.device("cpu")
-        if self.num_gpus:
-            self.device = torch.device("cuda", local_rank() % self.num_gpus)
+        if self.num_gpus:  # Launchers number the processes of a machine in LOCAL_RANK.
+            self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % self.num_gpus)
 
     def threads(self) -> int:
         return torch.get_num_threads()

@@ -60,7 +60,7 @@ class Statistics(Trace):
         self._place = (system.mode, system.epoch_idx)
 
     def on_epoch_end(self, data: Data) -> None:
-        self._record(self.system.mode, self.system.epoch_idx, plain(data.read_logs()))
+        self._record(self.system.mode, self.system.epoch_idx, plain(data.read_logs()), data)
 
     def on_end(self, data: Data) -> None:
         """Record an epoch that a trace cut short. Only rank 0 can tell, as it alone gets `on_epoch_end`."""
@@ -70,17 +70,19 @@ class Statistics(Trace):
             for part in parts:
                 self._add(part)
             if not group.rank:
-                self._record(*self._place, {})
+                self.system.engine.plan.traces.means.on_epoch_end(means := Data())
+                self._record(*self._place, {}, means)
 
     def _add(self, tallies: Mapping[int, np.ndarray]) -> None:
         for rank, tally in tallies.items():
             self._tallies[rank] = self._tallies.get(rank, 0) + tally
 
-    def _record(self, mode: str, epoch: int, logs: Entry) -> None:
+    def _record(self, mode: str, epoch: int, logs: Entry, means: Data) -> None:
         system, count = self.system, max(self.system.engine.group.size, max(self._tallies, default=0) + 1)
         workers = np.array([self._tallies.get(rank, np.zeros(4)) for rank in range(count)])
         logs = {key: value for key, value in logs.items() if key != LOSS}
-        system.summary.history[mode][_KEY][system.global_step] = {"epoch": epoch, "workers": workers, "logs": logs}
+        record = {"epoch": epoch, "workers": workers, "logs": logs, LOSS: float(means.get(LOSS, np.nan))}
+        system.summary.history[mode][_KEY][system.global_step] = record
         self._tallies = {}
 
     def state_dict(self) -> dict[str, Any]:
@@ -106,6 +108,8 @@ def take_statistics(summary: Summary, profile: bool, reduce: bool, after: int) -
             entries += [{"epoch": record["epoch"]} for _ in rows[len(entries) :]]
             for entry, row in zip(entries, rows, strict=False):
                 _fill(entry, mode, row, record["logs"], profile)
+                if reduce and LOSS in record:  # It weighs each batch by its count, and not by its rows.
+                    entry[f"{_PREFIXES[mode]}_loss"] = record[LOSS]
     return [entries[0] if reduce else entries for epoch, entries in sorted(epochs.items()) if epoch > after]
 
 

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from fe._collective import ALONE
 from fe._core.errors import DataError, GraphError
-from fe._plan.spec import OpSpec
+from fe._plan.spec import SUM, OpSpec
 from fe.backend._torch.handle import TorchHandle
 from fe.distribute._tables.columns import LOSS, PREDICTION, Column, Layout
 from fe.network import Network
 from fe.op.tensorop import TensorOp
+from fe.op.tensorop._counts import note_count
 from fe.op.tensorop.model import ModelOp, UpdateOp
+from fe.op.tensorop.model._weighing import Weighing
 
 _BY_CLASS = (nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss)
 _BY_ELEMENT = (
@@ -75,8 +76,13 @@ class TableNetwork(Network):
             _Forward(model, layout.features, key) for model, key in zip(models, self.predictions, strict=True)
         ]
         if layout.label:
-            ops.append(_Loss(losses, self.predictions, layout.label))
-            ops += [UpdateOp(model, LOSS) for model in models if model.optimizer is not None]
+            keys = [f"{LOSS} of {key}" for key in self.predictions] if len(models) > 1 else [LOSS]
+            ops += [_Loss(*parts, layout.label) for parts in zip(losses, self.predictions, keys, strict=True)]
+            if len(models) > 1:
+                ops.append(_Total(keys, LOSS, mode="!infer"))
+            ops += [
+                UpdateOp(model, key) for model, key in zip(models, keys, strict=True) if model.optimizer is not None
+            ]
         super().__init__(ops)
         self.runtime.narrows = False
 
@@ -97,24 +103,36 @@ class _AsGiven(TorchHandle):
         return None
 
 
+class _Joined(_AsGiven):
+    """Passes the columns on side by side, as one argument."""
+
+    def arrange(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        return [torch.cat([column if column.ndim > 1 else column[:, None] for column in inputs], 1)]
+
+
 def _typed(values: Any, column: Column) -> Any:
     return values.bfloat16() if column.dtype == "bfloat16" else values
 
 
 class _Forward(ModelOp):
     def __init__(self, model: Any, features: Sequence[Column], output: str) -> None:
-        if not takes(model.forward, len(features)):
+        names, self._joins = [column.name for column in features], not takes(model.forward, len(features))
+        if self._joins and not takes(model.forward, 1):
             raise GraphError(
-                f"The model gets one tensor for each feature column, {[column.name for column in features]}, but "
-                f"{type(model).__name__}.forward{inspect.signature(model.forward)} does not take {len(features)}. "
-                "Write `def forward(self, *columns)` and join them with `torch.cat(columns, dim=1)`, or put the "
-                "features in one array column."
+                f"The model gets the feature columns {names} as one tensor or as one each, but "
+                f"{type(model).__name__}.forward{inspect.signature(model.forward)} does not take 1 or {len(features)}. "
+                "Write `def forward(self, x)` or `def forward(self, *columns)`."
+            )
+        if self._joins and len(types := {column.dtype for column in features}) > 1:
+            raise GraphError(
+                f"The model takes one tensor, which cannot hold the columns {names} as {sorted(map(str, types))}. "
+                "Give one type in feature_types, or write `def forward(self, *columns)`."
             )
         super().__init__(model, [column.key for column in features], output)
         self._features = list(features)
 
     def _prepare(self) -> None:
-        self._handle = _AsGiven(self.model, self._handle.framework)
+        self._handle = (_Joined if self._joins else _AsGiven)(self.model, self._handle.framework)
 
     def _split(self, output: Any) -> Sequence[Any]:
         return [output]
@@ -130,24 +148,24 @@ class _Forward(ModelOp):
 
 
 class _Loss(TensorOp):
-    def __init__(self, losses: Sequence[Any], predictions: Sequence[str], label: Column) -> None:
-        super().__init__([label.key, *predictions], LOSS, mode="!infer")
-        self._losses, self._label = list(losses), label
+    def __init__(self, loss: Any, prediction: str, output: str, label: Column) -> None:
+        super().__init__([label.key, prediction], output, mode="!infer")
+        self._loss, self._label = loss, label
+        self.local = getattr(loss, "local", False) is True
 
     def _prepare(self) -> None:
         self._placed = False
 
     def forward(self, data: Any, state: Mapping[str, Any]) -> Any:
-        label, *predictions = data
-        label, call = _typed(label, self._label), state["_scope"].call
-        parts = []
-        for loss, prediction in zip(self._losses, predictions, strict=True):
-            if isinstance(loss, nn.Module) and not self._placed:
-                loss.to(label.device)
-            target = self._target(loss, prediction, label)
-            parts.append(_as_share(loss(prediction, target).mean(), loss, target, call))
+        loss, label, prediction = self._loss, _typed(data[0], self._label), data[1]
+        if isinstance(loss, nn.Module) and not self._placed:
+            loss.to(label.device)
         self._placed = True
-        return sum(parts[1:], parts[0])
+        target = self._target(loss, prediction, label)
+        value, count = loss(prediction, target).mean(), _count(loss, target)
+        if count is not None:
+            note_count(state, self.outputs[0], count)
+        return torch.where(count > 0, value, 0) if torch.is_tensor(count) else value  # torch's mean of nothing is NaN.
 
     def _target(self, loss: Any, prediction: Any, label: Any) -> Any:
         """`label` as `loss` takes it. (N,) and (N, 1) are matched up, since broadcasting them is never meant."""
@@ -174,19 +192,34 @@ class _Loss(TensorOp):
         return OpSpec(prepare=self._prepare)
 
 
-def _as_share(value: Any, loss: Any, target: Any, call: Any) -> Any:
-    """Workers' losses are averaged by their sample counts. Scale one that is no plain mean so that this is exact."""
-    reduction, weights = getattr(loss, "reduction", None), getattr(loss, "weight", None)
-    by_class = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and not target.is_floating_point()
-    weighted = by_class and reduction == "mean" and (weights is not None or loss.ignore_index != -100)
-    if call.group is ALONE or not (weighted or reduction == "sum"):
-        return value
-    samples = torch.as_tensor(call.samples, dtype=torch.float32, device=value.device).reshape(())
-    weight = torch.ones_like(samples)
-    if weighted:
-        counted = target[target != loss.ignore_index]
-        weight = (weight * len(counted) if weights is None else weights[counted].sum().float()) * (samples > 0)
-    all_samples, all_weight = call.group.all_reduce([samples, weight])
-    factor = (weight / all_weight if weighted else weight) * all_samples / samples.clamp(min=1)
-    # A share whose labels are all ignored has the mean 0 / 0.
-    return torch.where(weight > 0, value, 0) * factor
+def _count(loss: Any, target: Any) -> Any:
+    """What `loss` is a mean over, as `note_count` takes it. None for the rows, and where that is not known."""
+    reduction = getattr(loss, "reduction", None)
+    if reduction == "sum":
+        return SUM
+    by_class = getattr(type(loss), "forward", None) in (nn.CrossEntropyLoss.forward, nn.NLLLoss.forward)
+    if not (by_class and reduction == "mean") or target.is_floating_point():
+        return None
+    counted = target != loss.ignore_index
+    weights = counted if loss.weight is None else loss.weight[target * counted] * counted
+    return weights.sum(dtype=torch.float32)
+
+
+class _Total(TensorOp):
+    """The sum of several models' losses, which is only reported.
+
+    Sums and means have no common count. If there are both, each worker scales its terms to be averaged by samples.
+    """
+
+    local = True
+
+    def forward(self, data: Any, state: Mapping[str, Any]) -> Any:
+        call = state["_scope"].call
+        counts = [call.counts.get(key) for key in self.inputs]
+        if len({count is SUM for count in counts}) > 1:
+            note_count(state, LOSS, torch.ones((), device=data[0].device) * call.samples)
+            if call.group.replicas > 1:
+                weighings = [Weighing(call.framework, call.group, call.samples, count) for count in counts]
+                factors = [torch.nan_to_num(each.share / each.sample_share) for each in weighings]
+                data = [value * factor for value, factor in zip(data, factors, strict=True)]
+        return sum(data[1:], data[0])

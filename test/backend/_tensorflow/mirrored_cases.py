@@ -103,6 +103,19 @@ def test_synchronized_batch_norm_loops_and_taps_match_one_replica():
     np.testing.assert_allclose(two, one, atol=1e-5)
 
 
+@pytest.mark.parametrize("options", [{"steps_per_execution": 2, "log_steps": 0}, {"eager": True}])
+def test_no_two_replicas_calls_or_steps_drop_the_same_units(options):
+    def ops(model):
+        wide = keras.Sequential([keras.Input([64]), keras.layers.Dropout(0.5)])
+        dropping, ones = fe.build(lambda: wide, None), LambdaOp(lambda x: tf.ones([tf.shape(x)[0], 64]), "x", "ones")
+        return [ones, ModelOp(dropping, "ones", "a"), ModelOp(dropping, "ones", "b"), *tiny.regression(model)]
+
+    masks = []
+    look = tiny.Hook(["a", "b"], mode="train", on_batch_end=lambda _, data: masks.extend([*data["a"], *data["b"]]))
+    fit(MIRRORED, make_ops=ops, extra=[look], batch_size=4, **options)
+    assert len(masks) == len(np.unique(masks, axis=0)) == 44
+
+
 def test_resume_is_exact_with_dropout_and_batch_norm(tmp_path):
     def model():
         return tiny.mlp("tf", optimizer="adam", norm=True, dropout=0.3)
