@@ -1,5 +1,6 @@
 """Train deep-learning models as a graph of keyed ops, on PyTorch or TensorFlow."""
 
+import os
 from typing import TYPE_CHECKING
 
 from fe._core.imports import lazy_names
@@ -11,6 +12,9 @@ if TYPE_CHECKING:
     from fe.network import Network, build
     from fe.pipeline import Pipeline
     from fe.summary._history import record_history
+
+# TensorFlow would take nearly all of each GPU with the first model, and leave none to Ray's workers on this machine.
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 
 __version__ = "0.1.0"
 __all__ = [

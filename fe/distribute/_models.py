@@ -75,6 +75,8 @@ class Member:
     def load_into(self, model: Any) -> None:
         handle = handle_of(model)
         state, flags, settings, in_eval = unpack(self.state)
+        if handle.record.scaler and not state["scaler"]:  # The caller's device needs none.
+            state["scaler"] = handle.record.scaler.state_dict()
         try:
             handle.load_state_dict(state)
             handle.set_trainable_flags(flags)
@@ -91,24 +93,25 @@ class Member:
 
 @dataclass
 class BuildCall:
-    """One call of `fe.build`."""
+    """One call of `fe.build`. A `precision` of True is for the device of the process that makes the models."""
 
     model_fn: Any
-    precision: str | None
+    precision: bool | str
     members: list[Member]
 
     @classmethod
     def of(cls, models: dict[int, Any]) -> "BuildCall":
-        record = handle_of(next(iter(models.values()))).record
-        return cls(record.model_fn, record.precision, [Member.of(model) for model in models.values()])
+        record = handle_of(first := next(iter(models.values()))).record
+        precision = first.mixed_precision is True or record.precision or False
+        return cls(record.model_fn, precision, [Member.of(model) for model in models.values()])
 
     def make(self, waiting: list[tuple[Member, Any]]) -> dict[int, Any]:
         """The models by position. One that needs a real batch to make its weights is added to `waiting`, unloaded."""
-        made = construct(self.model_fn, self.precision or False)
+        made = construct(self.model_fn, self.precision)
         made, models = made if isinstance(made, list | tuple) else [made], {}
         for member in self.members:
             model = models[member.position] = made[member.position]
-            build(lambda model=model: model, member.optimizer_fn, None, member.name, self.precision or False)  # type: ignore[misc]
+            build(lambda model=model: model, member.optimizer_fn, None, member.name, self.precision)  # type: ignore[misc]
             handle = handle_of(model)
             handle.record.model_fn, handle.record.position = self.model_fn, member.position
             handle.attach(mixed_precision=member.mixed_precision)

@@ -17,7 +17,7 @@ from fe._core.seeds import get_seed, host_rng_state, set_host_rng_state, set_see
 from fe._data.pickling import dump, dump_job
 from fe._engine.job import Job
 from fe._state.attributes import defines_state, save_attributes
-from fe.backend._dispatch import handle_of
+from fe.backend._dispatch import get_framework, handle_of
 from fe.distribute._models import Address, BuildCall, Member, addresses, live_builds, parts_of
 from fe.summary import System
 
@@ -46,12 +46,14 @@ class Payload:
     Attributes:
         calls: The calls of `fe.build`, by their number.
         job: The Job, and the objects that a reply refers to by position.
+        device: The name of the device that the caller's Network is on, if it is one of torch's.
     """
 
     seed: int | None
     generators: Any
     calls: dict[int, Pickled]
     job: Pickled
+    device: str | None
 
 
 class Sender:
@@ -63,7 +65,7 @@ class Sender:
 
     def __init__(self, job: Job) -> None:
         self._job, estimator = job, job.estimator
-        builds = live_builds()
+        self._device, builds = _torch_device(job), live_builds()
         self._parts = list(addresses(builds))
         # A layer that two models share belongs to the first.
         self._addresses = {id(part): address for part, address in reversed(self._parts)}
@@ -77,13 +79,15 @@ class Sender:
             if number in self._needed:
                 names = " and ".join(repr(handle_of(model).name) for model in models.values())
                 calls[number] = self._dump(BuildCall.of(models), number, f"The model_fn or optimizer_fn of {names}")
-        self.payload = Payload(get_seed(), _generators(estimator.system), dict(sorted(calls.items())), sent)
+        generators, device = _generators(estimator.system), self._device and str(self._device)
+        self.payload = Payload(get_seed(), generators, dict(sorted(calls.items())), sent, device)
 
     def _dump(self, value: Any, builds: int, what: str) -> Pickled:
         """Pickle `value`, with addresses in place of the parts of the models of the first `builds` calls."""
         seen, listing = set(map(id, self._known)), isinstance(value, tuple)
+        stand_in, tensors = _moving(self._device)
 
-        def refer(item: Any) -> Address | None:
+        def refer(item: Any) -> Any:
             address = self._addresses.get(id(item))
             if address and address[0] < builds:
                 self._needed.add(address[0])
@@ -91,10 +95,10 @@ class Sender:
             if listing and isinstance(item, type | Part) and id(item) not in seen:
                 seen.add(id(item))
                 self._known.append(item)
-            return None
+            return stand_in(item)
 
         try:
-            header, buffers = dump_job(value, refer)
+            header, buffers = dump_job((value, tensors), refer)
         except Exception as error:
             raise TypeError(
                 f"{what} holds something that cannot be sent to Ray's workers: {error}. Open files, locks and "
@@ -125,7 +129,7 @@ class Sender:
         return error
 
     def _load(self, reply: bytes) -> Any:
-        return _load((reply, []), self._known.__getitem__)
+        return _arrived(*_load((reply, []), self._known.__getitem__), self._device)
 
 
 class Receiver:
@@ -134,6 +138,7 @@ class Receiver:
     def __init__(self) -> None:
         self._positions: dict[int, int] = {}
         self._known: list[Any] = []
+        self._device: Any = None
 
     def open(self, payload: Payload) -> Job:
         """Build the models again, and the Estimator around them."""
@@ -151,8 +156,16 @@ class Receiver:
             return found[at] if at < len(found) else None  # The model is one of those that wait.
 
         for number, call in payload.calls.items():
-            builds[number] = _load(call, find).make(waiting)
-        self._job, self._known = _load(payload.job, find)
+            builds[number] = _arrived(*_load(call, find), payload.device and get_framework("torch").device).make(
+                waiting
+            )
+        (self._job, self._known), tensors = _load(payload.job, find)
+        if payload.device:
+            from fe.distribute.pytorch._moving import arrive, redirect
+
+            self._device = _torch_device(self._job)
+            arrive(tensors, self._device)
+            redirect(self._job.estimator.network.runtime.all_ops(), payload.device, self._device)
         self._positions = {id(item): at for at, item in enumerate(self._known) if item is not None}
         if waiting:
             self._job.prepare()
@@ -175,7 +188,7 @@ class Receiver:
         """What `Sender.error` takes."""
         forms = []
         with suppress(Exception):  # Pickle calls the class with `args`, which need not be what it takes.
-            if str(_load((form := self._dump(error), []), self._known.__getitem__)) == str(error):
+            if str(_load((form := self._dump(error), []), self._known.__getitem__)[0]) == str(error):
                 forms.append(form)
         notes = {"__notes__": error.__notes__} if hasattr(error, "__notes__") else {}
         for args, attributes in ((error.args, vars(error)), ((str(error),), notes)):
@@ -196,8 +209,13 @@ class Receiver:
         return found
 
     def _dump(self, value: Any) -> bytes:
-        # Classes go by position too: cloudpickle would replace the methods of the caller's with copies.
-        return dump(value, refer=lambda item: self._positions.get(id(item)), large=sys.maxsize)[0]
+        stand_in, tensors = _moving(self._device)
+
+        def refer(item: Any) -> Any:
+            # Classes go by position too: cloudpickle would replace the methods of the caller's with copies.
+            return self._positions[id(item)] if id(item) in self._positions else stand_in(item)
+
+        return dump((value, tensors), refer=refer, large=sys.maxsize)[0]
 
 
 @dataclass
@@ -227,10 +245,34 @@ def _load(pickled: Pickled, find: Callable[[Any], Any]) -> Any:
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, reference: Any) -> Any:
-            return find(reference)
+            return find(reference) if isinstance(reference, int | tuple) else reference  # Else it is a stand-in.
 
     buffers = [array if array.nbytes >= _SHARED_BYTES else array.copy() for array in arrays]
     return Unpickler(io.BytesIO(header), buffers=buffers).load()
+
+
+def _torch_device(job: Job) -> Any:
+    """The device of the Network, or None on TensorFlow, whose tensors are pickled without theirs."""
+    framework = job.estimator.network.runtime.framework()
+    return framework.device if framework.name == "torch" else None
+
+
+def _moving(device: Any) -> tuple[Callable[[Any], Any], list[Any]]:
+    """What gives the stand-in for a tensor, and the tensors that are to be moved. See `Moving`."""
+    if device is None:
+        return lambda item: None, []
+    from fe.distribute.pytorch._moving import Moving
+
+    moving = Moving(device)
+    return moving.stand_in, moving.tensors
+
+
+def _arrived(value: Any, tensors: Sequence[Any], device: Any) -> Any:
+    if tensors:
+        from fe.distribute.pytorch._moving import arrive
+
+        arrive(tensors, device)
+    return value
 
 
 def _generators(system: System) -> Any:
