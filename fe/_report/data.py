@@ -108,7 +108,7 @@ def scan_data(system: System, groups: Sequence[str], limit: int | None, hashes: 
 
 def _common_types(scans: Sequence[Scan]) -> dict[str, np.dtype]:
     """For each compared key whose numbers differ in type or rank between data sets, a type to compare them in."""
-    forms = defaultdict(set)
+    forms: dict[str, set[tuple[str, int]]] = defaultdict(set)
     for entry in (scan.entry for scan in scans):
         for key in entry["keys"].keys() & entry["compared"]:
             about = entry["keys"][key]
