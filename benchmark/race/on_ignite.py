@@ -5,8 +5,9 @@ import functools
 import torch
 from ignite.engine import Events, create_supervised_trainer
 
-from race.on_torch import data_loader, loss_of, steps_of
+from race.on_torch import data_loader, steps_of
 from race.session import Session
+from race.torch_models import loss_of
 
 
 def fit(session: Session) -> int:

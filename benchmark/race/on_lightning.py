@@ -5,8 +5,9 @@ from typing import Any
 import lightning
 import torch
 
-from race.on_torch import data_loader, loss_of, steps_of
+from race.on_torch import data_loader, steps_of
 from race.session import Session
+from race.torch_models import loss_of
 
 
 class Classifier(lightning.LightningModule):

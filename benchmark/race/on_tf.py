@@ -1,4 +1,4 @@
-"""The Keras models, Keras `fit`, and a hand-written TensorFlow loop."""
+"""The Keras models, Keras `fit`, and two hand-written TensorFlow loops."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from fe.architecture.tensorflow import LeNet
 from race.session import Session
-from race.workloads import Workload
+from race.workloads import Workload, minmax
 
 
 def make_model(workload: Workload) -> keras.Model:
@@ -35,10 +35,12 @@ class Turns(keras.callbacks.Callback):
         self._session.epoch_ended()
 
 
-def fit(session: Session, steps_per_execution: int = 1) -> int:
+def fit(session: Session, steps_per_execution: int = 1, compile: bool = False) -> int:
     """Keras takes tens of milliseconds to open an iterator, which would weigh on a short epoch, so one serves all."""
     model, batches, steps = session.make_model(), _batches(session), session.workload.steps
-    model.compile(keras.optimizers.Adam(), _loss(session.workload), steps_per_execution=steps_per_execution)
+    model.compile(
+        keras.optimizers.Adam(), _loss(session.workload), steps_per_execution=steps_per_execution, jit_compile=compile
+    )
     if steps % steps_per_execution:  # On endless data, Keras would round the epoch up.
         batches, steps = batches.take(steps).apply(tf.data.experimental.assert_cardinality(steps)), None
     callbacks = [Turns(session)]
@@ -62,6 +64,28 @@ def tape(session: Session) -> int:
     for _ in range(session.epochs):
         for _ in range(session.workload.steps):
             step(*next(batches))
+            session.step_ended()
+        session.epoch_ended()
+    return int(optimizer.iterations)
+
+
+def xla_loop(session: Session, steps_per_execution: int) -> int:
+    """One XLA program takes several steps, on batches that are indexed at once."""
+    workload, arrays, rng = session.workload, session.arrays, np.random.default_rng(0)
+    model, optimizer, loss_fn = session.make_model(), keras.optimizers.Adam(), _loss(workload)
+    optimizer.build(model.trainable_weights)
+
+    @tf.function(jit_compile=True)
+    def steps(x: tf.Tensor, y: tf.Tensor) -> None:
+        for at in tf.range(len(y)):
+            with tf.GradientTape() as recording:
+                loss = loss_fn(y[at], model(x[at], training=True))
+            optimizer.apply(recording.gradient(loss, model.trainable_weights), model.trainable_weights)
+
+    for _ in range(session.epochs):
+        order = rng.permutation(len(arrays.y)).reshape(-1, workload.batch_size)
+        for rows in np.split(order, range(steps_per_execution, len(order), steps_per_execution)):
+            steps(minmax(arrays.x[rows]) if workload.images else arrays.x[rows], arrays.y[rows])
             session.step_ended()
         session.epoch_ended()
     return int(optimizer.iterations)

@@ -1,39 +1,23 @@
-"""The torch models, and two hand-written loops."""
+"""Two hand-written loops on torch."""
 
 import ctypes
 import random
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import nn
-from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from fe.architecture.pytorch import LeNet, ResNet9
 from race.session import Session
+from race.torch_models import CLIP_NORM, adamw, gan_losses, loss_of, rate
 from race.workloads import MARGIN, Workload, minmax
 
-_TINY = torch.finfo(torch.float32).tiny
+Batches = Iterable[tuple[torch.Tensor, torch.Tensor]]
+Step = Callable[[torch.Tensor, torch.Tensor], None]
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
-def make_model(workload: Workload) -> nn.Module:
-    torch.manual_seed(0)
-    if workload.name == "mlp":
-        return nn.Sequential(nn.Linear(30, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
-    return LeNet() if workload.name == "lenet" else ResNet9((1, 32, 32))
-
-
-def predict(model: nn.Module, x: np.ndarray) -> np.ndarray:
-    with torch.no_grad():
-        return model.eval()(torch.from_numpy(x.transpose(0, 3, 1, 2) if x.ndim == 4 else x)).numpy()
-
-
-def loss_of(workload: Workload, y_pred: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-    if workload.images:
-        return functional.nll_loss(y_pred.clamp_min(_TINY).log(), y)
-    return functional.cross_entropy(y_pred, y)
 
 
 def steps_of(optimizer: torch.optim.Optimizer) -> int:
@@ -66,35 +50,82 @@ def data_loader(session: Session) -> DataLoader:
 
 def plain(session: Session) -> int:
     """The loop of torch's tutorials."""
-    model, loader = session.make_model(), data_loader(session)
-    optimizer = torch.optim.Adam(model.parameters())
-    for _ in range(session.epochs):
-        for x, y in loader:
-            optimizer.zero_grad()
-            loss_of(session.workload, model(x), y).backward()
-            optimizer.step()
-            session.step_ended()
-        session.epoch_ended()
-    return steps_of(optimizer)
+    loader = data_loader(session)
+    return _train(session, session.make_model(), [loader] * session.epochs)
 
 
 def tuned(session: Session) -> int:
     """The same with whole-batch indexing, channels-last layout, fused Adam, and freed memory kept."""
-    _keep_freed_memory()
-    workload, arrays, rng = session.workload, session.arrays, np.random.default_rng(0)
+    keep_freed_memory()
     model = session.make_model().to(memory_format=torch.channels_last)
-    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    return _train(session, model, whole_batches(session), fused=True)
+
+
+def whole_batches(session: Session) -> Iterator[Batches]:
+    """The batches of each epoch, each indexed and transformed at once."""
+    workload, arrays, rng = session.workload, session.arrays, np.random.default_rng(0)
+
+    def batch(rows: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+        x = arrays.x[rows]
+        if workload.images:
+            x = minmax(_crop_and_flip(x, rng) if workload.augment else x).transpose(0, 3, 1, 2)
+        return torch.from_numpy(x), torch.from_numpy(arrays.y[rows])
+
     for _ in range(session.epochs):
-        for rows in rng.permutation(len(arrays.y)).reshape(-1, workload.batch_size):
-            x = arrays.x[rows]
-            if workload.images:
-                x = minmax(_crop_and_flip(x, rng) if workload.augment else x).transpose(0, 3, 1, 2)
-            optimizer.zero_grad()
-            loss_of(workload, model(torch.from_numpy(x)), torch.from_numpy(arrays.y[rows])).backward()
-            optimizer.step()
+        yield map(batch, rng.permutation(len(arrays.y)).reshape(-1, workload.batch_size))
+
+
+def _train(session: Session, model: nn.Module, epochs: Iterable[Batches], **options: bool) -> int:
+    make_step = {"transformer": _language_step, "gan": _gan_step}.get(session.workload.name, _classifier_step)
+    step, optimizer = make_step(session.workload, model, options)
+    for batches in epochs:
+        for x, y in batches:
+            step(x, y)
             session.step_ended()
         session.epoch_ended()
     return steps_of(optimizer)
+
+
+def _classifier_step(workload: Workload, model: nn.Module, options: dict) -> tuple[Step, torch.optim.Optimizer]:
+    optimizer = torch.optim.Adam(model.parameters(), **options)
+
+    def step(x: torch.Tensor, y: torch.Tensor) -> None:
+        optimizer.zero_grad()
+        loss_of(workload, model(x), y).backward()
+        optimizer.step()
+
+    return step, optimizer
+
+
+def _language_step(workload: Workload, model: nn.Module, options: dict) -> tuple[Step, torch.optim.Optimizer]:
+    weights = list(model.parameters())
+    optimizer = adamw(weights, **options)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: rate(done + 1) / optimizer.defaults["lr"])
+
+    def step(x: torch.Tensor, y: torch.Tensor) -> None:
+        optimizer.zero_grad()
+        loss_of(workload, model(x), y).backward()
+        nn.utils.clip_grad_norm_(weights, CLIP_NORM, foreach=bool(options))
+        optimizer.step()
+        schedule.step()
+
+    return step, optimizer
+
+
+def _gan_step(workload: Workload, model: nn.Module, options: dict) -> tuple[Step, torch.optim.Optimizer]:
+    """Both models step from the weights of one forward pass."""
+    weights = [list(part.parameters()) for part in (model.generator, model.critic)]
+    optimizers = [torch.optim.Adam(theirs, **options) for theirs in weights]
+
+    def step(x: torch.Tensor, y: torch.Tensor) -> None:
+        losses = gan_losses(model.critic(x), model.critic(model(x)))
+        for loss, theirs, optimizer in zip(losses, weights, optimizers, strict=True):
+            optimizer.zero_grad()
+            loss.backward(inputs=theirs, retain_graph=loss is losses[0])
+        for optimizer in optimizers:
+            optimizer.step()
+
+    return step, optimizers[0]
 
 
 def _crop_and_flip(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -105,7 +136,7 @@ def _crop_and_flip(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return np.where(rng.random((count, 1, 1, 1)) < 0.5, crops[:, :, ::-1], crops)
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Stop glibc from handing activations back to the kernel. Some versions cap the mmap threshold at 32 MiB."""
     mallopt = ctypes.CDLL(None).mallopt
     if not (mallopt(_M_TRIM_THRESHOLD, 2**31 - 1) and any(mallopt(_M_MMAP_THRESHOLD, n) for n in (2**30, 2**25))):

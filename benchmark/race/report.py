@@ -16,7 +16,7 @@ from race.workloads import Workload
 Runs = Mapping[str, Sequence[Run]]
 
 _QUIET_CORES = 0.15
-_LIBRARIES = ("torch", "lightning", "pytorch-ignite", "tensorflow", "keras")
+_LIBRARIES = ("torch", "lightning", "pytorch-ignite", "tensorflow", "keras", "jax")
 
 
 def machine() -> dict[str, Any]:
@@ -55,14 +55,13 @@ def summarize(workload: Workload, runs: Runs) -> dict[str, Any]:
 
     runners = {}
     for name, group in runs.items():
-        plain = PLAIN[RUNNERS[name].framework]
+        plain = PLAIN.get(RUNNERS[name].framework)
         runners[name] = {
             "samples_per_second": _spread(values["speed"][name]),
             "to_plain_loop": ratio("speed", name, plain) if plain in runs else None,
-            **{
-                key: _spread(getattr(run, key) for run in group)
-                for key in ("accuracy", "peak_mib", "first_step_seconds")
-            },
+            "score": _spread(run.score for run in group),
+            "peak_mib": _spread(values["memory"][name]),
+            "first_step_seconds": [run.first_step_seconds for run in group if run.first_step_seconds],
         }
     targets = []
     for target in TARGETS:
@@ -90,17 +89,17 @@ def print_errors(failed: Mapping[str, str]) -> None:
 
 def print_runners(name: str, summary: Mapping[str, Any]) -> None:
     print(f"\n{name}: batch {summary['batch_size']}, slices of {summary['steps']} steps")
-    line = "{:<10}{:>11}{:>20}{:>10}{:>10}{:>10}{:>14}".format
-    print(line("runner", "samples/s", "min to max", "to plain", "accuracy", "peak MiB", "first step, s"))
+    line = "{:<12}{:>11}{:>24}{:>10}{:>8}{:>10}{:>16}".format
+    print(line("runner", "samples/s", "min to max", "to plain", "score", "peak MiB", "first step, s"))
     for runner, row in summary["runners"].items():
         speed, to_plain = row["samples_per_second"], row["to_plain_loop"]
         cells = (
             f"{speed['median']:,.0f}",
             f"{speed['min']:,.0f} to {speed['max']:,.0f}",
             f"{to_plain['median']:.2f}" if to_plain else "",
-            f"{row['accuracy']['median']:.3f}",
+            f"{row['score']['median']:.3f}",
             f"{row['peak_mib']['median']:.0f}",
-            f"{row['first_step_seconds']['median']:.1f}",
+            ", ".join(f"{seconds:.1f}" for seconds in row["first_step_seconds"]),
         )
         print(line(runner, *cells), flush=True)
     print_disturbance(summary["stray_cores"])
@@ -108,7 +107,7 @@ def print_runners(name: str, summary: Mapping[str, Any]) -> None:
 
 
 def print_targets(targets: Sequence[Mapping[str, Any]]) -> None:
-    line = "{:<10}{:<8}{:<21}{:>7}{:>15}{:>10}  {}".format
+    line = "{:<13}{:<8}{:<25}{:>7}{:>15}{:>10}  {}".format
     if targets:
         print("\n" + line("workload", "measure", "ratio of", "median", "min to max", "target", "result"))
     for row in sorted(targets, key=lambda row: row["measure"] == "memory"):

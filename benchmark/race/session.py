@@ -7,7 +7,10 @@ import time
 from multiprocessing.connection import Connection
 from typing import Any
 
-from race.workloads import load_arrays
+import numpy as np
+
+from race.runners import MODELS
+from race.workloads import load_arrays, score
 
 
 class Session:
@@ -21,7 +24,7 @@ class Session:
         self._pipe = pipe
         self.runner, self.workload, path, self.epochs = pipe.recv()
         self.arrays = load_arrays(path)
-        self.framework = importlib.import_module(f"race.on_{self.runner.framework}")
+        self.framework = importlib.import_module(f"race.{MODELS[self.runner.framework]}")
         self.model: Any = None
         self._since: float | None = None
 
@@ -46,12 +49,9 @@ class Session:
         steps = getattr(importlib.import_module(f"race.{module}"), name)(self, **self.runner.options)
         if steps != (due := self.epochs * self.workload.steps):
             raise RuntimeError(f"{self.runner.name} took {steps} steps instead of {due}, so its speed means nothing.")
-        x, y, size = self.arrays.test_x, self.arrays.test_y, 128
-        right = sum(
-            (self.framework.predict(self.model, x[start : start + size]).argmax(1) == y[start : start + size]).sum()
-            for start in range(0, len(y), size)
-        )
-        self._pipe.send(float(right / len(y)))
+        x = self.arrays.test_x
+        predicted = [self.framework.predict(self.model, x[start : start + 128]) for start in range(0, len(x), 128)]
+        self._pipe.send(score(self.workload, np.concatenate(predicted), self.arrays))
 
 
 if __name__ == "__main__":

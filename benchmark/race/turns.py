@@ -8,7 +8,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -42,40 +43,60 @@ class Run:
     stray_cores: list[float] = field(default_factory=list)
     peak_mib: float = 0.0
     first_step_seconds: float | None = None
-    accuracy: float | None = None
+    score: float | None = None
     error: str | None = None
 
 
-def race(workload: Workload, runners: Sequence[Runner], epochs: int, generations: int = 1) -> dict[str, list[Run]]:
+Runs = dict[str, list[Run]]
+"""By runner, one for each generation."""
+
+
+def race(workload: Workload, runners: Sequence[Runner], epochs: int, generations: int = 1) -> Runs:
     """Train with each runner for `epochs`, in new processes for each generation. One that fails drops out."""
-    runs: dict[str, list[Run]] = {runner.name: [] for runner in runners}
+    return races({workload: runners}, epochs, generations)[workload]
+
+
+def races(
+    entries: Mapping[Workload, Sequence[Runner]], epochs: int, generations: int = 1, starters: int = 1
+) -> dict[Workload, Runs]:
+    """A `race` on each workload. All processes start first, `starters` at a time, and each waits for its turns."""
+    runs: dict[Workload, Runs] = {workload: {runner.name: [] for runner in entries[workload]} for workload in entries}
     with tempfile.TemporaryDirectory() as folder:
-        data = Path(folder, "data.npz")
-        save_arrays(workload, data)
+        for workload in entries:
+            save_arrays(workload, Path(folder, f"{workload.name}.npz"))
         for generation in range(generations):
             with contextlib.ExitStack() as stack:
-                racers = [stack.enter_context(contextlib.closing(_Racer(runner, data))) for runner in runners]
-                for racer in racers:
-                    racer.start(workload, epochs)
-                for epoch in range(1, epochs):
-                    for racer in racers[:: 1 if (epoch + generation) % 2 else -1]:  # A steady drift favours no one.
-                        racer.take_turn()
-                for racer in racers:
-                    racer.finish()
-                    runs[racer.runner.name].append(racer.run)
+                pool = stack.enter_context(ThreadPoolExecutor(starters))
+                everyone = [
+                    stack.enter_context(contextlib.closing(_Racer(runner, workload, Path(folder))))
+                    for workload, runners in entries.items()
+                    for runner in runners
+                ]
+                slow_first = sorted(everyone, key=lambda racer: "compile" not in racer.runner.options)
+                list(pool.map(lambda racer: racer.start(epochs), slow_first))
+                for workload in entries:
+                    racers = [racer for racer in everyone if racer.workload is workload]
+                    for epoch in range(1, epochs):
+                        for racer in racers[:: 1 if (epoch + generation) % 2 else -1]:  # A steady drift favours no one.
+                            racer.take_turn()
+                    for racer in racers:
+                        racer.finish()
+                        if starters > 1:  # It was not alone.
+                            racer.run.first_step_seconds = None
+                        runs[workload][racer.runner.name].append(racer.run)
     return runs
 
 
 class _Racer:
     """The coordinator's end of a `Session`."""
 
-    def __init__(self, runner: Runner, data: Path) -> None:
-        self.runner, self.run, self._data = runner, Run(), data
-        self._log = data.with_name(f"{runner.name}.log")
+    def __init__(self, runner: Runner, workload: Workload, folder: Path) -> None:
+        self.runner, self.workload, self.run = runner, workload, Run()
+        self._data, self._log = folder / f"{workload.name}.npz", folder / f"{workload.name} {runner.name}.log"
         self._pipe, self._theirs = multiprocessing.Pipe()
         self._process: psutil.Popen | None = None
 
-    def start(self, workload: Workload, epochs: int) -> None:
+    def start(self, epochs: int) -> None:
         """Start the process, and wait for its first epoch."""
         benchmark, descriptor = Path(__file__).resolve().parents[1], self._theirs.fileno()
         paths = [str(benchmark), str(benchmark.parent), os.environ.get("PYTHONPATH")]
@@ -96,7 +117,7 @@ class _Racer:
                 pass_fds=[descriptor],
                 env=environment,
             )
-        if times := self._ask((self.runner, workload, self._data, epochs)):
+        if times := self._ask((self.runner, self.workload, self._data, epochs)):
             self.run.first_step_seconds = times[0] - started
             self._record(*times)
 
@@ -109,7 +130,8 @@ class _Racer:
             self._record(*times)
 
     def finish(self) -> None:
-        self.run.accuracy = self._ask("go")
+        self.run.score = self._ask("go")
+        self.close()
 
     def close(self) -> None:
         self._pipe.close()
