@@ -7,6 +7,7 @@ import re
 import secrets
 import stat
 import tempfile
+import time
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -27,6 +28,8 @@ PREVIOUS = "previous"
 """The folder whose numbered folders hold what earlier runs wrote beside it."""
 
 _NOT_IN_NAMES = str.maketrans(dict.fromkeys('/\\:*?"<>|' if os.name == "nt" else "/", "_"))
+_IN_USE = (5, 32)
+"""Windows' codes for a denied access and a sharing violation."""
 _URI = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
 _COLLAPSED_URI = re.compile(r"(s3a?|gs|gcs|az|abfss?|hdfs|https?|s?ftp|hf|file|memory):([/\\]|$)")
 
@@ -203,10 +206,22 @@ def atomic_path(path: PathLike | Location) -> Iterator[Path]:
         sync(temporary)
         with suppress(OSError):  # The mount may have no permissions.
             inherit_permissions(path, temporary)
-        os.replace(temporary, path)
+        _replace(temporary, path)
         sync(path.parent)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _replace(source: Path, target: Path) -> None:
+    """Windows refuses while another program has either file open, as a virus scanner briefly does."""
+    for seconds in (0.01, 0.05, 0.2, 0.5, 1.0):
+        try:
+            return os.replace(source, target)
+        except PermissionError as error:
+            if getattr(error, "winerror", None) not in _IN_USE:
+                raise
+            time.sleep(seconds)
+    os.replace(source, target)
 
 
 def inherit_permissions(path: Path, temporary: Path) -> None:

@@ -106,7 +106,8 @@ def _describe(value: Any, listed: Set[int], depth: int) -> str:
         return repr(value)
     if isinstance(value, os.PathLike):
         return repr(os.fspath(value))
-    if isinstance(value, type) or inspect.isroutine(value):
+    # From Python 3.14 on, a partial passes for a routine.
+    if isinstance(value, type) or (inspect.isroutine(value) and not isinstance(value, functools.partial)):
         return _callable(value)
     if not isinstance(value, list | tuple | dict) and (owner := framework_name(value)):
         if get_framework(owner).is_model(value):

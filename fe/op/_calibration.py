@@ -100,18 +100,31 @@ def equal_mass_edges(values: np.ndarray, num_bins: int) -> np.ndarray:
     return np.where(middle < following, middle, tops)  # Between neighbouring floats, the middle may round up.
 
 
-def _fit(hit: np.ndarray, probabilities: np.ndarray, num_bins: int) -> _Curve:
-    from sklearn.linear_model import LogisticRegression
+def _logistic_fit(x: np.ndarray, target: np.ndarray) -> tuple[float, float]:
+    """The slope and intercept of least cross entropy. A slight penalty settles the slope if `x` does not vary."""
+    from scipy.optimize import minimize
+    from scipy.special import expit
 
+    rows, penalty = np.column_stack([x, np.ones(len(x))]), np.diag([1e-6, 0])
+
+    def loss(line: np.ndarray) -> tuple[float, np.ndarray]:
+        logits = rows @ line
+        value = (np.logaddexp(0, logits) - target * logits).sum() + line @ penalty @ line / 2
+        return value / len(x), (rows.T @ (expit(logits) - target) + penalty @ line) / len(x)
+
+    def curvature(line: np.ndarray) -> np.ndarray:
+        fitted = expit(rows @ line)
+        return ((rows.T * (fitted * (1 - fitted))) @ rows + penalty) / len(x)
+
+    slope, intercept = minimize(loss, np.zeros(2), jac=True, hess=curvature, method="trust-exact", tol=1e-10).x
+    return float(slope), float(intercept)
+
+
+def _fit(hit: np.ndarray, probabilities: np.ndarray, num_bins: int) -> _Curve:
     # Platt's softened targets keep the fit finite when the class is absent or perfectly separated.
     positives = np.count_nonzero(hit)
     target = np.where(hit, (positives + 1) / (positives + 2), 1 / (len(hit) - positives + 2))
-    platt = LogisticRegression(C=1e6, tol=1e-8, max_iter=1000).fit(
-        np.tile(_log_odds(probabilities), 2)[:, None],
-        np.repeat([1, 0], len(hit)),
-        sample_weight=np.concatenate([target, 1 - target]),
-    )
-    slope, intercept = platt.coef_.item(), platt.intercept_.item()
+    slope, intercept = _logistic_fit(_log_odds(probabilities), target)
     scaled = _scaled(probabilities, slope, intercept)
     edges = equal_mass_edges(scaled, num_bins)
     bins = np.searchsorted(edges, scaled)

@@ -90,3 +90,20 @@ def test_only_a_folder_may_fail_to_sync(tmp_path, monkeypatch):
     files.sync(tmp_path)
     with pytest.raises(OSError, match="Invalid"):
         files.sync(tmp_path / "a")
+
+
+def test_a_file_that_windows_holds_for_a_moment_is_replaced(tmp_path, monkeypatch):
+    def held(source, target, replace=os.replace):
+        if refusals:
+            error = PermissionError(errno.EACCES, "It is being used by another process")
+            error.winerror = refusals.pop()
+            raise error
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", held)
+    refusals = [32, 5]
+    write_file(tmp_path / "a", "new")
+    refusals = [None]
+    with pytest.raises(PermissionError):
+        write_file(tmp_path / "a", "newer")
+    assert (tmp_path / "a").read_text() == "new"

@@ -24,6 +24,7 @@ def test_values_read_as_typed():
         (Plain(), "Plain(size=3, api_key=***)"),
         (argparse.Namespace(lr=1, token="abc"), "Namespace(lr=1, token=***)"),
         (functools.partial(round, ndigits=2), "partial(round, ndigits=2)"),
+        (type("partial", (functools.partial,), {"__get__": print})(round, 1.5), "partial(round, 1.5)"),  # As on 3.14.
         (first, "lambda x: x + 1"),
         (second(5), "lambda y: x * y * scale [with scale=2, x=5]"),
     ]:

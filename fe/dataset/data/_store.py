@@ -50,7 +50,7 @@ class Store:
     def find(self, name: str, is_folder: bool = False) -> Path | None:
         """The file or folder of that name, if it is there."""
         paths = [place / name for place in self.places]
-        return next((path for path in paths if (_has_entries(path) if is_folder else path.is_file())), None)
+        return next((path for path in paths if (_is_whole(path) if is_folder else path.is_file())), None)
 
     def fetch(self, *remotes: Remote) -> list[Path]:
         """The path of each file, downloading those that are not there. A download appears whole or not at all."""
@@ -69,11 +69,7 @@ class Store:
                     _extract(archive, Path(scratch))
                     if not _has_entries(Path(scratch, remote.folder)):
                         raise ValueError(f"it has no folder {remote.folder}")
-                try:
-                    os.replace(Path(scratch, remote.folder), self.folder / remote.folder)
-                except OSError:
-                    if not _has_entries(self.folder / remote.folder):  # Else another process finished first.
-                        raise
+                _move_folder(Path(scratch, remote.folder), self.folder / remote.folder)
         return [self.find(remote.folder, is_folder=True) or self.folder / remote.folder for remote in remotes]
 
     def _download(self, remote: Remote, missing: Sequence[Remote]) -> None:
@@ -111,6 +107,29 @@ def reading(path: Path, *also: type[Exception]) -> Iterator[None]:
             f"{path} is damaged or is not the published data ({type(error).__name__}: {error}). "
             "Replace it, or delete it to have it fetched again."
         ) from error
+
+
+def _marker_of(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}.incomplete")
+
+
+def _is_whole(folder: Path) -> bool:
+    return _has_entries(folder) and not _marker_of(folder).exists()
+
+
+def _move_folder(source: Path, target: Path) -> None:
+    """Where folders cannot be renamed, as on a mounted bucket, the files move one by one behind a marker."""
+    try:
+        os.replace(source, target)
+    except OSError:
+        if _is_whole(target):  # Another process finished first.
+            return
+        _marker_of(target).touch()
+        for folder, _, names in os.walk(source):
+            (inner := target / Path(folder).relative_to(source)).mkdir(parents=True, exist_ok=True)
+            for name in names:
+                os.replace(Path(folder, name), inner / name)
+    _marker_of(target).unlink(missing_ok=True)
 
 
 def _has_entries(path: Path) -> bool:

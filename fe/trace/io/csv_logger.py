@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -63,6 +64,11 @@ class _Table:
     def path(self) -> Path:
         return self.spool.local / self.location.name
 
+    def may_be_open_elsewhere(self) -> bool:
+        """Whether a refusal to write it is not for want of permission. Windows refuses while Excel has a file open."""
+        here = isinstance(self.location, Path)
+        return here and os.access(self.path, os.W_OK) and os.access(self.path.parent, os.W_OK)
+
     def read(self) -> Iterator[Row]:
         """The rows in the file, if there is one. Someone else's file is refused."""
         if not self.path.exists():
@@ -119,7 +125,8 @@ class CSVLogger(Trace):
 
     A new run first moves an earlier one's file to `previous/<number>`. With `initial_epoch`, `fit` replaces the rows
     of the epochs that it runs and of later ones. `evaluate` and `test` replace their own rows, and leave the file as it
-    was in `previous` if that changes a result. A file that no CSVLogger wrote is refused.
+    was in `previous` if that changes a result. A file that no CSVLogger wrote is refused. While another
+    program locks the file, rows are held back.
 
     Args:
         filename: The file or URI. Its folder is made if need be.
@@ -149,6 +156,8 @@ class CSVLogger(Trace):
         self._replaced: tuple[bytes, list[Row]] | None = None
         """In `evaluate` and `test`: the file as it was, and the rows that were dropped from it."""
         self._started = False
+        self._held: list[Row] = []
+        """The rows that wait for another program to close the file."""
 
     def _monitors(self) -> set[str]:
         return set(self._names) - {WILDCARD}
@@ -159,7 +168,7 @@ class CSVLogger(Trace):
         self.filename.parent.mkdir(parents=True, exist_ok=True)
         fitting = getattr(self.system, "mode", None) not in ("eval", "test")
         self._first_epoch = (getattr(self.system, "epoch_idx", None) or 0) + 1 if fitting else None
-        self._started, self._restored, self._replaced = False, None, None
+        self._started, self._restored, self._replaced, self._held = False, None, None, []
 
     def _start(self, previous: Previous) -> None:
         folder, name = self.filename.parent, self.filename.name
@@ -172,7 +181,7 @@ class CSVLogger(Trace):
             has_rows = next(table.read(), None)
             table.spool.close()
             previous.move([self.filename] if has_rows else [])
-            self._restored = None
+            self._restored, self._held = None, []
         self._claim = claim(folder, name)
 
     def on_batch_end(self, data: Data) -> None:
@@ -191,15 +200,20 @@ class CSVLogger(Trace):
     def on_end(self, data: Data) -> None:
         if self._first_epoch is None or self.system.epoch_idx < self._first_epoch:
             return
-        columns = self._table.columns
+        columns = {*self._table.columns, *(name for row in self._held for name in row)}
         for name in sorted(self._monitors()):
             if not any(re.match(f"'?{re.escape(name)}($|[_|])", column) for column in columns):
                 known = [*loss_keys(self), *(key for trace in traces_beside(self) for key in trace.outputs)]
                 warn(f"CSVLogger has no column for {name!r}, as nothing wrote it.{did_you_mean(name, known)}")
 
     def on_close(self, error: BaseException | None) -> None:
+        if self._held and not isinstance(error, LeaseLost) and not self._write_held():
+            names = (f"{self.filename.stem}-rest-{number}{self.filename.suffix}" for number in itertools.count(1))
+            rest = next(path for name in names if not (path := self.filename.parent / name).exists())
+            _Table(rest).append(self._held)
+            warn(f"{self.filename} is still locked by another program, so its last rows are in {rest}.")
         replaced, self._replaced = self._replaced, None
-        if replaced:
+        if replaced and not self._held:
             rows = {frozenset(row.items()) for row in self._table.read()}
             if not rows.issuperset(frozenset(row.items()) for row in replaced[1]):
                 Previous().write(self.filename, replaced[0])
@@ -240,10 +254,25 @@ class CSVLogger(Trace):
         system = self.system
         where = [system.mode, system.epoch_idx or 0, system.global_step or 0, batch or "", inert(ds_id or "")]
         place = dict(zip(_PLACE, map(str, where), strict=True))
-        if not self._started:
-            self._make_room(place)
-            self._started, self._restored = True, None
-        self._table.append([{**place, **row} for row in rows])
+        was_locked = bool(self._held)
+        self._held += [{**place, **row} for row in rows]
+        if not (self._write_held() or was_locked):
+            warn(f"{self.filename} is locked by another program. Its rows are held back until that closes it.")
+
+    def _write_held(self) -> bool:
+        """Returns whether it could."""
+        try:
+            if not self._started:
+                self._make_room(self._held[0])
+                self._started, self._restored = True, None
+            self._table.append(self._held)
+        except BaseException as error:
+            if isinstance(error, PermissionError) and self._table.may_be_open_elsewhere():
+                return False
+            self._held = []
+            raise
+        self._held = []
+        return True
 
     def _make_room(self, place: Row) -> None:
         """Drop the rows that this run replaces. It waits for the first new row: a finished run writes none."""
@@ -269,12 +298,13 @@ class CSVLogger(Trace):
         table.spool.flush()
         written = {"rows": table.length, "columns": list(table.columns)} if self._started else None
         written = self._restored["written"] if self._restored else written
-        return {"first_epoch": self._first_epoch, "written": written, "claim": self._claim}
+        held = {"held": list(self._held)} if self._held else {}
+        return {"first_epoch": self._first_epoch, "written": written, "claim": self._claim, **held}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next row replaces whatever the training wrote after `state`."""
         self._first_epoch, self._claim = state["first_epoch"], state.get("claim")
-        self._started, self._restored = False, state
+        self._started, self._restored, self._held = False, state, list(state.get("held", ()))
 
     def __fe_spec__(self) -> TraceSpec:
         return replace(

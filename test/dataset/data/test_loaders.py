@@ -1,10 +1,12 @@
 """Each loader, on small files in the published format that are served from loopback."""
 
+import errno
 import functools
 import gzip
 import hashlib
 import http.server
 import io
+import itertools
 import json
 import os
 import pickle
@@ -436,3 +438,20 @@ class TestCoco:
         expected = np.zeros((2, 4, 6), np.uint8)
         expected[0, 1:3, 1:4] = expected[1, :, 0] = 1
         np.testing.assert_array_equal(data.mscoco.load_data(load_masks=True)[0][0]["mask"], expected, strict=True)
+
+
+def test_an_archive_is_unpacked_where_folders_cannot_be_renamed(serve, monkeypatch):
+    def files_only(source, target, replace=os.replace):
+        if os.path.isdir(source):
+            raise OSError(errno.EMFILE, "Too many open files")
+        if str(target).endswith(".png") and next(moves) == 2:
+            raise KeyboardInterrupt
+        replace(source, target)
+
+    moves, folders = itertools.count(), ("images_background", "images_evaluation")
+    serve(data.omniglot, *(zipped({f"{f}/a/{c}/{n}.png": b"" for c in "12" for n in "ab"}) for f in folders))
+    monkeypatch.setattr(os, "replace", files_only)
+    with pytest.raises(KeyboardInterrupt):
+        data.omniglot.load_data()
+    assert [len(part) for part in data.omniglot.load_data()] == [4, 4]
+    assert not any("incomplete" in name for name in cached())

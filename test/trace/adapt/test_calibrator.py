@@ -5,7 +5,7 @@ from sklearn.datasets import load_digits
 from sklearn.naive_bayes import GaussianNB
 
 from fe._core.data import Data
-from fe.op._calibration import load_calibrator
+from fe.op._calibration import _logistic_fit, load_calibrator
 from fe.trace.adapt.calibrator import PBMCalibrator
 from fe.trace.metric import CalibrationError
 
@@ -49,3 +49,10 @@ def test_arguments_that_could_not_save_are_refused(tmp_path):
         PBMCalibrator("y", "p", save_if_key="since_best")
     with pytest.raises(ValueError, match="folder"):
         PBMCalibrator("y", "p", save_path=tmp_path)
+
+
+def test_platts_line_is_the_one_that_made_the_targets():
+    x = np.random.default_rng(0).normal(0, 8, 500)
+    np.testing.assert_allclose(_logistic_fit(x, 1 / (1 + np.exp(0.7 - 0.4 * x))), (0.4, -0.7), atol=1e-6)
+    slope, intercept = _logistic_fit(np.full(9, -27.6), np.full(9, 0.2))
+    assert (slope, intercept - 27.6 * slope) == pytest.approx((0, np.log(0.25)), abs=1e-3)

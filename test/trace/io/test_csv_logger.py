@@ -1,4 +1,6 @@
+import builtins
 import csv
+import os
 from types import SimpleNamespace
 
 import numpy as np
@@ -81,7 +83,8 @@ def test_formulas_become_text_and_numbers_stay(path):
     logs = {"=a": "@b", "c": " +c", "d": "\td", "e": "-1+2", "f": -1.5e-7, "g": -np.inf, "step": -3, "h": np.eye(2)}
     row = log_once(path, logs)
     assert [row[name] for name in ("'=a", "c", "d", "e", "step")] == ["'@b", "' +c", "'\td", "'-1+2", "5"]
-    assert pd.read_csv(path).loc[0, ["f", "g", "step_value", "h_1_1"]].tolist() == [-1.5e-7, -np.inf, -3, 1]
+    table = pd.read_csv(path, **({} if pd.__version__ >= "3" else {"float_precision": "round_trip"}))
+    assert table.loc[0, ["f", "g", "step_value", "h_1_1"]].tolist() == [-1.5e-7, -np.inf, -3, 1]
 
 
 @given(st.text("=+-@\t\r\n ,;\"'1a.", min_size=1))
@@ -146,3 +149,47 @@ def test_a_file_that_has_not_grown_is_not_written_again(tmp_path):
     before, copy = logger.filename.stat().st_ino, CSVLogger(logger.filename)
     copy.load_state_dict(logger.state_dict())
     assert (logger.filename.stat().st_ino, copy.state_dict()) == (before, logger.state_dict())
+
+
+@pytest.fixture
+def lock(path, monkeypatch):
+    """Makes a trace that has the log locked in some epochs, as Excel does on Windows."""
+    locked = [False]
+
+    def refusing(function, at):
+        def call(*args, **options):
+            if locked[0] and args[at:] and args[at] == path and path.exists():
+                raise PermissionError(13, "It is being used by another process")
+            return function(*args, **options)
+
+        return call
+
+    def lock(*epochs):
+        locked[0] = False
+        return Hook(on_epoch_begin=lambda system, _: locked.__setitem__(0, system.epoch_idx in epochs))
+
+    monkeypatch.setattr(builtins, "open", refusing(open, 0))
+    monkeypatch.setattr(os, "replace", refusing(os.replace, 1))
+    return lock
+
+
+def places(*paths):
+    return [(row["mode"], row["step"], row.get("mse")) for path in paths for row in rows_of(path)]
+
+
+def test_rows_wait_while_another_program_has_the_file(path, lock):
+    fit(mlp("torch"), [CSVLogger(plain := path.with_name("plain.csv"))])
+    checkpoints = Checkpoints()
+    with pytest.warns(UserWarning, match="held back"):
+        fit(mlp("torch"), [lock(2), CSVLogger(path), checkpoints])
+    assert places(path) == places(plain)
+    fit(mlp("torch"), [lock(), CSVLogger(path), Checkpoints(checkpoints.after("eval", 2))])
+    assert places(path) == places(plain)
+
+
+def test_rows_that_still_wait_at_the_end_go_to_another_file(path, lock):
+    fit(mlp("torch"), [CSVLogger(plain := path.with_name("plain.csv"))])
+    with pytest.warns(UserWarning, match="held back"), pytest.warns(UserWarning, match="log-rest-1.csv"):
+        fit(mlp("torch"), [lock(3), CSVLogger(path)])
+    lock()
+    assert places(path, path.with_name("log-rest-1.csv")) == places(plain)

@@ -13,6 +13,7 @@ import cv2
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from fe._core.errors import DataError
 from fe.op.numpyop.multivariate._pixels import NEAREST, extend, fill_for, mirror, resample, whole_pixels
 
 
@@ -218,7 +219,15 @@ class Sampling(NamedTuple):
         flag = _WARP_FLAGS.get(flag, flag)
         call = partial(warp, borderMode=self.border.mode, **{"interpolation" if warp is cv2.remap else "flags": flag})
         fill = self.border.fill(is_mask)
-        return resample(image, lambda part, value: call(part, *where, borderValue=value), flag in NEAREST, fill)
+        try:
+            return resample(image, lambda part, value: call(part, *where, borderValue=value), flag in NEAREST, fill)
+        except cv2.error as error:
+            if "SHRT_MAX" not in str(error):
+                raise
+            raise DataError(
+                f"OpenCV warps only images whose sides are under 32,767 pixels, before and after, and this one has the "
+                f"shape {image.shape}. Put a crop or a resize before this op."
+            ) from None
 
 
 @dataclass

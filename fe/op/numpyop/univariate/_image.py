@@ -1,5 +1,6 @@
 """What the ops on pixels share: checks, conversions between types, and the loop over a batch."""
 
+import copy
 from typing import Any, Literal
 
 import cv2
@@ -12,6 +13,8 @@ from fe.op.numpyop.univariate._base import ColumnOp
 from fe.op.op import Op
 
 _OPENCV_TYPES = (np.uint8, np.uint16, np.int16, np.float32, np.float64)
+_OPENCV_CHANNELS = 128
+"""The most that OpenCV 5 takes for channels, rather than for a third axis."""
 _OVERSHOOT = 0.5
 """How far a float image may stray from [0, 1], as it does after cubic resizing."""
 
@@ -75,6 +78,12 @@ def luminance(image: np.ndarray) -> np.ndarray:
     return cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)[..., None] if image.shape[2] == 3 else image
 
 
+def by_channels(image: np.ndarray) -> list[np.ndarray]:
+    """An (H, W, C) image in parts with as many channels as OpenCV takes."""
+    starts = range(0, image.shape[2], _OPENCV_CHANNELS)
+    return [np.ascontiguousarray(image[..., start : start + _OPENCV_CHANNELS]) for start in starts]
+
+
 class ImageOp(ColumnOp):
     """Edits one (H, W, C) image at a time, and keeps its shape and type."""
 
@@ -95,6 +104,8 @@ class ImageOp(ColumnOp):
             return from_unit(self._edit(to_unit(self, image), random), image.dtype)
         if self._takes == "uint8":
             return recast(self, self._edit(recast(self, image, np.uint8), random), image.dtype)
+        if self._takes == "opencv" and image.shape[2] > _OPENCV_CHANNELS:  # Each part gets the same draws.
+            return np.dstack([self._convert_and_edit(part, copy.deepcopy(random)) for part in by_channels(image)])
         if self._takes == "opencv" and image.dtype not in _OPENCV_TYPES:
             edited = self._edit(image.astype(np.float64), random)
             return edited if image.dtype.kind == "f" else np.rint(edited)

@@ -16,6 +16,7 @@ from fe.op.numpyop.univariate._base import (
 from fe.op.numpyop.univariate._image import (
     ImageOp,
     StrengthOp,
+    by_channels,
     luminance,
 )
 from fe.op.op import random_op
@@ -84,7 +85,8 @@ class Sharpness(_Enhance):
 
     @staticmethod
     def _dull(image: np.ndarray) -> Any:
-        return cv2.filter2D(image, -1, _SMOOTH).reshape(image.shape)
+        parts = [cv2.filter2D(part, -1, _SMOOTH) for part in by_channels(image)]
+        return (np.dstack(parts) if len(parts) > 1 else parts[0]).reshape(image.shape)
 
 
 def _check_factor(name: str, value: Any) -> tuple[float, float]:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from geometric import run
 
+from fe import DataError
 from fe.op.numpyop import multivariate as mv
 
 IMAGE = np.random.default_rng(0).integers(0, 256, (20, 30, 3), np.uint8)
@@ -183,3 +184,12 @@ def test_mask_dropout_inpaints():
     op = mv.MaskDropout(image_fill_value="inpaint", image_in="x", mask_in="y")
     np.testing.assert_allclose(run(op, {"x": 50 + 200 * mask, "y": mask})["x"], 50, atol=2)
     np.testing.assert_array_equal(run(op, {"x": mask, "y": 0 * mask})["x"], mask)
+
+
+@pytest.mark.parametrize("kind", [mv.GridDistortion, mv.OpticalDistortion, mv.Rotate])
+def test_a_side_that_opencv_cannot_warp_is_refused_by_name(kind):
+    image = np.full((4, 33000, 1), 7, np.uint8)
+    try:
+        assert apply(kind, image=image).shape == image.shape  # Some releases take it.
+    except DataError as error:
+        assert "under 32,767" in str(error)

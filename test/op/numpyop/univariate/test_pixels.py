@@ -269,3 +269,11 @@ def test_rua_spreads_the_one_stream_of_a_whole_batch_over_its_samples():
     first, again = (op.forward_batch([batch], seeded(0))[0] for _ in range(2))
     assert_near(first, again)
     assert len(np.unique(first, axis=0)) == 4
+
+
+@pytest.mark.parametrize("name", ["Blur", "GaussianBlur", "Sharpness", "Downscale"])
+def test_hundreds_of_channels_are_each_treated_like_one(name):
+    kind, bands = getattr(ops, name), np.random.default_rng(0).integers(0, 256, (8, 9, 641), np.uint8)
+    whole = apply(kind, bands)
+    for band in (0, 128, 599, 640):
+        assert_near(whole[..., band], apply(kind, bands[..., band]), levels=1)
