@@ -55,7 +55,7 @@ nav:
       - Data: [data.md, shards.md, pipeline.md, numpy-ops.md, geometry.md]
       - The step: [network.md, tensor-ops.md, models.md, keras.md, slicers.md, language-models.md]
       - Training: [estimator.md, traces.md, metrics.md, resume.md, storage.md, search.md, command-line.md]
-      - Speed and scale: [speed.md, scale-out.md, spark.md]
+      - Speed and scale: [speed.md, devices.md, scale-out.md, spark.md]
       - Results: [predict.md, onnx.md, history.md, trackers.md, explanations.md, reports.md, test-reports.md, signing.md]
   - API: [] # docs/_site.py lists the packages.
   - Project: [limits.md, figures.md, formats.md, extending.md, architecture.md, contributing.md]

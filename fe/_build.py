@@ -29,7 +29,7 @@ def build(
 ) -> Any:
     """Make a model, or several, ready for a Network.
 
-    The result is the torch Module or Keras Model itself, on a GPU if there is one, with the attributes `model_name`,
+    The result is the torch Module or Keras Model itself, on the current GPU if any, with the attributes `model_name`,
     `optimizer`, `current_optimizer` and `mixed_precision`.
 
     Args:
@@ -53,7 +53,7 @@ def build(
     rows = zip(models, *(_one_each(name, value, len(models)) for name, value in settings.items()), strict=True)
     for position, (model, optimizer, path, name) in enumerate(rows):
         handle = handle_of(model)
-        handle.to_device()
+        handle.move_to()
         record = handle.record
         record.model_fn, record.optimizer_fn, record.position = model_fn, optimizer, position
         record.endings, record.seeded = {}, get_seed() is not None
@@ -79,7 +79,7 @@ def build(
 def _precision(mixed_precision: bool | str, framework: Framework) -> str | None:
     if isinstance(mixed_precision, str):
         return mixed_precision
-    return ("float16" if framework.num_gpus else "bfloat16") if mixed_precision else None
+    return framework.half_precision() if mixed_precision else None
 
 
 def construct(model_fn: Callable[[], Any], mixed_precision: bool | str) -> Any:

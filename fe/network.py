@@ -36,6 +36,8 @@ class Network:
         channels_last: On torch, feed convolutional models channels-last images if a trial shows that they take them.
         overlap: Let the host run ahead of a GPU: batches are pinned and copied beside the previous step, and results
             are fetched only when they are read. If False, each step waits for the device.
+        device: On torch, where to run, such as "cpu", "cuda:1" or "mps". The models move there with their optimizers.
+            By default, where an earlier Network has put them, or else on the current CUDA device if there is one.
 
     Attributes:
         runtime: The engine's side of this Network. It may change in any release.
@@ -52,17 +54,23 @@ class Network:
         fused_optimizers: bool = True,
         channels_last: bool = True,
         overlap: bool = True,
+        device: Any = None,
     ) -> None:
         self.ops, self.pops, self.slicers = to_list(ops), to_list(pops), to_list(slicers)
         tuning = Tuning(compile, fused_optimizers, channels_last, overlap)
         for name, value in vars(tuning).items():
             check_choice(name, value, (True, False))
-        self.runtime = NetworkRuntime(self, check_choice("framework", framework, (None, *MODULES)), tuning)
+        self.runtime = NetworkRuntime(self, check_choice("framework", framework, (None, *MODULES)), tuning, device)
 
     @property
     def models(self) -> set[Any]:
         """The models that the ops use, in any epoch."""
         return set(self.runtime.models())
+
+    @property
+    def device(self) -> Any:
+        """Where it runs: a `torch.device`, or on TensorFlow a name such as "/GPU:0"."""
+        return self.runtime.framework().device
 
     def get_loss_keys(self) -> set[str]:
         """The keys that UpdateOps minimize. If there is no UpdateOp, the outputs of the losses."""

@@ -13,9 +13,19 @@ import socket
 import pytest
 from chance import fix_chance
 from hypothesis import settings
+from on_device import OnDevice
 
 settings.register_profile("fe", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("fe")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["cuda", "mps", "second"], help="run only torch's tests, on this device")
+
+
+def pytest_configure(config):
+    if device := config.getoption("--device"):
+        config.pluginmanager.register(OnDevice(device))
 
 
 def pytest_collectstart(collector):

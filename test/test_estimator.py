@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 import pytest
-from tiny import ENGINES, Hook, batches, dataset, estimator, mlp, regression, sgd, weights
+from tiny import ENGINES, Hook, batches, dataset, estimator, mlp, on_device, regression, sgd, weights
 
 import fe
 from fe.dataset import NumpyDataset
@@ -135,9 +135,8 @@ def test_evaluate_trains_nothing_and_leaves_the_best_model_alone(tmp_path):
     run = estimator(regression(model), with_eval=True, traces=BestModelSaver(model, tmp_path))
     before = weights(model)
     rows = batches()
-    import torch
 
-    expected = np.mean([(to_number(model(torch.tensor(row["x"]))) - row["y"]) ** 2 for row in rows])
+    expected = np.mean([(to_number(model(on_device(row["x"]))) - row["y"]) ** 2 for row in rows])
     assert run.evaluate(verbose=0).history["eval"]["mse"][0] == pytest.approx(expected)
     np.testing.assert_array_equal(weights(model), before)
     assert not list(tmp_path.iterdir())
@@ -278,7 +277,7 @@ def test_a_pipe_gets_log_lines(capsys):
     train, held_out = history["train"]["mse"], history["eval"]["mse"]
     lines = re.sub(r"(sec\)?): [\d.]+", r"\1: T", out).splitlines()
     assert lines[:11] == [
-        "FastEstimator-Start: step: 1; logging_interval: 3; num_device: 0;",
+        f"FastEstimator-Start: step: 1; logging_interval: 3; num_device: {fe.util.get_num_gpus()};",
         f"FastEstimator-Train: step: 1; mse: {train[1]!s};",
         f"FastEstimator-Train: step: 3; mse: {train[3]!s}; steps/sec: T;",
         "FastEstimator-Train: step: 3; epoch: 1; epoch_time(sec): T;",

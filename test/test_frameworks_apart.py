@@ -22,6 +22,12 @@ for backend in (first, second, first):
     estimator.traces.append(fe.trace.io.TensorBoard(weight_histogram_freq="epoch"))
     estimator.fit(verbose=0)
     print(*sorted({"torch", "tensorflow"} & set(sys.modules)))
+    if backend == "torch" and "tensorflow" not in sys.modules:
+        import tensorflow as tf
+
+        fe.enable_deterministic(0)
+        quickstart.get_estimator("torch", epochs=1, max_train_steps_per_epoch=1).fit(verbose=0)
+        tf.config.threading.set_inter_op_parallelism_threads(1)  # It raises once TensorFlow has started its devices.
 """
 
 

@@ -137,7 +137,7 @@ def with_outside_weight():
 
 def with_new_layer(replace):
     model = mlp("torch")
-    model.add_module("2" if replace else "3", torch.nn.Linear(4 if replace else 3, 3))
+    model.add_module("2" if replace else "3", torch.nn.Linear(4 if replace else 3, 3, device=model[0].weight.device))
     return regression(model)
 
 

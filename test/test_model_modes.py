@@ -8,7 +8,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from tiny import Hook, as_tensors, batches, estimator, native_mlp, regression, weights
+from tiny import Hook, as_tensors, batches, estimator, native_mlp, on_device, regression, weights
 from torch import nn
 
 import fe
@@ -173,7 +173,7 @@ def test_a_model_with_a_frozen_part_is_exported_with_its_optimizers_eval_weights
     assert not model.optimizer.swapped
     run.network.transform(ROWS[0], "eval")
     found = fe.load(tmp_path / "net.fe").predict({"x": x})["y_pred"]
-    np.testing.assert_allclose(found, model(torch.tensor(x)).detach(), atol=1e-5)
+    np.testing.assert_allclose(found, model(on_device(x)).numpy(force=True), atol=1e-5)
 
 
 def test_a_buffer_that_the_forward_pass_registers_is_not_made_by_warm_up_and_resumes(tmp_path):

@@ -42,7 +42,7 @@ def fit_digits(model_fn=LeNet, optimizer="adam", traces=(), warmup=True, plain=F
 
 
 def flat(model):
-    return torch.cat([weight.view(-1) for weight in model.parameters()]).detach().numpy()
+    return torch.cat([weight.view(-1) for weight in model.parameters()]).numpy(force=True)
 
 
 class Spy(torch.nn.Module):
@@ -151,6 +151,7 @@ def test_an_optimizers_hooks_still_run():
     assert len(calls) == 8
 
 
+@pytest.mark.host_only
 @pytest.mark.parametrize("warmup", [True, False])
 @pytest.mark.parametrize(
     ("flatten", "contiguous"),
@@ -229,6 +230,7 @@ def fit_looped(framework, compile, traces=(), max_iter=3, **options):
 
 
 @needs_compiler
+@pytest.mark.needs_real_device
 def test_torch_compile_matches_resumes_and_does_not_recompile(tmp_path):
     torch._dynamo.reset()
     graphs, counters = [], torch._dynamo.utils.counters
@@ -264,6 +266,7 @@ def test_xla_needs_a_bound_on_a_loop():
         fit_looped("tf", True, max_iter=None)
 
 
+@pytest.mark.needs_real_device
 def test_torch_compile_refuses_a_gradient_penalty():
     model = tiny.mlp("torch")
     ops = [Watch("x"), ModelOp(model, "x", "p"), GradientOp("p", "g", "x"), MeanSquaredError(("g", "y"), "mse")]
@@ -281,6 +284,7 @@ def test_overlapped_copies_and_the_fused_kernel_match_the_plain_path_on_cuda():
     np.testing.assert_allclose(tiny.weights(fast), tiny.weights(plain), atol=1e-4)
 
 
+@pytest.mark.host_only
 @pytest.mark.parametrize("update", [{}, {"merge_grad": 2}, {"clip_norm": 0.1, "clip_value": 0.1}])
 @pytest.mark.parametrize(
     ("optimizer", "sparse"),
@@ -301,6 +305,7 @@ def test_an_update_that_does_not_wait_for_the_device_skips_the_same_batches(opti
     np.testing.assert_allclose(train(True), expected, atol=1e-6)
 
 
+@pytest.mark.needs_real_device
 def test_many_models_are_all_compiled(monkeypatch):
     graphs = []
     counting = torch.compile(lambda model, x: model(x), backend=lambda graph, _: graphs.append(graph) or graph)

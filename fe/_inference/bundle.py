@@ -1,5 +1,6 @@
 """Load what `Estimator.export` wrote."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,7 +16,7 @@ from fe._inference.codec import Decoder, UntrustedCode
 from fe._inference.migration import upgraded
 from fe._inference.predictor import Predictor
 from fe._inference.recipe import Recipe
-from fe.backend._dispatch import MODULES, backend_module, handle_of
+from fe.backend._dispatch import MODULES, backend_module, get_framework, handle_of
 from fe.dataset._columns import Reading
 from fe.dataset._files import existing_path
 from fe.network import Network, build
@@ -23,19 +24,20 @@ from fe.network import Network, build
 STAGES = ("before", "after", "nodes", "pops")
 
 
-def load(path: PathLike, trust_code: bool = False) -> "Bundle":
+def load(path: PathLike, trust_code: bool = False, *, device: Any = None) -> "Bundle":
     """Load a bundle that `Estimator.export` wrote, and run its self-test.
 
     Args:
         path: The file or URI.
         trust_code: Import the classes and functions outside fe that the bundle names, which runs their code.
             Without it, such a bundle is refused, with their names.
+        device: Where to predict, as for a Network. It need not be where the bundle was exported.
     """
-    bundle = Bundle(existing_path(path), trust_code)
+    bundle = Bundle(existing_path(path), trust_code, device)
     if fault := bundle._self_test():
         raise DataError(
             f"The bundle {bundle.path} fails its self-test: {fault}. It was changed after export, or the code that it "
-            "uses was. Export it again."
+            f"uses was. Export it again. It was written by {_writers(bundle._manifest)}."
         )
     return bundle
 
@@ -43,6 +45,19 @@ def load(path: PathLike, trust_code: bool = False) -> "Bundle":
 def tolerance_of(manifest: Mapping[str, Any], usual: float) -> float:
     """By how much two runs of a bundle's models may differ."""
     return 0.1 if any(model["precision"] for model in manifest["models"]) else usual
+
+
+def _writers(manifest: Mapping[str, Any]) -> str:
+    """The versions of fe and of the framework that wrote a bundle, and the fix if the one here is another."""
+    text, models = f"fe {manifest.get('fe_version')}", manifest.get("models")
+    first = models[0] if isinstance(models, list) and models and isinstance(models[0], dict) else {}
+    for library in ("torch", "keras"):
+        if version := first.get(f"{library}_version"):
+            here = getattr(sys.modules.get(library), "__version__", version)
+            text += f" with {library} {version}"
+            if str(version).partition("+")[0] != str(here).partition("+")[0]:
+                text += f", and this is {library} {here}. Install that version, or export it with this one"
+    return text
 
 
 class Bundle:
@@ -56,18 +71,21 @@ class Bundle:
         class_names: The name of each class, or None if they are not known.
     """
 
-    def __init__(self, path: str, trust_code: bool) -> None:
+    def __init__(self, path: str, trust_code: bool, device: Any = None) -> None:
         contents = read_archive(path)
         self.path = path = str(as_path(path))
         manifest = contents.manifest
         if manifest.get("framework") not in MODULES:
             raise damaged(path, "it names no framework")
-        self.framework = manifest["framework"]
+        self.framework, self._manifest = manifest["framework"], manifest
+        if device is not None:
+            device = get_framework(self.framework).find_device(device)
         try:
             if manifest.get("code") and not trust_code:
                 raise UntrustedCode(", ".join(manifest["code"]))
             backend = backend_module(self.framework, "bundle")
-            with host_rng_kept():
+            framework = get_framework(self.framework)
+            with host_rng_kept(), framework.using(device or framework.device):
                 self._restore(contents, backend, trust_code)
         except UntrustedCode as code:
             raise DataError(
@@ -84,7 +102,7 @@ class Bundle:
         except Exception as error:
             raise DataError(
                 f"The bundle {path} cannot be loaded ({type(error).__name__}: {error}). It is damaged, or was exported "
-                f"with code or libraries that differ from these. It was written by fe {manifest.get('fe_version')}."
+                f"with code or libraries that differ from these. It was written by {_writers(manifest)}."
             ) from error
 
     def predict(
@@ -121,7 +139,8 @@ class Bundle:
             **stages,
         )
         ops, pops = [node.op for node in recipe.nodes], [node.op for node in recipe.pops]
-        network = Network(ops, pops, recipe.slicers, framework=self.framework)
+        device = get_framework(self.framework).device
+        network = Network(ops, pops, recipe.slicers, framework=self.framework, device=device)
         recipe = replace(recipe, keys=tuple(self.keys), inputs=tuple(self.inputs))
         readings = {key: Reading(**fields) for key, fields in decoder.decode(manifest["readings"]).items()}
         self._predictor = Predictor(
@@ -141,7 +160,7 @@ class Bundle:
     def _self_test(self) -> str | None:
         """What the self-test finds wrong, if anything."""
         try:
-            with host_rng_kept():
+            with host_rng_kept(), get_framework(self.framework).without_tf32():
                 return selftest.run(replace(self._predictor, eager=True), self._test, self._tolerance)
         except Exception as error:
             error.add_note(f"Raised in the self-test of the bundle {self.path}.")

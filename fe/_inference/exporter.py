@@ -67,7 +67,8 @@ def export(
         return path
     _encode_ops(recipe, Encoder(recipe.phase, recipe.models()))  # Refuse an op before the slow part.
 
-    with leaving_no_mark(network.runtime, framework), _kept(recipe):
+    here = framework.using(framework.device)  # The bundle is tried on the Network's device.
+    with leaving_no_mark(network.runtime, framework), _kept(recipe), here, framework.without_tf32():
         # The sizes that differ between these batches are those that a torch model leaves free.
         groups = [samples[:1] * 3, *([sample] * 2 for sample in samples), samples[:1]]
         backend = backend_module(framework.name, "bundle")

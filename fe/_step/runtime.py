@@ -1,7 +1,7 @@
 """The engine's side of a Network: its models, its plans, and the steps that run them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from fe._collective import ALONE, Group
@@ -12,6 +12,7 @@ from fe._plan.limits import check_limits
 from fe._plan.network import NetworkPlan
 from fe._plan.node import Node, flatten, resolve, walk
 from fe._step.cache import CompiledPlan, StepCache
+from fe._step.device import DeviceChoice
 from fe._step.dry_run import dry_run, find_sums
 from fe._step.faults import FaultLog
 from fe._step.forms import EagerStep
@@ -41,12 +42,13 @@ class NetworkRuntime:
         narrows: Whether a batch's float64 becomes float32, unless a model is float64.
     """
 
-    def __init__(self, network: "Network", framework: str | None, tuning: Tuning) -> None:
+    def __init__(self, network: "Network", framework: str | None, tuning: Tuning, device: Any = None) -> None:
         self.network, self._framework_name, self.tuning = network, framework, tuning
         self.group, self.cache, self.faults = ALONE, StepCache(), FaultLog()
         self.input_ranges: Callable[[Phase], Ranges] | None = None
         self.narrows = True
         self._built: list[TensorOp] = []
+        self._device = DeviceChoice(device)
         self.check_parts()
         if self._framework_name:
             self.framework()
@@ -106,11 +108,13 @@ class NetworkRuntime:
         self._framework_name = self._framework_name or next(iter(users), None)
 
     def framework(self, batch: Any = None) -> Framework:
-        """The framework, for which every op has then been built."""
+        """The framework, on whose device the models then are, and for which every op has been built."""
         self.check_parts()
         framework = get_framework(self._framework_name) if self._framework_name else default_framework(batch)
         self._framework_name = framework.name
-        framework.follow_seed()
+        framework, moved = self._device.apply(framework, [handle_of(model) for model in self.models()])
+        if moved:
+            self._built.clear()
         for op in walk(self.network.ops):
             if not any(op is built for built in self._built):
                 build_one(op, framework.name, framework.device)
@@ -132,13 +136,15 @@ class NetworkRuntime:
     @contextmanager
     def using_models(self, put_back: bool = False) -> Iterator[None]:
         """The block may select optimizers. They are put back if asked, or if it lies within a run of the model."""
+        framework = self.framework() if self._framework_name else None
         before = [(handle_of(model), getattr(model, "current_optimizer", None)) for model in self.models()]
         for handle, _ in before:
             if not handle.record.users:
                 handle.note_modes()
             handle.record.users += 1
         try:
-            yield
+            with framework.using(framework.device) if framework else nullcontext():
+                yield
         finally:
             for handle, optimizer in before:
                 handle.record.users -= 1
@@ -219,6 +225,7 @@ class NetworkRuntime:
 
     def prepare_ops(self, plan: NetworkPlan, phase: Phase, tuning: Tuning) -> None:
         """Let the ops of `plan` make their state, which they cannot do inside a compiled step."""
+        self._device.hold([handle_of(model) for model in self.models()])
         for handle in self._handles(plan):
             handle.record.tuning = tuning
         for node in flatten(plan.nodes):

@@ -91,7 +91,9 @@ class Framework(ABC):
 
     name: str
     device: Any
-    """Where tensors and models go: the first GPU if there is one."""
+    """Where tensors and models go. For the framework that `get_framework` gives, that is the current device."""
+    stays = False
+    """For what `own` gives, whether it has stopped following the current device."""
     num_gpus: int
     asynchronous = False
     """Whether reading a tensor waits for a device that would otherwise run ahead."""
@@ -109,6 +111,36 @@ class Framework(ABC):
     @abstractmethod
     def threads(self) -> int:
         """How many threads one kernel may use, on which the order of a sum depends."""
+
+    def half_precision(self) -> str:
+        """What `mixed_precision=True` means on the device."""
+        return "float16" if self.num_gpus else "bfloat16"
+
+    # Devices, here for a framework that cannot move what it has made
+
+    def own(self) -> "Framework":
+        """The framework for one model or Network, which can `go_to` another device."""
+        return self
+
+    @abstractmethod
+    def find_device(self, device: Any) -> Any:
+        """What a user's `device` means. It raises for one that cannot be used."""
+
+    def go_to(self, device: Any) -> None:
+        """Work on `device` from now on, and move the slots there."""
+        return None
+
+    def stay(self) -> None:
+        """Set `stays`."""
+        return None
+
+    def using(self, device: Any) -> AbstractContextManager[None]:
+        """During the block, `device` is the current one in this thread."""
+        return nullcontext()
+
+    @abstractmethod
+    def without_tf32(self) -> AbstractContextManager[None]:
+        """During the block, a GPU computes float32 with all its bits."""
 
     # Seeds
 

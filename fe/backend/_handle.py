@@ -26,6 +26,7 @@ class ModelRecord:
 
     updates: Slot
     """How many times an optimizer has changed the weights."""
+    framework: Framework
     model_fn: Callable[[], Any] | None = None
     optimizer_fn: Any = None
     position: int = 0
@@ -82,9 +83,8 @@ class ModelHandle(ABC):
     """How the name of a weights file ends."""
 
     def __init__(self, model: Any, framework: Framework) -> None:
-        self.model = model
-        self.framework = framework
-        self.record = record_of(model, framework.name, lambda: ModelRecord(updates=framework.slot(0)))
+        self.record = record_of(model, framework.name, lambda: ModelRecord((own := framework.own()).slot(0), own))
+        self.model, self.framework = model, self.record.framework
 
     def __reduce__(self) -> Any:
         return type(self), (self.model, self.framework)
@@ -253,7 +253,8 @@ class ModelHandle(ABC):
         """Whether the weights exist. Some models create them in their first call."""
 
     @abstractmethod
-    def to_device(self) -> None: ...
+    def move_to(self, device: Any = None) -> None:
+        """Move to `device` with the optimizers. None puts the weights, wherever they are, on the model's device."""
 
     @abstractmethod
     def float_type(self) -> str:

@@ -32,12 +32,12 @@ def get_num_gpus() -> int:
 
 
 def get_num_devices() -> int:
-    """The number of GPUs, or 1 if there is none. A Network runs on the first of them."""
+    """The number of GPUs, or 1 if there is none. A Network runs on one of them."""
     return max(get_num_gpus(), 1)
 
 
 def get_device(framework: str | None = None) -> Any:
-    """The device that a Network runs on: a `torch.device`, or on TensorFlow a name such as "/GPU:0".
+    """The device that a Network runs on by default, or in a run that run's: a `torch.device`, or a name like "/GPU:0".
 
     Args:
         framework: "torch" or "tf". By default the one that is imported, and torch if both are. If neither is, the

@@ -103,7 +103,7 @@ def percentile(
     kept = [index for index in every if index not in axes]
     count = prod(sizes[index] for index in axes)
     rows = math.sort(math.reshape(math.permute(x, [*kept, *axes]), [-1, count]))
-    places = math.floor(math.convert(shares, "float64", x) * math.convert(count - 1, "float64", x))
+    places = math.floor(math.convert(shares, "float64") * math.convert(count - 1, "float64"))  # On the host.
     found = math.take(math.permute(rows, (1, 0)), math.convert(places, "int64"))
     remaining = [sizes[index] if index in kept else 1 for index in (every if keepdims else kept)]
     return _scalar(math.reshape(found, [*shares.shape, *remaining]))

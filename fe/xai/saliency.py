@@ -134,7 +134,7 @@ class SaliencyNet:
             if key not in batch:
                 raise GraphError(f"The batch lacks the model input {key!r}.{did_you_mean(key, batch)}")
         handle = handle_of(self._model)
-        handle.to_device()
+        handle.move_to()
         restore = handle.snapshot() if handle.built else None
         generators = handle.framework.rng_state()
         try:

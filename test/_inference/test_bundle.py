@@ -245,7 +245,9 @@ def test_text_of_any_length_through_a_transformer_with_keywords_and_fields(path)
 
         def forward(self, ids):
             with torch.no_grad():
-                places = torch.arange(ids.shape[1], device=ids.device)[:, None] * torch.tensor([0.1, 0.2, 0.3, 0.4])
+                places = torch.arange(ids.shape[1], device=ids.device)[:, None] * torch.tensor([0.1, 0.2, 0.3, 0.4]).to(
+                    ids.device
+                )
             return {"logits": self.head(self.mix(self.embed(ids) + places).mean(1)), "other": None}
 
     ops = [Tokenize("x", "x"), WordtoId({"a": 1, "b": 2, "c": 3}, "x", "x"), Batch(pad_value=0)]

@@ -135,3 +135,48 @@ def test_keras_layers_and_optimizers():
     before = state.numpy().tolist()
     keras.random.uniform(())
     assert state.numpy().tolist() != before
+
+
+def test_a_name_of_keras_that_is_gone_is_named_where_it_is_used():
+    from fe.backend._tensorflow import private
+
+    gone = private._function("keras.src.no_such_module", "global_seed_generator")
+    with pytest.raises(RuntimeError, match=r"no_such_module.global_seed_generator, which TensorFlow \d"):
+        gone()
+
+
+def test_logits_that_keras_keeps_elsewhere_are_missed_aloud(monkeypatch, recwarn):
+    from fe.backend._tensorflow import private
+
+    private.check_logits.__wrapped__()
+    assert not [warning for warning in recwarn if "logits" in str(warning.message)]
+    monkeypatch.setattr(private, "LOGITS", "_renamed")
+    with pytest.warns(UserWarning, match="from_logits=True"):
+        private.check_logits.__wrapped__()
+
+
+def test_a_keras_adam_with_a_new_argument_is_not_fused():
+    import keras
+
+    from fe.backend._tensorflow.optimizer import _knows_arguments
+
+    class Newer(keras.optimizers.Adam):
+        def __init__(self, bias_correction=True, **kwargs):
+            super().__init__(**kwargs)
+
+    assert _knows_arguments(keras.optimizers.Adam) and not _knows_arguments(Newer)
+
+
+def test_a_seed_that_waits_gives_the_draws_of_one_that_does_not():
+    import keras
+
+    from fe.backend._tensorflow import private
+
+    def draws(at_once):
+        private._set_global(private._GENERATOR, None)
+        private.seed_global_generator(5, at_once)
+        assert isinstance(private.global_seed_generator(), keras.random.SeedGenerator) is at_once
+        return [float(keras.random.uniform(())) for _ in range(2)]
+
+    assert draws(False) == draws(True)
+    assert keras.layers.Dropout(0.5).variables[0].name == private.seed_state_name()

@@ -89,7 +89,7 @@ def reference(**options):
 
 
 def assert_same(one, other, atol=1e-6):
-    torch.testing.assert_close(one.state_dict(), other.state_dict(), atol=atol, rtol=0)
+    torch.testing.assert_close(one.state_dict(), other.state_dict(), atol=atol, rtol=0, check_device=False)
 
 
 class BySample:

@@ -10,7 +10,7 @@ from fe.dataset import NumpyDataset
 from fe.op.tensorop.loss import MeanSquaredError
 from fe.op.tensorop.model import ModelOp, UpdateOp
 from fe.trace import Trace
-from fe.util import to_number
+from fe.util import get_device, to_number
 
 ENGINES = pytest.mark.parametrize(
     ("framework", "eager"), [("torch", True), ("tf", True), ("tf", False)], ids=["torch", "tf-eager", "tf-graph"]
@@ -33,7 +33,7 @@ def native_mlp(framework, sizes=(3, 4, 3), seed=0, norm=False, dropout=0.0):
             layers += [torch.nn.Dropout(dropout)] if dropout and layers else []
             layers.append(torch.nn.Linear(*kernel.shape))
             layers[-1].load_state_dict({"weight": torch.tensor(kernel.T), "bias": torch.tensor(bias)})
-        return torch.nn.Sequential(*layers)
+        return torch.nn.Sequential(*layers).to(get_device("torch"))
     import keras
 
     for kernel, _ in values:
@@ -139,11 +139,16 @@ def plain_optimizer(model, **settings):
     return sgd("torch", **settings)(model.parameters()) if is_torch(model) else sgd("tf", **settings)()
 
 
+def on_device(values):
+    """A torch tensor on the device to which `fe.build` moves models."""
+    import torch
+
+    return torch.tensor(values, device=get_device("torch"))
+
+
 def as_tensors(framework, batch):
     if framework == "torch":
-        import torch
-
-        return [torch.tensor(batch[key]) for key in "xy"]
+        return [on_device(batch[key]) for key in "xy"]
     import tensorflow as tf
 
     return [tf.constant(batch[key]) for key in "xy"]

@@ -62,9 +62,11 @@ def restore(description: Mapping[str, Any], files: Mapping[str, bytes], resolve:
         try:
             return keras.saving.load_model(Path(folder, _FILE), custom_objects=custom, compile=False, safe_mode=True)
         except (TypeError, ValueError) as error:
+            fix = "Give each class of your own a get_config that returns all its arguments."
+            if description.get("keras_version") != keras.__version__:
+                fix = "A newer Keras may write arguments that an older one does not know."
             raise ValueError(
-                "Keras cannot make the model again from its configuration. Give each class of your own a get_config "
-                f"that returns all its arguments. Keras says: {error}"
+                f"Keras cannot make the model again from its configuration. {fix} Keras says: {error}"
             ) from error
 
 

@@ -1,6 +1,7 @@
 """Running a step on TensorFlow."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -41,6 +42,8 @@ class _Slot:
 class TensorFlow(Framework):
     name = "tf"
     compiles_steps = True
+    _in_use = False
+    """Until there is a model or a Network, its devices are left unstarted: started, it takes most of a GPU's memory."""
 
     def __init__(self) -> None:
         if keras.backend.backend() != "tensorflow":
@@ -56,10 +59,34 @@ class TensorFlow(Framework):
         asked = tf.config.threading.get_intra_op_parallelism_threads()
         return asked or int(os.environ.get("TF_NUM_INTRAOP_THREADS", 0)) or cpu_count()
 
+    def own(self) -> Framework:
+        self._in_use = True
+        private.make_global_generator()
+        private.check_logits()
+        return self
+
+    def find_device(self, device: Any) -> str:
+        kind = "gpu|cuda" if self.num_gpus else "cpu"
+        if not re.fullmatch(f"/?(device:)?({kind})(:0)?", str(device).lower()):
+            raise ValueError(
+                f"device is {device!r}, but TensorFlow runs on {self.device!r} here, and cannot move a model. Choose "
+                "its device with tf.config.set_visible_devices at the top of the script, and leave `device` out."
+            )
+        return self.device
+
+    @contextmanager
+    def without_tf32(self) -> Iterator[None]:
+        before = tf.config.experimental.tensor_float_32_execution_enabled()
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+        try:
+            yield
+        finally:
+            tf.config.experimental.enable_tensor_float_32_execution(before)
+
     def reseed(self, seed: int) -> None:
         with host_rng_kept():
             keras.utils.set_random_seed(seed % 2**32)
-            private.global_seed_generator().state.assign([seed % 2**31, 0])
+        private.seed_global_generator(seed % 2**31, at_once=self._in_use)
 
     def _ask_for_determinism(self) -> None:
         tf.config.experimental.enable_op_determinism()

@@ -132,7 +132,7 @@ class KerasHandle(ModelHandle):
         # A model with no `build` method calls itself built before its layers have made their weights.
         return self.record.called or all(layer.built for layer in (self.model, *self.layers().values()))
 
-    def to_device(self) -> None:
+    def move_to(self, device: Any = None) -> None:
         """TensorFlow creates variables on a GPU if there is one."""
 
     def float_type(self) -> str:
@@ -251,7 +251,7 @@ class KerasHandle(ModelHandle):
         self.record.revision += 1
 
     def generators(self) -> list[Tensor]:
-        return [variable for variable in self.model.variables if variable.name == "seed_generator_state"]
+        return [variable for variable in self.model.variables if variable.name == private.seed_state_name()]
 
     def statistics(self) -> list[Tensor]:
         norms = [layer for layer in self.layers().values() if isinstance(layer, keras.layers.BatchNormalization)]

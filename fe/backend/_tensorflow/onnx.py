@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from fe._core.imports import require
+from fe.backend._dispatch import get_framework
 from fe.backend._framework import Tensor
 from fe.backend._handle import ModelHandle
 
@@ -20,9 +21,7 @@ def full_precision(handles: Sequence[ModelHandle]) -> Iterator[None]:
     """During the block, the models compute without mixed precision or TF32."""
     require("tf2onnx", "onnx", "Export of a Keras model to ONNX")
     with ExitStack() as undo:
-        config = tf.config.experimental
-        undo.callback(config.enable_tensor_float_32_execution, config.tensor_float_32_execution_enabled())
-        config.enable_tensor_float_32_execution(False)
+        undo.enter_context(get_framework("tf").without_tf32())
         for handle in handles:
             undo.callback(setattr, handle.record, "precision", handle.record.precision)
             handle.record.precision = None

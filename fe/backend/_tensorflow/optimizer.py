@@ -1,5 +1,7 @@
 """Stepping Keras optimizers."""
 
+import functools
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +15,8 @@ _EXTRAS = (
     *("amsgrad", "weight_decay", "clipnorm", "global_clipnorm", "clipvalue"),
     *("use_ema", "gradient_accumulation_steps", "loss_scale_factor"),
 )
+_PLAIN = ("learning_rate", "beta_1", "beta_2", "epsilon", "ema_momentum", "ema_overwrite_frequency", "name")
+"""Adam's other arguments. If it has one that is in neither list, it takes its own step."""
 _LARGE = 1 << 14
 """The fused kernel hands its work to the thread pool, which pays only for weights of this many elements."""
 
@@ -34,9 +38,17 @@ def can_fuse(optimizer: Any, variables: Sequence[Tensor]) -> bool:
     """Whether the fused kernel computes all that the optimizer would."""
     if type(optimizer) is not keras.optimizers.Adam or any(getattr(optimizer, name, None) for name in _EXTRAS):
         return False
+    if not _knows_arguments(type(optimizer)):
+        return False
     return optimizer.epsilon > 0 and all(
         v.dtype == "float32" and v.constraint is None and not v.overwrite_with_gradient for v in variables
     )
+
+
+@functools.cache
+def _knows_arguments(kind: type) -> bool:
+    names = {name for base in kind.mro()[:-1] for name in inspect.signature(base.__init__).parameters}  # type: ignore[misc]
+    return names <= {*_EXTRAS, *_PLAIN, "self", "args", "kwargs"}
 
 
 def _on_replica(optimizer: Any, variables: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:

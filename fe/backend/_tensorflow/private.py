@@ -1,5 +1,10 @@
-"""Every private name of TensorFlow and Keras that a step uses. A new release of either may move any of them."""
+"""Every private name of TensorFlow and Keras that a step uses. A new release of either may move any of them.
 
+None is needed at import. One that is gone raises where it is used, and `check_logits` tries the one that could not.
+"""
+
+import functools
+import importlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -7,11 +12,9 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from keras.src.random import seed_generator
-from tensorflow.python.eager import context
-from tensorflow.python.eager.polymorphic_function.atomic_function import InterpolateRuntimeError
-from tensorflow.python.framework import op_callbacks, ops
 
+from fe._core.errors import warn
+from fe._core.seeds import host_rng_kept
 from fe.backend._framework import Tensor
 
 LOGITS = "_keras_logits"
@@ -20,8 +23,80 @@ LOGITS = "_keras_logits"
 SETTINGS = {"_trainable", "_learning_rate", "_regularizer", "_constraint", "_dtype_policy"}
 """What Keras keeps behind properties."""
 
-global_seed_generator, global_seed = seed_generator.global_seed_generator, context.global_seed
-add_op_callback, remove_op_callback = op_callbacks.add_op_callback, op_callbacks.remove_op_callback
+
+def _function(module: str, name: str) -> Callable[..., Any]:
+    """A private function or class. If it is gone, one that says so."""
+
+    def gone(*args: Any, **kwargs: Any) -> Any:
+        raise RuntimeError(
+            f"fe needs {module}.{name}, which TensorFlow {tf.__version__} with Keras {keras.__version__} does not "
+            "have. Upgrade fe, or install an earlier release of those."
+        )
+
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError):
+        return gone
+
+
+global_seed_generator = _function("keras.src.random.seed_generator", "global_seed_generator")
+_get_global = _function("keras.src.backend.common.global_state", "get_global_attribute")
+_set_global = _function("keras.src.backend.common.global_state", "set_global_attribute")
+_context = _function("tensorflow.python.eager.context", "context")
+global_seed = _function("tensorflow.python.eager.context", "global_seed")
+add_op_callback = _function("tensorflow.python.framework.op_callbacks", "add_op_callback")
+remove_op_callback = _function("tensorflow.python.framework.op_callbacks", "remove_op_callback")
+_EagerTensor = _function("tensorflow.python.framework.ops", "EagerTensor")
+_Explained = _function("tensorflow.python.eager.polymorphic_function.atomic_function", "InterpolateRuntimeError")
+_GENERATOR = "global_seed_generator"
+
+
+class _UnmadeGenerator:
+    """Holds the place of Keras's global generator until that is used. Its variable would start TensorFlow's devices."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+
+    def __getattr__(self, name: str) -> Any:
+        if _get_global(_GENERATOR) is self:
+            with tf.init_scope():
+                _set_global(_GENERATOR, keras.random.SeedGenerator(self._seed))
+        return getattr(global_seed_generator(), name)
+
+
+def seed_global_generator(seed: int, at_once: bool) -> None:
+    """Seed what `keras.random` draws from by default. Unless `at_once`, no variable is made for that yet."""
+    if isinstance(_get_global(_GENERATOR), _UnmadeGenerator | None):
+        _set_global(_GENERATOR, _UnmadeGenerator(seed))
+        if not at_once:
+            return
+    with host_rng_kept():
+        global_seed_generator().state.assign([seed, 0])
+
+
+def make_global_generator() -> None:
+    """Make the generator whose seed is waiting, if any."""
+    if isinstance(waiting := _get_global(_GENERATOR), _UnmadeGenerator):
+        waiting.get_config()
+
+
+@functools.cache
+def seed_state_name() -> str:
+    """The name of the variable in which a layer's generator keeps its seed and count."""
+    with tf.init_scope():
+        return keras.random.SeedGenerator(0, name="sample").state.name
+
+
+@functools.cache
+def check_logits() -> None:
+    """Warn if Keras no longer keeps the logits where fe looks for them."""
+    with tf.init_scope():
+        kept = hasattr(keras.activations.sigmoid(tf.zeros(1)), LOGITS)
+    if not kept:
+        warn(
+            f"fe cannot find the logits behind a sigmoid or softmax of Keras {keras.__version__}, so a very confident "
+            "mistake gives no gradient. End the model without that activation, and pass from_logits=True to the loss."
+        )
 
 
 def flat_call(function: Any) -> Callable[[list[Tensor]], Sequence[Tensor]]:
@@ -31,7 +106,7 @@ def flat_call(function: Any) -> Callable[[list[Tensor]], Sequence[Tensor]]:
     """
     outputs, captures, atomic = function.structured_outputs, function.captured_inputs, function._inference_function
     plain = all(isinstance(each, tf.Tensor) for each in outputs) and not any(map(callable, function._captured_inputs))
-    runtime, name, explained = atomic._bound_context, atomic.name, InterpolateRuntimeError(atomic)
+    runtime, name, explained = atomic._bound_context, atomic.name, _Explained(atomic)
 
     def call(tensors: list[Tensor]) -> Sequence[Tensor]:
         if not (plain and runtime.executing_eagerly()):
@@ -44,11 +119,11 @@ def flat_call(function: Any) -> Callable[[list[Tensor]], Sequence[Tensor]]:
 
 def host_tensor(array: np.ndarray) -> Tensor:
     """`tf.constant`, less the op that it runs to place an eager tensor, which takes most of its time."""
-    runtime = context.context()
+    runtime = _context()
     if not runtime.executing_eagerly():
         return tf.constant(array)
     runtime.ensure_initialized()
-    return ops.EagerTensor(array.copy(), None)
+    return _EagerTensor(array.copy(), None)
 
 
 def shape_tuple(tensor: Tensor) -> tuple[int, ...]:
@@ -68,7 +143,7 @@ def flag_op(op: tf.Operation, name: str) -> None:
 
 def eager_generator() -> Any:
     """The `random.Random` that seeds each eager op. `tf.random.set_seed` makes a new one."""
-    return getattr(context.context(), "_rng", None)
+    return getattr(_context(), "_rng", None) if global_seed() is None else _context()._rng
 
 
 def is_recording(tape: tf.GradientTape) -> bool:

@@ -11,7 +11,7 @@ import torch
 
 from fe._core.errors import DataError
 from fe._core.nest import leaves, map_leaves
-from fe.backend._dispatch import get_framework
+from fe.backend._dispatch import handle_of
 from fe.backend._handle import ModelHandle
 from fe.backend._torch.graph import Graph, encode
 
@@ -67,8 +67,10 @@ class ExportedModel(torch.nn.Module):
             self.register_buffer(self._names[name], weights[name])
         for number in range(stored["taps"]):
             self.add_module(f"tap{number}", torch.nn.Identity())
-        device = get_framework("torch").device
-        self._graphs = {kind: (Graph(one["graph"], device), one) for kind, one in stored["graphs"].items()}
+        self._graphs = {kind: (Graph(one["graph"], self._device), one) for kind, one in stored["graphs"].items()}
+
+    def _device(self) -> Any:
+        return handle_of(self).framework.device
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         kind = _kind((args, kwargs))

@@ -1,10 +1,11 @@
 """Running a step on PyTorch."""
 
-import functools
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,18 @@ import torch
 from torch.utils.checkpoint import CheckpointFunction
 
 from fe._core.errors import GraphError
+from fe._core.seeds import get_seed
 from fe.backend._framework import Framework, Tensor
 from fe.backend._handle import ModelHandle
-from fe.backend._torch import private
+from fe.backend._torch import devices, private
 from fe.backend._torch.backward import python_functions, whole_backward
+from fe.backend._torch.devices import HOST
 from fe.backend._torch.handle import TorchHandle
 
 _SMALL = 10_000
 """Up to this many elements, NumPy is done sooner than torch has started a kernel, and wakes no threads."""
+
+_IN_USE: ContextVar[Any] = ContextVar("device", default=None)
 
 
 class _Slot:
@@ -49,6 +54,10 @@ class _Slot:
         else:
             self.set(total)
 
+    def move_to(self, device: Any) -> None:
+        if isinstance(self._value, torch.Tensor):
+            self._value = devices.copy(self._value, device)
+
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.dtype, tensor.device
@@ -60,9 +69,33 @@ class Torch(Framework):
     def __init__(self) -> None:
         self.num_gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
         self.asynchronous = self.num_gpus > 0
-        self.device = torch.device("cpu")
-        if self.num_gpus:  # Launchers number the processes of a machine in LOCAL_RANK.
-            self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % self.num_gpus)
+        self._current = devices.ChosenGPU() if self.num_gpus else lambda: HOST
+
+    @property
+    def device(self) -> Any:
+        return _IN_USE.get() or self._current()
+
+    @device.setter
+    def device(self, device: Any) -> None:
+        self._current = lambda: device
+
+    def own(self) -> Framework:
+        return _OnDevice(self.device)
+
+    def find_device(self, device: Any) -> Any:
+        return devices.find(device, self.device)
+
+    @contextmanager
+    def using(self, device: Any) -> Iterator[None]:
+        before = _IN_USE.get()
+        _IN_USE.set(device)
+        try:
+            yield
+        finally:
+            _IN_USE.set(before)
+
+    def without_tf32(self) -> AbstractContextManager[None]:
+        return devices.without_tf32()
 
     def threads(self) -> int:
         return torch.get_num_threads()
@@ -74,17 +107,21 @@ class Torch(Framework):
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.backends.cudnn.benchmark = False
         torch.use_deterministic_algorithms(True, warn_only=True)
+        # With `warn_only`, attention's fused kernels stay as they are. Without it, many usual layers would raise.
+        torch.backends.cuda.enable_flash_sdp(False)
+        torch.backends.cuda.enable_mem_efficient_sdp(False)
+        torch.backends.cuda.enable_cudnn_sdp(False)
 
     def rng_state(self) -> dict[str, np.ndarray]:
-        state = {"cpu": torch.get_rng_state().numpy()}
-        if self.num_gpus:
-            state["cuda"] = torch.cuda.get_rng_state(self.device).numpy()
+        state, device = {"cpu": torch.get_rng_state().numpy()}, self.device
+        if device is not HOST:
+            state[device.type] = torch.get_device_module(device).get_rng_state(device).numpy()
         return state
 
     def set_rng_state(self, state: Mapping[str, np.ndarray]) -> None:
-        torch.set_rng_state(torch.tensor(state["cpu"]))
-        if self.num_gpus and "cuda" in state:
-            torch.cuda.set_rng_state(torch.tensor(state["cuda"]), self.device)
+        torch.set_rng_state(torch.tensor(state["cpu"], device=HOST))
+        if (device := self.device) is not HOST and device.type in state:
+            torch.get_device_module(device).set_rng_state(torch.tensor(state[device.type], device=HOST), device)
 
     def is_model(self, value: Any) -> bool:
         return isinstance(value, torch.nn.Module)
@@ -96,29 +133,21 @@ class Torch(Framework):
         return isinstance(value, torch.Tensor)
 
     def to_tensor(self, array: Any) -> Tensor:
-        tensor = array if isinstance(array, torch.Tensor) else self.to_host(array)
-        return tensor.to(self.device) if self.num_gpus and isinstance(tensor, torch.Tensor) else tensor
-
-    @functools.cached_property
-    def _copies(self) -> Any:
-        return torch.cuda.Stream(self.device)
+        return self._put(array, devices.copy)
 
     def upload(self, array: Any) -> Tensor:
-        tensor = array if isinstance(array, torch.Tensor) else self.to_host(array)
-        if not (self.num_gpus and isinstance(tensor, torch.Tensor)):
+        return self._put(array, devices.upload)
+
+    def _put(self, array: Any, move: Callable[[Tensor, Any], Tensor]) -> Tensor:
+        tensor, device = array if isinstance(array, torch.Tensor) else self.to_host(array), self.device
+        if not isinstance(tensor, torch.Tensor) or (device is HOST and (tensor.is_cpu or tensor.is_meta)):
             return tensor
-        if tensor.is_cuda or tensor.requires_grad:
-            return self.to_tensor(tensor)
-        with torch.cuda.stream(self._copies):
-            tensor = tensor.pin_memory().to(self.device, non_blocking=True)
-        work = torch.cuda.current_stream(self.device)
-        work.wait_stream(self._copies)
-        tensor.record_stream(work)
-        return tensor
+        return move(tensor, device)
 
     def wait(self) -> None:
-        if self.num_gpus:
-            torch.cuda.synchronize(self.device)
+        if (device := self.device) is not HOST:
+            module = torch.get_device_module(device)
+            module.synchronize(device) if device.type in devices.STREAMING else module.synchronize()
 
     def overwrite(self, tensor: Tensor, value: Any) -> bool:
         fits = isinstance(value, torch.Tensor) and (value.shape, value.dtype) == (tensor.shape, tensor.dtype)
@@ -226,6 +255,41 @@ class Torch(Framework):
 
     def clamped(self, tensors: Sequence[Tensor], bound: float) -> list[Tensor]:
         return list(private.foreach_clamp_max(private.foreach_clamp_min(list(tensors), -bound), bound))
+
+
+class _OnDevice(Torch):
+    """torch as one model or Network has it, on a device of its own. Seeds are the process's."""
+
+    device: Any = None
+
+    def __init__(self, device: Any) -> None:
+        self._slots: weakref.WeakSet[_Slot] = weakref.WeakSet()
+        self._asked_with: int | None = None
+        self.go_to(device)
+
+    def go_to(self, device: Any) -> None:
+        if device != self.device:
+            for slot in self._slots:
+                slot.move_to(device)
+        self.device = HOST if device == HOST else device
+        if self.device is HOST:
+            self.num_gpus, self.asynchronous = 0, FRAMEWORK.asynchronous and not FRAMEWORK.num_gpus
+        else:
+            self.num_gpus, self.asynchronous = max(FRAMEWORK.num_gpus, 1), True
+
+    def stay(self) -> None:
+        self.stays = True
+
+    def follow_seed(self, again: bool = False) -> bool:
+        seeded = FRAMEWORK.follow_seed(again)
+        if self.num_gpus and not FRAMEWORK.num_gpus and get_seed() not in (None, self._asked_with):
+            self._asked_with = get_seed()
+            self._ask_for_determinism()
+        return seeded
+
+    def slot(self, value: Any) -> _Slot:
+        self._slots.add(slot := _Slot(value))
+        return slot
 
 
 def _magnitude(tensor: Tensor) -> float:

@@ -3,14 +3,17 @@
 `torch.export.load` unpickles and evaluates parts of its file. This form names only torch's operators and arithmetic.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from fe.backend._torch import private
+from fe.backend._torch.devices import without_cudnn
 
 _ARITHMETIC = (
     *("getitem", "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "pos", "abs"),
@@ -25,6 +28,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "round": round,
 }
 _ON_FILES = ("from_file", "save")
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _SETTINGS = (torch.dtype, torch.layout, torch.memory_format)
 
 # A view relies on the layout that the weights had when they were traced, and a reshape does not.
@@ -41,6 +45,11 @@ def _with_autocast(_: str, dtype: Any, enabled: bool, cache: bool, body: Callabl
     device = next((arg.device.type for arg in args if isinstance(arg, torch.Tensor)), "cpu")
     with torch.autocast(device, dtype, enabled, cache):
         return body(*args)
+
+
+def _recurrent(layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with without_cudnn() if torch.is_grad_enabled() else nullcontext():
+        return layer(*args, **kwargs)
 
 
 def _cond(condition: Any, yes: Callable[..., Any], no: Callable[..., Any], args: Sequence[Any]) -> Any:
@@ -94,9 +103,9 @@ def encode(module: Any, device: Any) -> dict[str, Any]:
 
 
 class Graph:
-    """Runs what `encode` returned, on `device`."""
+    """Runs what `encode` returned, on the device that `device` gives."""
 
-    def __init__(self, encoded: Mapping[str, Any], device: Any) -> None:
+    def __init__(self, encoded: Mapping[str, Any], device: Callable[[], Any]) -> None:
         self._device, self._inputs = device, encoded["inputs"]
         self._last_use: dict[str, int] = {}
         self._steps: list[Any] = []
@@ -127,8 +136,10 @@ class Graph:
                 return operator.itemgetter(name)
             case {"graph": graph}:
                 item = Graph(graph, self._device)
+            case {"device": "model"}:
+                return lambda _: self._device()
             case {"device": name}:
-                item = self._device if name == "model" else torch.device(name)
+                item = torch.device(name)
             case {"torch": name} if isinstance(vars(torch).get(name), _SETTINGS):
                 item = vars(torch)[name]
             case {"complex": parts}:
@@ -145,6 +156,6 @@ def _function(name: str) -> Callable[..., Any]:
     if len(parts) == 3 and parts[1] not in _ON_FILES:
         found = getattr(getattr(getattr(torch.ops, parts[0]), parts[1], None), parts[2], None)
         if isinstance(found, private.Operator):
-            return found
+            return functools.partial(_recurrent, found) if parts[1] in _RECURRENT else found
         raise ValueError(f"torch has no operator {name}. If a library defines it, import that library first")
     raise ValueError(f"its graph calls {name}, which a bundle does not run")

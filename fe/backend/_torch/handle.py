@@ -17,7 +17,7 @@ from fe._core.nest import map_leaves
 from fe._core.seeds import host_rng_kept
 from fe.backend._framework import Tensor
 from fe.backend._handle import ModelHandle
-from fe.backend._torch import frozen, groups, layout, precision, private
+from fe.backend._torch import devices, frozen, groups, layout, moving, precision, private
 from fe.backend._torch import optimizer as optimizers
 from fe.backend._torch.modes import Modes
 
@@ -47,6 +47,10 @@ class TorchHandle(ModelHandle):
             for module in self._modules
             if isinstance(module, private.Normalization) and module.track_running_stats
         ]
+
+    @functools.cached_property
+    def _recurrent(self) -> list[Any]:
+        return [module for module in self._modules if isinstance(module, torch.nn.RNNBase)]
 
     def make_optimizer(self, optimizer_fn: Any) -> Any:
         self.record.offered = tuple(name for name, _ in self.model.named_parameters())
@@ -87,7 +91,7 @@ class TorchHandle(ModelHandle):
     def _sample(self, weight: Tensor, count: int) -> bytes:
         if type(weight) is not torch.nn.Parameter or weight.layout is not torch.strided or weight.is_meta:
             return b""
-        return weight.detach().flatten()[:: weight.numel() // count + 1].double().cpu().numpy().tobytes()
+        return weight.detach().flatten()[:: weight.numel() // count + 1].cpu().double().numpy().tobytes()
 
     def get_lr(self) -> float:
         return float(groups.leader(self.optimizer.param_groups)["lr"])
@@ -120,8 +124,8 @@ class TorchHandle(ModelHandle):
     def built(self) -> bool:
         return not any(torch.nn.parameter.is_lazy(t) for t in (*self._all_parameters, *self.model.buffers()))
 
-    def to_device(self) -> None:
-        self.model.to(self.framework.device)
+    def move_to(self, device: Any = None) -> None:
+        moving.move_model(self, device)
 
     def float_type(self) -> str:
         return str(self._dtype).removeprefix("torch.")
@@ -189,7 +193,8 @@ class TorchHandle(ModelHandle):
     ) -> tuple[Any, list[Any]]:
         self._set_training(training)
         half, ending = self.record.precision, self.record.endings.get(training)
-        if not (taps or half):
+        no_cudnn = self._recurrent and torch.is_grad_enabled() and not all(rnn.training for rnn in self._recurrent)
+        if not (taps or half or no_cudnn):
             return model(*args, **kwargs), []
         tapped: dict[Any, Any] = {}
 
@@ -202,10 +207,11 @@ class TorchHandle(ModelHandle):
         with ExitStack() as stack:
             for layer in set(taps):
                 stack.enter_context(layer.register_forward_hook(tap))
+            if no_cudnn:
+                stack.enter_context(devices.without_cudnn())
             if half:  # Cached casts of the weights would outlive an update within the step.
-                stack.enter_context(
-                    torch.autocast(self.framework.device.type, getattr(torch, half), cache_enabled=False)
-                )
+                kind = self.framework.device.type
+                stack.enter_context(torch.autocast(kind, getattr(torch, half), cache_enabled=False))
             widening = stack.enter_context(precision.Widening(ending)) if half and ending and ending.final else None
             output = model(*args, **kwargs)
         if widening and ending and widening.count != ending.count:

@@ -9,7 +9,7 @@ from torch.nn import functional
 from fe.backend._dispatch import framework_name
 from fe.backend._math import DTYPES, Generator, Math, Tensor
 from fe.backend._numpy import HostGenerator
-from fe.backend._torch import private
+from fe.backend._torch import devices, private
 
 _DTYPES = {name: getattr(torch, name) for name in DTYPES}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -70,7 +70,9 @@ class TorchMath(Math):
             # torch takes no negative strides, foreign byte order or read-only memory.
             value = np.require(value, value.dtype.newbyteorder("="), "W")
             value = value.copy() if min(value.strides, default=0) < 0 else value
-        return torch.as_tensor(value, device=device, dtype=native)
+        if device is None or device.type == "cpu":
+            return torch.as_tensor(value, device=device, dtype=native)
+        return devices.send(torch.as_tensor(value, device="cpu", dtype=native), device)
 
     def dtype(self, x: Tensor) -> str:
         return _NAMES.get(x.dtype) or str(x.dtype).removeprefix("torch.")
@@ -79,7 +81,7 @@ class TorchMath(Math):
         return value if isinstance(value, torch.Tensor) and value.dtype in _TINY else super().precise(value)
 
     def to_device(self, x: Tensor, like: Tensor) -> Tensor:
-        return x.to(like.device)
+        return devices.send(x, like.device)
 
     def at_hand(self, x: Tensor) -> bool:
         return x.is_cpu
@@ -109,7 +111,7 @@ class TorchMath(Math):
 
     def take(self, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
         axis %= x.ndim
-        taken = x.index_select(axis, indices.reshape(-1).to(x.device))
+        taken = x.index_select(axis, devices.send(indices.reshape(-1), x.device))
         return taken.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
     def take_from_rows(self, x: Tensor, indices: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from fe._core.imports import require
 from fe.backend._framework import Tensor, Tuning
 from fe.backend._handle import ModelHandle
 from fe.backend._torch.bundle import limits_of
+from fe.backend._torch.devices import without_tf32
 
 
 @contextmanager
@@ -19,9 +20,7 @@ def full_precision(handles: Sequence[ModelHandle]) -> Iterator[None]:
     """During the block, the models compute without mixed precision or TF32."""
     require("onnxscript", "onnx", "Export of a torch model to ONNX")
     with ExitStack() as undo:
-        for settings in (torch.backends.cudnn, torch.backends.cuda.matmul):
-            undo.callback(setattr, settings, "allow_tf32", settings.allow_tf32)
-            settings.allow_tf32 = False
+        undo.enter_context(without_tf32())
         for record in (handle.record for handle in handles):
             undo.callback(setattr, record, "precision", record.precision)
             record.precision = None

@@ -99,14 +99,10 @@ class Stepper:
         for group, places, (weights, *moments) in self._groups:
             _call_adam(group, weights, [gradients[at] for at in places], *moments)
 
-    def _watched(self) -> bool:
-        """Whether anybody wants to see the optimizer's `step` called, once for each step that is taken."""
-        return any(self._hooks) or "step" in vars(self.optimizer)
-
     def _can_skip(self, variables: Sequence[Tensor], gradients: Sequence[Tensor]) -> bool:
-        """Whether the device can leave out this step by itself."""
+        """Whether the device can leave out this step by itself. A hook must see only the steps that are taken."""
         optimizer, kind = self.optimizer, type(self.optimizer)
-        if self._watched() or not variables or any(gradient.is_sparse for gradient in gradients):
+        if any(self._hooks) or not variables or any(gradient.is_sparse for gradient in gradients):
             return False
         if kind is torch.optim.SGD:
             stepped = set(map(id, variables))
@@ -127,7 +123,7 @@ class Stepper:
     def _knows(self, variables: Sequence[Tensor]) -> bool:
         """Whether the optimizer has made the state of these weights, and nobody wants to see its `step` called."""
         optimizer = self.optimizer
-        if self._watched():
+        if any(self._hooks) or "step" in vars(optimizer):
             return False
         if not all(map(torch.Tensor.is_contiguous, variables)):  # `weight.data = ...` may change that at any time.
             return False
@@ -205,9 +201,12 @@ def _kernel_agrees() -> bool:
 @functools.cache
 def _kernel_skips(kind: type, device: Any) -> bool:
     """Whether the fused kernel of this optimizer changes neither weight nor state when it is told to skip."""
-    optimizer, weight = _after_one_step(kind, device, **({"momentum": 0.9} if kind is torch.optim.SGD else {}))
-    before = [tensor.clone() for tensor in (weight, *optimizer.state[weight].values())]
-    _step(optimizer, [weight], [torch.full_like(weight, torch.nan)], torch.ones((), dtype=torch.bool, device=device))
+    try:
+        optimizer, weight = _after_one_step(kind, device, **({"momentum": 0.9} if kind is torch.optim.SGD else {}))
+        before = [tensor.clone() for tensor in (weight, *optimizer.state[weight].values())]
+        _step(optimizer, [weight], [torch.full_like(weight, torch.nan)], torch.ones((), device=device))
+    except RuntimeError:  # This device's kernel takes no such flag.
+        return False
     return all(map(torch.equal, before, (weight, *optimizer.state[weight].values())))
 
 

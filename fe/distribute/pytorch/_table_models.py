@@ -60,7 +60,7 @@ class Blueprint:
         if len(set(weights)) < len(weights) or len(set(map(id, models))) < len(models):
             raise ValueError("The models share weights. Make them one Module that returns several outputs.")
         for model in models:
-            handle_of(model).to_device()
+            handle_of(model).move_to()
         self._made = [None] * len(models) if self._optimizer is None else _matched(models, self._optimizers(models))
         return models
 

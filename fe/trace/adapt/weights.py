@@ -141,9 +141,10 @@ class _Average:
         """One minus the decay of this move, which is counted if `stepped`."""
         if self._decay is not None:
             return 1.0 - self._decay
-        where, moves = self._handle.framework.where, self.moves.get()
-        self.moves.set(moves + where(stepped, 1.0, 0.0))
-        rate = 9 / (10 + moves)
+        where = self._handle.framework.where
+        # From the new count: on a GPU that is a tensor, and rounds alike, also where a resume has left a Python float.
+        self.moves.set(moves := self.moves.get() + where(stepped, 1.0, 0.0))
+        rate = 9 / (9 + moves)
         return where(rate > _SLOWEST, rate, _SLOWEST)
 
     def missed_steps(self) -> bool:

@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from tiny import batches, estimator, mlp, regression, sgd, weights
+from tiny import batches, estimator, mlp, on_device, regression, sgd, weights
 from torch import nn
 from torch.nn.functional import mse_loss
 from torch.utils.checkpoint import checkpoint
@@ -63,7 +63,7 @@ def lbfgs(parameters):
 def with_twin(model_fn, optimizer_fn=None):
     torch.manual_seed(0)
     optimizer_fn = optimizer_fn or sgd("torch")
-    twin = model_fn()
+    twin = model_fn().to(fe.util.get_device("torch"))
     return fe.build(lambda: copy.deepcopy(twin), optimizer_fn), twin, optimizer_fn(list(twin.parameters()))
 
 
@@ -72,7 +72,7 @@ def plain_loop(model, optimizer, rows=ROWS):
 
         def closure(row=row):
             optimizer.zero_grad()
-            loss = mse_loss(model(torch.tensor(row["x"])), torch.tensor(row["y"]))
+            loss = mse_loss(model(on_device(row["x"])), on_device(row["y"]))
             loss.backward()
             return loss
 
@@ -154,7 +154,7 @@ def test_hooks(hook):
 
 def test_a_gradient_that_was_left_on_an_idle_weight_does_not_move_it():
     model, twin, optimizer = with_twin(lambda: Layers((0, 1)))
-    model.layers[2].bias.grad = torch.ones(3)
+    model.layers[2].bias.grad = torch.ones_like(model.layers[2].bias)
     estimator(regression(model), ROWS).fit(verbose=0)
     plain_loop(twin, optimizer)
     assert_alike(model, twin)
@@ -258,6 +258,7 @@ def adversaries(reentrant, way):
     return fe.Estimator(fe.Pipeline(ROWS[0], batch_size=8), fe.Network([*ops, UpdateOp(maker, "fooled")]), 2), maker
 
 
+@pytest.mark.needs_real_device
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_a_checkpoint_is_never_run_again_at_weights_that_have_changed(reentrant):
     made, _ = adversaries(reentrant, "stale")

@@ -19,7 +19,7 @@ class Net(nn.Module):
         self.head.weight.data = torch.tensor(logits)[:, None]
 
     def forward(self, x):
-        gate = torch.sigmoid(x @ torch.full((1, 1), 100.0))
+        gate = torch.sigmoid(x @ x.new_full((1, 1), 100.0))
         self.gates.add(gate.dtype)
         return self.ending(self.head(gate))
 
@@ -55,5 +55,5 @@ def test_a_model_whose_number_of_activations_varies():
 
     model = fe.build(lambda: Net(ending, [9.0]), None, mixed_precision="bfloat16")
     for rows in (2, 3, 5, 1):
-        found = feed_forward(model, torch.ones(rows, 1), training=False)
+        found = feed_forward(model, np.ones((rows, 1), "f4"), training=False).cpu()
         torch.testing.assert_close(found, torch.full((rows, 1), 9.0).sigmoid())

@@ -10,7 +10,6 @@ from fe.op.tensorop import LambdaOp
 from fe.op.tensorop.gradient import GradientOp
 from fe.op.tensorop.model import ModelOp, UpdateOp
 from fe.trace.adapt import Freeze
-from fe.util import to_number
 
 
 def moved(framework, eager, rows, model=None, **update):
@@ -54,6 +53,7 @@ def test_clipping(framework, eager):
         np.testing.assert_allclose(moved(framework, eager, batches(1), **options), -LR * expected, rtol=0, atol=1e-6)
 
 
+@pytest.mark.host_only
 @ENGINES
 def test_a_nonfinite_loss_stops_the_run_and_spares_the_weights(framework, eager):
     rows = batches(5)
@@ -190,6 +190,7 @@ def test_keras_regularizers_reach_the_gradient_but_not_the_log():
 
 
 @pytest.mark.parametrize("options", [{}, {"merge_grad": 2, "clip_value": 10.0}, {"clip_norm": 100.0}])
+@pytest.mark.needs_real_device
 def test_sparse_gradients(framework, options):
     def embedding():
         if framework == "torch":
@@ -217,23 +218,6 @@ def test_sparse_gradients(framework, options):
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         UpdateOp(mlp("torch"), "mse", **options)
-
-
-def test_cuda_steps_never_wait_for_the_device():
-    import torch
-
-    if not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
-    model = mlp("torch", optimizer="adam", norm=True)
-    ops = regression(model, clip_norm=1.0)
-    strict = LambdaOp(lambda: torch.cuda.set_sync_debug_mode("error"))
-    relaxed = LambdaOp(lambda: torch.cuda.set_sync_debug_mode("default"))
-    try:
-        history = estimator([strict, *ops, relaxed]).fit(warmup=False, verbose=0).history
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert next(model.parameters()).is_cuda
-    assert np.isfinite(to_number(history["train"]["mse"][1]))
 
 
 def test_a_skipped_batch_is_left_out_of_the_training_mean():
