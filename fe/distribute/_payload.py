@@ -5,7 +5,7 @@ import pickle
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -110,7 +110,12 @@ class Sender:
     def take_outcome(self, reply: bytes) -> None:
         """Make the Estimator look as if it had done the run."""
         outcome, generators, attributes, lost = self._load(reply)
-        self._job.adopt(outcome)
+        with ExitStack() as stack:
+            if self._device:
+                from fe.distribute.pytorch._moving import staying
+
+                stack.enter_context(staying([part for part in self._known if isinstance(part, Part)], self._device))
+            self._job.adopt(outcome)
         for part, name, value in attributes:
             setattr(part, name, self._load(value))
         _set_generators(self._job.estimator.system, generators)
@@ -129,7 +134,7 @@ class Sender:
         return error
 
     def _load(self, reply: bytes) -> Any:
-        return _arrived(*_load((reply, []), self._known.__getitem__), self._device)
+        return _arrived(_load((reply, []), self._known.__getitem__), self._device)
 
 
 class Receiver:
@@ -156,9 +161,7 @@ class Receiver:
             return found[at] if at < len(found) else None  # The model is one of those that wait.
 
         for number, call in payload.calls.items():
-            builds[number] = _arrived(*_load(call, find), payload.device and get_framework("torch").device).make(
-                waiting
-            )
+            builds[number] = _arrived(_load(call, find), payload.device and get_framework("torch").device).make(waiting)
         (self._job, self._known), tensors = _load(payload.job, find)
         if payload.device:
             from fe.distribute.pytorch._moving import arrive, redirect
@@ -267,7 +270,8 @@ def _moving(device: Any) -> tuple[Callable[[Any], Any], list[Any]]:
     return moving.stand_in, moving.tensors
 
 
-def _arrived(value: Any, tensors: Sequence[Any], device: Any) -> Any:
+def _arrived(loaded: tuple[Any, Sequence[Any]], device: Any) -> Any:
+    value, tensors = loaded
     if tensors:
         from fe.distribute.pytorch._moving import arrive
 

@@ -10,13 +10,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import ray
-from ray import train
+import ray.train
 from ray.actor import ActorHandle
 from ray.train.backend import Backend
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer  # Ray's reference lists it under this name.
 
 from fe._collective.watch import GRACE_SECONDS
 from fe.distribute._worker import Assignment, serve, wait_until_served
+
+train: Any = ray.train  # Type checkers see the classes of its first version.
 
 _WAITED_SECONDS = 10
 """A start that fails sooner than this has not been waiting for resources."""
@@ -76,7 +78,7 @@ class _Grace(Backend):
 
 
 @dataclasses.dataclass
-class _GraceConfig(train.BackendConfig):
+class _GraceConfig(ray.train.BackendConfig):
     relay: ActorHandle
 
     @property

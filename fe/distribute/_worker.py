@@ -185,10 +185,10 @@ class _Worker:
 
 def _choose_gpu(framework: str) -> None:
     """Ray Train shows a worker the GPUs of all workers on its machine, so that NCCL can link them directly."""
-    own = [str(name) for name in ray.get_gpu_ids()]
+    own, visible = list(map(str, ray.get_gpu_ids())), os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     if own and framework == "tf":  # It would claim memory on each.
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(own)
-    os.environ["LOCAL_RANK"] = str(os.environ["CUDA_VISIBLE_DEVICES"].split(",").index(own[0]) if own else 0)
+        os.environ["CUDA_VISIBLE_DEVICES"], visible = ",".join(own), own
+    os.environ["LOCAL_RANK"] = str(next((at for at, name in enumerate(visible) if name in own), 0))
 
 
 class _Stream(io.TextIOBase):

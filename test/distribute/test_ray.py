@@ -125,6 +125,11 @@ def test_a_worker_that_stalls_is_named_and_not_retried_and_the_other_closes_its_
     assert "in hold" in stalled["seen"]["text"] and stalled["seen"]["closed"] and "retry" not in stalled["printed"]
 
 
+def test_torch_workers_see_all_gpus_and_take_their_own_and_tensorflows_see_only_that(torch_launch, tf_launch):
+    assert torch_launch["stalled"]["seen"]["gpus"] == ["0,1 0", "0,1 1"]
+    assert tf_launch["stalled"]["seen"]["gpus"] == ["0 0", "1 0"]
+
+
 def test_workers_are_ray_trains_which_calls_no_other_rays_dashboard(torch_launch):
     assert torch_launch["abandoned"]["seen"]["surroundings"] == ["1", "True"]
     assert not torch_launch["undisturbed"]["seen"]["called"]

@@ -222,18 +222,22 @@ def out_of_retries(setting, kept):
 
 
 def stalled(setting, kept):
-    """The second worker sleeps, while the first waits for its gradients."""
+    """The second worker sleeps, while the first waits for its gradients. Each has a GPU that exists in name only."""
+
+    def note_gpu(system, data):
+        with open(gpus, "a") as file:
+            print(os.environ["CUDA_VISIBLE_DEVICES"], os.environ["LOCAL_RANK"], file=file)
 
     def hold(system, data):
         if system.engine.group.rank and system.global_step == 2:
             time.sleep(600)
 
-    sleeper = tiny.Hook(mode="train", on_batch_end=hold, on_close=lambda system, _: closed.touch())
+    sleeper = tiny.Hook(mode="train", on_begin=note_gpu, on_batch_end=hold, on_close=lambda system, _: closed.touch())
     sleeper.every_worker, closed = True, setting.folder / "closed_after_stall"
-    strategy = fe.distribute.Ray(2, timeout=15)
+    strategy, gpus = fe.distribute.Ray(2, use_gpu=True, timeout=15), setting.folder / "gpus"
     with pytest.raises(TimeoutError) as caught:
         setting.estimator(tiny.regression(setting.model()), traces=sleeper, strategy=strategy).fit(verbose=0)
-    return {"text": str(caught.value), "closed": closed.exists()}
+    return {"text": str(caught.value), "closed": closed.exists(), "gpus": sorted(gpus.read_text().splitlines())}
 
 
 def abandoned(setting, kept):
@@ -311,6 +315,7 @@ def main(framework, folder):
         run(surroundings)
     from fe.distribute._local_ray import local_ray
 
+    os.environ["RAY_OVERRIDE_RESOURCES"] = '{"GPU": 2}'
     with local_ray(2):
         on_torch = [second_fit_and_test, killed, raising, interrupted, out_of_retries, abandoned, with_the_scripts_ray]
         for case in on_torch if framework == "torch" else [killed, evaluated]:

@@ -1,6 +1,7 @@
 """Tensors on their way to a process that has other devices. A pickled tensor would keep its own."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -56,6 +57,19 @@ def arrive(tensors: Iterable[Any], device: torch.device) -> None:
             moved = tensor.detach().to(device)
             moved = torch.nn.Parameter(moved, False) if isinstance(tensor, torch.nn.Parameter) else moved
             torch.utils.swap_tensors(tensor, moved.requires_grad_(tensor.requires_grad))
+
+
+@contextmanager
+def staying(parts: Iterable[Any], device: torch.device) -> Iterator[None]:
+    """An attribute whose tensors are all on `device` has them there after the block, which may load a CPU's."""
+    places = [
+        (part, name)
+        for part in parts
+        for name, value in vars(part).items()
+        if {tensor.device for tensor in leaves(value) if isinstance(tensor, torch.Tensor)} == {device}
+    ]
+    yield
+    arrive((leaf for part, name in places for leaf in leaves(getattr(part, name, None))), device)
 
 
 def redirect(ops: Iterable[Any], old: str, new: torch.device) -> None:
