@@ -4,12 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from fe._core.nest import get_batch_size
 
 if TYPE_CHECKING:
     from fe.backend._handle import ModelHandle
 
 Extra = TypeVar("Extra")
+Result = TypeVar("Result")
 OnReplica = Callable[[dict[str, Any], Any, Any], tuple[dict[str, Any], Extra]]
 """A step on one shard. From its inputs, its number of samples and an `Invoke`, it gives its outputs and an extra."""
 
@@ -18,7 +22,7 @@ class Shard(dict[str, Any]):
     """One worker's part of a batch.
 
     Attributes:
-        samples: How many of its samples count. An empty part is stood in for by the whole batch, with 0 here.
+        samples: How many of its samples count. An empty part is stood in for by another, with 0 here.
     """
 
     def __init__(self, values: Mapping[str, Any], samples: int) -> None:
@@ -60,6 +64,33 @@ class Group:
         """The `value` of rank 0, in every process."""
         return value
 
+    def exchange(self, values: Mapping[int, Any]) -> dict[int, Any]:
+        """Send each of `values` to the process of its rank. Returns what this one was sent, by the sender's rank."""
+        return {rank: sent[self.rank] for rank, sent in enumerate(self.gather(values)) if self.rank in sent}
+
+    def total(self, numbers: ArrayLike) -> np.ndarray:
+        """A row of numbers on the host, added up over all processes."""
+        return np.asarray(numbers, np.float64)
+
+    def most(self, numbers: ArrayLike) -> np.ndarray:
+        """Like `total`, but the largest of each."""
+        return np.asarray(numbers, np.float64)
+
+    def from_first(self, work: Callable[[], Result]) -> Result:
+        """What `work` returns or raises on rank 0, in every process."""
+        return work()
+
+    def side_channel(self) -> Any:
+        """A group of the same processes for `torch.distributed.checkpoint` in a thread, if they have one."""
+        return None
+
+    def hidden(self, hide: bool = True) -> AbstractContextManager[None]:
+        """During the block, which rank 0 enters alone, the framework tells other code that it has one process.
+
+        Within it, the group itself can be used only in an inner block with `hide=False`.
+        """
+        return nullcontext()
+
     def spread(
         self, step: OnReplica[Extra], add: Callable[[Sequence[Extra], Sequence[int]], Extra]
     ) -> OnReplica[Extra]:
@@ -78,22 +109,18 @@ class Group:
 ALONE = Group()
 
 
-def shard_of(count: int, rank: int, size: int) -> range:
-    """The rows of `count` that belong to `rank`. Earlier ranks get the remainder, so rank 0 has the most."""
+def shard_of(count: int, rank: int, size: int, full: int = 0) -> range:
+    """The rows of `count` that belong to `rank`. Earlier ranks get the remainder, so rank 0 has the most.
+
+    If a `full` batch gives each rank two rows, a short one goes to fewer ranks, since batch norm cannot take one.
+    """
+    if count < 2 * size <= full:
+        size = max(count // 2, 1)
     each, extra = divmod(count, size)
-    start = rank * each + min(rank, extra)
-    return range(start, start + each + (rank < extra))
+    start = min(rank * each + min(rank, extra), count)
+    return range(start, min(start + each + (rank < extra), count))
 
 
-def take_shard(batch: Mapping[str, Any], rank: int, size: int) -> Shard:
-    """One worker's part of a whole batch."""
-    count = get_batch_size(batch)
-    rows = shard_of(count, rank, size)
-
-    def cut(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key: cut(item) for key, item in value.items()}
-        has_rows = isinstance(value, list | tuple) or len(getattr(value, "shape", ())) > 0
-        return value[rows.start : rows.stop] if rows and has_rows and len(value) == count else value
-
-    return Shard(cut(batch), len(rows))
+def rows_to_load(count: int, rank: int, size: int, full: int = 0) -> range:
+    """Like `shard_of`, but a rank that is left with no row takes the first rank's, to keep in step."""
+    return shard_of(count, rank, size, full) or shard_of(count, 0, size, full)

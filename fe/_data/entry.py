@@ -50,6 +50,8 @@ class DataEntry:
         is_source: It is read through its own `open`.
         carried: For such a source, the place at which the next epoch goes on, if that is inside a pass.
         in_batches: The data set forms its own batches.
+        differs_by_rank: Whether its stream has turned out to give each rank other items. None until that is tried.
+        presharded: For such a stream, during a run on several ranks, this one's number and the number of all.
         seen_keys: What `keys` last found.
         saved_keys: During a resumed run, what `keys` found before, so that it need not read a sample again.
         saved_split_seed: The seed of the validation split in a run that is being resumed.
@@ -65,6 +67,8 @@ class DataEntry:
         self.is_source = is_source(data)
         self.carried: dict[str, Any] | None = None
         self.in_batches = isinstance(data, BatchDataset)
+        self.differs_by_rank: bool | None = None
+        self.presharded: tuple[int, int] | None = None
         self.seen_keys: list[list[str]] | None = None
         self.saved_keys: list[list[str]] | None = None
         self.saved_split_seed: int | None = None

@@ -106,7 +106,7 @@ class Transform:
         self._written_after = writes(plan.after)
         self._options = plan.options
         self._keys = keys
-        self._as_is = as_is
+        self.as_is = as_is
         self._batched = None if keys is None or self._options.collate_fn else {*keys, *reads(plan.after)}
         self._kept = self._batched
         if self._batched is not None and self._options.bucket_by:
@@ -122,7 +122,7 @@ class Transform:
         """Batch the samples, and run the ops on batches."""
         if self._options.collate_fn:
             batch = self._collate_by_user(self._options.collate_fn, block, run)
-        elif self._as_is:
+        elif self.as_is:
             batch = detach(block.samples()[0])
         else:
 

@@ -16,7 +16,7 @@ from fe._data.fitting import Fitting
 from fe._data.loader import Loader
 from fe._data.manager import WorkerManager
 from fe._data.opening import Request
-from fe._data.shards import sharded_loader
+from fe._data.shards import TrialLoader, sharded_loader
 from fe._plan.duration import PassLength
 from fe._plan.node import resolve, walk
 from fe._plan.pipeline import OpPlan, PipelinePlan
@@ -161,8 +161,12 @@ class PipelineRuntime:
         in_process: bool = False,
         group: Group = ALONE,
         first: int | None = None,
+        divisible: bool = False,
     ) -> Loader:
-        """The batches of `phase`, or this rank's shard of them in `group`. `Request` explains the arguments."""
+        """The batches of `phase`, this rank's shard of them in `group`, or each as a `Divisible`.
+
+        `Request` explains the other arguments.
+        """
         plan = self.plan(phase)
         if plan.source is None:
             raise ValueError(f"The Pipeline has no data in {phase}.")
@@ -184,11 +188,9 @@ class PipelineRuntime:
         )
         self.manager.size = self._pipeline.num_process
         manager = None if in_process or self._pipeline.num_process == 0 else self.manager
-        return (
-            sharded_loader(plan, phase, request, manager, group)
-            if group.size > 1
-            else Loader(plan, phase, request, manager)
-        )
+        if group.size > 1:
+            return sharded_loader(plan, phase, request, manager, group)
+        return (TrialLoader if divisible else Loader)(plan, phase, request, manager)
 
     def drain_skipped(self) -> list[dict[str, Any]]:
         """The samples that were skipped since the last call."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fe._collective import shard_of
 from fe._core.errors import DataError
 from fe._core.nest import get_batch_size
 from fe._core.seeds import derive
@@ -33,6 +34,8 @@ class StreamReader(EpochReader):
     ) -> None:
         super().__init__(stages, shard)
         self.size = len(entry.given) if isinstance(entry.dataset, GeneratorDataset) else None
+        if self.size and entry.presharded:
+            self.size = len(shard_of(self.size, *entry.presharded))
         self.by_sample = not entry.in_batches
         self.stride = shard.batch_size if self.by_sample else 1
         self._entry, self._stream, self._seed, self._splits = entry, stream, seed, splits

@@ -12,6 +12,8 @@ from fe._engine.bases import Bases
 from fe._engine.identify import identify
 from fe._engine.parts import PROGRESS, RunParts
 from fe._engine.resume import plan_resume, remember
+from fe._engine.workers.whole import whole_models
+from fe._engine.workers.writers import Writers
 from fe._plan.run import Stage
 from fe._plan.spec import CheckpointPolicy
 from fe._state.adapt import refusal
@@ -58,7 +60,7 @@ class SavedCheckpoints(Checkpoints):
     def __init__(self, system: System, parts: RunParts, policy: CheckpointPolicy) -> None:
         self._system, self._engine, self._parts, self._policy = system, system.engine, parts, policy
         self._store: Store | None = None
-        self._bases = Bases(policy.directory, parts.models)
+        self._bases, self._writers = Bases(policy.directory, parts.models), Writers(system, policy.directory)
         self._signals: HeldSignals | None = None
         self._found: dict[str, Any] | None = None
         self._before_ending: int | None = None
@@ -72,10 +74,12 @@ class SavedCheckpoints(Checkpoints):
     def open(self) -> None:
         engine, refused = self._engine, None
         engine.run_id = secrets.token_hex(8)
-        if not engine.group.rank:
+        with whole_models(self._system):
             try:
-                self._store = Store(self._policy.directory, self._policy.keep)
-                self._found = self._find(self._store)
+                if not engine.group.rank:
+                    self._store = Store(self._policy.directory, self._policy.keep)
+                    self._store.reads_parts = not engine.plan.network.sharded_placements()
+                    self._found = self._find(self._store)
             except CheckpointError as error:
                 refused = error
         if engine.group.size > 1:
@@ -83,8 +87,12 @@ class SavedCheckpoints(Checkpoints):
             self._found = unpack(sent)
         if refused:
             raise refused
+        self._writers.open()
+        self._found = self._found and self._writers.read(self._found, self._found.pop("parts"))
         if self._found:
-            restore(self._parts.data(), self._found["snapshot"]["shared"])
+            shared, ranks = (self._found["snapshot"][name] for name in ("shared", "ranks"))
+            streams = ranks[engine.group.rank] if self._parts.presharded() and len(ranks) == engine.group.size else {}
+            restore(self._parts.data(), {**shared, **{name: streams[name] for name in streams.keys() & shared.keys()}})
             engine.seed, engine.resumed = self._found["seed"], True
             engine.replayed = engine.plan.is_finished(engine.progress)
 
@@ -112,6 +120,7 @@ class SavedCheckpoints(Checkpoints):
             "changes": [change._asdict() for change in resume.changes],
             "arithmetic": checkpoint.about.get("arithmetic") or checkpoint.about["setup"]["arithmetic"],
             "path": checkpoint.path,
+            "parts": checkpoint.parts,
             "averages": resume.averages,
         }
 
@@ -154,7 +163,7 @@ class SavedCheckpoints(Checkpoints):
             limit = "steps" if system.global_step >= (engine.duration.steps or math.inf) else "epochs"
             how, advice = ("stopped early", "") if system.stop_training else ("finished", f" Raise `{limit}` to go on.")
             self._say(f"This run {how} at {done}, so nothing is left to train.{advice}")
-            self._saved_marks = self._marks()
+            self._note_marks()
             return
         self._say(f"Resuming after {done}, from {found['path']}", always=True)
         current = self._arithmetic()
@@ -186,15 +195,16 @@ class SavedCheckpoints(Checkpoints):
         self._save_if(counted and progress.stage is Stage.EVALUATED)
 
     def after_end(self) -> None:
-        if self._store and self._saved_marks not in (None, self._marks()):  # As with load_best_final.
-            final = {name: handle.weights_state() for name, handle in self._parts.models.items() if handle.built}
-            self._store.add_final({name: self._bases.leave_out(name, weights) for name, weights in final.items()})
+        with whole_models(self._system):  # A trace may have changed them since, as load_best_final does.
+            if self._store and self._saved_marks and self._saved_marks != self._marks():
+                final = {name: handle.weights_state() for name, handle in self._parts.models.items() if handle.built}
+                self._store.add_final({name: self._bases.leave_out(name, weights) for name, weights in final.items()})
 
     def _save_if(self, counted: bool, move_cursor: Callable[[], None] = lambda: None) -> None:
         system, group = self._system, self._engine.group
         signal, late = (self._signals and self._signals.pending) or self._engine.signal, time.monotonic() >= self._due
         if group.size > 1:
-            signal, late = map(max, zip(*group.gather((signal, late)), strict=True))
+            signal, late = (int(number) for number in group.most([signal, late]))  # type: ignore[assignment]
         if self._store:
             self._store.check()
         if counted or late or signal or system.stop_training:
@@ -209,23 +219,25 @@ class SavedCheckpoints(Checkpoints):
 
     def _save(self) -> int | None:
         self._engine.plan.network.faults.settle()
-        snapshot, number = self._parts.capture(), None
+        engine, spread = self._engine, self._writers.begin()
+        snapshot, number, self._saved_marks = self._parts.capture(spread), None, None
         if self._store and snapshot:
-            engine = self._engine
             for name in self._parts.models.keys() & snapshot.shared.keys():
                 snapshot.shared[name]["model"] = self._bases.leave_out(name, snapshot.shared[name]["model"])
             about = {"identity": self._identity.to_dict(), "arithmetic": self._arithmetic(), "run": engine.run_id}
-            number = self._store.save(Checkpoint(about, snapshot, self._before_ending))
-            ends = self._system.stop_training or engine.timed_out or engine.plan.is_finished(engine.progress)
-            self._saved_marks = self._marks() if ends else None
+            number = self._store.save(Checkpoint(about, snapshot, self._before_ending), spread)
             if engine.resumes or not self._policy.quiet:
                 self._warn_of_limits()
+        self._writers.write(spread, number)
+        if self._system.stop_training or engine.timed_out or engine.plan.is_finished(engine.progress):
+            self._note_marks()
         self._restart_clock()
         return number
 
     def close(self, error: BaseException | None) -> None:
         store, signals = self._store, self._signals
         try:
+            self._writers.wait()
             if store:
                 store.close(wait=not (signals and signals.hurried))
                 if signals:
@@ -235,6 +247,10 @@ class SavedCheckpoints(Checkpoints):
                 signals.restore()
         if signals and signals.pending and error is None:
             leave(signals.pending)
+
+    def _note_marks(self) -> None:
+        with whole_models(self._system):
+            self._saved_marks = self._marks() if self._store else None
 
     def _marks(self) -> list[str]:
         return [handle.mark() for handle in self._parts.models.values()]

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,16 +49,18 @@ def identify(system: System, parts: RunParts, data: bool = True) -> Identity:
     )
 
 
-def data_facts(system: System, sources: Mapping[str, DataEntry]) -> dict[str, str]:
-    """What decides the batches of the training and its evaluations."""
+def data_facts(system: System, sources: Mapping[str, DataEntry], modes: Sequence[str] = _MODES) -> dict[str, str]:
+    """What decides the batches of the training and its evaluations, or of other `modes`."""
     pipeline = system.pipeline
     facts: dict[str, str] = {}
     prints: dict[int, dict[str, str]] = {}
     for name, source in sources.items():
-        if (mode := name.split()[0]) not in _MODES:
+        if (mode := name.split()[0]) not in modes:
             continue
         found = prints[id(source.given)] = prints.get(id(source.given)) or fingerprint(source.given)
         facts |= {f"{'length' if fact == 'rows' else fact} of {name}": text for fact, text in found.items()}
+        if source.presharded:
+            facts[f"streams of {name}"] = f"one for each of {source.presharded[1]} workers"
         if (rows := source.rows()) is not None:
             facts[f"validation_split of {name}"] = f"{len(rows)} rows {digest(np.asarray(rows, np.int64).tobytes())}"
         size = pipeline.batch_size.get(mode) if isinstance(pipeline.batch_size, Mapping) else pipeline.batch_size

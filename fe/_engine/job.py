@@ -12,23 +12,27 @@ from fe._collective import ALONE, Group
 from fe._core.errors import GraphError, check_choice
 from fe._core.memory import keeping_freed_memory
 from fe._core.part import made_at
-from fe._core.seeds import derive
 from fe._engine import warmup
 from fe._engine.checkpoints import Checkpoints, SavedCheckpoints
-from fe._engine.dispatch import Dispatcher, GroupDispatcher
+from fe._engine.dispatch import Dispatcher
 from fe._engine.identify import identify
 from fe._engine.logs.bar import EpochLines, ProgressBar, in_notebook
 from fe._engine.logs.lines import LogLines
 from fe._engine.logs.recorder import RunRecorder
 from fe._engine.loop import Loop
-from fe._engine.parts import PROGRESS, RunParts
+from fe._engine.parts import RunParts
 from fe._engine.profile import LoadTimer, Profile
 from fe._engine.traces import TraceSet
+from fe._engine.workers.agreement import end_alike, share_seed, start_alike
+from fe._engine.workers.dispatch import GroupDispatcher, ReplicaDispatcher
+from fe._engine.workers.whole import whole_models
 from fe._plan.run import RunPlan
 from fe._state.codec import pack, unpack
 from fe._state.snapshot import capture, restore
+from fe._state.spread import holds_shards
 from fe.backend._dispatch import handle_of
 from fe.schedule import Scheduler
+from fe.schedule.schedule import all_values
 from fe.trace import Trace
 
 if TYPE_CHECKING:
@@ -71,9 +75,9 @@ class Job:
             if self.estimator.keep_freed_memory:
                 stack.enter_context(keeping_freed_memory())
             if group is not ALONE:
-                self.prepare()
                 self._join(group, stack)
-            self._place(group, stack)
+            placed = stack.enter_context(ExitStack())
+            self._place(group, placed)
             plan = self.plan([*self._console(), *([RunRecorder()] if self.recorded and not group.rank else [])])
             stack.callback(plan.pipeline.release)
             stack.callback(plan.network.begin_mode, "eval")
@@ -90,21 +94,26 @@ class Job:
             if policy:
                 checkpoints = SavedCheckpoints(system, parts, policy)
                 checkpoints.open()
-            if plan.fits and not group.rank:
+            with whole_models(system):
                 for tell in filter(None, (trace.__fe_spec__().on_identity for trace in plan.traces.all)):
-                    tell(identify(system, parts))
+                    if plan.fits and not group.rank:
+                        tell(identify(system, parts))
             if plan.fits:
                 plan.pipeline.fitting.begin_training()
             if self.warmup:
                 self.check(plan)
             engine.has_weights |= plan.fits
             clock = Profile(system) if self.profile else LoadTimer(system)
-            dispatcher = (GroupDispatcher if group.size > 1 else Dispatcher)(system, clock)
+            kind = GroupDispatcher if group.size > 1 else ReplicaDispatcher if group.replicas > 1 else Dispatcher
+            dispatcher = kind(system, clock)
             steps_per_call = self.estimator.steps_per_execution
             Loop(
                 system, dispatcher, checkpoints, parts.generators, clock, self.eager, steps_per_call, self.deadline
             ).run()
             clock.finish()
+            placed.close()
+            if group.size > 1:
+                end_alike(system, parts)
             self._mark_trained(parts)
 
     def plan(self, own: Sequence[Trace] = ()) -> RunPlan:
@@ -154,8 +163,11 @@ class Job:
     def outcome(self) -> dict[str, Any]:
         """What the work has left behind on the first worker, in a form that pickle takes."""
         system, parts = self.estimator.system, RunParts(self.estimator.system)
+        own = {name for name, source in parts.sources.items() if source.differs_by_rank}
+        data = {name: part for name, part in parts.data().items() if name not in own}
+        states = capture({**data, **parts.learnt(), **parts.trace_states()})
         return {
-            "parts": pack(capture({**parts.data(), **parts.learnt(), **parts.trace_states()})),
+            "parts": pack({name: state for name, state in states.items() if not holds_shards(state)}),
             "engine": {name: getattr(system.engine, name) for name in _CARRIED_BACK},
             "system": {name: getattr(system, name) for name in ("stop_training", "custom_graphs")},
             "summary": (system.summary.history, system.summary.profile),
@@ -188,25 +200,38 @@ class Job:
     def _join(self, group: Group, stack: ExitStack) -> None:
         """Become one of `group`, with the first worker's weights, seed and splits, whatever this process drew."""
         system, network = self.estimator.system, self.estimator.network.runtime
+        system.pipeline = self.estimator.pipeline
+        if group.size > 1:
+            share_seed(system, group)
+        self.prepare()
         system.engine.group, parts = group, RunParts(system)
         stack.enter_context(network.as_member(group))
         stack.enter_context(group.holding(list(parts.models.values())))
         if group.size > 1:
             network.framework()  # It builds the ops, which then have their seeds.
-            alike = {name: part for name, part in (parts.data() | parts.learnt()).items() if name != PROGRESS}
-            sent = group.broadcast(None if group.rank else pack(capture(alike)))
-            if group.rank:
-                restore(alike, unpack(sent))
-                parts.generators.reseed(derive(system.pipeline.runtime.seed, system.global_step, group.rank))
+            start_alike(system, parts, stack)
 
     def _place(self, group: Group, stack: ExitStack) -> None:
         """Have the strategy place each model, for as long as the job runs."""
         from fe._engine.strategy import as_strategy
 
-        for model in self.estimator.network.runtime.models():
-            record = handle_of(model).record
-            stack.callback(setattr, record, "placement", record.placement)
-            record.placement = as_strategy(self.estimator.strategy).place(model, group)
+        network, strategy = self.estimator.network.runtime, as_strategy(self.estimator.strategy)
+        handles = list(map(handle_of, network.models()))
+        placements = [strategy.place(handle.model, group) for handle in handles]
+        if shards := any(placement.is_sharded for placement in placements):
+            stack.push(lambda _, error, __: None if error else self._follow_placement())
+        for handle, placement in zip(handles, placements, strict=True):
+            stack.callback(setattr, handle.record, "placement", handle.record.placement)
+            handle.record.placement = placement
+            stack.enter_context(placement.holding())
+        if shards:
+            self._follow_placement()
+
+    def _follow_placement(self) -> None:
+        """Lay out what ops and traces keep for each weight as the weights are now."""
+        for part in (*self.estimator.network.runtime.all_ops(), *all_values(self.estimator.traces)):
+            if on_placed := part.__fe_spec__().on_placed:
+                on_placed()
 
     def _console(self) -> list[Trace]:
         if self.verbose == 0 or (self.verbose == 1 and self.estimator.system.log_steps is None):

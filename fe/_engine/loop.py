@@ -12,6 +12,7 @@ from fe._engine.dispatch import Dispatcher
 from fe._engine.generators import Generators
 from fe._engine.profile import LoadTimer
 from fe._engine.warmup import has_more_batches
+from fe._engine.workers.whole import whole_models
 from fe._plan.run import PhasePlan, Span, Stage
 from fe._state.engine import LatestStep
 from fe._state.progress import Cursor
@@ -42,6 +43,7 @@ class Loop:
         self._system, self._engine = system, system.engine
         self._plan, self._progress = system.engine.plan, system.engine.progress
         self._event, self._checkpoints, self._generators, self._clock = dispatcher.event, checkpoints, generators, clock
+        self._begin_phase, self._settle = dispatcher.begin, dispatcher.settle
         self._eager, self._calls, self._deadline = eager, CallPlanner(system, steps_per_call), deadline
 
     def run(self) -> None:
@@ -50,8 +52,9 @@ class Loop:
         plan.network.begin_mode("eval")
         self._event(plan.traces.all, "on_begin")()
         self._checkpoints.after_begin()
-        if plan.fits and not self._engine.group.rank:
-            plan.traces.start()
+        with whole_models(self._system):
+            if plan.fits and not self._engine.group.rank:
+                plan.traces.start()
         first_step = progress.step
         for span in plan.spans(progress):
             if self._system.stop_training or (span.mode == "train" and progress.step > first_step and self._is_late()):
@@ -149,6 +152,7 @@ class Loop:
         """Take a step for each batch of the data set at the cursor, to its end or to that of the epoch."""
         system, engine, progress, duration = self._system, self._engine, self._progress, self._plan.duration
         plan, cursor, trains = self._phase(mode), progress.cursors[mode], mode == "train"
+        self._begin_phase(plan, cursor)
         step_for = self._plan.network.stepper(plan.step, plan.phase, self._eager)
         calls = self._calls.of(plan, self._clock.timed_steps(step_for, plan, self._eager))
         before, after = self._event(calls.announced, "on_batch_begin"), self._event(plan.traces, "on_batch_end")
@@ -159,6 +163,7 @@ class Loop:
             loader.load_state_dict(cursor.loader)
 
         def move_cursor() -> None:
+            self._settle()
             progress.cursors[mode] = Cursor(cursor.ds_id, progress.batch, loader.state_dict())
 
         progress.ds_id, progress.batch = cursor.ds_id, cursor.batch
@@ -187,13 +192,14 @@ class Loop:
     def _is_late(self) -> bool:
         engine = self._engine
         if self._deadline is not None and not engine.timed_out:
-            engine.timed_out = engine.group.broadcast(time.time() >= self._deadline)
+            engine.timed_out = bool(engine.group.most([time.time() >= self._deadline])[0])
         return engine.timed_out
 
     def _end_training(self) -> None:
         """Apply what `merge_grad` has left over. A run that is later extended goes on from before this point."""
         pending = self._plan.network.pending_updates()
         if pending or not self._epoch_is_full():
+            self._settle()
             self._checkpoints.before_ending()
             self._progress.ending = True
         self._plan.network.flush(pending)

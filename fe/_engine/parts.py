@@ -1,7 +1,7 @@
 """The parts of a run that have state, each under the name that it has in snapshots and in the run's identity."""
 
 import collections
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fe._core.codec import NotPlain
@@ -18,7 +18,8 @@ from fe._state.codec import encode, is_plain, pack, unpack
 from fe._state.given import given_again, note_given, without_given
 from fe._state.journal import History
 from fe._state.snapshot import Snapshot, State, Stateful, capture, restore
-from fe.backend._dispatch import handle_of
+from fe._state.spread import Spread, holds_shards
+from fe.backend._dispatch import framework_name, handle_of
 from fe.backend._handle import ModelHandle
 from fe.op.op import Op
 from fe.summary import Summary, System
@@ -86,16 +87,36 @@ class RunParts:
         models = [handle.model for handle in self.models.values()]
         return {name: _PartState(part, models, self.lost) for name, part in parts.items() if isinstance(part, Part)}
 
-    def capture(self) -> Snapshot | None:
-        """The whole state, on the first worker. All workers call it together."""
-        group = self._system.engine.group
-        own = capture({GENERATORS: self.generators, **self.trace_states(merged=True)})
-        ranks = [unpack(part) for part in group.gather(pack(own))] if group.size > 1 else [own]
-        if group.rank:
+    def capture(self, spread: Spread | None = None) -> Snapshot | None:
+        """The whole state, on the first worker, but for the tensors that go into `spread`. All call it together."""
+        group, traces = self._system.engine.group, self.trace_states(merged=False)
+        streams = {name: part for name, part in self.data().items() if name in self.presharded()}
+        own = capture({GENERATORS: self.generators, **streams, **self.trace_states(merged=True)})
+        ranks = list(map(unpack, group.exchange({0: pack(own)}).values())) if group.size > 1 else [own]
+        if group.rank and spread is None:
             return None
-        return Snapshot(
-            capture({**self.data(), **self.learnt(), **self.trace_states(merged=False)}), ranks, self.history()
-        )
+        shared = capture({**({} if group.rank else self.data()), **self.learnt(), **traces})
+        for name in list(shared) if spread else ():
+            if name in self.models or holds_shards(shared[name]):
+                shared[name] = spread.take(name, shared[name], self._is_replicated(name))  # type: ignore[union-attr]
+        return None if group.rank else Snapshot(shared, ranks, self.history())
+
+    def presharded(self) -> set[str]:
+        """The data sets of which each worker reads a stream of its own."""
+        return {name for name, source in self.sources.items() if source.presharded}
+
+    def _is_replicated(self, name: str) -> Callable[[str, Any], bool]:
+        """Tells by its path whether a value in the state of a part is a tensor that is the same on all workers."""
+        handle = self.models.get(name)
+        weights = {key.replace("/", ".") for key in handle.weights()} - {*(handle.record.base or ())} if handle else ()
+
+        def is_replicated(path: str, value: Any) -> bool:
+            inside = path.removeprefix(f"{name}/")
+            is_weight = inside.removeprefix("model/stored/") in weights
+            is_dense = framework_name(value) == "torch" and hasattr(value, "ndim") and not value.is_sparse
+            return bool(weights and is_dense and value.ndim and (is_weight or inside.startswith("optimizers/")))
+
+        return is_replicated
 
     def restore(self, snapshot: Snapshot) -> None:
         """Go back to all of `snapshot` but its `data`. It may be that of another number of workers."""

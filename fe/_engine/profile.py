@@ -13,7 +13,7 @@ from fe._core.modes import Phase
 from fe._data.timing import op_costs
 from fe._engine.calls import StepFor
 from fe._engine.order import Hooks
-from fe._engine.warmup import first_batch
+from fe._engine.warmup import read_batch
 from fe._plan.run import PhasePlan
 from fe._step.dry_run import dry_run
 from fe.summary import System
@@ -185,7 +185,7 @@ class Profile(LoadTimer):
         if system.pipeline.runtime.sources(phase.mode, phase.epoch)[phase.ds_id].stream:
             return {"the whole graph": 1.0}
         seconds: dict[str, float] = collections.defaultdict(float)
-        batch, watch = first_batch(system, plan) or {}, self._stopwatch(seconds)
+        batch, watch = read_batch(system, plan) or {}, self._stopwatch(seconds)
         with system.network.runtime.using_models(put_back=True):
             system.network.runtime.select_optimizers(phase.epoch)
             for _ in range(_SAMPLED_BATCHES):

@@ -5,14 +5,15 @@ import functools
 import itertools
 import math
 import types
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import Any
 
 import numpy as np
 
 from fe._core.part import is_ours
 from fe._step.runtime import NetworkRuntime
-from fe.backend._dispatch import framework_name, handle_of, to_number
+from fe.backend._dispatch import framework_name, handle_of, is_distributed, to_number
+from fe.backend._framework import Framework
 from fe.backend._handle import ModelHandle
 
 _DEPTH = 4
@@ -42,14 +43,14 @@ class Settings:
 
     def _read(self) -> list[tuple[str, object]]:
         found: list[tuple[str, object]] = []
-        waiting: collections.deque[tuple[str, Any, int]] = collections.deque()
+        roots: list[tuple[str, Any]] = []
         seen = {id(op) for op in self._ops}
 
         def add(name: str, entries: Iterable[tuple[str, Any]]) -> None:
-            waiting.extend((f"{name}.{key}", value, 1) for key, value in entries)
+            roots.extend((f"{name}.{key}", value) for key, value in entries)
 
         for op in self._ops:
-            add(type(op).__name__, _attributes(op))
+            add(type(op).__name__, attributes_of(op))
             add(type(op).__name__, [] if is_ours(type(op)) else [("forward", type(op).forward)])  # type: ignore[attr-defined]
         for handle in self._handles:
             layers, optimizer = (
@@ -60,34 +61,39 @@ class Settings:
             found.append((f"what is trainable in model {handle.name!r}", handle.trainable_flags()))
             add(handle.name, handle.variables().items())
             for layer in layers:
-                add(type(layer).__name__, _attributes(layer))
+                add(type(layer).__name__, attributes_of(layer))
             if optimizer is not None and id(handle.model) not in self._steered:
                 found.append((f"the learning rate of model {handle.name!r}", handle.rates()))
-                add(type(optimizer).__name__, (pair for pair in _attributes(optimizer) if pair[0] != "state"))
-        while waiting:
-            name, value, depth = waiting.popleft()
-            if isinstance(value, _SCALARS):
-                found.append((name, value if value == value else "nan"))
-            elif id(value) not in seen:
-                seen.add(id(value))
-                if isinstance(value, np.ndarray) or self._framework.is_tensor(value):
-                    found.append((name, self._elements(value)))
-                elif depth < _DEPTH:
-                    found.append((name, id(value) if isinstance(value, types.FunctionType) else None))
-                    waiting.extend((name, part, depth + 1) for part in itertools.islice(_parts(value), _MOST_ITEMS))
-        return found
-
-    def _elements(self, tensor: Any) -> bytes | None:
-        if (
-            self._framework.is_traced(tensor)
-            or getattr(tensor, "is_sparse", False)
-            or None in (shape := [*tensor.shape])
-        ):
-            return None
-        return to_number(tensor).tobytes() if math.prod(shape) <= _MOST_ELEMENTS else None
+                add(type(optimizer).__name__, (pair for pair in attributes_of(optimizer) if pair[0] != "state"))
+        return found + values_behind(roots, seen, self._framework)
 
 
-def _attributes(holder: Any) -> Iterator[tuple[str, Any]]:
+def values_behind(roots: Iterable[tuple[str, Any]], seen: Set[int], framework: Framework) -> list[tuple[str, object]]:
+    """The plain values that `roots` lead to, each under the name of its root. Objects in `seen` are passed over."""
+    found: list[tuple[str, object]] = []
+    waiting, met = collections.deque((name, value, 1) for name, value in roots), set()
+    while waiting:
+        name, value, depth = waiting.popleft()
+        if isinstance(value, _SCALARS):
+            found.append((name, value if value == value else "nan"))
+        elif id(value) not in seen and id(value) not in met:
+            met.add(id(value))
+            if isinstance(value, np.ndarray) or framework.is_tensor(value):
+                found.append((name, _elements(value, framework)))
+            elif depth < _DEPTH:
+                found.append((name, id(value) if isinstance(value, types.FunctionType) else None))
+                waiting.extend((name, part, depth + 1) for part in itertools.islice(_parts(value), _MOST_ITEMS))
+    return found
+
+
+def _elements(tensor: Any, framework: Framework) -> bytes | None:
+    unreadable = framework.is_traced(tensor) or getattr(tensor, "is_sparse", False) or is_distributed(tensor)
+    if unreadable or None in (shape := [*tensor.shape]):
+        return None
+    return to_number(tensor).tobytes() if math.prod(shape) <= _MOST_ELEMENTS else None
+
+
+def attributes_of(holder: Any) -> Iterator[tuple[str, Any]]:
     """Those of a library's own class are settings only if they are public."""
     kind = type(holder)
     is_library = kind.__module__.partition(".")[0] in ("fe", "torch", "keras")
@@ -111,4 +117,4 @@ def _parts(value: Any) -> Iterable[Any]:
         return [] if is_ours(value) else [*cells, *map(value.__globals__.get, value.__code__.co_names)]
     if isinstance(value, type | types.ModuleType) or is_ours(type(value)):
         return ()
-    return (part for _, part in _attributes(value))
+    return (part for _, part in attributes_of(value))

@@ -5,12 +5,19 @@ from typing import Any
 
 from fe._collective import Group
 from fe._engine.job import Job
-from fe.backend._dispatch import backend_module, framework_name
+from fe.backend._dispatch import backend_module, framework_name, handle_of
 from fe.backend._placement import Placement
 
 
 class Strategy(ABC):
-    """Has the work of `fit`, `evaluate` and `test` done, in this process or in others. Subclass it for a launcher."""
+    """Has the work of `fit`, `evaluate` and `test` done, in this process or in others. Subclass it for a launcher.
+
+    Attributes:
+        shard: Whether `place` spreads each torch model over the workers.
+        runs_script: Whether every worker runs the whole script, so that a model which it has sharded can stay so.
+    """
+
+    shard = runs_script = False
 
     @abstractmethod
     def launch(self, job: Job) -> None:
@@ -22,7 +29,13 @@ class Strategy(ABC):
 
     def place(self, model: Any, group: Group) -> Placement:
         """How `model` lives in `group` during a job. Each member asks, once it has the first one's weights."""
-        return Placement(model, group)
+        if group.size == 1 or framework_name(model) != "torch":
+            if self.shard and framework_name(model) != "torch":
+                raise TypeError("shard=True is for torch models. Keras models are copied whole to each worker.")
+            return Placement(model, group)
+        if self.shard or handle_of(model).sharded_weights():
+            return backend_module("torch", "sharded").Sharded(model, group, stays=self.runs_script)
+        return backend_module("torch", "replicated").Replicated(model, group)
 
 
 class Local(Strategy):

@@ -1,17 +1,19 @@
 """Find mistakes before step 1, by following the keys of every distinct phase and taking one batch through it."""
 
-from collections.abc import Iterator, Mapping, Set
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Set
+from contextlib import suppress
 from typing import Any
 
-from fe._collective import take_shard
-from fe._core.attributes import attributes_kept
+from fe._collective import shard_of
 from fe._core.data import Data
 from fe._core.errors import DataError, GraphError, did_you_mean, warn
 from fe._core.modes import Phase
 from fe._core.part import is_ours, made_at
+from fe._data.divide import Divisible
 from fe._data.loader import Loader
 from fe._data.tail import seek_short_batch
+from fe._engine.trials import trial_loader
+from fe._engine.workers.splitting import splitting_of
 from fe._plan.run import PhasePlan, Stage
 from fe._state.progress import Cursor
 from fe._step.dry_run import dry_run, leaving_no_mark
@@ -39,8 +41,9 @@ def check_run(system: System, eager: bool) -> set[str]:
     with network.using_models(put_back=True):
         for phase_plan in phases:
             network.select_optimizers(phase_plan.phase.epoch)
-            if (batch := first_batch(system, phase_plan, None if unbuilt else _cursor(system, phase_plan))) is not None:
-                _try_phase(system, phase_plan, batch, eager)
+            cursor = None if unbuilt else _cursor(system, phase_plan)
+            if (batch := first_batch(system, phase_plan, cursor)) is not None:
+                _try_phase(system, phase_plan, batch, cursor, eager)
     return known
 
 
@@ -68,7 +71,7 @@ def _cursor(system: System, plan: PhasePlan) -> Cursor | None:
     return cursor if cursor and cursor.ds_id == ds_id else None
 
 
-def _try_phase(system: System, plan: PhasePlan, batch: Batch, eager: bool) -> None:
+def _try_phase(system: System, plan: PhasePlan, batch: Batch, cursor: Cursor | None, eager: bool) -> None:
     network = system.network.runtime
     try:
         outputs = dry_run(network, plan.step, plan.phase, batch)
@@ -78,6 +81,8 @@ def _try_phase(system: System, plan: PhasePlan, batch: Batch, eager: bool) -> No
         raise
     _try_metrics(plan, HostView(outputs, network.framework()))
     _try_short_batch(system, plan)
+    if system.engine.group.replicas > 1:
+        splitting_of(system, plan, cursor)
     if not eager:
         with leaving_no_mark(network, network.framework(), attributes=False):
             network.step(plan.step, plan.phase, batch, eager).prepare(batch)
@@ -96,18 +101,13 @@ def _try_metrics(plan: PhasePlan, outputs: HostView) -> None:
 
 
 def _try_short_batch(system: System, plan: PhasePlan) -> None:
-    """Try this worker's shard of the last batch of the phase, if that is known to be shorter than the others."""
+    """Try the last batch of the phase, if that is known to be shorter than the others."""
     group, phase = system.engine.group, plan.phase
-    batch = None
-    # A test sample that cannot be loaded is the test's to report, and need not keep a model from being trained.
-    unreadable = (DataError, OSError) if phase.mode == "test" else ()
-    with suppress(*unreadable), _trial_loader(system, plan) as loader:
-        if size := seek_short_batch(loader):
-            batch = next(iter(loader), None)
+    size, batch = group.from_first(lambda: _short_batch(system, plan))
     if batch is None:
         return
     try:
-        dry_run(system.network.runtime, plan.step, phase, _shard(system, batch))
+        dry_run(system.network.runtime, plan.step, phase, batch)
     except Exception as error:
         shared = f", which {group.size} workers share" * (group.size > 1)
         advice = (
@@ -118,6 +118,15 @@ def _try_short_batch(system: System, plan: PhasePlan) -> None:
             error.add_note(advice)
             raise
         raise GraphError(f"{type(error).__name__}: {error}\n{advice}") from error
+
+
+def _short_batch(system: System, plan: PhasePlan) -> tuple[int, Batch | None]:
+    # A test sample that cannot be loaded is the test's to report, and need not keep a model from being trained.
+    unreadable = (DataError, OSError) if plan.phase.mode == "test" else ()
+    with suppress(*unreadable), trial_loader(system, plan, None, system.engine.group.size > 1) as loader:
+        if size := seek_short_batch(loader):
+            return size, _next_of(loader, system, plan)
+    return 0, None
 
 
 def warn_of_idle_parts(system: System) -> None:
@@ -144,30 +153,26 @@ def check_monitored(monitored: Set[str], known: Set[str]) -> None:
 
 
 def first_batch(system: System, plan: PhasePlan, cursor: Cursor | None = None) -> Batch | None:
-    """This worker's shard of the first batch after `cursor`, read without a mark. None if `cursor` is at the end."""
-    with _trial_loader(system, plan) as loader:
-        if cursor and cursor.loader:
-            loader.load_state_dict(cursor.loader)
-        batch = next(iter(loader), None)
-    return None if batch is None else _shard(system, batch)
+    """The first batch after `cursor`, read without a mark, or None at the end. All workers get its smallest shard."""
+    return system.engine.group.from_first(lambda: read_batch(system, plan, cursor))
+
+
+def read_batch(system: System, plan: PhasePlan, cursor: Cursor | None = None) -> Batch | None:
+    """`first_batch`, for the first worker alone."""
+    with trial_loader(system, plan, cursor, system.engine.group.size > 1) as loader:
+        return _next_of(loader, system, plan)
 
 
 def has_more_batches(system: System, plan: PhasePlan, cursor: Cursor) -> bool:
     """Whether the data set has a batch after `cursor`. All workers ask together."""
-    group = system.engine.group
-    return group.broadcast(None if group.rank else first_batch(system, plan, cursor) is not None)
+    return first_batch(system, plan, cursor) is not None
 
 
-@contextmanager
-def _trial_loader(system: System, plan: PhasePlan) -> Iterator[Loader]:
-    pipeline, length = system.pipeline.runtime, system.engine.duration.length(plan.phase.mode)
-    with (
-        attributes_kept(pipeline.all_ops()),
-        pipeline.loader(plan.phase, plan.step.batch_keys(), *length, warmup=True) as loader,
-    ):
-        yield loader
-
-
-def _shard(system: System, batch: Batch) -> Batch:
-    group = system.engine.group
-    return take_shard(batch, group.rank, group.size) if group.size > 1 else batch
+def _next_of(loader: Loader, system: System, plan: PhasePlan) -> Batch | None:
+    batch, size = next(iter(loader), None), system.engine.group.size
+    if not isinstance(batch, Divisible):
+        return batch
+    if plan.data.source and plan.data.source.presharded and plan.data.source.in_batches:
+        return batch.take(range(batch.count))
+    shards = (shard_of(batch.count, rank, size, batch.full) for rank in reversed(range(size)))
+    return batch.take(next(filter(None, shards)))

@@ -9,6 +9,8 @@ from fe import _inference
 from fe._core.files import Location, PathLike, as_path
 from fe._core.keys import Keys
 from fe._plan.node import Node
+from fe.backend._dispatch import backend_module, handle_of
+from fe.backend._handle import ModelHandle
 from fe.schedule.schedule import Scheduler, all_values
 from fe.trace.trace import Trace
 
@@ -84,8 +86,10 @@ class InferenceMethods:
         Returns:
             The path of the file.
         """
-        predictor = self._predictor(ds_id, "export")
         with ExitStack() as stack:
+            for handle in filter(ModelHandle.sharded_weights, map(handle_of, self.network.runtime.models())):
+                stack.enter_context(backend_module("torch", "sharded").gathered(handle))
+            predictor = self._predictor(ds_id, "export")
             for trace in all_values(self.traces):
                 if isinstance(trace, Trace) and (on_export := trace.__fe_spec__().on_export):
                     stack.enter_context(on_export(as_path(path), self.system))

@@ -104,6 +104,7 @@ class OpSpec:
         takes_lists: It takes a whole column at once even where that does not stack, as text does not.
         fit: How it is fitted on the training data.
         prepare: Runs before the first step of each phase, outside any compiled step.
+        on_placed: Runs on every worker when models have been sharded, or made whole again.
         begin_scope: Runs before the forward pass of the gradient scope in which it changes weights.
         control: Runs a control op's bodies inside a step.
     """
@@ -124,6 +125,7 @@ class OpSpec:
     takes_lists: bool = False
     fit: "Fit | None" = None
     prepare: Callable[[], None] | None = None
+    on_placed: Callable[[], None] | None = None
     begin_scope: "Callable[[Scope], None] | None" = None
     control: "Callable[[Instruction, Values, Scope], None] | None" = None
 
@@ -270,6 +272,8 @@ class TraceSpec:
         monitors: The inputs that it reads at an epoch's end. Those that come with each batch are averaged for it.
         every: The train steps at which it reads the models, so that a call of several steps must end there.
         in_step: Its work inside such a call.
+        due: Whether its batch hooks now need more than the logs, or may change the run. Several workers must then
+            exchange values, so it depends on nothing but the run's progress.
         folders: Those that it writes into. One that cannot be written is refused before step 1.
         files: Gives those that it writes, with "*" for a number. Two traces that share one are refused.
         on_start: Runs in a `fit` after `on_begin` and any resume, on the first worker, even if the trace takes no
@@ -278,6 +282,7 @@ class TraceSpec:
             stays beside them.
         checkpoints: It asks for the run to be saved and resumed.
         bind: Runs once `system` is set, before keys are checked: it settles keys that depend on the Network.
+        on_placed: Runs on every worker when models have been sharded, or made whole again.
         on_pass: Runs when a pass over the training data begins within an epoch, as under `eval_every`.
         on_trained: Runs on the first worker when the train steps of an epoch or a pass end, in an error too.
         weights: Given a model and its name, the weights of it that the trace knows.
@@ -298,12 +303,14 @@ class TraceSpec:
     monitors: frozenset[str] = frozenset()
     every: Every = Every()
     in_step: InStep = InStep()
+    due: Callable[[], bool] = lambda: True
     folders: "tuple[Location, ...]" = ()
     files: "Callable[[], Sequence[Location]]" = tuple
     on_start: "Callable[[Previous], None] | None" = None
     knows_files: bool = True
     checkpoints: CheckpointPolicy | None = None
     bind: Callable[[], None] | None = None
+    on_placed: Callable[[], None] | None = None
     on_pass: Callable[[], None] | None = None
     on_trained: Callable[[], None] | None = None
     weights: Callable[[object, str], Sequence[KnownWeights]] | None = None

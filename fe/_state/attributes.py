@@ -81,6 +81,14 @@ def save_attributes(part: Part, models: Sequence[Any] = ()) -> tuple[dict[str, A
     return {"values": values, "objects": objects}, lost
 
 
+def state_of_attribute(value: Any) -> tuple[str, Any] | None:
+    """Where `save_attributes` would put `value`, and in what form. None if it cannot be saved."""
+    if is_plain(value):
+        return "values", value
+    is_generator_or_variable = type(value).__name__ in _GENERATORS or hasattr(value, "assign")
+    return ("objects", _state_of(value)) if is_generator_or_variable and _state_of(value) is not None else None
+
+
 def save_generators(part: Part) -> dict[str, Any]:
     """Like `save_attributes`, for those that are random generators, as a copy."""
     found = {name: value for name, value in _own(part) if type(value).__name__ in _GENERATORS}
@@ -176,7 +184,7 @@ def _variables(value: Any) -> list[Any]:
     """The variables of a Keras layer or metric, or of a TensorFlow or Keras generator."""
     if not hasattr(value, "__dict__") or framework_name(value) != "tf" or isinstance(value, dict | list | tuple):
         return []
-    found = getattr(value, "variables", None) or [getattr(value, "state", None)]
+    found = getattr(value, "variables", None) or [getattr(value, "state", value)]
     return [variable for variable in found if hasattr(variable, "assign")]
 
 

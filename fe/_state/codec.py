@@ -4,6 +4,7 @@ import collections
 import json
 import pathlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,10 +12,18 @@ import numpy as np
 
 from fe._core.codec import CONTAINERS, NOT_FINITE, Codec, Fields, Kind, NotPlain, items_of, of_type, paths
 from fe._core.interval import ValWithError
-from fe.backend._dispatch import framework_name, get_framework, to_number
+from fe.backend._dispatch import framework_name, get_framework, is_distributed, to_number
 from fe.backend._math import get_math
 
 Arrays = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """In place of a tensor that the workers have written together: its name in their files."""
+
+    name: str
+
 
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (list, int, float, set, dict, collections.Counter)}
 
@@ -57,7 +66,8 @@ def _join_defaultdict(factory: str, keys: list[Any], values: list[Any]) -> Any:
 
 def _is_dense_tensor(value: Any) -> bool:
     name = None if isinstance(value, tuple | dict) else framework_name(value)
-    return bool(name and get_framework(name).is_tensor(value) and not getattr(value, "is_sparse", False))
+    is_tensor = bool(name and get_framework(name).is_tensor(value))
+    return is_tensor and not (getattr(value, "is_sparse", False) or is_distributed(value))
 
 
 def _split_tensor(value: Any) -> Fields:
@@ -95,6 +105,7 @@ _KINDS = (
     items_of(complex, complex)._replace(split=lambda value: {"items": [value.real, value.imag]}),
     items_of(range, range)._replace(split=lambda value: {"items": [value.start, value.stop, value.step]}),
     paths(pathlib.Path),
+    Kind("stored", of_type(Stored), lambda value: {"name": value.name}, Stored),
 )
 _TENSORS = Kind("tensor", _is_dense_tensor, _split_tensor, _join_tensor)
 

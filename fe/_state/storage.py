@@ -45,6 +45,11 @@ class Storage:
                 digest = sha256_of(path)
             yield path, digest
 
+    def digest(self, name: str) -> str:
+        """A file's SHA-256."""
+        with self._naming(name):
+            return sha256_of(self.root / name)
+
     def write(self, name: str, content: bytes) -> str:
         """Write a file, and return its SHA-256."""
         write_file(self.root / name, content)

@@ -26,14 +26,16 @@ from fe._state.codec import Arrays, decode, encode, from_bytes, to_bytes
 from fe._state.journal import Journal, chained, replay
 from fe._state.lease import Lease
 from fe._state.snapshot import Snapshot
+from fe._state.spread import Spread, filled
 from fe._state.storage import Storage
 
 FORMAT = 2
 
 _MANIFEST, _STATE, _ARRAYS = "manifest.json", "state.json", "arrays.safetensors"
 _HISTORY, _FINAL = "history.safetensors", "final.safetensors"
+_PARTS = "parts.json"
 _OWN_FILE = re.compile(
-    r"(\.tmp-\w+-)?(manifest\.json|state\.json|(arrays|history|final|rank-\d+)\.safetensors)|\.tmp\w{6}"
+    r"(\.tmp-\w+-)?((manifest|state|parts)\.json|(arrays|history|final|(rank|part)-\d+)\.safetensors)|\.tmp\w{6}"
 )
 _NAME = re.compile(r"fe-checkpoint-(\d+)(\.partial|\.damaged)?")
 _SEGMENT = re.compile(r"fe-history-(\d+)-\d+\.safetensors")
@@ -50,6 +52,7 @@ class Checkpoint:
     Attributes:
         about: The run's identity, and the like. In format 1, all of the state.
         before_ending: The number of the checkpoint that a longer run goes on from, if it is not this one.
+        parts: The index of the tensors that several workers have written, if those are still to be read.
         final: The models as `fit` left them, where a trace changed them after this checkpoint was taken.
     """
 
@@ -59,6 +62,7 @@ class Checkpoint:
     final: dict[str, Any] | None = None
     format: int = FORMAT
     path: str = ""
+    parts: dict[str, Any] | None = None
 
 
 def name_of(number: int) -> str:
@@ -66,7 +70,13 @@ def name_of(number: int) -> str:
 
 
 class Reader:
-    """Finds and reads the checkpoints in a directory, which another process may be writing to."""
+    """Finds and reads the checkpoints in a directory, which another process may be writing to.
+
+    Attributes:
+        reads_parts: Whether it reads the tensors that several workers have written. If not, each reads its own shards.
+    """
+
+    reads_parts = True
 
     def __init__(self, directory: Location) -> None:
         self.directory, self._files = directory, Storage(directory)
@@ -128,6 +138,10 @@ class Reader:
             with files.reading(f"{folder}/{_ARRAYS}") as (path, digest):
                 changed += [_ARRAYS] * (digest != digests[_ARRAYS])
                 arrays = {} if changed else load_file(path)
+            index = json.loads(contents[_PARTS]) if _PARTS in digests and not changed else {}
+            changed += [
+                name for name, mark in index.get("sha256", {}).items() if files.digest(f"{folder}/{name}") != mark
+            ]
             journal = Journal(**manifest["history"]) if version > 1 else Journal()
             segments = [files.read(journal.file(at + 1)) for at in range(journal.count)]
         except FileNotFoundError as error:
@@ -144,8 +158,9 @@ class Reader:
         ranks = [from_bytes(contents[name]) for name in sorted(digests) if name.startswith("rank-")]
         history = replay([*segments, *([contents[_HISTORY]] if _HISTORY in digests else [])])
         final = from_bytes(contents[_FINAL]) if _FINAL in digests else None
-        snapshot = Snapshot(state.pop("parts"), ranks, history)
-        return Checkpoint(state, snapshot, manifest["before_ending"], final, version, files.path(folder))
+        shared, left = state.pop("parts"), None if self.reads_parts else {**index, "folder": folder}
+        snapshot = Snapshot(shared if left else filled(shared, index, files, folder, as_shards=False), ranks, history)
+        return Checkpoint(state, snapshot, manifest["before_ending"], final, version, files.path(folder), left)
 
 
 class Store(Reader):
@@ -174,8 +189,8 @@ class Store(Reader):
         path = self._files.path(name)
         warn(f"The checkpoint {path} is damaged: {why}. It is set aside, and the run goes on from {instead}.")
 
-    def save(self, checkpoint: Checkpoint) -> int:
-        """Copy `checkpoint`, start to write it, and return its number."""
+    def save(self, checkpoint: Checkpoint, spread: Spread | None = None) -> int:
+        """Copy `checkpoint`, start to write it, and return its number. The other workers must then write `spread`."""
         self.wait()
         number = max(self._numbers("", ".partial", ".damaged"), default=0) + 1
         arrays: Arrays = {}
@@ -189,7 +204,7 @@ class Store(Reader):
         self._copies = arrays
         files = {f"rank-{rank:05}.safetensors": to_bytes(own) for rank, own in enumerate(checkpoint.snapshot.ranks)}
         history, before_ending = checkpoint.snapshot.history, checkpoint.before_ending
-        self._in_background(lambda: self._write(number, stored, arrays, files, history, before_ending))
+        self._in_background(lambda: self._write(number, stored, arrays, files, history, before_ending, spread))
         return number
 
     def add_final(self, models: Mapping[str, Any]) -> None:
@@ -257,6 +272,7 @@ class Store(Reader):
         contents: dict[str, bytes],
         history: dict[Any, Any],
         before_ending: int | None,
+        spread: Spread | None,
     ) -> None:
         from safetensors.numpy import save_file
 
@@ -266,6 +282,8 @@ class Store(Reader):
             self._remove(leftover)
         try:
             files.write(f"{folder}.partial", b"")
+            if spread:
+                contents[_PARTS] = json.dumps(spread.write(files, folder)).encode()
             journal.series = journal.series or number
             news, is_segment = journal.news(history)
             if is_segment:

@@ -1,6 +1,7 @@
 """The steps that have been compiled."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
 
 from fe._core.modes import Phase
 from fe._plan.network import NetworkPlan
@@ -46,11 +47,18 @@ class StepCache:
 
     Attributes:
         summed: For each plan, what `find_sums` gave.
+        splittings: For each phase on several workers, how their results are put together.
     """
 
     def __init__(self) -> None:
         self._known: dict[tuple[NetworkPlan, bool], list[tuple[object, CompiledPlan]]] = {}
         self.summed: dict[NetworkPlan, frozenset[int]] = {}
+        self.splittings: dict[Hashable, Any] = {}
+        self._reductions: dict[NetworkPlan, dict[int, dict[str, Any]]] = {}
+
+    def reductions_of(self, plan: NetworkPlan) -> dict[int, dict[str, Any]]:
+        """What comparing a batch with its parts has shown of the plan's losses, as `Call.reductions`."""
+        return self._reductions.setdefault(plan, {})
 
     def __iter__(self) -> Iterator[CompiledPlan]:
         return (compiled for known in self._known.values() for _, compiled in known)

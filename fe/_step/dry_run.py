@@ -16,7 +16,7 @@ from fe._step.step import Batch
 from fe.backend._dispatch import handle_of
 from fe.backend._framework import Framework, Values
 from fe.backend._handle import ModelHandle
-from fe.op.tensorop._scope import DryRun
+from fe.op.tensorop._scope import DryRun, ProbeHooks
 from fe.schedule.schedule import all_values
 
 if TYPE_CHECKING:
@@ -31,13 +31,15 @@ def dry_run(
     observe: Callable[[Node, Values, Values], None] | None = None,
     watch: Callable[[str], None] | None = None,
     summed: set[int] | None = None,
+    probe: ProbeHooks | None = None,
 ) -> Values:
     """Run `batch` eagerly with `state["warmup"]` set, and then put everything back. See `DryRun`."""
     framework, tuning = runtime.framework(batch), dataclasses.replace(runtime.tuning, compile=False)
     with leaving_no_mark(runtime, framework) as protect:
-        runtime.begin_mode(phase.mode)
+        runtime.begin_mode("eval" if probe and probe.evaluates else phase.mode)
         runtime.prepare_ops(plan, phase, tuning)
-        step = EagerStep(plan, phase, framework, dry_run=DryRun(protect, observe, set() if summed is None else summed))
+        marks = DryRun(protect, observe, set() if summed is None else summed, probe)
+        step = EagerStep(plan, phase, framework, dry_run=marks)
         step.watch = watch
         return runtime.phase_step(CompiledPlan(step, tuning, traced=False), phase)(batch)
 
@@ -47,6 +49,8 @@ def find_sums(runtime: "NetworkRuntime", plan: NetworkPlan, phase: Phase, batch:
     if not plan.merges_users_loss:
         return frozenset()
     summed: set[int] = set()
+    if runtime.sharded_placements():  # Its passes must be the same on all.
+        batch = runtime.group.broadcast(dict(batch))
     dry_run(runtime, plan, phase, batch, summed=summed)
     ops = [id(node.op) for node in plan.sequence.updates]
     verdicts = zip(ops, *runtime.group.gather([op in summed for op in ops]), strict=True)

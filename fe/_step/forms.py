@@ -2,8 +2,9 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from contextlib import nullcontext
+from typing import Any
 
 from fe._collective import ALONE, Group
 from fe._core.modes import Phase
@@ -29,6 +30,7 @@ class EagerStep:
         consulted: The fields of `phase` that they have read.
         guards: The UpdateOps for which a batch that is not finite ends the run.
         watch: Is told each op's label as it starts, and "" at the end.
+        reductions: See `Call`.
     """
 
     def __init__(
@@ -42,6 +44,7 @@ class EagerStep:
     ) -> None:
         self.plan, self.phase, self.framework, self.group, self.dry_run = plan, phase, framework, group, dry_run
         self._summed = summed
+        self.reductions: Mapping[int, Mapping[str, Any]] | None = None
         self.consulted: set[str] = set()
         self.watch: Callable[[str], None] | None = None
         updates = [(node, node.spec.update) for node in plan.sequence.updates if node.spec.update]
@@ -60,6 +63,7 @@ class EagerStep:
         plan, dry_run, warmup = self.plan, self.dry_run, self.dry_run is not None
         call = Call(self.framework, self.phase, warmup, plan.records, samples, invoke, self.consulted, dry_run)
         call.group, call.watch, call.summed = self.group, self.watch, self._summed
+        call.reductions = self.reductions
         with self.alarm if self._listens else _DEAF:
             result = run_scope(plan.sequence, dict(inputs), call)
         if self.watch:

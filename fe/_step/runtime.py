@@ -8,7 +8,7 @@ from fe._collective import ALONE, Group
 from fe._core.errors import GraphError
 from fe._core.modes import Phase
 from fe._core.part import check_part, is_active, made_at
-from fe._plan.limits import check_limits
+from fe._plan.limits import check_limits, check_sharding
 from fe._plan.network import NetworkPlan
 from fe._plan.node import Node, flatten, resolve, walk
 from fe._step.cache import CompiledPlan, StepCache
@@ -20,6 +20,7 @@ from fe._step.step import PhaseStep
 from fe.backend._dispatch import MODULES, default_framework, framework_name, get_framework, handle_of
 from fe.backend._framework import Framework, Tuning
 from fe.backend._handle import ModelHandle
+from fe.backend._placement import Placement
 from fe.op._ranges import Ranges, follow_ranges
 from fe.op.numpyop import NumpyOp
 from fe.op.op import Op
@@ -76,6 +77,11 @@ class NetworkRuntime:
             if not op.__fe_spec__().body
         )
         return list({id(model): model for models in by_op for model in models}.values())
+
+    def sharded_placements(self) -> list[Placement]:
+        """Those of the models whose weights the present job has spread over its workers."""
+        placements = (handle_of(model).record.placement for model in self.models()) if self.group.size > 1 else ()
+        return [placement for placement in placements if placement and placement.is_sharded]
 
     def loss_keys_of(self, model: Any) -> list[str]:
         ops = [op for op in walk(self.network.ops) if not op.__fe_spec__().body and model in op.get_fe_models()]
@@ -180,6 +186,7 @@ class NetworkRuntime:
 
         def make() -> CompiledPlan:
             step = EagerStep(plan, phase, framework, self.group, self.cache.summed[plan])
+            step.reductions = self.cache.reductions_of(plan) if self.group.replicas > 1 else None
             return CompiledPlan(step, self.tuning, traced=not eager)
 
         return self.phase_step(self.cache.get(plan, phase, eager, [h.fingerprint() for h in handles], make), phase)
@@ -226,6 +233,7 @@ class NetworkRuntime:
     def prepare_ops(self, plan: NetworkPlan, phase: Phase, tuning: Tuning) -> None:
         """Let the ops of `plan` make their state, which they cannot do inside a compiled step."""
         self._device.hold([handle_of(model) for model in self.models()])
+        check_sharding(plan, self.tuning.compile)
         for handle in self._handles(plan):
             handle.record.tuning = tuning
         for node in flatten(plan.nodes):

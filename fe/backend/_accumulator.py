@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fe.backend._dispatch import to_number
+from fe.backend._dispatch import is_distributed, to_number, to_state
 from fe.backend._framework import Framework, Slot, Tensor
 from fe.backend._handle import ModelHandle
 from fe.backend._math import get_math
@@ -113,11 +113,11 @@ class _Sums:
         stamp.set(framework.where(condition if framework.compiles_steps else True, self._merge.get(), stamp.get()))
 
     def state_dict(self) -> dict[str, Any]:
-        return {str(at): np.array(to_number(total.get())) for at, (total, _) in self.slots.items() if self.holds(at)}
+        return {str(at): to_state(total.get()) for at, (total, _) in self.slots.items() if self.holds(at)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for position, values in state.items():
-            tensor = self._wide(self._framework.to_tensor(np.asarray(values)))
+            tensor = self._wide(self._framework.to_tensor(values if is_distributed(values) else np.asarray(values)))
             total, stamp = self.make(int(position), tensor)
             total.set(tensor)
             stamp.set(self._merge.get())
@@ -160,6 +160,15 @@ class Accumulator:
         self._positions = {id(weight): position for position, weight in enumerate(handle.weights().values())}
         self._trainable = self._placed(handle.trainable())
         self._make_all(self._losses)
+        weights = list(handle.weights().values())
+        for sums in () if self._framework.compiles_steps else (self._losses, self._penalties, *self._parts.values()):
+            for at, (total, _) in sums.slots.items():  # They may have been summed with the model sharded otherwise.
+                if (
+                    at >= 0
+                    and sums.holds(at)
+                    and (laid := handle.laid_out_as(weights[at], total.get())) is not total.get()
+                ):
+                    total.set(laid)
 
     def _make_all(self, sums: _Sums) -> None:
         if self._framework.compiles_steps:

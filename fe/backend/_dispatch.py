@@ -77,6 +77,21 @@ def to_number(data: Any) -> np.ndarray:
     return np.asarray(data)
 
 
+def is_distributed(value: Any) -> bool:
+    """Whether `value` is a torch DTensor, of which each worker holds a part."""
+    return type(value).__name__ == "DTensor"
+
+
+def local_part(value: Any) -> Any:
+    """This worker's part of a DTensor. Anything else as it is."""
+    return value.detach().to_local() if is_distributed(value) else value
+
+
+def to_state(tensor: Any) -> Any:
+    """A copy of `tensor` for a `state_dict`: a NumPy array, unless it is a DTensor."""
+    return tensor.detach().clone() if is_distributed(tensor) else np.array(to_number(tensor))
+
+
 def mask_of(value: Any) -> Any:
     """The mask that Keras has attached to a model's output, True where a position counts. None if there is none."""
     if getattr(value, "_lost_mask", None) is not None:

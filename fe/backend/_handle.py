@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fe._core.errors import did_you_mean
+from fe.backend._dispatch import is_distributed
 from fe.backend._framework import Framework, Slot, Tensor, Tuning
 from fe.backend._record import record_of
 from fe.schedule.schedule import all_values, current_value
@@ -37,6 +38,12 @@ class ModelRecord:
     """The LossScaler, under float16."""
     placement: "Placement | None" = None
     """During a run, what its strategy has given the model."""
+    shards: Any = None
+    """While fe has sharded the model, what makes it an ordinary one again."""
+    views: int = 0
+    """Goes up each time that sharding exchanges the objects which are its weights."""
+    is_offloaded: bool = False
+    """Whether sharding has left the state of its optimizers on the host."""
     held: list[Any] = field(default_factory=list)
     """Weak references to the layers whose batch-norm statistics must not move."""
     held_flags: set[int] = field(default_factory=set)
@@ -329,6 +336,14 @@ class ModelHandle(ABC):
     @abstractmethod
     def weights(self) -> dict[str, Tensor]:
         """The floating-point weights, frozen ones too, under names such as "fc1/bias" or, on Keras, "dense/bias_0"."""
+
+    def sharded_weights(self) -> list[Tensor]:
+        """Those of which this worker holds only a part."""
+        return list(filter(is_distributed, self.weights().values()))
+
+    def laid_out_as(self, weight: Tensor, value: Tensor) -> Tensor:
+        """`value`, whole or sharded as `weight` is. All workers ask together."""
+        return value
 
     def named_weights(self) -> dict[str, Tensor]:
         """The weights under names that are the same in any process."""

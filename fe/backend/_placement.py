@@ -1,6 +1,8 @@
 """Where a model's weights are in a group of workers, and so how its gradients come about."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,15 +29,35 @@ class Share(NamedTuple):
     counts: Tensor | None = None
 
 
+class Plain(NamedTuple):
+    """A backward pass that is nothing but `(loss * scale).backward(retain_graph=retain)` through `models`."""
+
+    scale: Tensor | None
+    retain: bool
+    models: Sequence[Any]
+
+
 class Backward(NamedTuple):
-    """This replica's backward pass: `run` gives the weights' gradients of a scalar that `tape` has recorded."""
+    """This replica's backward pass: `run` gives the weights' gradients of a scalar that `tape` has recorded.
+
+    A placement may run a `plain` one itself.
+    """
 
     run: Callable[[Tensor], Gradients]
     tape: Any
+    plain: Plain | None = None
+
+
+class Request(IntEnum):
+    """What the first worker wants of a sharded model: its weights or optimizer state, or to send changed weights."""
+
+    WEIGHTS, STATE, CHANGED = range(3)
 
 
 class Placement:
     """A whole replica of the model on each member of `group`. Its gradients are all-reduced after the backward pass."""
+
+    is_sharded = False
 
     def __init__(self, model: Any, group: Group) -> None:
         self.group, self._model = group, model
@@ -43,6 +65,17 @@ class Placement:
     @property
     def _framework(self) -> Framework:
         return get_framework(framework_name(self._model))
+
+    def holding(self) -> AbstractContextManager[None]:
+        """The block is the work of a job."""
+        return nullcontext()
+
+    def whole(self, ask: Callable[[Request], None]) -> AbstractContextManager[None]:
+        """During the block, a sharded model looks whole to the first worker. `ask` has all workers `serve`."""
+        return nullcontext()
+
+    def serve(self, request: Request) -> None:
+        """Do this worker's part of what the first one has asked for."""
 
     def gradients(
         self, loss: Tensor, weights: Sequence[Tensor], share: Share | None, backward: Backward
@@ -81,6 +114,11 @@ class Placement:
 
 
 def placement_of(handle: ModelHandle, group: Group) -> Placement:
-    """The placement that a run's strategy has given the model in `group`, and otherwise a replica."""
+    """The placement that a run's strategy has given the model in `group`, and otherwise a replica.
+
+    Sharded weights stay so in a dry run, which has a group of one.
+    """
     placement = handle.record.placement
-    return placement if placement is not None and placement.group is group else Placement(handle.model, group)
+    if placement is not None and (placement.group is group or placement.is_sharded):
+        return placement
+    return Placement(handle.model, group)

@@ -85,6 +85,11 @@ class Updater:
         if self._accumulator and handle.built:
             self._accumulator.prepare(handle)
 
+    def lay_out(self, handle: ModelHandle) -> None:
+        """Have what is summed follow the weights, which have been sharded or made whole."""
+        if self._accumulator and handle.built:
+            self._accumulator.prepare(handle)
+
     def submit(
         self,
         handle: ModelHandle,

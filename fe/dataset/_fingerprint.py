@@ -23,7 +23,7 @@ from fe._state.identity import VARIES
 from fe.backend._dispatch import framework_name, to_number
 from fe.dataset._composed import BatchDataset, Composed, ExtendDataset, Grouped, InterleaveDataset, OpDataset
 from fe.dataset._digest import column_facts, digest, is_array, is_path, spaced
-from fe.dataset._foreign import is_data_loader
+from fe.dataset._foreign import is_data_loader, sampler_of
 from fe.dataset._samples import is_indexed, is_source, to_sample
 from fe.dataset._stream import GeneratorDataset
 from fe.dataset.combined_dataset import CombinedDataset
@@ -120,7 +120,7 @@ def _stream_facts(stream: Any, read: bool, above: tuple[int, ...]) -> dict[str, 
         return facts | _class_names(stream) | _attribute_facts(stream, 1, above)
     batches = stream if stream.batch_sampler is None else stream.batch_sampler
     facts |= {name: str(getattr(batches, name, None)) for name in ("batch_size", "drop_last")}
-    sampler = getattr(batches, "sampler", batches)
+    sampler = sampler_of(stream)
     facts["sampler"] = type(sampler).__name__
     chosen = {name: getattr(sampler, name, None) for name in ("indices", "weights")}
     for name, rows in {**chosen, "rows": sampler if isinstance(sampler, Sequence | np.ndarray) else None}.items():

@@ -36,3 +36,16 @@ def set_epoch(stream: Any, epoch: int) -> None:
     for holder in {id(holder): holder for holder in holders}.values():
         if callable(getattr(holder, "set_epoch", None)):
             holder.set_epoch(epoch)
+
+
+def sampler_of(loader: Any) -> Any:
+    """What gives a DataLoader its indices."""
+    batches = loader if loader.batch_sampler is None else loader.batch_sampler
+    return getattr(batches, "sampler", batches)
+
+
+def distributed_sampler(stream: Any) -> Any:
+    """The sampler of `stream`, if that is a DataLoader with torch's DistributedSampler for several ranks."""
+    sampler = sampler_of(stream) if is_data_loader(stream) else None
+    is_torchs = getattr(getattr(sampler, "__iter__", None), "__qualname__", "") == "DistributedSampler.__iter__"
+    return sampler if is_torchs and sampler.num_replicas > 1 else None  # type: ignore[union-attr]

@@ -157,6 +157,11 @@ class Stream:
             self.consumed = 0
             self._take_back(self._items)
 
+    def read_afresh(self) -> None:
+        """Forget the items that were looked at but not used, if they can be read again."""
+        if self.restarts:
+            self._start_from(self._place())
+
     @contextmanager
     def lent(self) -> Iterator[None]:
         """During the block, another reader may go through the iterable. Its own state is then made true again."""

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fe._collective import shard_of
+from fe._collective import rows_to_load
 
 __all__ = ["Order", "Reader", "Samples", "Shard", "Source"]
 
@@ -43,8 +43,8 @@ class Shard:
     keys: Set[str] | None = None
 
     def rows(self, count: int) -> range:
-        """This rank's rows of a global batch of `count`. A rank that is left with none takes all, to keep in step."""
-        return shard_of(count, self.rank, self.ranks) or range(count)
+        """This rank's rows of a global batch of `count`. One that is left with none takes the first rank's."""
+        return rows_to_load(count, self.rank, self.ranks, self.batch_size)
 
 
 @dataclass(slots=True)

@@ -19,6 +19,8 @@ class Torchrun(Strategy):
         timeout: How long a worker may keep the others waiting: "30m", a timedelta, or seconds. The run then fails.
     """
 
+    runs_script = True
+
     def __init__(self, *, shard: bool = False, timeout: str | float | datetime.timedelta = "30m") -> None:
         self.shard = check_choice("shard", shard, (True, False))
         self.timeout = as_seconds("timeout", timeout)

@@ -31,7 +31,7 @@ class LaunchedGroup(TorchGroup):
 
     def __init__(self, timeout: float) -> None:
         # Objects are on the host, and sending them through NCCL would wait for the device.
-        has_gloo = "gloo" in dist.get_backend()
+        has_gloo = "gloo" in dist.get_backend() or dist.get_backend() == "fake"
         super().__init__(None if has_gloo else dist.new_group(backend="gloo", timeout=_patience(timeout)))
         self._watchdog: Watchdog | None = None
 
@@ -40,6 +40,8 @@ class LaunchedGroup(TorchGroup):
         """The group that the script has set up, or else the one that the launcher's variables describe."""
         if dist.is_initialized() and dist.group.WORLD in _formed:
             return _formed[dist.group.WORLD]
+        if dist.is_initialized() and dist.get_backend() == "fake":  # torch's stand-in for any number of others.
+            return _formed.setdefault(dist.group.WORLD, cls(timeout))
         if dist.is_initialized():
             store, rank, size = dist.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size()
         else:
@@ -47,7 +49,7 @@ class LaunchedGroup(TorchGroup):
             store, rank, size = _open_store(own, timeout), own.rank, own.size
         with _roll_call(store, rank, size, timeout):
             if not dist.is_initialized():
-                _join(dist.PrefixStore("group", store), rank, size, timeout)
+                _join(dist.PrefixStore(_name_of_start(store, rank, size, timeout), store), rank, size, timeout)
                 atexit.register(_leave_at_exit)
             group = cls(timeout)
             with backends.waiting(timeout):
@@ -136,6 +138,23 @@ def _roll_call(store: dist.Store, rank: int, size: int, timeout: float) -> Itera
         if missing and time.monotonic() - began >= timeout:
             raise TimeoutError(f"{kept_waiting(missing, timeout)} The group was never formed.") from error
         raise
+
+
+def _name_of_start(store: dist.Store, rank: int, size: int, timeout: float) -> str:
+    """A name that no earlier start has had, whose dead workers' addresses may still be in torchrun's store."""
+    own, deadline = secrets.token_hex(8), time.monotonic() + timeout
+    if rank:
+        store.set(f"fe/asks/{rank}", own)
+        name = store.get(f"fe/answer/{own}").decode()
+        store.set(f"fe/{name}/{rank}", "")
+        return name
+    while waiting := [other for other in range(1, size) if not store.check([f"fe/{own}/{other}"])]:
+        if time.monotonic() > deadline:
+            raise WorkerLost(f"Workers {waiting} have not joined the group.")
+        for question in filter(lambda key: store.check([key]), (f"fe/asks/{other}" for other in waiting)):
+            store.set(f"fe/answer/{store.get(question).decode()}", own)
+        time.sleep(0.02)
+    return own
 
 
 def _join(store: dist.Store, rank: int, size: int, timeout: float) -> None:

@@ -1,11 +1,12 @@
 """A whole `backward()`, for the graphs in which `torch.autograd.grad` would leave something undone."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
+from torch.utils.checkpoint import CheckpointFunction
 
 from fe._core.errors import GraphError
 from fe.backend._framework import Tensor
@@ -32,19 +33,41 @@ def python_functions(target: Tensor) -> list[type]:
     return [cls for cls in classes if not cls.__module__.startswith(_PURE)]
 
 
+def has_inner_backward(target: Tensor, weights: Sequence[Tensor]) -> bool:
+    """Whether some of `weights` may get their gradients from a backward pass within that of `target`."""
+    functions = python_functions(target)
+    seen = {id(node.variable) for node in _nodes(target) if hasattr(node, "variable")}
+    return CheckpointFunction in functions or bool(functions and not seen.issuperset(map(id, weights)))
+
+
+@contextmanager
+def without_nan(target: Tensor | None) -> Iterator[None]:
+    """During the block, a backward pass from `target` takes NaN for 0. It is for a mean over nothing."""
+
+    def mend(gradients: Sequence[Tensor | None], _: Any) -> tuple[Tensor | None, ...]:
+        return tuple(found if found is None else found.nan_to_num(0.0, 0.0, 0.0) for found in gradients)
+
+    with ExitStack() as hooks:
+        for node in () if target is None else _nodes(target):
+            if node.next_functions:
+                hooks.enter_context(node.register_hook(mend))
+        yield
+
+
 def whole_backward(
-    target: Tensor, weights: Sequence[Tensor], retain: bool, bystanders: Iterable[Tensor] = ()
+    target: Tensor, weights: Sequence[Tensor], retain: bool, bystanders: Iterable[Tensor] = (), alone: bool = False
 ) -> list[Tensor | None]:
     """What `backward()` leaves in the `.grad` of `weights`. Every `.grad` is then as it was.
 
-    `bystanders` are other weights that it may reach unseen, inside a checkpoint.
+    `bystanders` are other weights that it may reach unseen, inside a checkpoint. With `alone`, it reaches no others.
     """
-    found = (node.variable for node in _nodes(target) if hasattr(node, "variable") and not hasattr(node, "apply"))
+    nodes = () if alone else _nodes(target)
+    found = (node.variable for node in nodes if hasattr(node, "variable") and not hasattr(node, "apply"))
     before = {id(leaf): (leaf, leaf.grad) for leaf in (*weights, *found, *bystanders)}
     for leaf, _ in before.values():
         leaf.grad = None
     try:
-        target.backward(torch.ones_like(target), retain_graph=retain)
+        target.backward(torch.ones_like(target), retain_graph=retain, inputs=weights if alone else None)
         return [weight.grad for weight in weights]
     finally:
         for leaf, gradient in before.values():

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from fe._core.errors import GraphError
 from fe._core.seeds import get_seed
+from fe.backend._dispatch import is_distributed, local_part
 from fe.backend._framework import Framework, Tensor
 from fe.backend._handle import ModelHandle
 from fe.backend._torch import devices, private
@@ -60,7 +61,7 @@ class _Slot:
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.dtype, tensor.device
+    return type(tensor), tensor.shape, tensor.dtype, tensor.device
 
 
 class Torch(Framework):
@@ -236,7 +237,7 @@ class Torch(Framework):
         return tensor.mean() if tensor.ndim else tensor
 
     def all_finite(self, tensors: Sequence[Tensor]) -> Any:
-        if self.asynchronous:
+        if self.asynchronous and not any(map(is_distributed, tensors)):
             values = [value for value in map(_elements, tensors) if value.numel()]  # Or it has no largest element.
             return torch.stack(private.foreach_norm(values, math.inf)).isfinite().all() if values else True
         return math.isfinite(sum(map(_magnitude, tensors))) or all(_elements(t).isfinite().all() for t in tensors)
@@ -248,12 +249,16 @@ class Torch(Framework):
         return gradient.to_dense() if gradient.is_sparse else gradient
 
     def scaled(self, tensors: Sequence[Tensor], factor: Any) -> list[Tensor]:
+        if any(map(is_distributed, tensors)):
+            return [tensor * factor for tensor in tensors]
         return list(private.foreach_mul(list(tensors), factor))
 
     def global_norm(self, tensors: Sequence[Tensor]) -> Tensor:
         return torch.linalg.vector_norm(torch.stack(private.foreach_norm([_elements(tensor) for tensor in tensors])))
 
     def clamped(self, tensors: Sequence[Tensor], bound: float) -> list[Tensor]:
+        if any(map(is_distributed, tensors)):
+            return [tensor.clamp(-bound, bound) for tensor in tensors]
         return list(private.foreach_clamp_max(private.foreach_clamp_min(list(tensors), -bound), bound))
 
 
@@ -296,7 +301,7 @@ def _magnitude(tensor: Tensor) -> float:
     """A number that is finite only if all elements are, by the quickest pass over them. It may also overflow."""
     if not tensor.ndim:
         return abs(tensor.item())
-    if tensor.is_sparse or tensor.requires_grad:
+    if tensor.is_sparse or tensor.requires_grad or type(tensor) is not torch.Tensor:
         tensor = _elements(tensor)
     if tensor.dtype is torch.float32 and tensor.numel() <= _SMALL and type(tensor) is torch.Tensor and tensor.is_cpu:
         return float(np.vdot(array := tensor.numpy(), array))
@@ -304,13 +309,14 @@ def _magnitude(tensor: Tensor) -> float:
 
 
 def _elements(tensor: Tensor) -> Tensor:
-    return (tensor.coalesce().values() if tensor.is_sparse else tensor).detach()
+    return (tensor.coalesce().values() if tensor.is_sparse else local_part(tensor)).detach()
 
 
 @contextmanager
 def _recording_copies(overwritten: Sequence[ModelHandle]) -> Iterator[None]:
     """Have autograd save copies of the weights that an optimizer will change in place before the last gradient."""
-    storages = {weight.untyped_storage().data_ptr() for handle in overwritten for weight in handle.trainable()}
+    weights = (weight for handle in overwritten for weight in handle.trainable() if not is_distributed(weight))
+    storages = {weight.untyped_storage().data_ptr() for weight in weights}
 
     def pack(tensor: Tensor) -> Tensor:
         is_weight = not tensor.is_sparse and tensor.untyped_storage().data_ptr() in storages

@@ -19,6 +19,7 @@ from fe.backend._framework import Tensor
 from fe.backend._handle import ModelHandle
 from fe.backend._torch import devices, frozen, groups, layout, moving, precision, private
 from fe.backend._torch import optimizer as optimizers
+from fe.backend._torch.dtensors import like, state_like, whole
 from fe.backend._torch.modes import Modes
 
 _SCHEDULED = ("lr", "weight_decay", "momentum", "betas", *groups.START.values())
@@ -27,14 +28,17 @@ _SCHEDULED = ("lr", "weight_decay", "momentum", "betas", *groups.START.values())
 class TorchHandle(ModelHandle):
     suffix = ".pt"
     _stepper: optimizers.Stepper | None = None
+    _listed: tuple[int, list[Tensor]] = (-1, [])
 
     @functools.cached_property
     def _modules(self) -> list[Any]:
         return list(self.model.modules())
 
-    @functools.cached_property
+    @property
     def _all_parameters(self) -> list[Tensor]:
-        return list(self.model.parameters())
+        if self._listed[0] != self.record.views:
+            self._listed = self.record.views, list(self.model.parameters())
+        return self._listed[1]
 
     @functools.cached_property
     def _dtype(self) -> Any:
@@ -74,6 +78,9 @@ class TorchHandle(ModelHandle):
         return None
 
     def prepare_optimizer(self) -> None:
+        for optimizer in self.optimizers() if self.record.is_offloaded else ():
+            optimizer.load_state_dict(optimizer.state_dict())  # It moves the state to its weights' device.
+        self.record.is_offloaded = False
         if self.record.tuning.fused_optimizers and self.built:
             optimizers.fuse(self.optimizer)
         self._stepper = optimizers.Stepper(self.optimizer, direct=self.record.tuning.fused_optimizers)
@@ -89,9 +96,9 @@ class TorchHandle(ModelHandle):
         groups.start_anew(optimizer.param_groups[group], key, value)
 
     def _sample(self, weight: Tensor, count: int) -> bytes:
-        if type(weight) is not torch.nn.Parameter or weight.layout is not torch.strided or weight.is_meta:
+        if type(weight := weight.detach()) is not torch.Tensor or weight.layout is not torch.strided or weight.is_meta:
             return b""
-        return weight.detach().flatten()[:: weight.numel() // count + 1].cpu().double().numpy().tobytes()
+        return weight.flatten()[:: weight.numel() // count + 1].cpu().double().numpy().tobytes()
 
     def get_lr(self) -> float:
         return float(groups.leader(self.optimizer.param_groups)["lr"])
@@ -337,7 +344,11 @@ class TorchHandle(ModelHandle):
 
     def assign(self, variables: Sequence[Tensor], values: Sequence[Any]) -> None:
         for variable, value in zip(variables, values, strict=True):
-            variable.data.copy_(value if isinstance(value, torch.Tensor) else self.framework.to_host(value))
+            tensor = value if isinstance(value, torch.Tensor) else self.framework.to_host(value)
+            variable.data.copy_(like(variable, tensor))
+
+    def laid_out_as(self, weight: Tensor, value: Tensor) -> Tensor:
+        return like(weight, value)
 
     def snapshot(self) -> Callable[[], None]:
         restore_values = super().snapshot()
@@ -377,13 +388,13 @@ class TorchHandle(ModelHandle):
                     setattr(module, leaf, saved.to(self.framework.device if buffer is None else buffer.device))
                 elif name in state["buffers"]:
                     buffer.data.copy_(saved)
-        self.model.load_state_dict(state["stored"])
+        self.model.load_state_dict({name: like(known.get(name), value) for name, value in state["stored"].items()})
 
     def _optimizer_state(self, optimizer: Any) -> Any:
         return groups.state_with_starts(optimizer)
 
     def _load_optimizer_state(self, optimizer: Any, state: Any) -> None:
-        groups.load_state(optimizer, state)
+        groups.load_state(optimizer, state_like(optimizer, state))
         optimizers.match_layout(optimizer)
 
     def shortcuts(self) -> dict[str, bool]:
@@ -403,7 +414,7 @@ class TorchHandle(ModelHandle):
                 "its code. Leave it False, and load the weights with fe.build(model_fn, ..., weights_path=...)."
             )
         weights = self.model.state_dict()
-        weights.update({name: value.cpu() for name, value in weights.items() if isinstance(value, torch.Tensor)})
+        weights.update({name: whole(value).cpu() for name, value in weights.items() if isinstance(value, torch.Tensor)})
         files = {Path(f"{stem}.pt"): weights}
         if optimizer:
             files[Path(f"{stem}_opt.pt")] = self._optimizer_state(self.optimizer)
@@ -414,7 +425,11 @@ class TorchHandle(ModelHandle):
         return list(files)
 
     def load(self, path: Path, optimizer: bool) -> None:
-        self.model.load_state_dict(frozen.with_base(self, torch.load(path, map_location="cpu", weights_only=True)))
+        weights = frozen.with_base(self, torch.load(path, map_location="cpu", weights_only=True))
+        if self.sharded_weights():
+            known = self.model.state_dict()
+            weights = {name: like(known.get(name), value) for name, value in weights.items()}
+        self.model.load_state_dict(weights)
         if optimizer:
             state = torch.load(path.with_name(f"{path.stem}_opt.pt"), map_location="cpu", weights_only=True)
             self._load_optimizer_state(self.optimizer, state)

@@ -103,6 +103,49 @@ def buffers(module: torch.nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def parameters(module: torch.nn.Module) -> dict[str, Tensor | None]:
+    """Likewise that of its own weights."""
+    return module._parameters
+
+
+def hide_fsdp(module: torch.nn.Module) -> Callable[[], None]:
+    """Take FSDP's hooks and notes off `module`. Returns what puts them back. FSDP has no way to be undone."""
+    kinds = ("forward_pre", "forward", "state_dict_pre", "load_state_dict_pre", "load_state_dict_post")
+    tables = [(table, dict(table)) for table in (getattr(module, f"_{kind}_hooks") for kind in kinds)]
+    notes = {name: note for name, note in vars(module).items() if "fsdp" in name or name.startswith("__composable")}
+    for table, before in tables:
+        for key, hook in before.items():
+            if str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp"):
+                del table[key]
+    for name in notes:
+        del vars(module)[name]
+
+    def put_back() -> None:
+        vars(module).update(notes)
+        for table, before in tables:
+            every = before | table
+            table.clear()
+            table.update(every)
+
+    return put_back
+
+
+def forget_fsdp(module: torch.nn.Module) -> None:
+    """After `hide_fsdp`, let FSDP be applied to `module` again."""
+    from torch.distributed._composable_state import _module_state_mapping
+
+    _module_state_mapping.pop(module, None)
+
+
+def has_hooks(weight: Tensor) -> bool:
+    """Whether a hook waits for its gradient, before or after that is accumulated."""
+    return bool(weight._backward_hooks) or has_gradient_hooks(weight)
+
+
 def has_gradient_hooks(weight: Tensor) -> bool:
     """Whether a hook waits for its gradient to be accumulated."""
     return bool(weight._post_accumulate_grad_hooks)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from fe._collective import ALONE, Group
 from fe._core.modes import Phase
@@ -20,6 +20,24 @@ from fe.op.tensorop._replay import Ran
 from fe.op.tensorop._tallies import Tallies, tally
 
 
+class ProbeHooks(Protocol):
+    """What compares a step on a batch with the same step on its parts.
+
+    Attributes:
+        evaluates: Models are called as in eval mode, where they neither draw nor look across samples.
+        differentiates: Gradients are needed through models.
+    """
+
+    evaluates: bool
+    differentiates: bool
+
+    def see(self, scope: "Scope", node: Node[Any], inputs: Values, outputs: Values) -> None:
+        """Is shown each op that is not a control op, and may replace its outputs."""
+
+    def answer(self, own: Any) -> bool:
+        """Whether a loop goes on, given the answer of its predicate."""
+
+
 @dataclass(frozen=True)
 class DryRun:
     """Marks a step as a warm-up, which changes no weights.
@@ -28,11 +46,13 @@ class DryRun:
         protect: Takes note of a model's state, so that it can be put back.
         observe: Is shown each op that is not a control op, with its inputs and its outputs by key.
         summed: Gains the ids of the UpdateOps that merge a user's loss which turns out to be a sum.
+        probe: With it, UpdateOps do nothing.
     """
 
     protect: Callable[[ModelHandle], None]
     observe: Callable[[Node, Values, Values], None] | None = None
     summed: set[int] = field(default_factory=set)
+    probe: ProbeHooks | None = None
 
 
 @dataclass(slots=True)
@@ -50,6 +70,7 @@ class Call:
         counts: What each loss was averaged over, by key. See `note_count`.
         counters: The classes of the ops that have noted a count.
         summed: What a dry run has put into its `summed`.
+        reductions: By the id of an op, the count that each of its outputs has turned out to have: `SUM` or None.
         trials: In a dry run, the optimizer steps to try once all ops have run, by the id of their op.
     """
 
@@ -67,6 +88,7 @@ class Call:
     counts: dict[str, Any] = field(default_factory=dict)
     counters: set[str] = field(default_factory=set)
     summed: Set[int] = frozenset()
+    reductions: Mapping[int, Mapping[str, Any]] | None = None
     trials: dict[int, Callable[[], None]] = field(default_factory=dict)
 
 
@@ -133,7 +155,7 @@ class Scope:
 
     def run(self, sequence: OpSequence, data: Values) -> None:
         """Run `sequence` in this scope, changing `data`."""
-        state, invoke, dry_run = self.state, self.call.invoke, self.call.dry_run
+        state, invoke, dry_run, reductions = self.state, self.call.invoke, self.call.dry_run, self.call.reductions
         watch, framework, counts, noted = self.call.watch, self.call.framework, self.call.counts, self.noted
         for instruction in sequence.instructions:
             node = instruction.node
@@ -155,10 +177,14 @@ class Scope:
                     if noted:
                         self.call.counters.add(type(op).__name__)
                         noted.clear()
+                    if reductions and id(op) in reductions:
+                        _set_counts(counts, reductions[id(op)])
                     if self.trail is not None:
                         self.trail.append(Ran(op, {key: data[key] for key in op.inputs}, outputs))
                     if dry_run and dry_run.observe:
                         dry_run.observe(node, {key: data[key] for key in op.inputs}, outputs)
+                    if dry_run and dry_run.probe:
+                        dry_run.probe.see(self, node, {key: data[key] for key in op.inputs}, outputs)
                     data.update(outputs)
                     for key in node.spec.removes:
                         del data[key]
@@ -233,6 +259,12 @@ class Scope:
                 update()
                 self.applied += 1
         updates.clear()
+
+
+def _set_counts(counts: dict[str, Any], found: Mapping[str, Any]) -> None:
+    for key, count in found.items():
+        counts.pop(key, None)
+        counts.update({} if count is None else {key: count})
 
 
 def run_scope(sequence: OpSequence, data: Values, call: Call) -> tuple[Values, Tallies]:

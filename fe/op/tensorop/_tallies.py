@@ -21,7 +21,6 @@ Tallies = dict[str, Tally]
 """By key, for the keys that have a count."""
 
 EACH = "each"
-_ADDED = ("total", "count", "sum")
 
 
 def tally(framework: Framework, value: Tensor, count: Any, sharded: bool, per_sample: bool) -> Tally:
@@ -48,6 +47,11 @@ def tally(framework: Framework, value: Tensor, count: Any, sharded: bool, per_sa
         entries[f"value {place}"] = mean = framework.mean(framework.detach(part.value))
         entries.update({} if part.count is None else of_mean(mean, part.count, f" {place}"))
     return entries if len(entries) > 1 else {}
+
+
+def is_added(name: str) -> bool:
+    """Whether an entry of a tally adds up over shards. Any other is a mean over their samples."""
+    return name.startswith(("total", "count", "sum"))
 
 
 def read_tally(given: Mapping[str, Tensor]) -> dict[str, float]:
@@ -82,7 +86,7 @@ def add_shards(shards: Sequence[Tallies], sizes: Sequence[int]) -> Tallies:
     def added(name: str, values: Sequence[Tensor]) -> Tensor:
         if name == EACH:
             return get_math(framework_name(values)).concat(list(values), 0)
-        if name.startswith(_ADDED):
+        if is_added(name):
             return sum(values)
         return sum(value * (size / sum(sizes)) for value, size in zip(values, sizes, strict=True))
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from fe._core.errors import check_choice
 from fe._core.keys import Keys
 from fe._plan.spec import OpSpec
 from fe.op.op import Op
@@ -13,9 +14,12 @@ class TensorOp(Op):
 
     Attributes:
         needs_gradients: Set it to True if `forward` takes gradients. A step records them only if some op needs them.
+        local: Set it to True if `forward` looks across samples, as a contrastive loss does, and each of several
+            workers may do so within its own shard of the batch. Otherwise such an op is refused on several workers.
     """
 
     needs_gradients = False
+    local = False
 
     def forward(self, data: Any, state: Mapping[str, Any]) -> Any:
         """Transform the inputs into the outputs.
@@ -38,15 +42,22 @@ class TensorOp(Op):
 
 
 class LambdaOp(TensorOp):
-    """Calls `fn` with one argument per input."""
+    """Calls `fn` with one argument per input. See `TensorOp` for `local`."""
 
     def __init__(
-        self, fn: Callable[..., Any], inputs: Keys = None, outputs: Keys = None, mode: Keys = None, ds_id: Keys = None
+        self,
+        fn: Callable[..., Any],
+        inputs: Keys = None,
+        outputs: Keys = None,
+        mode: Keys = None,
+        ds_id: Keys = None,
+        *,
+        local: bool = False,
     ) -> None:
         if not callable(fn):
             raise TypeError(f"LambdaOp takes a function first, but got {fn!r}.")
         super().__init__(inputs, outputs, mode, ds_id)
-        self.fn = fn
+        self.fn, self.local = fn, check_choice("local", local, (True, False))
         self.in_list = True
 
     def forward(self, data: Any, state: Mapping[str, Any]) -> Any:

@@ -16,7 +16,7 @@ from fe._plan.node import flatten
 from fe._plan.run import RunPlan
 from fe._plan.spec import InStep, Priority, Steps, TraceSpec, nothing_due
 from fe._step.runtime import NetworkRuntime
-from fe.backend._dispatch import handle_of, to_number
+from fe.backend._dispatch import handle_of, local_part, to_number, to_state
 from fe.backend._framework import Invoke, StepFunction, Tensor, Values
 from fe.backend._handle import ModelHandle
 from fe.backend._math import get_math
@@ -159,9 +159,10 @@ class _Average:
             slot.set(tensor)
 
     def to_tensors(self, arrays: Sequence[np.ndarray]) -> list[Tensor]:
-        if [array.shape for array in arrays] != [tuple(variable.shape) for variable in self._variables]:
+        if [tuple(array.shape) for array in arrays] != [tuple(variable.shape) for variable in self._variables]:
             raise ValueError(f"The saved moving average does not have the shapes of model {self._handle.name!r}.")
-        return [self._handle.framework.to_tensor(np.array(array)) for array in arrays]
+        tensors = (self._handle.framework.to_tensor(to_state(array)) for array in arrays)
+        return list(map(self._handle.laid_out_as, self._variables, tensors))
 
     def read_model(self) -> list[Tensor]:
         return self._handle.read(self._variables)
@@ -171,7 +172,8 @@ class _Average:
 
     def is_in_model(self) -> bool:
         pairs = zip(self.read_model(), self._as_in_model(self.values()), strict=True)
-        return all(np.array_equal(to_number(held), to_number(mean), equal_nan=True) for held, mean in pairs)
+        arrays = ((to_number(local_part(held)), to_number(local_part(mean))) for held, mean in pairs)
+        return all(np.array_equal(held, mean, equal_nan=True) for held, mean in arrays)
 
     def _as_in_model(self, values: Sequence[Tensor]) -> list[Tensor]:
         math = get_math(self._handle.framework.name)
@@ -269,6 +271,12 @@ class EMA(Trace):
     def on_end(self, data: Data) -> None:
         self._use_average()
 
+    def _follow_placement(self) -> None:
+        if self._average:
+            training = self._training
+            self.load_state_dict({**self.state_dict(), "training": False})
+            self._training = training
+
     def _start(self) -> None:
         if self._average is None and handle_of(self.model).built:  # Some models make their weights in the first step.
             self._average = _Average(self.model, self.decay)
@@ -288,7 +296,7 @@ class EMA(Trace):
 
     def state_dict(self) -> dict[str, Any]:
         def copies(tensors: list[Tensor] | None) -> list[np.ndarray] | None:
-            return None if tensors is None else [np.array(to_number(tensor)) for tensor in tensors]
+            return None if tensors is None else list(map(to_state, tensors))
 
         average = self._average.values() if self._average else None
         moves = read_slot(self._average.moves) if self._average else 0.0
@@ -313,4 +321,4 @@ class EMA(Trace):
         # Every other trace must find the weights already exchanged.
         priority, in_step = Priority.MEASURE, InStep(after=self._inside_step, at_once=self._at_once)
         spec = replace(super().__fe_spec__(), priority=priority, fit_only=True, in_step=in_step, bind=self._bind)
-        return replace(spec, averages=self._is_in)
+        return replace(spec, averages=self._is_in, on_placed=self._follow_placement)

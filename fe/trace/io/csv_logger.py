@@ -306,10 +306,15 @@ class CSVLogger(Trace):
         self._first_epoch, self._claim = state["first_epoch"], state.get("claim")
         self._started, self._restored, self._held = False, state, list(state.get("held", ()))
 
+    def _is_due(self) -> bool:
+        logs_inputs = self.system.mode == "train" and is_log_step(self.system) and bool(self._monitors())
+        return bool(self._id_key) or logs_inputs
+
     def __fe_spec__(self) -> TraceSpec:
         return replace(
             super().__fe_spec__(),
             monitors=frozenset(self._monitors()),
+            due=self._is_due,
             folders=(self.filename.parent,),
             files=lambda: [self.filename],
             on_start=self._start,

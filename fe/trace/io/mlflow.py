@@ -67,7 +67,7 @@ class MLflow(Trace):
         self._tags = {name: str(value) for name, value in (tags or {}).items()}
         self.run_id: str | None = None
         self._client: Any = None
-        self._parameters: dict[str, str] = {}
+        self._settings: dict[str, str] = {}
         self._stored: dict[tuple[str, int], float] = {}
         """By name and step, the values that the store has."""
         self._sent_to = 0
@@ -128,12 +128,12 @@ class MLflow(Trace):
                     pair for pair in entry.settings.items() if not re.match(r"weight |.* \(layer \d+\)", pair[0])
                 )
                 found |= {f"{place}/{name}": text for name, text in settings}
-        self._parameters = {_name(name): text for name, text in found.items()}
+        self._settings = {_name(name): text for name, text in found.items()}
 
     def _log_parameters(self) -> None:
         """MLflow never changes a parameter, so one that a resume has changed becomes a tag."""
         entities, stored = _mlflow().entities, self._client.get_run(self.run_id).data.params
-        current = {**self._parameters, "seed": str(self.system.engine.seed)}
+        current = {**self._settings, "seed": str(self.system.engine.seed)}
         new = [entities.Param(name, text) for name, text in current.items() if name not in stored]
         changed = [
             entities.RunTag(_name(f"fe.from step {self.system.global_step}/{name}"), text)
@@ -221,6 +221,7 @@ class MLflow(Trace):
             super().__fe_spec__(),
             priority=Priority.TRACK,
             in_step=InStep(at_once=nothing_due),
+            due=lambda: False,
             on_start=self._start,
             on_identity=self._identified,
             outlives_fit=True,

@@ -317,8 +317,14 @@ class TensorBoard(Trace):
         self._restored = state["files"]
         self._folder = RunFolder.of(self.log_dir, state["files"]) if state["files"] else None
 
+    def _is_due(self) -> bool:
+        system = self.system
+        writes = system.batch_idx == 1 or self._updates.at_step(system) or self._histograms.at_step(system)
+        return bool(writes or self._images or self._embeddings)
+
     def __fe_spec__(self) -> TraceSpec:
-        return replace(super().__fe_spec__(), every=self._histograms, folders=(self.log_dir,), bind=self._bind)
+        spec = replace(super().__fe_spec__(), every=self._histograms, due=self._is_due)
+        return replace(spec, folders=(self.log_dir,), bind=self._bind)
 
 
 def _one_for_each(embeddings: list[str], keys: Any, argument: str) -> list[str | None]:

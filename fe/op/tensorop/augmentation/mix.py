@@ -14,6 +14,8 @@ from fe.op.tensorop._keywise import KeywiseOp, as_list
 
 
 class _Mix(KeywiseOp):
+    local = True
+
     def __init__(self, inputs: Keys, outputs: Keys, mode: Keys, ds_id: Keys, alpha: float) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
         self.alpha = check_number("alpha", alpha, above=0)

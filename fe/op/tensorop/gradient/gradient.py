@@ -45,7 +45,7 @@ class GradientOp(TensorOp):
         ds_id: The data sets to run on.
     """
 
-    needs_gradients = True
+    needs_gradients = local = True
 
     def __init__(
         self, finals: Keys, outputs: Keys, inputs: Keys = None, model: Any = None, mode: Keys = None, ds_id: Keys = None
@@ -123,6 +123,7 @@ class FGSM(TensorOp):
         self.clip_low = None if clip_low is None else check_number("clip_low", clip_low)
         floor = {} if self.clip_low is None else {"at_least": self.clip_low}
         self.clip_high = None if clip_high is None else check_number("clip_high", clip_high, **floor)
+        self.local = None in (clip_low, clip_high)
 
     def forward(self, data: Any, state: Mapping[str, Any]) -> Tensor:
         x, loss = data

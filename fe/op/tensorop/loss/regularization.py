@@ -92,6 +92,7 @@ class SuperLoss(LossOp):
             check_choice("threshold", threshold, ["exp"]) if named else check_number("threshold", threshold)
         )
         self.regularization = check_number("regularization", regularization, above=0)
+        self.local = named or loss.local
         self._framework: str | None = None
         self._loaded: Mapping[str, float] = {}
         self._averages: dict[str, Any] = {}  # NaN stands for a mode that has seen no batch.

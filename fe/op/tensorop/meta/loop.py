@@ -6,11 +6,11 @@ from typing import Any
 from fe._core.errors import GraphError, check_count
 from fe._core.nest import map_leaves
 from fe._plan.sequence import Instruction, OpSequence
-from fe._plan.spec import ControlFlow
+from fe._plan.spec import SUM, ControlFlow
 from fe.backend._framework import Values
 from fe.backend._math import get_math
 from fe.op._control import Predicate
-from fe.op.tensorop._counts import Carrier
+from fe.op.tensorop._counts import Carrier, Mixed
 from fe.op.tensorop._scope import Call, Scope
 from fe.op.tensorop.meta.control import TensorControlOp
 from fe.op.tensorop.tensorop import TensorOp
@@ -88,7 +88,7 @@ def _loop(predicate: Predicate, limit: int | None, body: OpSequence, data: Value
     framework = scope.call.framework
     if scope.call.warmup and body.updates:  # A dry run changes no weights, so such a loop might never end.
         limit = 1 if limit is None else min(limit, 1)
-    together = bool(body.updates) and scope.call.group.size > 1  # Each update waits for every worker.
+    together, probe = scope.call.group.size > 1, scope.call.dry_run and scope.call.dry_run.probe
     entered = False
 
     def condition(carried: Values) -> Any:
@@ -102,6 +102,8 @@ def _loop(predicate: Predicate, limit: int | None, body: OpSequence, data: Value
                 f"The predicate must give one True or False for the whole batch, but gave "
                 f"{f'shape {shape}' if shape else None}. Reduce it, as in `lambda error: reduce_max(error) > 0.1`."
             )
+        if probe:
+            return probe.answer(answer)
         return _any_worker(answer, scope.call) if together else answer
 
     def run(carried: Values) -> Values:
@@ -124,14 +126,24 @@ def _loop(predicate: Predicate, limit: int | None, body: OpSequence, data: Value
 
 
 def _whole_batch_means(values: Values, call: Call) -> Values:
-    """Those of `values` that are single floats, such as losses, each as its mean over the samples of all workers."""
-    framework = call.framework
+    """Those of `values` that are single floats, such as losses, each as it would be for the whole batch."""
+    framework, one = call.framework, call.framework.ones((), "float32")
     kinds = {key: framework.describe(value) for key, value in values.items() if framework.is_tensor(value)}
     keys = [key for key, (shape, dtype) in kinds.items() if not shape and "float" in dtype]
-    count, *totals = call.group.all_reduce(
-        framework.scaled([framework.ones((), "float32"), *map(values.get, keys)], call.samples)
-    )
-    return dict(zip(keys, framework.scaled(totals, 1 / count), strict=True)) if keys else {}
+    if not keys:
+        return {}
+    present, terms = framework.where(one * call.samples > 0, one, 0.0), []
+    for key in keys:
+        count = call.counts.get(key)
+        if count is None or isinstance(count, Mixed) or (framework.compiles_steps and count is not SUM):
+            count = call.samples  # In a graph, a count belongs to the pass that made it.
+        weight = present if count is SUM else present * count
+        terms += [weight, *framework.scaled([values[key]], weight)]
+    sums = call.group.all_reduce(terms)
+    return {
+        key: total if call.counts.get(key) is SUM else framework.scaled([total], 1 / weight)[0]
+        for key, weight, total in zip(keys, sums[::2], sums[1::2], strict=True)
+    }
 
 
 def _any_worker(answer: Any, call: Call) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fe._core.dialect import called_as_fastestimator
-from fe._core.errors import GraphError, did_you_mean
+from fe._core.errors import GraphError, check_choice, did_you_mean
 from fe._core.keys import Keys, to_list
 from fe._core.nest import map_leaves
 from fe._plan.spec import OpSpec
@@ -62,6 +62,7 @@ class ModelOp(TensorOp):
         gradients: If False, no gradient flows through this call, which saves time and memory.
         intermediate_layers: Layers whose outputs are wanted too, each as a name, an index among the top-level layers
             or the layer itself. In a file that takes ModelOp from `fastestimator`, an index counts nested layers too.
+        local: The model looks across samples, other than by batch norm. See `TensorOp.local`.
     """
 
     def __init__(
@@ -74,7 +75,10 @@ class ModelOp(TensorOp):
         trainable: bool = True,
         gradients: bool = True,
         intermediate_layers: Any = None,
+        *,
+        local: bool = False,
     ) -> None:
+        self.local = check_choice("local", local, (True, False))
         self._keywords = list(inputs) if isinstance(inputs, Mapping) else None
         self._field_names = list(outputs) if isinstance(outputs, Mapping) else None
         super().__init__(
@@ -108,12 +112,15 @@ class ModelOp(TensorOp):
         if getattr(self.model, "fe_input_spec", None) is None:
             handle.attach(fe_input_spec=FeInputSpec(kwargs or (inputs[0] if len(inputs) == 1 else inputs), self.model))
         training = self.trainable and state.get("mode") == "train"
+        gradients = self.gradients
         try:
             if (scope := state.get("_scope")) and scope.call.dry_run:
                 _check_packing(handle, kwargs)
                 handle.check_call(args, kwargs)
                 scope.call.dry_run.protect(handle)
-            if self.gradients:
+                if probe := scope.call.dry_run.probe:
+                    training, gradients = training and not probe.evaluates, gradients and probe.differentiates
+            if gradients:
                 output, tapped = handle.call(args, kwargs, training, self.intermediate_layers, tape)
             else:
                 with framework.paused(tape):

@@ -13,7 +13,7 @@ from fe._plan.spec import SAMPLES, SUM, OpSpec, Update
 from fe.backend._accumulator import Contribution, Term, read_slot
 from fe.backend._dispatch import handle_of
 from fe.backend._framework import Invoke, Tensor, Values, invoke_directly
-from fe.backend._placement import Backward, Gradients, Placement, Share, placement_of
+from fe.backend._placement import Backward, Gradients, Placement, Plain, Share, placement_of
 from fe.backend._update import Updater
 from fe.backend.training import pair_gradients
 from fe.op.tensorop._counts import Mixed, counted_mean, has_sum, named_count, parts_of
@@ -139,7 +139,10 @@ class UpdateOp(TensorOp):
         update = Update(
             self.loss_name, self.count, merges, raises, faults, self._fault, self.flush, lambda: self.pending
         )
-        return OpSpec(update=update, prepare=self._prepare, begin_scope=self._begin_scope)
+        return OpSpec(update=update, prepare=self._prepare, on_placed=self._lay_out, begin_scope=self._begin_scope)
+
+    def _lay_out(self) -> None:
+        self._updater.lay_out(handle_of(self.model))
 
     def _prepare(self) -> None:
         self._handle = handle_of(self.model)
@@ -147,6 +150,8 @@ class UpdateOp(TensorOp):
         self._needs_closure = self._updater.stepping.needs_closure(self._handle)
         if self._needs_closure and self.merge_grad > 1:
             raise self._no_closure("on batches that merge_grad has let go. Use a larger batch, and merge_grad=1")
+        if self._needs_closure and placement_of(self._handle, ALONE).is_sharded:
+            raise self._no_closure("on a sharded model. Use another optimizer, or train without sharding")
         if self._needs_closure and self._handle.record.scaler:
             raise self._no_closure("under the loss scale of float16. Use mixed_precision='bfloat16'")
 
@@ -160,6 +165,8 @@ class UpdateOp(TensorOp):
         scope: Scope | None = state.get("_scope")
         if scope is None:
             self._prepare()
+        elif scope.call.dry_run and scope.call.dry_run.probe:
+            return
         handle, framework = self._handle, self._handle.framework
         warmup = scope.call.warmup if scope else state.get("warmup")
         values = dict(zip(self.inputs, data, strict=True)) if self.in_list else {self.loss_name: data}
@@ -257,7 +264,9 @@ class UpdateOp(TensorOp):
             return self._updater.stepping.gradients(handle, target, variables, tape, retain, models)
 
         if self.merge_grad > 1 and count is not None:
-            apart = functools.partial(self._apart, placement, variables, Backward(backward, tape))
+            apart = functools.partial(
+                self._apart, placement, variables, Backward(backward, tape, Plain(batch.scale, True, models))
+            )
             batch.terms = [Term(*apart(it.value, it.share), it.count) for it in weighing.pieces(loss, tape)]
             if penalties:  # They are means over samples, unlike the loss.
                 batch.penalties, penalties = apart(sum(penalties[1:], penalties[0]), weighing.sample_share), []
@@ -273,11 +282,12 @@ class UpdateOp(TensorOp):
             elif share is not None:
                 weighted = iter(framework.scaled(pair_gradients(variables, given, handle.name)[1], weighing.share))
                 found = [None if gradient is None else next(weighted) for gradient in given]
-            if scope and id(self.model) in scope.call.passed_over:
-                return [framework.zeros_like(v) if g is None else g for v, g in zip(variables, found, strict=True)]
             return found
 
-        batch.loss, gradients = placement.gradients(loss, variables, share, Backward(of_loss, tape))
+        plain = Plain(batch.scale, retain, models) if given is None and not penalties else None
+        batch.loss, gradients = placement.gradients(loss, variables, share, Backward(of_loss, tape, plain))
+        if scope and id(self.model) in scope.call.passed_over:
+            gradients = [framework.zeros_like(v) if g is None else g for v, g in zip(variables, gradients, strict=True)]
         batch.variables, batch.gradients = pair_gradients(variables, gradients, handle.name)
         if not batch.gradients:
             raise self._no_gradient("no gradient leads from it to the model's weights")

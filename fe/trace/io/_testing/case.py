@@ -51,13 +51,13 @@ class TestCase(Described):
         example = "as in `lambda accuracy: accuracy > 0.9`"
         if not callable(criteria):
             raise TypeError(f"criteria must be a function, {example}, but got {criteria!r}.")
-        self._parameters = [
+        self._taken = [
             parameter
             for parameter in inspect.signature(criteria).parameters.values()
             if parameter.default is parameter.empty
             and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         ]
-        if not self._parameters:
+        if not self._taken:
             raise TypeError(f"criteria must name the keys that it reads in parameters without a default, {example}.")
         if not (isinstance(fail_threshold, numbers.Real) and 0 < float(fail_threshold) < 1):
             fail_threshold = check_count("fail_threshold, unless it is a share below 1,", fail_threshold, minimum=0)
@@ -68,12 +68,12 @@ class TestCase(Described):
         self.on_interval = on_interval
         self.description, self.criteria, self.aggregate = description, criteria, bool(aggregate)
         self.fail_threshold = fail_threshold
-        self._keys = [parameter.name for parameter in self._parameters]
+        self._keys = [parameter.name for parameter in self._taken]
         self.by = None if by is None else unique(parse_keys(by, "by"))
 
     def _judge(self, values: Mapping[str, Any]) -> np.ndarray:
         """What `criteria` says of `values`, as booleans."""
-        named = {item.name: values[item.name] for item in self._parameters if item.kind is item.KEYWORD_ONLY}
+        named = {item.name: values[item.name] for item in self._taken if item.kind is item.KEYWORD_ONLY}
         try:
             verdict = self.criteria(*(values[key] for key in self._keys if key not in named), **named)
         except Exception as error:

@@ -1,0 +1,1 @@
+"""What the engine does only on several workers, so that they give the result of one."""

@@ -1,0 +1,45 @@
+"""Values that follow a weight's layout, whether that is whole or a DTensor. The ranks call these together."""
+
+from typing import Any
+
+import torch
+
+from fe.backend._dispatch import is_distributed
+from fe.backend._framework import Tensor
+
+
+def whole(value: Any) -> Any:
+    """All of a DTensor. Anything else as it is."""
+    return value.detach().full_tensor() if is_distributed(value) else value
+
+
+def like(weight: Tensor, value: Any) -> Any:
+    """`value`, which is the same on all ranks, sharded as `weight` is. What has another shape is not sharded."""
+    if not (isinstance(value, torch.Tensor) and is_distributed(weight)):
+        return whole(value)
+    if is_distributed(value) and (value.shape != weight.shape or _layout(value) == _layout(weight)):
+        return value
+    if value.shape != weight.shape:
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole(value).detach(), *_layout(weight), src_data_rank=None)
+
+
+def _layout(tensor: Tensor) -> tuple[Any, Any]:
+    return tensor.device_mesh, tensor.placements
+
+
+def state_like(optimizer: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """An optimizer's `state_dict`, with the state of each weight sharded as the weight is."""
+    if not {"state", "param_groups"} <= state.keys():
+        return state
+    numbers = (number for group in state["param_groups"] for number in group["params"])
+    weights = dict(zip(numbers, (w for group in optimizer.param_groups for w in group["params"]), strict=False))
+    each = {
+        number: {name: like(weights[number], value) for name, value in own.items()}
+        if number in weights and isinstance(own, dict)
+        else own
+        for number, own in state["state"].items()
+    }
+    return {**state, "state": each}

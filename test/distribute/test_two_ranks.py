@@ -1,0 +1,45 @@
+"""On two ranks of torch, plain or sharded, a run gives what one process gives, or is refused before step 1."""
+
+import pickle
+from pathlib import Path
+
+import pytest
+import spread
+import spread_torch
+from isolation import offline  # noqa: F401
+
+CASES = [*((name, False) for name in spread_torch.ALIKE), *((name, True) for name in spread_torch.SHARDED)]
+
+
+@pytest.fixture(scope="module")
+def on_ranks(offline, tmp_path_factory):  # noqa: F811
+    folder, script = tmp_path_factory.mktemp("ranks"), Path(__file__).with_name("on_two_ranks.py")
+    torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=1"]
+    done = offline(*torchrun, script, folder, check=False)
+    ranks = [pickle.loads(path.read_bytes()) for path in sorted(folder.glob("?.pickle"))]
+
+    def results_of(name, shard):
+        assert len(ranks) == 2 and all((name, shard) in results for results in ranks), done.stderr[-8000:]
+        return [results[name, shard] for results in ranks]
+
+    return results_of
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("name", "shard"), CASES)
+def test_two_ranks_give_what_one_process_gives(on_ranks, name, shard, tmp_path):
+    first, second = on_ranks(name, shard)
+    spread.assert_alike(first, spread_torch.ALIKE[name](spread.Setting("torch", None, tmp_path)), tolerance=1e-5)
+    if second:
+        spread.assert_alike(second, first, tolerance=0)
+
+
+def test_sharded_ranks_resume_after_one_is_killed(on_ranks, tmp_path):
+    expected = {**spread_torch.killed(spread.Setting("torch", None, tmp_path), kills=False), "resumes": 1}
+    for found in on_ranks("killed", True):
+        spread.assert_alike(found, expected, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("name", spread_torch.CHECKS)
+def test_the_ranks_pass_their_own_checks(on_ranks, name):
+    assert on_ranks(name, False) == [None, None]
