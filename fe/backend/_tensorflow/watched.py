@@ -8,11 +8,11 @@ import tensorflow as tf
 from fe._core.errors import warn
 from fe._core.part import Part
 from fe.backend._framework import Invoke, Numbers, Result, Values, invoke_directly
+from fe.backend._reads.snapshot import Snapshot
 from fe.backend._stacks import Stack
 from fe.backend._tensorflow.function import Graph, GraphFunction
 from fe.backend._tensorflow.loop import Loop
 from fe.backend._tensorflow.reads import snapshot_of
-from fe.backend._tensorflow.snapshot import Snapshot
 
 _KEPT = 4
 """The graphs of this many earlier sets of values are kept, as a flag may be switched back and forth."""

@@ -36,14 +36,15 @@ class Names:
 
 
 @functools.lru_cache(maxsize=4096)
-def names_in(code: types.CodeType) -> Names:
-    """A list that is only appended to is left out: it is a log, on which no result depends."""
+def names_in(code: types.CodeType, logs: bool = False) -> Names:
+    """Without `logs`, a list that is only appended to is left out: no result depends on it."""
     names = Names()
-    for inner in _nested(code):
+    for inner in nested(code):
         steps = [step for step in dis.get_instructions(inner) if step.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
         for at, (step, following) in enumerate(itertools.pairwise(steps)):
             kind, name = step.opname, step.argval
-            if not isinstance(name, str) or (following.opname in _ATTRIBUTE_LOADS and following.argval == "append"):
+            is_log = following.opname in _ATTRIBUTE_LOADS and following.argval == "append"
+            if not isinstance(name, str) or (is_log and not logs):
                 continue
             if kind in _ATTRIBUTE_LOADS:
                 names.attributes.add(name)
@@ -65,11 +66,11 @@ def _has_literal_name(steps: list[dis.Instruction]) -> bool:
     return next(step for step in steps if step.opname != "LOAD_ATTR").opname == "LOAD_CONST"
 
 
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+def nested(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _nested(constant)
+            yield from nested(constant)
 
 
 def functions_of(member: Any) -> list[Any]:
@@ -88,7 +89,7 @@ def mentioned_by(kind: type) -> frozenset[str]:
     """The attributes that the methods of a library's class mention, without those of its bases."""
     functions = [function for member in vars(kind).values() for function in functions_of(member)]
     functions += [function.__wrapped__ for function in functions if hasattr(function, "__wrapped__")]
-    codes = [code for function in functions if hasattr(function, "__code__") for code in _nested(function.__code__)]
+    codes = [code for function in functions if hasattr(function, "__code__") for code in nested(function.__code__)]
     return frozenset(name for code in codes for name in code.co_names) - _NOT_IN_A_STEP
 
 

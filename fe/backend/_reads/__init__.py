@@ -1,0 +1,1 @@
+"""The Python values that a step reads, which a traced graph holds as constants."""
