@@ -124,7 +124,7 @@ class Estimator(InferenceMethods):
         Args:
             summary: The experiment's name.
             warmup: Call `check` first.
-            eager: On TensorFlow, run without `tf.function`, for debugging.
+            eager: Run without `tf.function` and without compiling, for debugging.
             initial_epoch: How many epochs are already done. Epochs and steps are counted on from there.
             verbose: 0 is silent. 1 shows a progress bar in a terminal or notebook, and log lines in a pipe.
                 2 prints one line per epoch.

@@ -31,7 +31,7 @@ class Network:
         slicers: Slicers that cut a batch into pieces for `ops`, and join the results, as for sliding windows.
         framework: "torch" or "tf", for a Network that has no model. By default, that of its first batch if this
             holds tensors, and otherwise whichever is imported.
-        compile: Compile the whole step with XLA, or on torch each model with `torch.compile`.
+        compile: Compile the whole step: with XLA, or on torch with Inductor.
         fused_optimizers: Run Adam, and on torch AdamW, with a fused kernel where that computes the same.
         channels_last: On torch, feed convolutional models channels-last images if a trial shows that they take them.
         overlap: Let the host run ahead of a GPU: batches are pinned and copied beside the previous step, and results
@@ -96,7 +96,7 @@ class Network:
             mode: "train", "eval", "test" or "infer".
             epoch: The epoch, for schedulers.
             ds_id: The data set's name.
-            eager: On TensorFlow, run without `tf.function`.
+            eager: Run without `tf.function` and without compiling.
         """
         phase = Phase(check_choice("mode", mode, MODES), check_count("epoch", epoch), ds_id or "")
         if isinstance(data, Pipeline):

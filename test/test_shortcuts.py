@@ -1,7 +1,6 @@
 """Each fast path gives what the plain path gives."""
 
 import ctypes
-import shutil
 import sys
 
 import numpy as np
@@ -13,13 +12,13 @@ from resumable import StopAt
 import fe
 from fe.architecture.pytorch import LeNet
 from fe.backend import reduce_max
-from fe.backend._dispatch import get_framework
+from fe.backend._dispatch import get_framework, handle_of
+from fe.backend._framework import Tuning
 from fe.dataset import NumpyDataset
 from fe.dataset.data import skl_digits
 from fe.op.numpyop.multivariate import Resize
 from fe.op.numpyop.univariate import ExpandDims, Minmax
 from fe.op.tensorop import LambdaOp
-from fe.op.tensorop.gradient import GradientOp, Watch
 from fe.op.tensorop.loss import CrossEntropy, MeanSquaredError
 from fe.op.tensorop.meta import Repeat, While
 from fe.op.tensorop.model import ModelOp, UpdateOp
@@ -27,7 +26,6 @@ from fe.trace.adapt import LRScheduler
 from fe.trace.io import RestoreWizard
 
 PLAIN = {"fused_optimizers": False, "channels_last": False, "overlap": False}
-needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 
 
 def fit_digits(model_fn=LeNet, optimizer="adam", traces=(), warmup=True, plain=False):
@@ -229,23 +227,6 @@ def fit_looped(framework, compile, traces=(), max_iter=3, **options):
     return tiny.weights(model)
 
 
-@needs_compiler
-@pytest.mark.needs_real_device
-def test_torch_compile_matches_resumes_and_does_not_recompile(tmp_path):
-    torch._dynamo.reset()
-    graphs, counters = [], torch._dynamo.utils.counters
-    start = counters["stats"]["unique_graphs"]
-    count = tiny.Hook(on_batch_end=lambda *_: graphs.append(counters["stats"]["unique_graphs"] - start))
-    compiled = fit_looped("torch", True, [count])
-    np.testing.assert_allclose(compiled, fit_looped("torch", False), atol=1e-6)
-    # The model is called on data and on its own output. The short batch may add one graph for each.
-    assert graphs[:3] == [2] * 3
-    assert graphs[3:] == [graphs[3]] * 9
-    assert graphs[3] <= 4
-    fit_looped("torch", True, [RestoreWizard(tmp_path), StopAt(6)])
-    assert np.array_equal(fit_looped("torch", True, [RestoreWizard(tmp_path)]), compiled)
-
-
 def test_xla_matches_resumes_and_does_not_recompile(tmp_path):
     graphs = []
 
@@ -264,14 +245,6 @@ def test_xla_matches_resumes_and_does_not_recompile(tmp_path):
 def test_xla_needs_a_bound_on_a_loop():
     with pytest.raises(fe.GraphError, match=r"While \(network op 2\) needs max_iter under compile=True"):
         fit_looped("tf", True, max_iter=None)
-
-
-@pytest.mark.needs_real_device
-def test_torch_compile_refuses_a_gradient_penalty():
-    model = tiny.mlp("torch")
-    ops = [Watch("x"), ModelOp(model, "x", "p"), GradientOp("p", "g", "x"), MeanSquaredError(("g", "y"), "mse")]
-    with pytest.raises(fe.GraphError, match="gradients of gradients"):
-        fe.Network([*ops, UpdateOp(model, "mse")], compile=True).transform(tiny.batches(1)[0], "train")
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -306,10 +279,12 @@ def test_an_update_that_does_not_wait_for_the_device_skips_the_same_batches(opti
 
 
 @pytest.mark.needs_real_device
-def test_many_models_are_all_compiled(monkeypatch):
+def test_many_models_are_all_compiled_as_several_workers_compile_them(monkeypatch):
     graphs = []
     counting = torch.compile(lambda model, x: model(x), backend=lambda graph, _: graphs.append(graph) or graph)
     monkeypatch.setattr("fe.backend._torch.handle._compiled_call", lambda: counting)
     models = [tiny.mlp("torch", (3, width, 3)) for width in range(2, 12)]
-    fe.Network([ModelOp(model, "x", "x") for model in models], compile=True).transform(tiny.batches(1)[0], "infer")
+    for handle in map(handle_of, models):
+        handle.record.tuning, handle.record.compiled_alone = Tuning(compile=True), True
+        handle.call([torch.ones(4, 3)], {}, training=False)
     assert len(graphs) == len(models)

@@ -75,7 +75,7 @@ assert np.allclose(*weights, atol=1e-6)
 # | change | what it does |
 # |---|---|
 # | `fe.build(..., mixed_precision=True)` | computes in 16 bits, which pays on hardware made for that |
-# | `fe.Network(..., compile=True)` | compiles with XLA or `torch.compile`, after a slow first step |
+# | `fe.Network(..., compile=True)` | compiles the whole step, after a slow first step |
 # | a larger `batch_size` | keeps a GPU busy |
 #
 # The manual says [what `fe` does by itself](../docs/speed.md), and has [measurements](../docs/figures.md).

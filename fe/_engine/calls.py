@@ -39,6 +39,18 @@ class Calls:
         return self._step_for(batch).take(batch, self._progress.step), 0
 
 
+class CompiledCalls(Calls):
+    """One step for each call, inside whose graph EMA moves too."""
+
+    def __init__(self, system: System, step_for: StepFor, traces: Sequence[Trace]) -> None:
+        super().__init__(system, step_for, traces)
+        self._afters = [after for trace in traces if (after := trace.__fe_spec__().in_step.after)]
+
+    def take(self, batch: Batch) -> tuple[StepResult, int]:
+        step, afterwards = self._step_for(batch), [action for after in self._afters if (action := after())]
+        return step.take_many([batch], 1, self._progress.step, (), afterwards)[0].result(0), 0
+
+
 class LongCalls(Calls):
     """Up to `most` steps for each call. A call ends at the next step that is logged, or at which weights are read.
 
@@ -154,4 +166,6 @@ class CallPlanner:
             )
         elif most > 1:
             warn(f"Slicers run between steps, so {mode} mode takes one step for each call, not {most}.")
-        return Calls(self.system, step_for, plan.traces)
+        averages = mode == "train" and any(trace.__fe_spec__().in_step.after for trace in plan.traces)
+        inside = averages and not plan.step.slicers and self.system.network.runtime.captures()
+        return (CompiledCalls if inside else Calls)(self.system, step_for, plan.traces)

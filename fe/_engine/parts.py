@@ -24,7 +24,7 @@ from fe.backend._handle import ModelHandle
 from fe.op.op import Op
 from fe.summary import Summary, System
 
-GENERATORS, PROGRESS, PIPELINE, MEANS = "generators", "progress", "pipeline", "means"
+GENERATORS, PROGRESS, PIPELINE, MEANS, COMPILED = "generators", "progress", "pipeline", "means", "compiled"
 
 
 class RunParts:
@@ -69,8 +69,9 @@ class RunParts:
         }
 
     def learnt(self) -> dict[str, Stateful]:
-        """The models and the ops."""
-        return {**{name: ModelState(handle) for name, handle in self.models.items()}, **self._states_of(self.ops)}
+        """The models, the ops, and which of their steps are compiled."""
+        models = {name: ModelState(handle) for name, handle in self.models.items()}
+        return {**models, **self._states_of(self.ops), COMPILED: self._plan.network.ledgers}
 
     def trace_states(self, merged: bool | None = None) -> dict[str, Stateful]:
         """The traces: all of them, or of this worker's those that tally its own shards, or the others."""

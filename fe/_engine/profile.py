@@ -15,6 +15,7 @@ from fe._engine.calls import StepFor
 from fe._engine.order import Hooks
 from fe._engine.warmup import read_batch
 from fe._plan.run import PhasePlan
+from fe._step.cache import CompiledPlan
 from fe._step.dry_run import dry_run
 from fe.summary import System
 
@@ -96,6 +97,7 @@ class Profile(LoadTimer):
         self._steps: dict[Phase, float] = collections.defaultdict(float)
         self._plans: dict[Phase, PhasePlan] = {}
         self._traced = False
+        self._compiled: dict[CompiledPlan, None] = {}
 
     @contextmanager
     def timing(self, loader: Iterable[Any], phase: Phase) -> Iterator[Iterator[Any]]:
@@ -128,12 +130,14 @@ class Profile(LoadTimer):
 
     def timed_steps(self, step_for: StepFor, plan: PhasePlan, eager: bool) -> StepFor:
         self._plans[plan.phase] = plan
-        self._traced = self._system.network.runtime.framework().compiles_steps and not eager
+        network = self._system.network.runtime
+        self._traced = (network.framework().compiles_steps or network.captures()) and not eager
         watch = None if self._traced else self._stopwatch(self._ops)
 
         def timed(batch: Any) -> Any:
             step = step_for(batch)
             step.compiled.eager.watch = watch
+            self._compiled[step.compiled] = None
             return step
 
         return timed
@@ -153,14 +157,17 @@ class Profile(LoadTimer):
         return watch
 
     def finish(self) -> None:
-        for compiled in self._system.network.runtime.cache:
+        network = self._system.network.runtime
+        for compiled in network.cache:
             compiled.eager.watch = None
         ops = self._apportion(self._steps, self._network_costs) if self._traced else dict(self._ops)
         if (rest := sum(self._steps.values()) - sum(ops.values())) > 0.0005:
             ops["around the ops"] = rest
         parts = {_DATA: self._apportion(self._waits, self._pipeline_costs), _NETWORK: ops, _TRACES: dict(self._traces)}
         if not self._system.engine.group.rank and any(parts.values()):
-            print(_table(parts, self._traced), flush=True)
+            uncompiled = dict.fromkeys(line for compiled in self._compiled for line in compiled.interruptions())
+            table = _table(parts, self._traced, network.tuning.compile)
+            print("\n".join([table, *(f"Not compiled: {line}." for line in uncompiled)]), flush=True)
         self._system.summary.profile = parts
 
     def _apportion(self, spent: dict[Phase, float], costs: Callable[[Phase], dict[str, float]]) -> dict[str, float]:
@@ -193,7 +200,7 @@ class Profile(LoadTimer):
         return seconds
 
 
-def _table(parts: dict[str, dict[str, float]], traced: bool) -> str:
+def _table(parts: dict[str, dict[str, float]], traced: bool, compiled: bool) -> str:
     totals = {part: sum(items.values()) for part, items in parts.items()}
     rows = []
     for part, items in parts.items():
@@ -210,8 +217,8 @@ def _table(parts: dict[str, dict[str, float]], traced: bool) -> str:
     worst = max(parts[part], key=parts[part].__getitem__)
     remedy = {
         _DATA: _DATA_REMEDY,
-        _NETWORK: "Try Network(compile=True), mixed precision or a GPU; for short steps, a larger batch or "
-        "Estimator(steps_per_execution=32).",
+        _NETWORK: f"Try {'Network(compile=True), ' * (not compiled)}mixed precision or a GPU; for short steps, "
+        "a larger batch or Estimator(steps_per_execution=32).",
         _TRACES: "Run it less often or in fewer modes, or move its work from each batch to the end of the epoch.",
     }[part]
     return "\n".join([*lines, f"Bottleneck: {part}, above all {worst}. {remedy}"])

@@ -15,10 +15,11 @@ def check_limits(plan: NetworkPlan, framework: Framework, group: Group, compiled
     xla = compiled and framework.compiles_steps
     if xla and group.replicas > 1:
         raise GraphError("XLA cannot compile the all-reduce between replicas or workers. Leave out compile=True.")
+    by_model = compiled and not xla and (group.replicas > 1 or not framework.captures_steps)
     for node in flatten(plan.nodes):
         if xla and node.spec.flow.asks and not node.spec.flow.capped:
             raise _refusal(node, "needs max_iter under compile=True, as XLA must know the most passes. Give it one")
-        if compiled and not xla and node.spec.differentiates_twice and plan.sequence.updates:
+        if by_model and node.spec.differentiates_twice and plan.sequence.updates:
             raise _refusal(node, "keeps gradients of gradients, which torch.compile lacks. Leave out compile=True")
         if group.replicas > group.size and _decides(node) and any(map(changes_weights, flatten(node.body))):
             raise _refusal(

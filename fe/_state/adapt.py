@@ -12,7 +12,7 @@ from fe._state.snapshot import Snapshot, State
 
 _MOST_SHOWN = 16
 _SOURCE = re.compile(r"(train|eval|test) data\b.*", re.DOTALL)
-_OWN_NAME = re.compile(rf"generators|progress|pipeline|{_SOURCE.pattern}", re.DOTALL)
+_OWN_NAME = re.compile(rf"generators|progress|pipeline|compiled|{_SOURCE.pattern}", re.DOTALL)
 """The parts that are known by their names alone."""
 _RATE = re.compile(r"optimizer( \d+)?: (lr|learning_rate)( of group \d+)?")
 
@@ -57,6 +57,8 @@ def adapt(snapshot: Snapshot, saved: Identity, current: Identity, comparison: Co
             generators["aside"]["ops"] = []
         if current.seed not in (None, saved.seed):
             del own["generators"]
+    if comparison.changes:  # What kept a step from being compiled may be gone.
+        shared.pop("compiled", None)
     if comparison.data_changed:
         shared = {name: state for name, state in shared.items() if not _SOURCE.fullmatch(name)}
         if current.seed not in (None, saved.seed):

@@ -5,8 +5,10 @@ from typing import Any
 
 from fe._core.modes import Phase
 from fe._plan.network import NetworkPlan
+from fe._step.captured import CapturedFunction
 from fe._step.forms import EagerStep, SteeredStep
 from fe._step.protocol import Controls, StepResult, Traceable
+from fe.backend._capture import Ledgers
 from fe.backend._framework import StepFunction, Tensor, Tuning
 
 _MOST = 16
@@ -14,11 +16,15 @@ _MOST = 16
 
 
 class CompiledPlan:
-    """A step as the framework runs it. It serves any phase that agrees with it on what its ops have read of `state`."""
+    """A step as the framework runs it. It serves any phase that agrees with it on what its ops have read of `state`.
 
-    def __init__(self, eager: EagerStep, tuning: Tuning, traced: bool) -> None:
-        self.eager, self.tuning, self._traced = eager, tuning, traced
-        self.function = self._compile(eager)
+    Args:
+        ledgers: The Network's, if the step is to be captured.
+    """
+
+    def __init__(self, eager: EagerStep, tuning: Tuning, traced: bool, ledgers: Ledgers | None = None) -> None:
+        self.eager, self.tuning, self._traced, self._ledgers = eager, tuning, traced, ledgers
+        self.function = self._compile((), ())
         self._steered: tuple[object, StepFunction[Controls, StepResult]] = (([], []), self.function)
 
     def serves(self, phase: Phase) -> bool:
@@ -31,13 +37,25 @@ class CompiledPlan:
         if not (setters or afterwards):
             return self.function
         if self._steered[0] != (mark := (list(setters), list(afterwards))):
-            self._steered = mark, self._compile(SteeredStep(self.eager, *mark))
+            self._steered = mark, self._compile(*mark)
         return self._steered[1]
 
     def stateful_draws(self) -> set[str]:
         return self.function.stateful_draws() | self._steered[1].stateful_draws()
 
-    def _compile(self, step: Traceable) -> StepFunction[Controls, StepResult]:
+    def interruptions(self) -> list[str]:
+        """What has run uncompiled under `compile=True`, and why."""
+        if self.tuning.compile and self._traced and self._ledgers is None and not self.eager.framework.compiles_steps:
+            where = "On several workers" if self.eager.group.replicas > 1 else "On this device"
+            return [f"{where} each model is compiled by itself, and all other ops run between them"]
+        return [*dict.fromkeys([*self.function.interruptions(), *self._steered[1].interruptions()])]
+
+    def _compile(
+        self, setters: Sequence[Callable[[Tensor], None]], afterwards: Sequence[Callable[[], None]]
+    ) -> StepFunction[Controls, StepResult]:
+        if self._ledgers is not None:
+            return CapturedFunction(self.eager, self.eager.framework.capturing(), self._ledgers, setters, afterwards)
+        step: Traceable = SteeredStep(self.eager, setters, afterwards) if setters or afterwards else self.eager
         ops = [node.op for node in self.eager.plan.sequence.nodes()]
         return self.eager.framework.compile(step, self.tuning.compile, ops) if self._traced else StepFunction(step)
 
@@ -48,11 +66,13 @@ class StepCache:
     Attributes:
         summed: For each plan, what `find_sums` gave.
         splittings: For each phase on several workers, how their results are put together.
+        tried: The plans that have had a dry run before being captured.
     """
 
     def __init__(self) -> None:
         self._known: dict[tuple[NetworkPlan, bool], list[tuple[object, CompiledPlan]]] = {}
         self.summed: dict[NetworkPlan, frozenset[int]] = {}
+        self.tried: set[NetworkPlan] = set()
         self.splittings: dict[Hashable, Any] = {}
         self._reductions: dict[NetworkPlan, dict[int, dict[str, Any]]] = {}
 

@@ -2,8 +2,8 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from fe._collective import ALONE, Group
@@ -58,6 +58,15 @@ class EagerStep:
     def __call__(self, inputs: Values, controls: Controls, invoke: Invoke = invoke_directly) -> StepResult:
         outputs, tallies = self._on_replicas(inputs, 1.0 if controls.samples is None else controls.samples, invoke)
         return StepResult(outputs, Faults(list(map(operator.call, self._faults)), self.alarm.take()), tallies)
+
+    @contextmanager
+    def being_captured(self, watch: Callable[[str], None]) -> Iterator[None]:
+        """During the block its tensors have no values, and `watch` is told each op."""
+        before, (self.watch, self._listens) = (self.watch, self._listens), (watch, True)
+        try:
+            yield
+        finally:
+            self.watch, self._listens = before
 
     def _on_replica(self, inputs: Values, samples: float | Tensor, invoke: Invoke) -> tuple[Values, Tallies]:
         plan, dry_run, warmup = self.plan, self.dry_run, self.dry_run is not None

@@ -1,7 +1,7 @@
 """The engine's side of a Network: its models, its plans, and the steps that run them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 from fe._collective import ALONE, Group
@@ -17,6 +17,7 @@ from fe._step.dry_run import dry_run, find_sums
 from fe._step.faults import FaultLog
 from fe._step.forms import EagerStep
 from fe._step.step import PhaseStep
+from fe.backend._capture import Ledgers
 from fe.backend._dispatch import MODULES, default_framework, framework_name, get_framework, handle_of
 from fe.backend._framework import Framework, Tuning
 from fe.backend._handle import ModelHandle
@@ -41,13 +42,14 @@ class NetworkRuntime:
         group: The workers that take each step together.
         input_ranges: Gives the keys of a phase's batches that the Pipeline has scaled to [0, 1].
         narrows: Whether a batch's float64 becomes float32, unless a model is float64.
+        ledgers: The history that decides which steps are captured under `compile=True`.
     """
 
     def __init__(self, network: "Network", framework: str | None, tuning: Tuning, device: Any = None) -> None:
         self.network, self._framework_name, self.tuning = network, framework, tuning
         self.group, self.cache, self.faults = ALONE, StepCache(), FaultLog()
         self.input_ranges: Callable[[Phase], Ranges] | None = None
-        self.narrows = True
+        self.narrows, self.ledgers = True, Ledgers()
         self._built: list[TensorOp] = []
         self._device = DeviceChoice(device)
         self.check_parts()
@@ -127,6 +129,10 @@ class NetworkRuntime:
                 self._built.append(op)
         return framework
 
+    def captures(self) -> bool:
+        """Whether `compile=True` captures steps that would otherwise run op by op."""
+        return self.tuning.compile and self.group.replicas == 1 and self.framework().captures_steps
+
     def select_optimizers(self, epoch: int) -> None:
         for model in self.models():
             handle_of(model).select_optimizer(epoch)
@@ -182,12 +188,22 @@ class NetworkRuntime:
         check_limits(plan, framework, self.group, self.tuning.compile and not eager)
         if plan not in self.cache.summed:
             self.cache.summed[plan] = find_sums(self, plan, phase, batch)
+        compiles = self.tuning.compile and not (eager or framework.compiles_steps)
+        captures = compiles and self.captures()
+        if captures:
+            framework.capturing().check_compiler()
+        if captures and plan not in self.cache.tried:
+            self.cache.tried.add(plan)
+            with suppress(Exception):  # A fault that matters shows in the step itself.
+                dry_run(self, plan, phase, batch)  # Models find their layout and precision on real values.
         self.prepare_ops(plan, phase, self.tuning)
+        for handle in handles:
+            handle.record.compiled_alone = compiles and not captures
 
         def make() -> CompiledPlan:
             step = EagerStep(plan, phase, framework, self.group, self.cache.summed[plan])
             step.reductions = self.cache.reductions_of(plan) if self.group.replicas > 1 else None
-            return CompiledPlan(step, self.tuning, traced=not eager)
+            return CompiledPlan(step, self.tuning, not eager, self.ledgers if captures else None)
 
         return self.phase_step(self.cache.get(plan, phase, eager, [h.fingerprint() for h in handles], make), phase)
 

@@ -75,12 +75,12 @@ class _Sums:
     def make(self, position: int, like: Tensor) -> tuple[Slot, Slot]:
         if position not in self.slots:
             framework = self._framework
-            if framework.compiles_steps:  # A step may be being traced, and its tensors cannot start a slot.
+            if framework.compiles_steps or framework.is_traced(like):  # A graph's tensors cannot start a slot.
                 dtype = framework.describe(like)[1]
-                zeros = np.zeros(tuple(like.shape), "float32" if dtype in _HALF else dtype)
+                total = framework.zeros_slot(like.shape, "float32" if dtype in _HALF else dtype)
             else:
-                zeros = self._wide(framework.zeros_like(like))
-            self.slots[position] = framework.slot(zeros), framework.slot(-1)
+                total = framework.slot(self._wide(framework.zeros_like(like)))
+            self.slots[position] = total, framework.slot(-1)
         return self.slots[position]
 
     def _wide(self, tensor: Tensor) -> Tensor:
@@ -109,8 +109,9 @@ class _Sums:
         """Replace a sum that has been made, and is now `before`, if `condition` holds."""
         framework, (total, stamp) = self._framework, self.slots[position]
         total.set(framework.where(condition, new, before))
-        # On torch a stamp stays a Python number, so that it can be read without waiting for the device.
-        stamp.set(framework.where(condition if framework.compiles_steps else True, self._merge.get(), stamp.get()))
+        # Outside a graph a stamp stays a Python number, so that it can be read without waiting for the device.
+        in_graph = framework.compiles_steps or framework.is_traced(new)
+        stamp.set(framework.where(condition if in_graph else True, self._merge.get(), stamp.get()))
 
     def state_dict(self) -> dict[str, Any]:
         return {str(at): to_state(total.get()) for at, (total, _) in self.slots.items() if self.holds(at)}
@@ -154,11 +155,13 @@ class Accumulator:
         self._parts: dict[int, _Means] = collections.defaultdict(functools.partial(_Means, framework, self._merge))
         self._positions: dict[int, int] = {}
         self._trainable: dict[int, Tensor] = {}
+        self._compiled = framework.compiles_steps
 
     def prepare(self, handle: ModelHandle) -> None:
         """Find the weights. A compiled step must also know the sums to which other compiled steps add."""
         self._positions = {id(weight): position for position, weight in enumerate(handle.weights().values())}
         self._trainable = self._placed(handle.trainable())
+        self._compiled = self._compiled or handle.record.tuning.compile
         self._make_all(self._losses)
         weights = list(handle.weights().values())
         for sums in () if self._framework.compiles_steps else (self._losses, self._penalties, *self._parts.values()):
@@ -171,7 +174,7 @@ class Accumulator:
                     total.set(laid)
 
     def _make_all(self, sums: _Sums) -> None:
-        if self._framework.compiles_steps:
+        if self._compiled:
             for position, weight in self._trainable.items():
                 sums.make(position, weight)
 

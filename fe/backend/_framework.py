@@ -13,6 +13,7 @@ from fe._core.seeds import get_seed
 from fe.backend._stacks import Stack
 
 if TYPE_CHECKING:
+    from fe.backend._capture import Capturing
     from fe.backend._handle import ModelHandle
 
 Tensor = Any
@@ -85,6 +86,10 @@ class StepFunction(Generic[Numbers, Result]):
         """The ops of the step that draw from a generator whose state cannot be read."""
         return set()
 
+    def interruptions(self) -> list[str]:
+        """What has run uncompiled although it was to be compiled, and why."""
+        return []
+
 
 class Framework(ABC):
     """What a Network needs of PyTorch or TensorFlow. A condition is a Python bool or a boolean scalar tensor."""
@@ -99,7 +104,7 @@ class Framework(ABC):
     """Whether reading a tensor waits for a device that would otherwise run ahead."""
 
     compiles_steps = False
-    """Whether `Network(compile=True)` compiles the whole step, rather than each model."""
+    """Whether a step is traced into a graph even without `Network(compile=True)`."""
 
     _seeded_with: int | None = None
 
@@ -281,11 +286,24 @@ class Framework(ABC):
         """
         return StepFunction(step)
 
+    @property
+    def captures_steps(self) -> bool:
+        """Whether `capturing` serves on its device."""
+        return False
+
+    def capturing(self) -> "Capturing":
+        """What serves `Network(compile=True)` on a framework that otherwise runs a step op by op."""
+        raise NotImplementedError
+
     # The arithmetic of an update. Lists of gradients hold no None.
 
     @abstractmethod
     def slot(self, value: Any) -> Slot:
         """A slot that starts at a Python int or float, or at a tensor."""
+
+    def zeros_slot(self, shape: Sequence[int], dtype: str) -> Slot:
+        """A slot that starts at zeros. It may be made while a step is being traced."""
+        return self.slot(np.zeros(tuple(shape), dtype))
 
     @abstractmethod
     def where(self, condition: Any, yes: Any, no: Any) -> Any:
@@ -299,7 +317,7 @@ class Framework(ABC):
 
     def number(self, scalar: Any) -> Any:
         """`scalar` as a Python float, which is quicker and as precise as float64, if no graph or device holds it."""
-        return scalar if self.compiles_steps or self.asynchronous else float(scalar)
+        return scalar if self.compiles_steps or self.asynchronous or self.is_traced(scalar) else float(scalar)
 
     @abstractmethod
     def mean(self, tensor: Tensor) -> Tensor:

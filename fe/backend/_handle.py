@@ -71,6 +71,8 @@ class ModelRecord:
     """Goes up with each change that a compiled step would miss."""
     tuning: Tuning = field(default_factory=Tuning)
     """That of the Network which runs the model."""
+    compiled_alone: bool = False
+    """Whether `torch.compile` runs it, as under `compile=True` on several workers."""
     channels_last: bool | None = None
     """On torch, whether the model takes channels-last images. None until it has been tried."""
     endings: dict[bool, Any] = field(default_factory=dict)

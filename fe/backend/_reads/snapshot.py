@@ -46,6 +46,22 @@ class Snapshot:
     def add_generator(self, generator: Any, label: str) -> None:
         self._generators.append((generator, label))
 
+    def include(self, other: "Snapshot") -> None:
+        """Add the places of `other`, but for its generators."""
+        self._entries += other._entries
+        self._attributes += other._attributes
+        self._containers += other._containers
+        self._arrays += other._arrays
+
+    def is_empty(self) -> bool:
+        """Whether no place has been added."""
+        return not (self._entries or self._attributes or self._containers or self._arrays or self._generators[2:])
+
+    def oversized(self) -> list[str]:
+        """The labels of the containers and arrays that are compared only in part."""
+        arrays = [label for array, label in self._arrays if array.nbytes > _MOST_BYTES]
+        return [*arrays, *(label for container, label in self._containers if len(container) > MOST_ITEMS)]
+
     def take(self) -> None:
         self._namespaces, self._keys = [entry[0] for entry in self._entries], [entry[1] for entry in self._entries]
         self._holders, self._names = [item[0] for item in self._attributes], [item[1] for item in self._attributes]
@@ -63,7 +79,7 @@ class Snapshot:
             return False
         now = self._now()
         if not all(map(operator.is_, now, self._values)):
-            if not all(map(_same, now, self._values)):
+            if not all(map(same, now, self._values)):
                 return False
             self._values = now
         return not self._arrays or [_bytes(array) for array, _ in self._arrays] == self._bytes
@@ -71,7 +87,7 @@ class Snapshot:
     def changes(self) -> Iterator[tuple[str, Any]]:
         """The label and the present value of each place that has changed, generators aside."""
         for (*_, label), new, old in zip((*self._entries, *self._attributes), self._now(), self._values, strict=False):
-            if not _same(new, old):
+            if not same(new, old):
                 yield label, new
         yield from ((label, container) for container, label, _ in self._changed_containers())
         yield from ((label, a) for (a, label), old in zip(self._arrays, self._bytes, strict=True) if _bytes(a) != old)
@@ -110,7 +126,7 @@ class Snapshot:
     def _changed_containers(self) -> Iterator[tuple[Any, str, list[list[Any]]]]:
         for (container, label), length, old in zip(self._containers, self._lengths, self._contents, strict=True):
             pairs = zip(_views(container), old, strict=False)
-            if len(container) != length or not all(all(map(_same, view, items)) for view, items in pairs):
+            if len(container) != length or not all(all(map(same, view, items)) for view, items in pairs):
                 yield container, label, old
 
 
@@ -131,14 +147,14 @@ def _refill(container: Any, contents: list[list[Any]]) -> None:
         container.extend(contents[0])
 
 
-def _same(new: Any, old: Any) -> bool:
+def same(new: Any, old: Any) -> bool:
     """Whether a graph that was traced with `old` serves for `new`, whatever happens to either later."""
     if new is old:
         return True
     if type(new) is not type(old):
         return False
     if isinstance(new, tuple):
-        return len(new) == len(old) and all(map(_same, new, old))
+        return len(new) == len(old) and all(map(same, new, old))
     return isinstance(new, int | float | complex | str | bytes | np.generic) and bool(new == old)
 
 

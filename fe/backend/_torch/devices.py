@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fe.backend._framework import Tensor
+from fe.backend._torch.tracing import NOW
 
 HOST = torch.device("cpu")
 STREAMING = {"cuda", "xpu"}
@@ -80,7 +81,7 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     """Like `copy`, but the host does not wait for a device that can spare it that."""
     if tensor.device == device:
         return tensor
-    if device.type in UNIFIED or not _is_plain(tensor) or torch.compiler.is_compiling():
+    if device.type in UNIFIED or not _is_plain(tensor) or torch.compiler.is_compiling() or NOW.recorder:
         return copy(tensor, device)
     if device.type in STREAMING:  # Pinning keeps the strides, and cannot write into those of an expanded tensor.
         tensor = (tensor if tensor.is_contiguous() else tensor.clone()).pin_memory()

@@ -1,10 +1,11 @@
 """Running a step on PyTorch."""
 
+import functools
 import math
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,54 +15,21 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from fe._core.errors import GraphError
 from fe._core.seeds import get_seed
-from fe.backend._dispatch import is_distributed, local_part
-from fe.backend._framework import Framework, Tensor
+from fe.backend._capture import Capturing
+from fe.backend._dispatch import backend_module, is_distributed, local_part
+from fe.backend._framework import Framework, Tensor, Values
 from fe.backend._handle import ModelHandle
 from fe.backend._torch import devices, private
 from fe.backend._torch.backward import python_functions, whole_backward
 from fe.backend._torch.devices import HOST
 from fe.backend._torch.handle import TorchHandle
+from fe.backend._torch.slot import TorchSlot
+from fe.backend._torch.tracing import NOW
 
 _SMALL = 10_000
 """Up to this many elements, NumPy is done sooner than torch has started a kernel, and wakes no threads."""
 
 _IN_USE: ContextVar[Any] = ContextVar("device", default=None)
-
-
-class _Slot:
-    """Holds Python numbers for as long as no tensor flows in, so that counting costs nothing on a CPU."""
-
-    def __init__(self, value: Any) -> None:
-        self._value: Any = None
-        self.set(value)
-
-    def get(self) -> Any:
-        value = self._value
-        return value.clone() if isinstance(value, torch.Tensor) and not value.ndim else value
-
-    def set(self, value: Any) -> None:
-        old = self._value
-        if not isinstance(value, torch.Tensor):
-            self._value = value
-        elif isinstance(old, torch.Tensor) and _layout(old) == _layout(value):
-            old.copy_(value.detach())
-        else:
-            self._value = value.detach().clone()
-
-    def add(self, value: Any) -> None:
-        total = self._value + value
-        if isinstance(total, int):
-            self._value = total
-        else:
-            self.set(total)
-
-    def move_to(self, device: Any) -> None:
-        if isinstance(self._value, torch.Tensor):
-            self._value = devices.copy(self._value, device)
-
-
-def _layout(tensor: Tensor) -> tuple[Any, ...]:
-    return type(tensor), tensor.shape, tensor.dtype, tensor.device
 
 
 class Torch(Framework):
@@ -150,6 +118,16 @@ class Torch(Framework):
             module = torch.get_device_module(device)
             module.synchronize(device) if device.type in devices.STREAMING else module.synchronize()
 
+    def is_traced(self, tensor: Tensor) -> bool:
+        return NOW.recorder is not None
+
+    @property
+    def captures_steps(self) -> bool:
+        return self.device.type in ("cpu", "cuda")
+
+    def capturing(self) -> Capturing:
+        return backend_module(self.name, "capture")
+
     def overwrite(self, tensor: Tensor, value: Any) -> bool:
         fits = isinstance(value, torch.Tensor) and (value.shape, value.dtype) == (tensor.shape, tensor.dtype)
         if fits := fits and tensor.requires_grad and tensor.is_leaf:  # Any other may be a view of something else.
@@ -195,6 +173,8 @@ class Torch(Framework):
     def gradients(
         self, target: Tensor, sources: Sequence[Tensor], tape: Any, retain: bool, higher_order: bool = False
     ) -> list[Tensor | None]:
+        if NOW.recorder:
+            return self.pure_gradients(target, sources, retain, higher_order)
         weights = all(isinstance(source, torch.nn.Parameter) for source in sources)
         if not (weights and (functions := python_functions(target))):
             return self.pure_gradients(target, sources, retain, higher_order)
@@ -211,6 +191,8 @@ class Torch(Framework):
         self, target: Tensor, sources: Sequence[Tensor], retain: bool, higher_order: bool = False
     ) -> list[Tensor | None]:
         """What `torch.autograd.grad` gives, which visits only the nodes between `target` and `sources`."""
+        if NOW.recorder:
+            return NOW.recorder.gradients(target, torch.ones_like(target), sources, retain, higher_order)
         tracked = [source for source in sources if source.requires_grad]
         if not (tracked and target.requires_grad):
             return [None] * len(sources)
@@ -223,8 +205,17 @@ class Torch(Framework):
             return found
         return [found.pop(0) if source.requires_grad else None for source in sources]
 
-    def slot(self, value: Any) -> _Slot:
-        return _Slot(value)
+    def slot(self, value: Any) -> TorchSlot:
+        return TorchSlot(value)
+
+    def zeros_slot(self, shape: Sequence[int], dtype: str) -> TorchSlot:
+        with NOW.recorder.aside() if NOW.recorder else nullcontext():
+            return self.slot(torch.zeros(tuple(shape), dtype=getattr(torch, dtype), device=self.device))
+
+    def switch(self, index: Any, branches: Sequence[Callable[[], Values]]) -> Values:
+        if NOW.recorder:  # A graph can be left only by a yes or a no.
+            index = next((at for at in range(len(branches) - 1) if index == at), len(branches) - 1)
+        return branches[int(index)]()
 
     def where(self, condition: Any, yes: Any, no: Any) -> Any:
         if isinstance(condition, bool):
@@ -237,6 +228,8 @@ class Torch(Framework):
         return tensor.mean() if tensor.ndim else tensor
 
     def all_finite(self, tensors: Sequence[Tensor]) -> Any:
+        if NOW.recorder:
+            return functools.reduce(torch.logical_and, [tensor.detach().isfinite().all() for tensor in tensors])
         if self.asynchronous and not any(map(is_distributed, tensors)):
             values = [value for value in map(_elements, tensors) if value.numel()]  # Or it has no largest element.
             return torch.stack(private.foreach_norm(values, math.inf)).isfinite().all() if values else True
@@ -249,15 +242,19 @@ class Torch(Framework):
         return gradient.to_dense() if gradient.is_sparse else gradient
 
     def scaled(self, tensors: Sequence[Tensor], factor: Any) -> list[Tensor]:
+        if NOW.recorder:
+            return [(tensor * factor).to(tensor.dtype) for tensor in tensors]
         if any(map(is_distributed, tensors)):
             return [tensor * factor for tensor in tensors]
         return list(private.foreach_mul(list(tensors), factor))
 
     def global_norm(self, tensors: Sequence[Tensor]) -> Tensor:
+        if NOW.recorder:
+            return torch.linalg.vector_norm(torch.stack([torch.linalg.vector_norm(_elements(t)) for t in tensors]))
         return torch.linalg.vector_norm(torch.stack(private.foreach_norm([_elements(tensor) for tensor in tensors])))
 
     def clamped(self, tensors: Sequence[Tensor], bound: float) -> list[Tensor]:
-        if any(map(is_distributed, tensors)):
+        if NOW.recorder or any(map(is_distributed, tensors)):
             return [tensor.clamp(-bound, bound) for tensor in tensors]
         return list(private.foreach_clamp_max(private.foreach_clamp_min(list(tensors), -bound), bound))
 
@@ -268,7 +265,7 @@ class _OnDevice(Torch):
     device: Any = None
 
     def __init__(self, device: Any) -> None:
-        self._slots: weakref.WeakSet[_Slot] = weakref.WeakSet()
+        self._slots: weakref.WeakSet[TorchSlot] = weakref.WeakSet()
         self._asked_with: int | None = None
         self.go_to(device)
 
@@ -292,8 +289,8 @@ class _OnDevice(Torch):
             self._ask_for_determinism()
         return seeded
 
-    def slot(self, value: Any) -> _Slot:
-        self._slots.add(slot := _Slot(value))
+    def slot(self, value: Any) -> TorchSlot:
+        self._slots.add(slot := TorchSlot(value))
         return slot
 
 
@@ -315,11 +312,12 @@ def _elements(tensor: Tensor) -> Tensor:
 @contextmanager
 def _recording_copies(overwritten: Sequence[ModelHandle]) -> Iterator[None]:
     """Have autograd save copies of the weights that an optimizer will change in place before the last gradient."""
+    memory_of = NOW.recorder.memory_of if NOW.recorder else lambda tensor: tensor.untyped_storage().data_ptr()
     weights = (weight for handle in overwritten for weight in handle.trainable() if not is_distributed(weight))
-    storages = {weight.untyped_storage().data_ptr() for weight in weights}
+    storages = set(map(memory_of, weights))
 
     def pack(tensor: Tensor) -> Tensor:
-        is_weight = not tensor.is_sparse and tensor.untyped_storage().data_ptr() in storages
+        is_weight = not tensor.is_sparse and memory_of(tensor) in storages
         kept = tensor.detach().clone() if is_weight else tensor.detach()
         return kept, private.version(kept)
 

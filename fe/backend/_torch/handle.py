@@ -21,6 +21,7 @@ from fe.backend._torch import devices, frozen, groups, layout, moving, precision
 from fe.backend._torch import optimizer as optimizers
 from fe.backend._torch.dtensors import like, state_like, whole
 from fe.backend._torch.modes import Modes
+from fe.backend._torch.tracing import NOW
 
 _SCHEDULED = ("lr", "weight_decay", "momentum", "betas", *groups.START.values())
 
@@ -123,6 +124,8 @@ class TorchHandle(ModelHandle):
                 groups.put(group, name, value)
 
     def apply(self, variables: Sequence[Tensor], gradients: Sequence[Tensor], condition: Any = True) -> None:
+        if NOW.recorder:
+            return NOW.recorder.step(self, variables, gradients, [condition] * len(variables))
         if self._stepper is None or self._stepper.optimizer is not self.optimizer:
             self._stepper = optimizers.Stepper(self.optimizer, direct=False)
         self._stepper(variables, gradients, condition)
@@ -143,12 +146,16 @@ class TorchHandle(ModelHandle):
         args = list(map(self._cast, args))
         kwargs = kwargs and {name: self._cast(value) for name, value in kwargs.items()}
         record = self.record
+        if NOW.recorder:
+            NOW.recorder.add_model(self)
         if record.channels_last is None and record.tuning.channels_last and self.built:
             record.channels_last = self._probe_layout(args, kwargs)
         if record.precision and training not in record.endings and self.built:
             record.endings[training] = self._probe_ending(args, kwargs, training)
-        compiled = record.tuning.compile and not taps and self.built
         run = self._call_channels_last if record.channels_last and record.tuning.channels_last else self._call
+        if NOW.models and not NOW.recorder:
+            return NOW.models.call(self, run, args, kwargs, training, taps)
+        compiled = record.compiled_alone and record.tuning.compile and not (taps or NOW.recorder) and self.built
         return run(_compiled(self.model) if compiled else self.model, args, kwargs, training, taps)
 
     def _probe_layout(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -180,6 +187,8 @@ class TorchHandle(ModelHandle):
     @contextmanager
     def _trial(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
         """Yields copies of the arguments for a call that leaves no mark on generators or plain attributes."""
+        if NOW.recorder:
+            NOW.recorder.refuse("calls a model that has yet to be tried on real values")
         generators = self.framework.rng_state()
         try:
             with host_rng_kept(), attributes_kept([self.model], self.variables().values()):
@@ -230,22 +239,26 @@ class TorchHandle(ModelHandle):
 
     def _set_training(self, training: bool) -> None:
         record = self.record
-        if self._modes.hold(training):
+        if self.modes.hold(training):
             return
         if not record.users:
             self.note_modes()
-        self._modes.set(training)
+        self.modes.set(training)
         record.training = None
 
+    def set_mode(self, training: bool) -> None:
+        """Put the layers into the mode in which a call would."""
+        self._set_training(training)
+
     def note_modes(self) -> None:
-        self._modes.note()
+        self.modes.note()
 
     def keep_in_eval(self, layers: Mapping[str, list[str]]) -> None:
         self.record.kept_in_eval, self.record.training = dict(layers), None
-        self._modes.set(True)
+        self.modes.set(True)
 
     @functools.cached_property
-    def _modes(self) -> Modes:
+    def modes(self) -> Modes:
         return Modes(self.model, self.record)
 
     def _cast(self, value: Any) -> Any:
@@ -354,7 +367,7 @@ class TorchHandle(ModelHandle):
         restore_values = super().snapshot()
         # A module may replace a buffer rather than write into it.
         modules = [(module, dict(private.buffers(module))) for module in self._modules]
-        restore_modes = self._modes.snapshot()
+        restore_modes = self.modes.snapshot()
 
         def restore() -> None:
             for module, buffers in modules:
@@ -405,7 +418,7 @@ class TorchHandle(ModelHandle):
         }
 
     def fingerprint(self) -> tuple[Any, ...]:
-        return ()
+        return tuple(map(id, self._all_parameters)) if self.record.tuning.compile else ()
 
     def save(self, stem: Path, optimizer: bool, architecture: bool) -> list[Path]:
         if architecture:

@@ -1,5 +1,7 @@
 """The math primitives on torch tensors."""
 
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from fe.backend._dispatch import framework_name
 from fe.backend._math import DTYPES, Generator, Math, Tensor
 from fe.backend._numpy import HostGenerator
 from fe.backend._torch import devices, private
+from fe.backend._torch.tracing import NOW
 
 _DTYPES = {name: getattr(torch, name) for name in DTYPES}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -21,6 +24,23 @@ _FEW = 128
 
 _REARRANGING = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Permute", "Transpose", "Clone", "ToCopy")
 """How the names of autograd's nodes begin if they leave the values as they are."""
+
+
+class _Generator(HostGenerator):
+    """Its draws are inputs of a graph."""
+
+    def uniform(self, shape: Sequence[Any]) -> Tensor:
+        return _drawn(super().uniform, shape)
+
+    def beta(self, shape: Sequence[Any], alpha: float) -> Tensor:
+        return _drawn(super().beta, shape, alpha)
+
+
+def _drawn(draw: Callable[..., Tensor], shape: Sequence[Any], *arguments: Any) -> Tensor:
+    if not NOW.recorder:
+        return draw(shape, *arguments)
+    shape = tuple(map(int, shape))
+    return NOW.recorder.feed(functools.partial(draw, shape, *arguments), shape, torch.float32)
 
 
 class TorchMath(Math):
@@ -84,7 +104,7 @@ class TorchMath(Math):
         return devices.send(x, like.device)
 
     def at_hand(self, x: Tensor) -> bool:
-        return x.is_cpu
+        return x.is_cpu and not NOW.recorder
 
     def bounds(self, x: Tensor) -> tuple[float, float]:
         if x.dtype is torch.int64 and x.ndim == 1 and x.numel() <= _FEW:
@@ -121,7 +141,7 @@ class TorchMath(Math):
         return (torch.rand if kind == "uniform" else torch.randn)(x.shape, dtype=_DTYPES[dtype], device=x.device)
 
     def generator(self, seed: int) -> Generator:
-        return HostGenerator(seed, torch.from_numpy)
+        return _Generator(seed, torch.from_numpy)
 
     def sparse_entropy(self, y_pred: Tensor, indices: Tensor, axis: int, from_logits: bool) -> Tensor:
         log_probabilities = self.log_probabilities(y_pred, axis, from_logits)

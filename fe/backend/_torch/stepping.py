@@ -15,6 +15,7 @@ from fe.backend._stepping import Evaluate, Evaluation, Stepping
 from fe.backend._torch import private
 from fe.backend._torch.backward import python_functions, refuse_recomputing, whole_backward
 from fe.backend._torch.optimizer import weights_of
+from fe.backend._torch.tracing import NOW
 
 _NEEDS_CLOSURE: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
 
@@ -38,6 +39,8 @@ class TorchStepping(Stepping):
         retain: bool,
         models: Sequence[Any],
     ) -> list[Tensor | None]:
+        if NOW.recorder:
+            return super().gradients(handle, target, weights, tape, retain, models)
         if (last := target.grad_fn) is not None:
             # Nodes are numbered as they are made. The graph is searched only if this step made more or fewer.
             node = private.node_number(last)
@@ -47,6 +50,19 @@ class TorchStepping(Stepping):
         if target.requires_grad and (self._whole or any(map(private.has_gradient_hooks, weights))):
             return whole_backward(target, weights, retain, [w for model in models for w in model.parameters()])
         return handle.framework.pure_gradients(target, weights, retain)  # type: ignore[attr-defined]
+
+    def apply(
+        self,
+        handle: ModelHandle,
+        weights: Sequence[Tensor],
+        gradients: Sequence[Tensor],
+        condition: Any,
+        reached: Sequence[Any],
+    ) -> None:
+        if not NOW.recorder:
+            return super().apply(handle, weights, gradients, condition, reached)
+        conditions = [condition if flag is True else flag & condition for flag in reached]
+        NOW.recorder.step(handle, weights, gradients, conditions)  # type: ignore[arg-type]
 
     def refuse_recomputing(self, handle: ModelHandle) -> Callable[[], None]:
         return refuse_recomputing(handle.model, handle.name)
@@ -64,6 +80,8 @@ class TorchStepping(Stepping):
         return _NEEDS_CLOSURE[optimizer]
 
     def step_with_closure(self, handle: ModelHandle, first: Evaluation, fresh: bool, evaluate: Evaluate) -> bool:
+        if NOW.recorder:
+            NOW.recorder.refuse(f"steps {type(handle.optimizer).__name__}, which needs a closure")
         weights = weights_of(handle.optimizer)
         before = handle.read(weights)
 

@@ -1,0 +1,58 @@
+"""Nests of tensors as the flat lists that enter and leave a graph."""
+
+import itertools
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from fe.backend._capture import Uncapturable
+from fe.backend._framework import Tensor
+
+Builder = Callable[[Sequence[Tensor]], Any]
+"""Makes a nest of a known structure from its tensors."""
+
+_USUAL = (torch.Tensor, torch.nn.Parameter)
+_CONSTANTS = (type(None), bool, int, float, str, np.number, np.bool_)
+
+
+def split(nest: Any) -> tuple[Hashable, list[Tensor]]:
+    """All that a graph takes for granted about `nest`, and its tensors."""
+    tensors: list[Tensor] = []
+    return _kind(nest, tensors), tensors
+
+
+def _kind(value: Any, tensors: list[Tensor]) -> Hashable:
+    if isinstance(value, torch.Tensor):
+        tensors.append(value)
+        if type(value) not in _USUAL or value.layout is not torch.strided or value.is_nested:
+            return "an unusual tensor"
+        return value.shape, value.stride(), value.dtype, value.is_cpu, value.requires_grad
+    if type(value) is dict:
+        return "dict", *[(key, _kind(item, tensors)) for key, item in value.items()]
+    if _is_sequence(value):
+        return type(value).__name__, *[_kind(item, tensors) for item in value]
+    return repr(value) if isinstance(value, _CONSTANTS) else type(value).__name__
+
+
+def _is_sequence(value: Any) -> bool:
+    return type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_make"))
+
+
+def builder_of(nest: Any, tensors: list[Tensor]) -> Builder:
+    """What makes `nest` anew from a list like `tensors`, to which its tensors are added."""
+    if isinstance(nest, torch.Tensor):
+        tensors.append(nest)
+        return operator.itemgetter(len(tensors) - 1)
+    if isinstance(nest, _CONSTANTS):
+        return lambda _: nest
+    if not (type(nest) is dict or _is_sequence(nest)):
+        raise Uncapturable(f"it takes or gives a {type(nest).__name__}, and a graph passes only tensors")
+    parts = [builder_of(item, tensors) for item in (nest.values() if type(nest) is dict else nest)]
+    if type(nest) is dict:
+        keys = list(nest)
+        return lambda found: dict(zip(keys, map(operator.call, parts, itertools.repeat(found)), strict=False))
+    make = getattr(type(nest), "_make", type(nest))
+    return lambda found: make(map(operator.call, parts, itertools.repeat(found)))

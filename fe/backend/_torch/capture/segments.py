@@ -1,0 +1,148 @@
+"""From the tapes of all ways through some code to a tree of graphs, between which Python decides or acts."""
+
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx.node import map_aggregate
+
+from fe.backend._capture import Uncapturable
+from fe.backend._framework import Tensor
+from fe.backend._torch.capture.inductor import CompiledGraph
+from fe.backend._torch.capture.kept import kept
+from fe.backend._torch.capture.tape import Call, Layout, Ref, Tape
+
+_aten = torch.ops.aten
+_ARITHMETIC = {getattr(_aten, name + end).Tensor for name in ("add", "sub", "mul", "div") for end in ("", "_")}
+
+
+class Segment:
+    """One graph, and the segments that may follow it. They work on a list that has a place for each tensor's number.
+
+    Args:
+        tapes: Those that agree on their parts up to this one.
+        depth: The place of that part.
+        numbers: Gives numbers that no tape uses.
+
+    Attributes:
+        following: After a decision, one for False and one for True.
+        needs: The tensors that it, or a later segment, takes from before it.
+    """
+
+    def __init__(self, tapes: Sequence[Tape], depth: int, numbers: Iterator[int]) -> None:
+        self.part = part = tapes[0].parts[depth]
+        if len({tape.parts[depth].outline() for tape in tapes}) > 1:
+            raise Uncapturable("it does something else each time that it runs")
+        groups = [] if part.ending == "end" else [tapes]
+        if part.ending == "decision":
+            at = sum(earlier.ending == "decision" for earlier in tapes[0].parts[:depth])
+            groups = [[tape for tape in tapes if tape.answers[at] is answer] for answer in (False, True)]
+        self.following = [Segment(group, depth + 1, numbers) for group in groups]
+        later = set().union(*(segment.needs for segment in self.following)) - {*part.brings}
+
+        builder = _GraphBuilder(tapes[0], part.calls)
+        gives = {number: builder.node(number) for number in sorted(later & builder.made)}
+        self.results: list[int] = []
+        copies: dict[int, int] = {}
+        for number in part.results:
+            if number in builder.made:
+                gives[number] = builder.node(number)
+            elif (number < 0 or number in tapes[0].views or number in part.feeds) and number not in copies:
+                gives[copies.setdefault(number, next(numbers))] = builder.copy_of(number)  # The caller may keep it.
+            self.results.append(copies.get(number, number))
+        self.feeds: list[tuple[int, Callable[[], Tensor]]] = list(part.feeds.items())
+        self.factors = builder.factors
+        if builder.factors:
+            factors = torch.tensor(builder.factors, dtype=torch.float64, device=builder.device)
+            self.feeds.append((next(numbers), lambda: factors))
+            builder.add_factors(self.feeds[-1][0], Layout.of(factors))
+        self._takes, self._gives = list(builder.takes), list(gives)
+        self.graph = CompiledGraph(builder.finish(list(gives.values())), list(builder.takes.values()), self._takes)
+        own = {*builder.made, *gives, *(number for number, _ in self.feeds)}
+        self.needs: set[int] = {*later, *self._takes, *self.results} - own
+
+    def run(self, tensors: list[Any]) -> list[Tensor]:
+        """Add what it gives to `tensors`. Returns its results."""
+        for number, make in self.feeds:
+            tensors[number] = make()
+        found = self.graph.run(list(map(tensors.__getitem__, self._takes)))
+        for number, tensor in zip(self._gives, found, strict=True):
+            tensors[number] = tensor
+        return list(map(tensors.__getitem__, self.results))
+
+    def walk(self) -> Iterator["Segment"]:
+        yield self
+        for segment in self.following:
+            yield from segment.walk()
+
+
+class _GraphBuilder:
+    """Views never pass between graphs. Each makes its own, and so sees what shares memory with what.
+
+    A float that a tensor is multiplied by, or the like, becomes an input. Another then needs no other compiled code.
+
+    Attributes:
+        made: The tensors that the calls make.
+        takes: The layouts of its inputs, by their numbers.
+        factors: Those floats.
+    """
+
+    def __init__(self, tape: Tape, calls: Sequence[Call]) -> None:
+        self._tape, self._graph = tape, torch.fx.Graph()
+        self._factors = self._graph.placeholder("factors")
+        self._nodes: dict[int, torch.fx.Node] = {}
+        self.takes: dict[int, Layout] = {}
+        self.factors: list[float] = []
+        self.device: torch.device | None = None
+        self.made = {number for call in calls for number, _ in call.gives}
+        for call in calls:
+            node = self._add(call)
+            self._nodes.update({number: self._item(node, at) for number, at in call.gives})
+
+    def node(self, number: int) -> torch.fx.Node:
+        if number not in self._nodes:
+            if number in self._tape.views:
+                call, at = self._tape.views[number]
+                self._nodes[number] = self._item(self._add(call), at)
+            else:
+                with self._graph.inserting_before(self._factors):
+                    self._nodes[number] = self._graph.placeholder(f"tensor_{len(self.takes)}")
+                self.takes[number] = self._tape.layouts[number]
+        return self._nodes[number]
+
+    def copy_of(self, number: int) -> torch.fx.Node:
+        return self._graph.call_function(_aten.clone.default, (self.node(number),))
+
+    def add_factors(self, number: int, layout: Layout) -> None:
+        self.takes[number] = layout
+
+    def finish(self, outputs: Sequence[torch.fx.Node]) -> torch.fx.GraphModule:
+        if not self.factors:
+            self._graph.erase_node(self._factors)
+        self._graph.output(tuple(outputs))
+        return torch.fx.GraphModule(torch.nn.Module(), self._graph)
+
+    def _item(self, node: torch.fx.Node, at: int | None) -> torch.fx.Node:
+        return node if at is None else self._graph.call_function(operator.getitem, (node, at))
+
+    def _add(self, call: Call) -> torch.fx.Node:
+        args, kwargs = map_aggregate((call.args, call.kwargs), lambda v: self.node(v.number) if type(v) is Ref else v)
+        if call.op in _ARITHMETIC and type(call.args[0]) is Ref and type(args[1]) is float:
+            _, _, dtype, device = self._tape.layouts[call.args[0].number]
+            if dtype in (torch.float32, torch.float64) and self.device in (None, device):
+                self.device, add = device, self._graph.call_function
+                factor = add(_aten.select.int, (self._factors, 0, len(self.factors)))
+                self.factors.append(args[1])
+                args = args[0], add(_aten.to.dtype, (factor, dtype)), *args[2:]
+        first = call.args[0] if call.args else None
+        on_host = type(first) is Ref and self._tape.layouts[first.number].device.type == "cpu"
+        op, args = kept(call.op, tuple(args)) if on_host else (call.op, tuple(args))
+        return self._graph.call_function(op, args, dict(kwargs))
+
+
+def tree_of(tapes: Sequence[Tape]) -> tuple[Segment, int]:
+    """The first segment, and how many numbers from 0 up the tensors of all need."""
+    numbers = itertools.count(max(tape.size for tape in tapes))
+    return Segment(tapes, 0, numbers), next(numbers)
