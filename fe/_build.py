@@ -56,7 +56,7 @@ def build(
         handle.move_to()
         record = handle.record
         record.model_fn, record.optimizer_fn, record.position = model_fn, optimizer, position
-        record.endings, record.seeded = {}, get_seed() is not None
+        record.endings = {}
         record.training = record.optimizer_mode = None
         if hasattr(model, "peft_config"):
             backend_module("torch", "frozen").take_in(handle)

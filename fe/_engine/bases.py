@@ -33,12 +33,14 @@ class Bases:
     def leave_out(self, name: str, weights: Weights) -> Weights:
         """The `weights` that model `name` has now, without those that are still as in its base."""
         handle = self._models[name]
-        base = self._stored.get(name) or {"digests": handle.record.base, "file": None}
-        same = base["digests"] and backend_module("torch", "frozen").unchanged(handle.model, base["digests"])
+        if handle.record.base is None:
+            return weights
+        base = self._stored.get(name) or {"digests": handle.record.base.digests, "file": None}
+        same = backend_module("torch", "frozen").unchanged(handle.model, base["digests"])
         if not (same := {key: value for key, value in same.items() if key in weights["stored"]}):
             return weights
         base = {**base, "digests": {key: base["digests"][key] for key in same}}
-        if not (base["file"] or handle.record.seeded):
+        if not (base["file"] or handle.record.base.seeded):
             base["file"] = f"fe-base-{digest(json.dumps(base['digests']))[1:]}.safetensors"
             self._files.write(base["file"], to_bytes({base["digests"][key]: value for key, value in same.items()}))
             self._stored[name] = base

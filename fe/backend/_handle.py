@@ -58,10 +58,8 @@ class ModelRecord:
     """That file."""
     trained_mark: str | None = None
     """The `mark` of the weights that the latest `fit` left, or that were taken from its checkpoint."""
-    base: dict[str, str] = field(default_factory=dict)
-    """Of a model with peft's adapters, the hash of each weight that `model_fn` left frozen."""
-    seeded: bool = False
-    """Whether `model_fn` ran under a seed."""
+    base: Any = None
+    """Of a model with peft's adapters, the `frozen.Base` that `model_fn` made."""
     called: bool = False
     users: int = 0
     """How many runs and steps are using the model. A trace may start one within another."""

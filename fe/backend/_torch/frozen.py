@@ -2,11 +2,12 @@
 
 import hashlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from fe._core.files import Location, atomic_path
+from fe._core.seeds import get_seed
 from fe.backend._handle import ModelHandle
 
 Digests = dict[str, str]
@@ -14,6 +15,13 @@ Digests = dict[str, str]
 
 LEFT_OUT = "fe_frozen_base"
 """The entry of a weights file that holds the `Digests` of what it lacks."""
+
+
+class Base(NamedTuple):
+    """The weights that `model_fn` left frozen, and whether it ran under a seed."""
+
+    digests: Digests
+    seeded: bool
 
 
 def digests_of(weights: Mapping[str, Any]) -> Digests:
@@ -38,7 +46,7 @@ def take_in(handle: ModelHandle) -> None:
     frozen = {name: weight for name, weight in _parameters(model).items() if not weight.requires_grad}
     # peft's idle copy of a layer in `modules_to_save` is often drawn at random.
     base = {name: weight for name, weight in frozen.items() if name in stored and ".original_module." not in name}
-    handle.record.base = digests_of(base)
+    handle.record.base = Base(digests_of(base), get_seed() is not None)
     # `from_pretrained` leaves a model in eval mode. That is not the user's wish to keep its frozen modules so.
     if any(hasattr(module, "save_pretrained") and not module.training for module in model.modules()):
         norms = [one for one in model.modules() if getattr(one, "track_running_stats", False) and not one.training]
@@ -60,7 +68,7 @@ def some_of(names: list[str]) -> str:
 
 def save_without_base(handle: ModelHandle, path: Location) -> None:
     """Write a weights file that has, in place of each frozen weight that is still as it was built, its hash."""
-    base = handle.record.base
+    base = handle.record.base.digests
     same = unchanged(handle.model, base)
     own = {name: value for name, value in handle.model.state_dict().items() if name not in same}
     own |= {name: value.cpu() for name, value in own.items() if isinstance(value, torch.Tensor)}

@@ -43,7 +43,7 @@ class _Saver(Trace):
     def _set_up(
         self, model: Any, save_dir: PathLike, weights_name: str | None, save_architecture: bool, save_base: bool
     ) -> None:
-        if not (save_base or hasattr(model, "peft_config")):
+        if not save_base and handle_of(model).record.base is None:
             raise ValueError("save_base=False is for a model with peft's adapters. Add them inside model_fn.")
         self.save_base = save_base
         self.model, self.save_dir, self.save_architecture = model, as_path(save_dir, "save_dir"), save_architecture

@@ -117,7 +117,9 @@ def _separates_documents(handle: ModelHandle) -> bool:
             f"Model {handle.name!r} gives logits for {plain.shape[1]} places of a row of 6 tokens, as under prompt "
             "tuning, so CausalLM cannot pair them with targets. Call it with ModelOp."
         )
-    noise = 0.05 * (logits(first_changed) - plain)[:, 3:].abs().max()
+    # A mixture of experts rounds a token differently beside other tokens.
+    share = 0.05 if "16" in handle.float_type() else 0.002
+    noise = share * (logits(first_changed) - plain)[:, 3:].abs().max()
     if (logits(second_changed) - plain)[:, :3].abs().max() > noise:
         raise GraphError(
             f"Model {handle.name!r} is not causal: its logits depend on later tokens, so it would read the answers. "
