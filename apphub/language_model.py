@@ -44,7 +44,7 @@ def write_fortunes(path: Path) -> Path:
 def get_estimator(
     pretrained: str = "distilbert/distilgpt2",
     jsonl: str | None = None,
-    steps: int = 100,
+    steps: int = 50,
     eval_every: int = 25,
     batch_size: int = 4,
     max_length: int = 96,

@@ -136,7 +136,7 @@ def model_of(estimator: fe.Estimator) -> Any:
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pretrained", default="distilbert/distilgpt2")
-    parser.add_argument("--steps", type=int, default=24, help="an even number")
+    parser.add_argument("--steps", type=int, default=50, help="an even number; by default the script's")
     parser.add_argument("--max-length", type=int, default=96)
     parser.add_argument("--cpu-time", action="store_true", help="on a busy machine: one thread, and CPU seconds")
     options = parser.parse_args(arguments)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -26,14 +27,20 @@ class Base(NamedTuple):
 
 def digests_of(weights: Mapping[str, Any]) -> Digests:
     """Of those that are ordinary tensors: not sharded, quantized or offloaded. Tied ones are hashed once."""
-    found: dict[int, str] = {}
-    for weight in weights.values():
-        ordinary = type(weight) in (torch.nn.Parameter, torch.Tensor) and weight.layout is torch.strided
-        if ordinary and not weight.is_meta and id(weight) not in found:
-            digest = hashlib.sha256(f"{weight.dtype}{tuple(weight.shape)}".encode())
-            digest.update(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-            found[id(weight)] = digest.hexdigest()[:32]
+    ordinary = {
+        id(weight): weight
+        for weight in weights.values()
+        if type(weight) in (torch.nn.Parameter, torch.Tensor) and weight.layout is torch.strided and not weight.is_meta
+    }
+    with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
+        found = dict(zip(ordinary, pool.map(_digest, ordinary.values()), strict=True))
     return {name: found[id(weight)] for name, weight in weights.items() if id(weight) in found}
+
+
+def _digest(weight: Any) -> str:
+    digest = hashlib.sha256(f"{weight.dtype}{tuple(weight.shape)}".encode())
+    digest.update(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:32]
 
 
 def _parameters(model: Any) -> dict[str, Any]:
