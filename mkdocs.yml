@@ -52,7 +52,7 @@ nav:
       - tutorial/README.md
   - Examples: apphub/README.md
   - Manual:
-      - Data: [data.md, shards.md, pipeline.md, numpy-ops.md, geometry.md]
+      - Data: [data.md, shards.md, pipeline.md, numpy-ops.md, geometry.md, volumes.md]
       - The step: [network.md, tensor-ops.md, models.md, keras.md, slicers.md, language-models.md]
       - Training: [estimator.md, traces.md, metrics.md, resume.md, storage.md, search.md, command-line.md]
       - Speed and scale: [speed.md, devices.md, scale-out.md, spark.md]

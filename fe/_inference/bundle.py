@@ -16,6 +16,7 @@ from fe._inference.codec import Decoder, UntrustedCode
 from fe._inference.migration import upgraded
 from fe._inference.predictor import Predictor
 from fe._inference.recipe import Recipe
+from fe._inference.volumes import volume_readers
 from fe.backend._dispatch import MODULES, backend_module, get_framework, handle_of
 from fe.dataset._columns import Reading
 from fe.dataset._files import existing_path
@@ -69,6 +70,7 @@ class Bundle:
         inputs: For each key that it takes, the `shape` and `dtype` that a sample had in training.
         keys: The keys that it predicts.
         class_names: The name of each class, or None if they are not known.
+        reads_volumes: Whether it reads files with ReadVolume, so that its predictions have `to_volumes`.
     """
 
     def __init__(self, path: str, trust_code: bool, device: Any = None) -> None:
@@ -142,6 +144,7 @@ class Bundle:
         device = get_framework(self.framework).device
         network = Network(ops, pops, recipe.slicers, framework=self.framework, device=device)
         recipe = replace(recipe, keys=tuple(self.keys), inputs=tuple(self.inputs))
+        self.reads_volumes = bool(volume_readers(recipe))
         readings = {key: Reading(**fields) for key, fields in decoder.decode(manifest["readings"]).items()}
         self._predictor = Predictor(
             recipe,

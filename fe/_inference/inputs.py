@@ -15,6 +15,7 @@ from fe._core.integrity import is_valid_file
 from fe._data.entry import DataEntry, rows_in_order
 from fe._inference.examples import rows_of
 from fe._inference.tables import Expected, Written, open_csv, open_dataset, open_parquet, open_table
+from fe._inference.volumes import volumes_in
 from fe.backend._dispatch import framework_name, to_number
 from fe.dataset import GeneratorDataset, InMemoryDataset, NumpyDataset
 from fe.dataset._composed import Grouped
@@ -122,7 +123,9 @@ def _from_columns(columns: Mapping[str, Any], expected: Expected) -> NumpyDatase
 
 def _from_files(path: str, key: str, expected: Expected) -> NumpyDataset:
     root, paths = folder_of(path), [path]
-    if as_path(path).is_dir():
+    if key in expected.volumes:
+        root, paths = volumes_in(path)
+    elif as_path(path).is_dir():
         root, folders = list_files(path, None)
         paths = [file for files in folders.values() for file in files]
         if key in expected.images or expected.schema().get(key, {}).get("dtype", "str") != "str":

@@ -48,10 +48,10 @@ class InferenceMethods:
 
         Args:
             data: An array or a list of samples, a dict of columns, a table, a data set or an iterable of samples; or
-                the path of a folder of images, of one image, or of a CSV, Parquet, `.npy` or `.npz` file.
+                the path of a folder of images or volumes, of one of those, or of a CSV, Parquet, `.npy` or `.npz` file.
             keys: The keys to return. By default, the models' outputs and all that is computed from them.
             keep: Keys of the data to copy into the results as they are, such as an id.
-            batch_size: By default the Pipeline's, or else 32.
+            batch_size: By default the Pipeline's, or else 32. For volumes it is 1.
             stream: Return an iterator with the results of one batch at a time, so that memory stays flat.
             ds_id: The data set whose ops to run, if the ops differ between data sets.
 

@@ -11,6 +11,7 @@ from fe._plan.node import AnOp, Node
 from fe.op.numpyop.multivariate._base import GeometricOp
 from fe.op.numpyop.univariate import ReadImage
 from fe.op.numpyop.univariate._base import ColumnOp, SampleOp
+from fe.op.numpyop.volume._base import VolumeOp
 from fe.op.op import Op
 from fe.op.tensorop._keywise import KeywiseOp
 from fe.slicer import Slicer
@@ -35,12 +36,20 @@ def arguments_with(part: Part, **changes: Any) -> tuple[tuple[Any, ...], dict[st
 def narrowed(node: Node[AnOp], wanted: Callable[[str, str], bool]) -> Node[AnOp] | None:
     """The node with only the pairs of an input and its output that are `wanted`. None if it cannot be cut so."""
     op = node.op
-    if not (is_ours(type(op)) and isinstance(op, GeometricOp | ColumnOp | SampleOp | KeywiseOp)):
+    if not (is_ours(type(op)) and isinstance(op, GeometricOp | ColumnOp | SampleOp | KeywiseOp | VolumeOp)):
         return None
-    if len(op.inputs) != len(op.outputs):
+    if isinstance(op, VolumeOp):
+        routes = op.routes()
+    elif len(op.inputs) == len(op.outputs):
+        routes = [([source], [target]) for source, target in zip(op.inputs, op.outputs, strict=True)]
+    else:
         return None
-    places = tuple(place for place, pair in enumerate(zip(op.inputs, op.outputs, strict=True)) if wanted(*pair))
-    if len(places) == len(op.inputs):
+    places = tuple(
+        place
+        for place, (sources, targets) in enumerate(routes)
+        if all(any(wanted(source, target) for target in targets) for source in sources)
+    )
+    if len(places) == len(routes):
         return node
     known = _made.setdefault(op, {})
     if places not in known:
@@ -69,7 +78,7 @@ def _following(part: _APart, whole: _APart) -> _APart:
 
 
 def _cut(op: Op, places: Sequence[int]) -> Op | None:
-    if isinstance(op, GeometricOp | ReadImage):
+    if isinstance(op, GeometricOp | ReadImage | VolumeOp):
         changes = op.arguments_for(places)
     else:
         changes = {side: [getattr(op, side)[place] for place in places] for side in ("inputs", "outputs")}

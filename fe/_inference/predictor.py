@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from fe._inference.recipe import Recipe
 from fe._inference.results import Predictions, join, stacked
 from fe._inference.rows import Rows
 from fe._inference.tables import Expected
+from fe._inference.volumes import Case, geometry_keys, names_of, volume_readers
 from fe._plan.node import reads
 from fe._plan.pipeline import PipelinePlan
 from fe.backend._dispatch import to_number
@@ -35,6 +36,7 @@ from fe.dataset._reading import Readings
 from fe.dataset._samples import to_sample
 from fe.network import Network
 from fe.op.numpyop._draws import seeding
+from fe.op.numpyop.volume import ReadVolume
 from fe.op.tensorop.meta.control import build_one
 from fe.pipeline import Pipeline
 
@@ -87,7 +89,8 @@ class Predictor:
     ) -> Any:
         """See `Estimator.predict`."""
         wanted, kept = parse_keys(keys, "keys"), parse_keys(keep, "keep")
-        size = self.recipe.batch_size if batch_size is None else check_count("batch_size", batch_size)
+        usual = 1 if volume_readers(self.recipe) else self.recipe.batch_size
+        size = usual if batch_size is None else check_count("batch_size", batch_size)
         opened = self.open(data, wanted, kept, size)
         first = next(opened.parts, None)
         if first is None:
@@ -113,7 +116,9 @@ class Predictor:
             roots = of_models
         takes = self.recipe.takes(keys)
         readings = {key: reading for key, reading in self.readings.items() if takes(key)}
-        expected = Expected(roots, list(image_readers(self.recipe)), self.schema, readings, takes)
+        expected = Expected(
+            roots, list(image_readers(self.recipe)), self.schema, readings, takes, list(volume_readers(self.recipe))
+        )
         return open_data(data, expected, keep, batch_size)
 
     def fit(self, sample: Sample, keys: Sequence[str], from_files: str | None = None) -> Recipe:
@@ -150,16 +155,20 @@ class Predictor:
     def _results(
         self, recipe: Recipe, opened: Opened, keep: Sequence[str], size: int, strict: bool
     ) -> Iterator[Predictions]:
+        readers, keys = volume_readers(recipe), recipe.keys
+        placed = geometry_keys(recipe) if readers else {}
+        recipe = replace(recipe, keys=tuple(unique([*keys, *itertools.chain(*placed.values())])))
         step, manager = self.stepper(recipe), WorkerManager(None)
         manager.size = self.num_process
         written = opened.as_written
         runner = Rows(lambda batch: self._run(step, batch, recipe, dataset), strict)
-        alone = recipe.batch.op.pad_value is not None and not self.pads
+        alone = bool(readers) or (recipe.batch.op.pad_value is not None and not self.pads)
         try:
             for number, dataset in enumerate(opened.parts):
                 if recipe.op_plan(size).filters or filters_in(dataset):
                     raise DataError(_REMOVED)
                 seed = derive(recipe.seed, number) if number else recipe.seed
+                names = _case_names(dataset, readers, opened.from_files)
                 workers = manager if len(dataset) > size and self.num_process != 0 else None
                 with closing(_loader(recipe, dataset, 1 if alone else size, seed, workers)) as loader:
                     batches = iter(loader)
@@ -170,12 +179,17 @@ class Predictor:
                             not recipe.batch.op.collate_fn and sum(map(get_batch_size, taken)) < len(rows)
                         ):
                             raise DataError(_REMOVED)
-                        outputs = runner.unpadded(taken) if alone else runner.of(taken[0], len(rows))
+                        outputs = runner.unpadded(taken, bool(readers)) if alone else runner.of(taken[0], len(rows))
+                        cases = [
+                            Case(name, {key: [outputs[one][row] for one in found] for key, found in placed.items()})
+                            for row, name in enumerate(names[start : rows.stop])
+                        ]
+                        outputs = {key: value for key, value in outputs.items() if key not in recipe.keys[len(keys) :]}
                         copies = _kept(dataset, rows, [key for key in keep if key not in written])
                         copies = {
                             key: written[key][start : rows.stop] if key in written else copies[key] for key in keep
                         }
-                        yield Predictions({**copies, **outputs}, self.class_names, keep)
+                        yield Predictions({**copies, **outputs}, self.class_names, keep, cases)
         finally:
             manager.release()
 
@@ -214,6 +228,15 @@ def _arrays(key: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
             yield from _arrays(f"{key}.{name}", item)
     elif value is not None:
         yield key, to_number(value)
+
+
+def _case_names(dataset: Any, readers: Mapping[str, ReadVolume], from_files: str | None) -> list[str]:
+    """A name for the volume of each sample. Empty if the samples have no volumes."""
+    if not readers:
+        return []
+    key, op = next(iter(readers.items()))
+    paths = _kept(dataset, range(len(dataset)), [FILE if from_files else key])
+    return paths[FILE].tolist() if from_files else names_of(paths[key], op.parent_path)
 
 
 def _kept(dataset: Any, rows: range, keep: Sequence[str]) -> dict[str, np.ndarray]:

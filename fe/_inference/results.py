@@ -9,8 +9,10 @@ import numpy as np
 
 from fe._core.errors import DataError, did_you_mean
 from fe._core.files import Location, PathLike, as_path, atomic_path
+from fe._core.keys import Keys, parse_keys
 from fe._core.spreadsheet import inert
 from fe._inference.rows import concatenated
+from fe._inference.volumes import Case, write_volumes
 from fe.op.numpyop._block import objects
 
 
@@ -24,9 +26,13 @@ class Predictions(Mapping[str, np.ndarray]):
     """
 
     def __init__(
-        self, values: Mapping[str, np.ndarray], class_names: Sequence[str] | None = None, kept: Sequence[str] = ()
+        self,
+        values: Mapping[str, np.ndarray],
+        class_names: Sequence[str] | None = None,
+        kept: Sequence[str] = (),
+        cases: Sequence[Case] = (),
     ) -> None:
-        self._values, self._kept = dict(values), kept
+        self._values, self._kept, self._cases = dict(values), kept, cases
         self.class_names = None if class_names is None else list(class_names)
 
     def __getitem__(self, key: str) -> np.ndarray:
@@ -60,6 +66,25 @@ class Predictions(Mapping[str, np.ndarray]):
         Text that a spreadsheet would take for a formula is put behind an apostrophe.
         """
         return write_csv([self], path)
+
+    def to_volumes(self, folder: PathLike, keys: Keys = None) -> list[Location]:
+        """Write a file for each case and key, on the grid of the file that ReadVolume read, and return the paths.
+
+        `liver/a.nii` gives `liver/a_<key>.nii.gz`, as a DICOM series does, and NRRD gives NRRD. Floats are
+        interpolated, and whole numbers are taken from the nearest voxel. A file that exists is never replaced.
+
+        Args:
+            folder: The folder or URI.
+            keys: By default, all that have a value for each voxel.
+        """
+        if not self._cases:
+            raise DataError(
+                "These predictions were not made from files that ReadVolume read, so they have no geometry."
+            )
+        wanted = parse_keys(keys, "keys")
+        columns = {key: self[key] for key in wanted or self if wanted or key not in self._kept}
+        rows = ((case, {key: column[row] for key, column in columns.items()}) for row, case in enumerate(self._cases))
+        return list(write_volumes(rows, as_path(folder), strict=bool(wanted)))
 
     def _columns(self) -> dict[str, np.ndarray]:
         pairs = [pair for key, value in self._values.items() for pair in self._columns_of(key, value)]
@@ -106,7 +131,7 @@ def stacked(column: Any) -> np.ndarray:
 def join(parts: Sequence[Predictions]) -> Predictions:
     """The predictions of several batches as one."""
     values = {key: concatenated([part[key] for part in parts]) for key in parts[0]}
-    return Predictions(values, parts[0].class_names, parts[0]._kept)
+    return Predictions(values, parts[0].class_names, parts[0]._kept, [case for part in parts for case in part._cases])
 
 
 def write_csv(parts: Iterable[Predictions], path: PathLike | Location) -> Location:

@@ -46,11 +46,12 @@ class Rows:
             raise GraphError(f"Only some batches give {min(odd)!r}. Have all give it, or name the others in `keys`.")
         return rows
 
-    def unpadded(self, singles: Sequence[Batch]) -> Arrays:
-        """The outputs for batches of one sample each. Those of one shape run together, so none is padded."""
+    def unpadded(self, singles: Sequence[Batch], apart: bool = False) -> Arrays:
+        """The outputs for batches of one sample each. Those of one shape run together, unless kept `apart`."""
         groups: dict[Any, list[int]] = {}
         for place, single in enumerate(singles):
-            groups.setdefault(tuple(np.shape(leaf) for leaf in leaves(dict(single))), []).append(place)
+            shapes = tuple(np.shape(leaf) for leaf in leaves(dict(single)))
+            groups.setdefault(place if apart else shapes, []).append(place)
         parts = [self.of(_joined([singles[place] for place in places]), len(places)) for places in groups.values()]
         order = np.argsort(np.concatenate(list(groups.values())))
         return {key: concatenated([part[key] for part in parts])[order] for key in parts[0]}

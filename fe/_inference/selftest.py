@@ -1,19 +1,29 @@
 """A bundle's self-test: made-up inputs, and what the Estimator predicted for them."""
 
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fe._core.files import as_path
 from fe._core.seeds import SampleRandom, derive
 from fe._inference.examples import Sample, schema_of
 from fe._inference.images import image_readers
 from fe._inference.predictor import Predictor
+from fe._inference.volumes import volume_readers
 from fe.op.numpyop.univariate._base import convert
+from fe.op.numpyop.volume._formats import as_nifti
+from fe.op.numpyop.volume._grid import Grid, affine_of, directions_of
+from fe.op.numpyop.volume.read import find_volume, read_volume
+from fe.slicer import forward_slicers
 
 Arrays = Mapping[str, np.ndarray]
 
 _SAMPLES = 2
+_SMALL_VOLUME = 12
 
 
 def record(predictor: Predictor, sample: Sample) -> dict[str, Any]:
@@ -23,7 +33,12 @@ def record(predictor: Predictor, sample: Sample) -> dict[str, Any]:
     """
     recipe = predictor.recipe
     pixels = {key: convert(op, sample[key]) for key, op in image_readers(recipe).items() if _is_path(sample, key)}
-    test = {"start": "data", "inputs": schema_of([{key: pixels.get(key, sample[key]) for key in recipe.inputs}])}
+    test: dict[str, Any] = {
+        "start": "data",
+        "inputs": schema_of([{key: pixels.get(key, sample[key]) for key in recipe.inputs}]),
+    }
+    if volume_readers(recipe):
+        test = _with_volumes(predictor, sample, test)
     try:
         first = _outputs(predictor, test)
     except Exception:  # An op wants real data, such as a file of its own kind or a word that it knows.
@@ -70,9 +85,51 @@ def _is_path(sample: Sample, key: str) -> bool:
 def _outputs(predictor: Predictor, test: Mapping[str, Any]) -> dict[str, np.ndarray]:
     if test["start"] == "network":
         return predictor.stepper(predictor.recipe)(_made_up(test["inputs"], 0))
+    with _samples(test) as samples:
+        recipe = predictor.fit(samples[0], predictor.recipe.keys)
+        return predictor.stepper(recipe)(predictor.batch(recipe, samples))
+
+
+def _with_volumes(predictor: Predictor, sample: Sample, test: Mapping[str, Any]) -> dict[str, Any]:
+    """`test` with volumes like those of `sample`: small ones, if the models get pieces of the same shape from those."""
+    recipe, like = predictor.recipe, {}
+    for key, op in volume_readers(recipe).items():
+        values, grid = read_volume(as_path(find_volume(str(sample[key]), op.parent_path)), op.assume)
+        like[key] = {
+            "shape": list(values.shape),
+            "spacing": [float(f"{step:.3g}") for step in grid.spacing],
+            "axes": grid.orientation,
+        }
+    sizes = {
+        key: [*np.minimum(spec["shape"][:3], _SMALL_VOLUME).tolist(), spec["shape"][3]] for key, spec in like.items()
+    }
+    small = {**test, "volumes": {key: {**spec, "shape": sizes[key]} for key, spec in like.items()}}
+
+    def shapes(one: Sample) -> list[tuple[int, ...]]:
+        piece = forward_slicers(recipe.slicers, predictor.batch(recipe, [one]))[0]
+        return [np.shape(piece[key]) for key in recipe.network_plan().sequence.needs if key in piece]
+
+    with suppress(Exception), _samples(small) as (made_up, *_):  # An op may need more voxels.
+        if shapes(made_up) == shapes(sample):
+            return small
+    return {**test, "volumes": like}
+
+
+@contextmanager
+def _samples(test: Mapping[str, Any]) -> Iterator[list[Sample]]:
+    """The made-up samples, whose files last as long as the block."""
     samples = [_made_up(test["inputs"], number) for number in range(_SAMPLES)]
-    recipe = predictor.fit(samples[0], predictor.recipe.keys)
-    return predictor.stepper(recipe)(predictor.batch(recipe, samples))
+    if "volumes" not in test:
+        yield samples
+        return
+    with tempfile.TemporaryDirectory(prefix="fe-") as folder:
+        for place, (key, spec) in enumerate(test["volumes"].items()):
+            grid = Grid(affine_of(directions_of(spec["axes"]) * spec["spacing"]), spec["shape"][:3])
+            for number, sample in enumerate(samples):
+                noise = _made_up({key: {"shape": spec["shape"], "dtype": "uint8"}}, number)[key]
+                sample[key] = str(path := Path(folder, f"{place}-{number}.nii.gz"))
+                path.write_bytes(as_nifti(noise, grid))
+        yield samples
 
 
 def _made_up(schema: Mapping[str, Any], number: int) -> Sample:

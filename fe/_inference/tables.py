@@ -18,6 +18,7 @@ from fe.dataset._samples import keys_of
 from fe.dataset.numpy_dataset import columns_of
 from fe.dataset.table_dataset import read_parquet
 from fe.op.numpyop._block import objects
+from fe.op.numpyop.volume.read import find_volume
 
 Written = dict[str, np.ndarray]
 """Columns as the data has them, before any was converted, filled or completed."""
@@ -33,6 +34,7 @@ class Expected:
         schema: Gives the shapes and dtypes of the training data's keys, as far as those are known.
         readings: How the training data's columns were read, for the keys that bear on the predictions.
         takes: Whether a key bears on the predictions.
+        volumes: The keys whose files or folders a ReadVolume opens.
     """
 
     roots: Sequence[str]
@@ -40,6 +42,7 @@ class Expected:
     schema: Callable[[], Schema]
     readings: Readings
     takes: Callable[[str], bool]
+    volumes: Sequence[str] = ()
 
     def only_key(self, what: str) -> str:
         """The key of data that comes without one."""
@@ -136,8 +139,10 @@ def _matched(table: Any, expected: Expected, keep: Sequence[str]) -> Any:
 
 def _complete_paths(table: Any, expected: Expected) -> None:
     """Start the table's image paths from its own folder, if the images are there."""
-    for key in set(expected.images).intersection(keys_of(table)):
+    for key in {*expected.images, *expected.volumes}.intersection(keys_of(table)):
         names, folder = table[key], table.parent_path
-        found = [locate(str(name), [folder]) for name in names]
+        found = [
+            find_volume(str(name), folder) if key in expected.volumes else locate(str(name), [folder]) for name in names
+        ]
         if any(found):
             table[key] = [path or os.path.join(folder, str(name)) for path, name in zip(found, names, strict=True)]

@@ -25,6 +25,13 @@ def image_shape(
     return tuple(None if size is None else int(size) for size in sizes)
 
 
+def unet_widths(channels: int, classes: int, width: int, levels: int) -> list[int]:
+    """The channels of each level of a UNet3D."""
+    check_count("channels", channels)
+    check_count("classes", classes)
+    return [check_count("width", width) << level for level in range(check_count("levels", levels, minimum=2))]
+
+
 def wide_blocks(depth: int, widen_factor: int, dropout: float) -> list[tuple[int, int, int]]:
     """The input width, output width and stride of each block of a wide residual network."""
     if (check_count("depth", depth, minimum=10) - 4) % 6:

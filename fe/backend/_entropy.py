@@ -39,7 +39,7 @@ def find_layout(math: Math, predicted: Shape, true: Shape, form: str | None, cla
     if class_axis is not None and not (-rank < class_axis < rank and class_axis):
         raise ValueError(f"class_axis is {class_axis}, but must be an axis of {predicted} other than the batch axis.")
     if form is None:
-        if not same_but_for_ones(predicted, true) or (len(true) == rank and _one_against_many(predicted, true)):
+        if holds_indices(predicted, true):
             form = "sparse"
         else:
             classes = class_axis is not None or (rank == len(true) == 2 and predicted[1] != 1)
@@ -56,6 +56,13 @@ def find_layout(math: Math, predicted: Shape, true: Shape, form: str | None, cla
         f"Cross entropy cannot read a prediction of shape {predicted} against a truth of shape {true}. The prediction "
         "comes first. Class indices (sparse) have its shape without the class axis; one-hot rows (categorical) and "
         "binary targets have its very shape. The sparse and categorical forms need two classes or more."
+    )
+
+
+def holds_indices(predicted: Shape, true: Shape) -> bool:
+    """Whether a truth lacks an axis of the prediction, as class indices do."""
+    return not same_but_for_ones(predicted, true) or (
+        len(true) == len(predicted) and _one_against_many(predicted, true)
     )
 
 

@@ -113,6 +113,14 @@ class Math(ABC):
         """`x` in memory that other processes can map."""
         raise ValueError("Only torch tensors can be put in shared memory. Leave shared_memory at False.")
 
+    def canvas(self, shape: Sequence[int], dtype: str, like: Tensor) -> Tensor:
+        """Zeros on the device of `like`, for `add_into`. `convert` makes a plain tensor of them."""
+        return self.convert(np.zeros(shape, dtype), dtype, like)
+
+    def add_into(self, canvas: Tensor, region: tuple[slice, ...], values: Tensor) -> None:
+        """Add `values` to a region of a `canvas`, in place."""
+        canvas[region] += values
+
     def compute_dtype(self, x: Tensor) -> str:
         """The float type that the library's mixed-precision setting would have a layer compute `x` in."""
         return "float32"

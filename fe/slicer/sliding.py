@@ -1,5 +1,6 @@
 """Sliding-window inference."""
 
+import functools
 import itertools
 import math
 import weakref
@@ -8,13 +9,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fe._core.errors import DataError, check_choice, check_count
+from fe._core.errors import DataError, check_choice, check_count, check_number
 from fe._core.keys import Keys, to_list
 from fe._core.padding import as_filler
-from fe.backend._math import Tensor
+from fe.backend._math import DTYPES, FLOATS, Tensor, math_of
 from fe.slicer.slicer import Joiner, Slicer, as_array, as_numbers, same_kind
 
 _WHOLE = -1
+_SIGMA, _LEAST_WEIGHT = 0.125, 1e-3
 _PADDING: dict[str, Literal["edge", "reflect"]] = {"nearest": "edge", "mirror": "reflect"}
 
 _cuts: "weakref.WeakKeyDictionary[SlidingSlicer, tuple[set[tuple[int, ...]], bool]]" = weakref.WeakKeyDictionary()
@@ -37,12 +39,14 @@ class SlidingSlicer(Slicer):
         pad_val: The constant. It also fills the parts of a result that no window covered.
         slice: The keys to cut.
         unslice: The keys to join. By default those in `slice`; None joins nothing.
-        unslice_mode: Where windows overlap, take their "avg" or their "sum". Averages of integers are rounded.
+        unslice_mode: Where windows overlap, take their "avg", their "sum", or a "gaussian" average, in which a window
+            counts most at its middle, which hides the seams. Averages of integers are rounded.
         unslice_shape: The shape to lay the results out in, with -1 for an axis that is taken whole. By default that
             of the first key in `slice`.
         squeeze_window: Remove the axes whose `window_size` is 1 from each piece, and put them back in the result.
         mode: The modes to run in. None means all.
         ds_id: The data sets to run on. None means all.
+        sigma: For "gaussian", the standard deviation of the weights, as a part of the window. By default an eighth.
     """
 
     def __init__(
@@ -58,15 +62,24 @@ class SlidingSlicer(Slicer):
         squeeze_window: bool = False,
         mode: Keys = None,
         ds_id: Keys = None,
+        *,
+        sigma: float | None = None,
     ) -> None:
         super().__init__(slice, unslice, mode, ds_id)
         self._window = _sizes("window_size", window_size)
         rank = len(self._window)
-        steps = _sizes("strides", to_list(strides) or self._window, rank, minimum=0)
+        steps = _sizes(
+            "strides", strides if np.size(strides) and strides is not None else self._window, rank, minimum=0
+        )
         self._strides = tuple(step if step > 0 else size for step, size in zip(steps, self._window, strict=True))
         self._pad_mode = check_choice("pad_mode", pad_mode, ("shift", "drop", "partial", "constant", *_PADDING))
         self._pad_val = float(pad_val)
-        self._average = check_choice("unslice_mode", unslice_mode, ("avg", "sum")) == "avg"
+        self._average = check_choice("unslice_mode", unslice_mode, ("avg", "sum", "gaussian")) != "sum"
+        if unslice_mode == "gaussian":
+            sigma = _SIGMA if sigma is None else check_number("sigma", sigma, above=0)
+        elif sigma is not None:
+            raise ValueError(f"sigma shapes the weights of unslice_mode='gaussian', but that is {unslice_mode!r}.")
+        self._sigma = sigma
         self._shape = None if unslice_shape is None else _sizes("unslice_shape", unslice_shape, rank)
         self._squeezed = tuple(axis for axis, size in enumerate(self._window) if squeeze_window and size == 1)
         if not self.slice_inputs and any(
@@ -158,7 +171,7 @@ class SlidingSlicer(Slicer):
 
 
 class _Canvas:
-    """Adds each piece to the result as it arrives, so that only the result is held in memory."""
+    """Adds each piece to the result as it arrives, on its device, so that only the result is held in memory."""
 
     def __init__(self, slicer: SlidingSlicer, shape: tuple[int, ...]) -> None:
         self._slicer = slicer
@@ -168,37 +181,52 @@ class _Canvas:
         self._added = 0
 
     def add(self, piece: Tensor) -> None:
-        values = self._unsqueezed(as_numbers(piece))
+        values = self._unsqueezed(as_array(piece))
         if not self._added:
-            self._begin(as_array(piece), values)
+            self._begin(values)
         self._added += 1
         if (corners := next(self._corners, None)) is None:
             return  # `result` reports the count.
         corner, unshifted = corners
-        target = self._total[tuple(slice(at, at + size) for at, size in zip(corner, self._window, strict=True))]
-        expected = target.shape if self._slicer._pad_mode == "partial" else self._window
-        if values.shape != expected:
+        stops = [min(at + size, end) for at, size, end in zip(corner, self._window, self._total.shape, strict=True)]
+        sizes = tuple(max(stop - at, 0) for at, stop in zip(corner, stops, strict=True))
+        expected = sizes if self._slicer._pad_mode == "partial" else self._window
+        if tuple(values.shape) != expected:
             raise DataError(
-                f"SlidingSlicer got a result of shape {values.shape} for a window of shape {expected}. A result must "
-                "keep the window's size along the axes that it moves on. Pad the model's convolutions, or resize its "
-                "output; join anything else with MeanUnslicer or AxisSlicer."
+                f"SlidingSlicer got a result of shape {tuple(values.shape)} for a window of shape {expected}. A result "
+                "must keep the window's size along the axes that it moves on. Pad the model's convolutions, or resize "
+                "its output; join anything else with MeanUnslicer or AxisSlicer."
             )
-        if not self._slicer._average:  # What a window covers only because it was shifted is not added up twice.
-            fresh = tuple(slice(due - at, None) for at, due in zip(corner, unshifted, strict=True))
-            target, values = target[fresh], values[fresh]
-        target += values[tuple(map(slice, target.shape))].astype(target.dtype, copy=False)
+        # What a window covers only because it was shifted is not added up twice.
+        starts = corner if self._slicer._average else unshifted
+        region = tuple(map(slice, starts, stops))
+        inside = tuple(slice(start - at, size) for at, start, size in zip(corner, starts, sizes, strict=True))
+        values = self._math.convert(self._math.stop_gradient(values)[inside], self._wide)
+        if self._weights is not None:
+            weights = self._weights[self._where_moved(inside)]
+            self._math.add_into(self._weight_total, self._where_moved(region), weights)
+            values = values * weights
+        self._math.add_into(self._total, region, values)
 
-    def _unsqueezed(self, values: np.ndarray) -> np.ndarray:
+    def _where_moved(self, region: tuple[slice, ...]) -> tuple[slice, ...]:
+        """`region` in the weights, which have a size of 1 along the axes that are taken whole."""
+        return tuple(part if moves else slice(None) for part, moves in zip(region, self._moves, strict=True))
+
+    def _unsqueezed(self, values: Tensor) -> Tensor:
         squeezed, rank = self._slicer._squeezed, len(self._shape)
-        if values.ndim + len(squeezed) != rank:
+        if (dtype := math_of(values).dtype(values)) not in DTYPES or "complex" in dtype:
+            raise DataError(f"Only numbers can be padded, averaged or added up, but got {dtype} values.")
+        if len(values.shape) + len(squeezed) != rank:
             raise DataError(
-                f"SlidingSlicer got a result of shape {values.shape}, but its windows have {rank - len(squeezed)} "
-                "axes. Average a loss or a class score with MeanUnslicer; give any other key its own SlidingSlicer."
+                f"SlidingSlicer got a result of shape {tuple(values.shape)}, but its windows have "
+                f"{rank - len(squeezed)} axes. Average a loss or a class score with MeanUnslicer; give any other key "
+                "its own SlidingSlicer."
             )
-        return np.expand_dims(values, squeezed)
+        return functools.reduce(math_of(values).expand_dims, squeezed, values)
 
-    def _begin(self, like: Tensor, values: np.ndarray) -> None:
-        self._like, self._dtype = like, values.dtype
+    def _begin(self, values: Tensor) -> None:
+        self._math = math_of(values)
+        self._dtype, sigma = self._math.dtype(values), self._slicer._sigma
         shape, window = list(self._shape), list(self._slicer._window)
         for axis, found in enumerate(values.shape):
             if shape[axis] == _WHOLE or (shape[axis] == window[axis] and self._slicer._shape is None):
@@ -206,23 +234,39 @@ class _Canvas:
             elif window[axis] == _WHOLE:
                 window[axis] = shape[axis]
         self._window = tuple(window)
-        self._total = np.zeros(shape, np.result_type(values, np.float32) if values.dtype.kind == "f" else np.int64)
+        if self._dtype in FLOATS:
+            self._wide = "float64" if self._dtype == "float64" else "float32"
+        else:
+            self._wide = "float64" if sigma else "int64"
+        self._total, self._weights = self._math.canvas(shape, self._wide, values), None
+        if sigma:
+            self._moves = [size != _WHOLE for size in self._slicer._window]
+            bell = _gaussian(np.where(self._moves, self._slicer._window, 1), sigma)
+            self._weights = self._math.convert(bell, self._wide, values)[tuple(map(slice, window))]
+            self._weight_total = self._math.canvas(np.where(self._moves, shape, 1).tolist(), self._wide, values)
 
     def result(self) -> Tensor:
-        total, slicer = self._total, self._slicer
+        on, slicer = self._math, self._slicer
+        total = on.convert(self._total)
         if self._added != (windows := math.prod(map(len, self._starts))):
             raise DataError(
-                f"SlidingSlicer got {self._added} pieces, but shape {total.shape} has room for {windows} windows. "
-                "Its window_size, strides, pad_mode and unslice_shape must describe how the batch was cut."
+                f"SlidingSlicer got {self._added} pieces, but shape {tuple(total.shape)} has room for {windows} "
+                "windows. Its window_size, strides, pad_mode and unslice_shape must describe how the batch was cut."
             )
         counts = self._coverage()
-        dtype = self._dtype if slicer._average or self._dtype.kind == "f" else total.dtype
-        if slicer._average:
-            divisor = np.maximum(counts, 1)
-            total = total / divisor.astype(total.dtype) if dtype.kind == "f" else (total + divisor // 2) // divisor
+        is_float = self._dtype in FLOATS
+        dtype = self._dtype if slicer._average or is_float else self._wide
+        if self._weights is not None:
+            weights = on.convert(self._weight_total)
+            total = total / on.where(weights > 0, weights, on.ones_like(weights))
+            total = total if is_float else on.floor(total + 0.5)
+        elif slicer._average:
+            divisor = on.constant(np.maximum(counts, 1), total)
+            total = total / divisor if is_float else (total + divisor // 2) // divisor
         if not counts.all():
-            total = np.where(counts, total, as_filler(slicer._pad_val, dtype, "pad_val").astype(total.dtype))
-        return same_kind(total, self._like, None if dtype == self._dtype else dtype.name)
+            filler = as_filler(slicer._pad_val, np.dtype(self._wide if is_float else dtype), "pad_val")
+            total = on.where(on.convert(counts > 0, "bool", total), total, on.constant(filler, total))
+        return on.convert(total, dtype)
 
     def _coverage(self) -> np.ndarray:
         """How many windows covered each element, in a shape that broadcasts against the result."""
@@ -234,6 +278,12 @@ class _Canvas:
                 along[at : at + window] += 1
             counts = counts[..., None] * (along[:1] if (along == along[:1]).all() else along)
         return counts
+
+
+def _gaussian(window: np.ndarray, sigma: float) -> np.ndarray:
+    """A weight for each element of a window. None is so small that float32 would lose what it weighs."""
+    offsets = ((np.arange(size) - (size - 1) / 2) / (sigma * size) for size in window)
+    return np.maximum(functools.reduce(np.multiply.outer, (np.exp(-(x**2) / 2) for x in offsets)), _LEAST_WEIGHT)
 
 
 def _sizes(name: str, sizes: Any, rank: int | None = None, minimum: int = 1) -> tuple[int, ...]:

@@ -109,6 +109,14 @@ class TensorFlowMath(Math):
     def compute_dtype(self, x: Tensor) -> str:
         return keras.config.dtype_policy().compute_dtype
 
+    def canvas(self, shape: Sequence[int], dtype: str, like: Tensor) -> Tensor:
+        with tf.device(like.device):
+            return tf.Variable(tf.zeros(shape, dtype), trainable=False)
+
+    def add_into(self, canvas: Tensor, region: tuple[slice, ...], values: Tensor) -> None:
+        part = canvas[region]
+        part.assign(part + values)
+
     def arange(self, size: Any, like: Tensor) -> Tensor:
         return tf.range(tf.cast(size, tf.int64))
 

@@ -6,7 +6,7 @@ from fe.trace.metric.diagnostic import Sensitivity, Specificity
 from fe.trace.metric.metric import Metric
 from fe.trace.metric.probability import AUC, CalibrationError
 from fe.trace.metric.regression import MeanAbsoluteError
-from fe.trace.metric.segmentation import Dice
+from fe.trace.metric.segmentation import Dice, HausdorffDistance
 from fe.trace.metric.text import BleuScore, Perplexity
 from fe.trace.metric.torch_metric import TorchMetric
 
@@ -19,6 +19,7 @@ __all__ = [
     "ConfusionMatrix",
     "Dice",
     "F1Score",
+    "HausdorffDistance",
     "MeanAbsoluteError",
     "MeanAveragePrecision",
     "Metric",

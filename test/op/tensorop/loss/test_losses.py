@@ -333,7 +333,7 @@ def test_dice_score_is_the_f1_of_each_mask(library):
     [
         (CrossEntropy, SCORES, CLASSES, "from_logits=True"),
         (FocalLoss, SCORES, BITS, "from_logits=True"),
-        (DiceLoss, MAPS, MASKS, "sigmoid or a softmax"),
+        (DiceLoss, MAPS, MASKS, "pass from_logits=True"),
         (CrossEntropy, SOFT, CLASSES + 1, "holds 4. The prediction has 4 classes"),
         (CrossEntropy, SOFT, CLASSES - 1, "holds -1"),
         (CrossEntropy, SOFT, CLASSES / 2, "holds 1.5"),
