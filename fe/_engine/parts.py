@@ -109,7 +109,8 @@ class RunParts:
     def _is_replicated(self, name: str) -> Callable[[str, Any], bool]:
         """Tells by its path whether a value in the state of a part is a tensor that is the same on all workers."""
         handle = self.models.get(name)
-        weights = {key.replace("/", ".") for key in handle.weights()} - {*(handle.record.base or ())} if handle else ()
+        base = handle.record.base.digests if handle and handle.record.base else {}
+        weights = {key.replace("/", ".") for key in handle.weights()} - base.keys() if handle else ()
 
         def is_replicated(path: str, value: Any) -> bool:
             inside = path.removeprefix(f"{name}/")
