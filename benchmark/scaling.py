@@ -1,11 +1,13 @@
-"""Time `resnet9` on one worker, on two, and under plain DistributedDataParallel. Every process has one thread.
+"""Time two workers against hand-tuned DistributedDataParallel, and weigh what a worker holds of a sharded model.
 
-All take the same global batches of Fashion-MNIST with Adam. They take turns in each round, and the median is shown.
+Every process has one thread, and all runners take the same global batches with Adam. `resnet9` trains on Fashion-MNIST,
+and a transformer on random characters. In each round the runners take turns, and medians are shown.
 
-Usage: python benchmark/scaling.py [--rounds 3] [--steps 6]
+Usage: python benchmark/scaling.py [--rounds 5] [--steps 4] [--workloads resnet9 transformer] [--ray]
 """
 
 import argparse
+import json
 import os
 import statistics
 import subprocess
@@ -19,6 +21,7 @@ os.environ.update(OMP_NUM_THREADS="1", FE_HISTORY="0")
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import nn
 
 import fe
 from fe.architecture.pytorch import ResNet9
@@ -26,98 +29,152 @@ from fe.op.tensorop.loss import CrossEntropy
 from fe.op.tensorop.model import ModelOp, UpdateOp
 from fe.trace import Trace
 
-BATCH, UNTIMED = 128, 2
+BATCHES, UNTIMED, SYMBOLS, CONTEXT = {"resnet9": 64, "transformer": 32}, 2, 96, 64
 RUNNERS = {
+    "tuned": "DDP with bucket views, channels last and fused Adam",
+    "plain": "fe, Torchrun",
+    "sharded": "fe, Torchrun(shard=True)",
     "alone": "fe, 1 worker",
     "ray": "fe, Ray(2)",
-    "torchrun": "fe, Torchrun, 2 workers",
-    "ddp": "DDP, 2 workers",
-    "ddp-tuned": "DDP, 2 workers, channels last, fused Adam",
 }
 
 
+class Transformer(nn.Module):
+    """Four layers, and 3.2 million weights."""
+
+    def __init__(self, width=256):
+        super().__init__()
+        layers = [nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, batch_first=True) for _ in range(4)]
+        self.embed, self.layers, self.head = (
+            nn.Embedding(SYMBOLS, width),
+            nn.ModuleList(layers),
+            nn.Linear(width, SYMBOLS),
+        )
+
+    def forward(self, ids):
+        hidden, mask = self.embed(ids), nn.Transformer.generate_square_subsequent_mask(CONTEXT)
+        for layer in self.layers:
+            hidden = layer(hidden, mask, is_causal=True)
+        return self.head(hidden).transpose(1, 2)
+
+
+def make_model(workload):
+    return ResNet9((1, 32, 32)) if workload == "resnet9" else Transformer()
+
+
 class Clock(Trace):
-    def __init__(self):
+    """It runs on every worker, so that it adds no message to a step."""
+
+    every_worker = True
+
+    def __init__(self, model):
         super().__init__(mode="train")
-        self.times = []
+        self.model, self.times, self.held = model, [], 0
 
     def on_batch_end(self, data):
         self.times.append(time.perf_counter())
 
-
-def with_fe(x, y, strategy):
-    model, clock = fe.build(lambda: ResNet9((1, 32, 32)), "adam"), Clock()
-    ops = [ModelOp(model, "x", "y_pred"), CrossEntropy(("y_pred", "y"), "ce"), UpdateOp(model, "ce")]
-    pipeline = fe.Pipeline({"x": x, "y": y}, batch_size=BATCH, num_process=0, shuffle=False)
-    fe.Estimator(pipeline, fe.Network(ops), 1, traces=clock, strategy=strategy).fit(warmup=False, verbose=0)
-    return clock.times
+    def on_epoch_end(self, data):
+        self.held = held_by(self.model, self.model.optimizer)
 
 
-def with_ddp(x, y, tuned):
-    layout = torch.channels_last if tuned else torch.contiguous_format
-    model = torch.nn.parallel.DistributedDataParallel(ResNet9((1, 32, 32)).to(memory_format=layout))
-    optimizer, times = torch.optim.Adam(model.parameters(), fused=tuned or None), []
-    for start in range(dist.get_rank() * BATCH // 2, len(x), BATCH):
-        images, labels = (torch.from_numpy(values[start : start + BATCH // 2]) for values in (x, y))
+def held_by(model, optimizer):
+    """The bytes of weights and optimizer state in this process."""
+    tensors = [*model.parameters(), *(value for state in optimizer.state.values() for value in state.values())]
+    return sum(getattr(tensor, "to_local", tensor.detach)().untyped_storage().nbytes() for tensor in tensors)
+
+
+def with_fe(workload, x, y, strategy):
+    model = fe.build(lambda: make_model(workload), "adam")
+    loss, clock = CrossEntropy(("y_pred", "y"), "ce", from_logits=workload != "resnet9"), Clock(model)
+    pipeline = fe.Pipeline({"x": x, "y": y}, batch_size=BATCHES[workload], num_process=0, shuffle=False)
+    network = fe.Network([ModelOp(model, "x", "y_pred"), loss, UpdateOp(model, "ce")])
+    fe.Estimator(pipeline, network, 1, traces=clock, strategy=strategy).fit(warmup=False, verbose=0)
+    return clock.times, clock.held
+
+
+def with_ddp(workload, x, y):
+    model, share, times = make_model(workload).to(memory_format=torch.channels_last), BATCHES[workload] // 2, []
+    model = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    for start in range(dist.get_rank() * share, len(x), 2 * share):
+        inputs, labels = (torch.from_numpy(values[start : start + share]) for values in (x, y))
         optimizer.zero_grad()
-        torch.nn.functional.nll_loss(model(images.to(memory_format=layout)).clamp_min(1e-7).log(), labels).backward()
+        if workload == "resnet9":
+            scores = model(inputs.to(memory_format=torch.channels_last))
+            nn.functional.nll_loss(scores.clamp_min(1e-7).log(), labels).backward()
+        else:
+            nn.functional.cross_entropy(model(inputs), labels).backward()
         optimizer.step()
         times.append(time.perf_counter())
-    return times
+    return times, held_by(model, optimizer)
 
 
-def run_one(runner, folder, rank):
-    """Print the median seconds of a step."""
-    x, y = (np.load(folder / f"{key}.npy") for key in "xy")
-    if runner in ("alone", "ray"):
-        times = with_fe(x, y, fe.distribute.Ray(2) if runner == "ray" else None)
-    else:  # The group meets in a file, where torchrun's own store would listen on all interfaces.
-        dist.init_process_group("gloo", f"file://{folder / runner}", rank=rank, world_size=2)
-        times = with_fe(x, y, fe.distribute.Torchrun()) if runner == "torchrun" else with_ddp(x, y, runner != "ddp")
-        dist.barrier()
-        dist.destroy_process_group()
-    print(np.median(np.diff(times[UNTIMED - 1 :])))
+def take_turn(runner, workload, x, y):
+    """The median seconds of a step, and the bytes held. Only the first rank runs what brings its own workers."""
+    if runner == "tuned":
+        times, held = with_ddp(workload, x, y)
+    elif runner in ("plain", "sharded"):
+        times, held = with_fe(workload, x, y, fe.distribute.Torchrun(shard=runner == "sharded"))
+    elif dist.get_rank():
+        return None
+    else:
+        times, held = with_fe(workload, x, y, fe.distribute.Ray(2) if runner == "ray" else None)
+    return float(np.median(np.diff(times[UNTIMED - 1 :]))), held
 
 
-def measure(runner, folder):
-    (folder / runner).unlink(missing_ok=True)
-    command = [sys.executable, __file__, "--runner", runner, "--folder", str(folder), "--rank"]
-    environment = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", **os.environ}
-    processes = [
-        subprocess.Popen([*command, str(rank)], stdout=subprocess.PIPE, text=True, env=environment)
-        for rank in range(1 if runner in ("alone", "ray") else 2)
-    ]
-    printed = [process.communicate()[0] for process in processes]
-    if any(process.returncode for process in processes):
-        sys.exit(f"{RUNNERS[runner]} failed.")
-    return float(printed[0].split()[-1])
+def data_of(workload, steps):
+    count = (UNTIMED + steps) * BATCHES[workload]
+    if workload == "transformer":
+        text = np.random.default_rng(0).integers(0, SYMBOLS, (count, CONTEXT + 1))
+        return text[:, :-1].copy(), text[:, 1:].copy()
+    train = fe.dataset.data.fashion_mnist.load_data()[0]
+    images = np.pad(np.asarray(train["x"])[:count, None], ((0, 0), (0, 0), (2, 2), (2, 2)))
+    return images.astype(np.float32) / 255, np.asarray(train["y"][:count], np.int64)
+
+
+def be_a_rank(options):
+    # The group meets in a file, where torchrun's own store would listen on all interfaces.
+    dist.init_process_group("gloo", (options.folder / "group").as_uri(), rank=options.rank, world_size=2)
+    runners, found = [runner for runner in RUNNERS if options.ray or runner != "ray"], {}
+    for workload in options.workloads:
+        x, y = data_of(workload, options.steps)
+        for number in range(options.rounds):
+            for runner in runners[:: 1 if number % 2 else -1]:
+                found.setdefault(workload, {}).setdefault(runner, []).append(take_turn(runner, workload, x, y))
+                dist.barrier()
+    (options.folder / f"{options.rank}.json").write_text(json.dumps(found))
+    dist.destroy_process_group()
+
+
+def show(workload, turns):
+    print(f"\n| `{workload}` | samples/s | against tuned DDP (range) | MiB held |\n|---|---|---|---|")
+    for runner, own in turns.items():
+        ratios = [peer[0] / turn[0] for peer, turn in zip(turns["tuned"], own, strict=True)]
+        speed = statistics.median(BATCHES[workload] / seconds for seconds, _ in own)
+        spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(f"| {RUNNERS[runner]} | {speed:.1f} | {spread} | {own[0][1] / 2**20:.1f} |")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=6, help="the timed steps of each runner in each round")
-    for name, kind in (("--runner", str), ("--folder", Path), ("--rank", int)):
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=4, help="the timed steps of each runner in each round")
+    parser.add_argument("--workloads", nargs="+", choices=BATCHES, default=list(BATCHES))
+    parser.add_argument("--ray", action="store_true", help="time Ray too, which starts anew in each round")
+    for name, kind in (("--folder", Path), ("--rank", int)):
         parser.add_argument(name, type=kind, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.runner:
-        return run_one(options.runner, options.folder, options.rank)
-
-    from fe.dataset.data import fashion_mnist
-
-    train, count = fashion_mnist.load_data()[0], (UNTIMED + options.steps) * BATCH
-    images = np.pad(np.asarray(train["x"])[:count, None], ((0, 0), (0, 0), (2, 2), (2, 2)))
-    with tempfile.TemporaryDirectory() as name:
-        np.save(Path(name, "x.npy"), images.astype(np.float32) / 255)
-        np.save(Path(name, "y.npy"), np.asarray(train["y"][:count], np.int64))
-        rounds = [{runner: measure(runner, Path(name)) for runner in RUNNERS} for _ in range(options.rounds)]
-    print("| runner | samples/s | speed against 1 worker (range) | speed against DDP |\n|---|---|---|---|")
-    for runner, title in RUNNERS.items():
-        gains = [times["alone"] / times[runner] for times in rounds]
-        speed = statistics.median(BATCH / times[runner] for times in rounds)
-        against = statistics.median(times["ddp"] / times[runner] for times in rounds)
-        spread = f"{statistics.median(gains):.2f} ({min(gains):.2f} to {max(gains):.2f})"
-        print(f"| {title} | {speed:.1f} | {spread} | {against:.2f} |")
+    if options.folder:
+        return be_a_rank(options)
+    environment = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", **os.environ}
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, *sys.argv, "--folder", folder, "--rank"]
+        ranks = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(2)]
+        if any([rank.wait() for rank in ranks]):  # noqa: C419
+            sys.exit("A rank failed.")
+        for workload, turns in json.loads(Path(folder, "0.json").read_text()).items():
+            show(workload, {runner: turns[runner] for runner in RUNNERS if runner in turns})
 
 
 if __name__ == "__main__":

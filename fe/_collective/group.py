@@ -1,5 +1,6 @@
 """The protocol of a group, and how a batch is sharded in one."""
 
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -46,8 +47,10 @@ class Group:
         rank: This process's number, from 0.
         size: The number of processes.
         replicas: The number of shards of a batch. It exceeds `size` where one process drives several devices.
+        is_torchs: It is the default process group of `torch.distributed`, so DDP and FSDP2 can run on it.
     """
 
+    is_torchs = False
     rank = 0
     size = 1
     replicas = 1
@@ -70,15 +73,29 @@ class Group:
 
     def total(self, numbers: ArrayLike) -> np.ndarray:
         """A row of numbers on the host, added up over all processes."""
-        return np.asarray(numbers, np.float64)
+        return np.sum(self._rows(numbers), 0)
 
     def most(self, numbers: ArrayLike) -> np.ndarray:
         """Like `total`, but the largest of each."""
-        return np.asarray(numbers, np.float64)
+        return np.max(self._rows(numbers), 0)
+
+    def _rows(self, numbers: ArrayLike) -> list[np.ndarray]:
+        return self.gather(np.asarray(numbers, np.float64))
 
     def from_first(self, work: Callable[[], Result]) -> Result:
         """What `work` returns or raises on rank 0, in every process."""
-        return work()
+        if self.rank:
+            raised, value = self.broadcast(None)
+            if raised:
+                raise value
+            return value
+        try:
+            value = work()
+        except Exception as error:
+            if self.size > 1:
+                self.broadcast((True, _portable(error)))
+            raise
+        return self.broadcast((False, value))[1]
 
     def side_channel(self) -> Any:
         """A group of the same processes for `torch.distributed.checkpoint` in a thread, if they have one."""
@@ -107,6 +124,13 @@ class Group:
 
 
 ALONE = Group()
+
+
+def _portable(error: Exception) -> Exception:
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return WorkerLost(f"Worker 0 has raised {type(error).__name__}: {error}")
 
 
 def shard_of(count: int, rank: int, size: int, full: int = 0) -> range:

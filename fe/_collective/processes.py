@@ -2,13 +2,13 @@
 
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fe._collective.group import Group, Result, WorkerLost
+from fe._collective.group import Group
 
 BUCKET_BYTES = 8 << 20
 _HEAD = 1 << 10
@@ -50,36 +50,10 @@ class Processes(Group, ABC):
             whole = np.concatenate([whole, self._broadcast_bytes(_padded(message[_HEAD:], rest))])
         return pickle.loads(whole[8:].data) if self.rank else value
 
-    def total(self, numbers: ArrayLike) -> np.ndarray:
-        return np.sum(self._rows(numbers), 0)
-
-    def most(self, numbers: ArrayLike) -> np.ndarray:
-        return np.max(self._rows(numbers), 0)
-
     def _rows(self, numbers: ArrayLike) -> list[np.ndarray]:
         own = np.array(numbers, np.float64)
         padded = _padded(own.view(np.uint8), 8 << len(own).bit_length())
         return [part.view(np.float64)[: len(own)] for part in self._gather_bytes(padded)]
-
-    def from_first(self, work: Callable[[], Result]) -> Result:
-        if self.rank:
-            raised, value = self.broadcast(None)
-            if raised:
-                raise value
-            return value
-        try:
-            value = work()
-        except Exception as error:
-            self.broadcast((True, _portable(error)))
-            raise
-        return self.broadcast((False, value))[1]
-
-
-def _portable(error: Exception) -> Exception:
-    try:
-        return pickle.loads(pickle.dumps(error))
-    except Exception:
-        return WorkerLost(f"Rank 0 has raised {type(error).__name__}: {error}")
 
 
 def _frame(value: Any) -> np.ndarray:

@@ -29,9 +29,9 @@ class Strategy(ABC):
 
     def place(self, model: Any, group: Group) -> Placement:
         """How `model` lives in `group` during a job. Each member asks, once it has the first one's weights."""
-        if group.size == 1 or framework_name(model) != "torch":
-            if self.shard and framework_name(model) != "torch":
-                raise TypeError("shard=True is for torch models. Keras models are copied whole to each worker.")
+        if self.shard and framework_name(model) != "torch":
+            raise TypeError("shard=True is for torch models. Keras models are copied whole to each worker.")
+        if group.size == 1 or not group.is_torchs:
             return Placement(model, group)
         if self.shard or handle_of(model).sharded_weights():
             return backend_module("torch", "sharded").Sharded(model, group, stays=self.runs_script)

@@ -21,6 +21,8 @@ class TorchGroup(Processes):
         host: The same processes on gloo, for what is on the host. None if the default group takes that.
     """
 
+    is_torchs = True
+
     def __init__(self, host: "dist.ProcessGroup | None" = None) -> None:
         self.rank = dist.get_rank()
         self.size = self.replicas = dist.get_world_size()
