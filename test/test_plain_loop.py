@@ -48,7 +48,7 @@ class OnTorch:
     def __init__(self):
         import torch
 
-        self.torch, self.model = torch, tiny.native_mlp("torch", (3, 4, CLASSES))
+        self.torch, self.model = torch, tiny.native_mlp("torch", (3, 4, CLASSES)).cpu()
         self.weights = list(self.model.parameters())
 
     def optimizer_fn(self, name, ratio):

@@ -113,7 +113,7 @@ def test_a_whole_backward_leaks_nothing_into_another_model():
     estimator(ops, ROWS).fit(verbose=0)
     for row in ROWS:
         first_optimizer.zero_grad(), second_optimizer.zero_grad()
-        mse_loss(second_twin(first_twin(torch.tensor(row["x"]))), torch.tensor(row["y"])).backward()
+        mse_loss(second_twin(first_twin(on_device(row["x"]))), on_device(row["y"])).backward()
         for weight in first_twin.parameters():
             weight.grad.neg_()
         first_optimizer.step(), second_optimizer.step()
