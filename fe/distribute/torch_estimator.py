@@ -19,8 +19,8 @@ from fe._core.modes import Phase, selects
 from fe._core.nest import map_leaves
 from fe._core.part import check_part
 from fe._core.seeds import fresh_seed
-from fe._engine.gathering import to_arrays
 from fe._engine.order import keys_read
+from fe._engine.workers.joins import to_arrays
 from fe.distribute._local_ray import import_ray, local_ray
 from fe.distribute._ray import Ray
 from fe.distribute._tables import handover, saved
