@@ -86,7 +86,7 @@ def test_other_optimizers_and_the_users_own_choice_stay_unfused(optimizer):
     ("settings", "fused"),
     [({}, True), ({"beta_1": 0.5, "epsilon": 0.1}, True), ({"weight_decay": 0.5}, False), ({"clipnorm": 0.1}, False)],
 )
-def test_keras_adam_matches_a_plain_loop(settings, fused):
+def test_keras_adam_matches_a_plain_loop(settings, fused, compile=False):
     import keras
 
     from fe.backend._dispatch import handle_of
@@ -98,11 +98,17 @@ def test_keras_adam_matches_a_plain_loop(settings, fused):
 
     sizes = (3, 128, 128, 3)  # One weight is large enough for the kernel.
     model, plain, optimizer = tiny.mlp("tf", sizes, optimizer=adam), tiny.native_mlp("tf", sizes), adam()
-    tiny.estimator(tiny.regression(model), tiny.batches(8)).fit(verbose=0)
+    pipeline = fe.Pipeline(tiny.dataset(tiny.batches(8)), batch_size=4, shuffle=False)
+    network = fe.Network(tiny.regression(model), compile=compile)
+    fe.Estimator(pipeline, network, 1, steps_per_execution=4 if compile else 1).fit(verbose=0)
     for x, y in (tiny.as_tensors("tf", batch) for batch in tiny.batches(8)):
         tiny.plain_step([plain], [optimizer], lambda x=x, y=y: [tiny.mean((plain(x) - y) ** 2)])
     assert handle_of(model).shortcuts()["fused_optimizer"] is fused
     np.testing.assert_allclose(tiny.weights(model), tiny.weights(plain), atol=5e-6)
+
+
+def test_keras_adam_matches_a_plain_loop_in_a_compiled_call_of_several_steps():
+    test_keras_adam_matches_a_plain_loop({}, True, compile=True)
 
 
 def test_fused_adam_leaves_out_a_batch_that_is_not_finite(framework):

@@ -64,10 +64,13 @@ class Stacked(Generic[Result]):
 
     def __init__(self, build: Callable[[Sequence[Any]], Result], leaves: Sequence[Any], count: int) -> None:
         self._build, self._leaves, self._count = build, leaves, count
+        self._whole: Result | None = None
 
     def whole(self) -> Result:
         """One result, whose leaves have the rows of all steps."""
-        return self._build(self._leaves)
+        if self._whole is None:
+            self._whole = self._build(self._leaves)
+        return self._whole
 
     def __len__(self) -> int:
         return self._count

@@ -103,6 +103,9 @@ def test_tensorflow_graphs_tapes_and_seeds():
     assert "Sin" in {node.op for node in private.inner_nodes(graph.graph)}
     assert "_flagged" in graph.inputs[0].op.node_def.attr
     assert private.shape_tuple(tf.ones((2, 3))) == (2, 3)
+    for jit in (False, True):
+        asked = tf.function(lambda: tf.constant(private.is_traced_for_xla()), jit_compile=jit, autograph=False)
+        assert bool(asked()) is jit
     with tf.GradientTape() as tape:
         with private.recording_unannounced(tape):
             assert not private.is_recording(tape)

@@ -59,7 +59,7 @@ class GraphFunction(StepFunction[Numbers, Result]):
             return None
         scalars = [private.host_tensor(stacked(column.astype(np.float32), rows)) for column in columns]
         leaves = loop.run(count, [*feed(stack.arrays(rows)).values(), *scalars])
-        if not loop.build(leaves)[1]:
+        if not loop.has_masks:
             return Stacked(lambda row: loop.build(row)[0], leaves, count)
         # An array cannot hold a mask.
         return [masks.attached(*loop.build([tf.constant(leaf[at]) for leaf in leaves])) for at in range(count)]

@@ -21,6 +21,7 @@ class Loop(NamedTuple):
 
     run: Callable[[int, list[Tensor]], list[np.ndarray]]
     build: Builder
+    has_masks: bool
 
 
 def loop_over(step: Any, build: Builder, leaves: Sequence[Tensor], rows: int | None) -> Loop | None:
@@ -62,7 +63,7 @@ def loop_over(step: Any, build: Builder, leaves: Sequence[Tensor], rows: int | N
         arrays = [tensor.numpy() for tensor in results]
         return [arrays[array][:count, at] for _, array, at in found_at]
 
-    return Loop(run, build)
+    return Loop(run, build, bool(build(outputs)[1]))
 
 
 def _is_small(graph: tf.Graph) -> bool:

@@ -67,6 +67,7 @@ def _fused_adam(optimizer: Any, variables: Sequence[Tensor], gradients: Sequence
     taken1, taken2 = (tf.where(condition, 1 - beta, 0.0) for beta in betas)
     times, taken = tf.math.multiply_no_nan, tf.cast(condition, tf.float32)  # Even NaN times 0 is 0.
     length = rate * tf.sqrt(1 - power2) / (1 - power1)
+    in_turn = private.is_traced_for_xla() and not tf.config.get_visible_devices("GPU")
     for variable, gradient in zip(variables, gradients, strict=True):
         weight, m, v = (part.value for part in (variable, *private.adam_moments(optimizer, variable)))
         if weight.shape.num_elements() >= _LARGE:
@@ -80,7 +81,17 @@ def _fused_adam(optimizer: Any, variables: Sequence[Tensor], gradients: Sequence
             m.assign(mean, read_value=False)
             v.assign(square, read_value=False)
             weight.assign_sub(mean * length / (tf.sqrt(square) + epsilon), read_value=False)
+            if in_turn and weight.shape.num_elements():
+                taken1, taken2 = (_after(square, share) for share in (taken1, taken2))
     optimizer.iterations.value.assign_add(tf.cast(condition, optimizer.iterations.dtype), read_value=False)
+
+
+def _after(square: Tensor, value: Tensor) -> Tensor:
+    """`value`, made to depend on `square`, which is never negative. XLA would ignore a control dependency.
+
+    On a CPU it hands kernels to other threads once many are ready together, which doubles the work of a small step.
+    """
+    return tf.where(tf.reshape(square, [-1])[0] != -1, value, 0.0)
 
 
 def settings_of(optimizer: Any) -> dict[str, Any]:

@@ -126,6 +126,10 @@ def host_tensor(array: np.ndarray) -> Tensor:
     return _EagerTensor(array.copy(), None)
 
 
+def is_traced_for_xla() -> bool:
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
 def shape_tuple(tensor: Tensor) -> tuple[int, ...]:
     """The shape of an eager tensor, without making a TensorShape."""
     return tensor._shape_tuple()
