@@ -58,7 +58,7 @@ class Stream:
         self, items: Iterable[Any], make: Callable[[], Iterable[Any]] | None = None, repeats: bool = False
     ) -> None:
         self._items: Any = Recording(items) if repeats and isinstance(items, Iterator) else items
-        self._make = make
+        self._factory = make
         self.restarts = not isinstance(self._items, Iterator)
         self.repeats = repeats
         self.has_state = can_resume(self._items)
@@ -78,10 +78,10 @@ class Stream:
 
     def __getstate__(self) -> dict[str, Any]:
         """A running generator cannot be pickled, so a copy reads its way to the same place if it can."""
-        if not (self.restarts or self._make):
+        if not (self.restarts or self._factory):
             return vars(self)
         twin = object.__new__(Stream)
-        vars(twin).update(vars(self), _items=None if self._make else self._items, _own=[])
+        vars(twin).update(vars(self), _items=None if self._factory else self._items, _own=[])
         twin._start_from(self._place())
         return vars(twin)
 
@@ -265,7 +265,7 @@ class Stream:
         self._begun, self._cut_short = True, False
 
     def _open(self) -> Iterator[Any]:
-        items: Any = self._make() if self._make and self._items is None else self._items
+        items: Any = self._factory() if self._factory and self._items is None else self._items
         self._take_back(items)
         if self.restarts and not self.repeats:
             set_epoch(items, self._passes[-1].before)

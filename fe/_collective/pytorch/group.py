@@ -56,7 +56,7 @@ class TorchGroup(Processes):
     def most(self, numbers: ArrayLike) -> np.ndarray:
         return self._reduce(numbers, dist.ReduceOp.MAX)
 
-    def _reduce(self, numbers: ArrayLike, op: Any) -> np.ndarray:
+    def _reduce(self, numbers: ArrayLike, op: dist.ReduceOp) -> np.ndarray:
         row = np.array(numbers, np.float64)
         with _exchanging():
             dist.all_reduce(torch.from_numpy(row), op, self._host)
@@ -75,7 +75,7 @@ class TorchGroup(Processes):
         found = {rank: pickle.loads(part.numpy().data) for rank, part in parts if len(part)}
         return dict(sorted([*found.items(), *([(self.rank, values[self.rank])] if self.rank in values else [])]))
 
-    def holding(self, handles: Sequence[Any]) -> AbstractContextManager[None]:
+    def holding(self, handles: Sequence[object]) -> AbstractContextManager[None]:
         if self._solo is None:  # All ranks must make a group, even those that are not in it.
             self._solo = dist.new_group([0])
         return super().holding(handles)

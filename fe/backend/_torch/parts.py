@@ -4,7 +4,7 @@ import collections
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -23,6 +23,7 @@ from fe.backend._framework import Tensor
 Index = dict[str, Any]
 """Under "tensors", each one's dtype, shape and chunks. Under "sha256", that of each file."""
 
+Plan = TypeVar("Plan")
 WriteFile = Callable[[str, Callable[[Path], None]], str]
 OpenFile = Callable[[str], AbstractContextManager[Path]]
 
@@ -76,10 +77,10 @@ class _Unplanned:
 
     def reset(self, checkpoint_id: Any = None) -> None: ...
 
-    def prepare_local_plan(self, plan: Any) -> Any:
+    def prepare_local_plan(self, plan: Plan) -> Plan:
         return plan
 
-    def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+    def prepare_global_plan(self, plans: list[Plan]) -> list[Plan]:
         return plans
 
     @classmethod
@@ -94,7 +95,7 @@ class _Writer(_Unplanned, dcp.StorageWriter):
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None: ...
 
-    def write_data(self, plan: Any, planner: Any) -> Future[list[WriteResult]]:
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
         chunks = {_key(item.index.fqn, item.index.offset): planner.resolve_data(item) for item in plan.items}
         chunks = {key: chunk.contiguous() for key, chunk in chunks.items() if chunk.numel()}
         digest = self._write(self._file, lambda path: save_file(chunks, path)) if plan.items else ""
@@ -138,7 +139,7 @@ class _Reader(_Unplanned, dcp.StorageReader):
 
         return dcp.Metadata({name: about(entry) for name, entry in self._tensors.items()})
 
-    def read_data(self, plan: Any, planner: Any) -> Future[None]:
+    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
         files = {_key(name, c["offsets"]): c["file"] for name, entry in self._tensors.items() for c in entry["chunks"]}
         wanted = collections.defaultdict(list)
         for item in plan.items:

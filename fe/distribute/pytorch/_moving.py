@@ -72,7 +72,7 @@ def staying(parts: Iterable[Any], device: torch.device) -> Iterator[None]:
     arrive((leaf for part, name in places for leaf in leaves(getattr(part, name, None))), device)
 
 
-def redirect(ops: Iterable[Any], old: str, new: torch.device) -> None:
+def redirect(ops: Iterable[object], old: str, new: torch.device) -> None:
     """Ops that have kept the device which they were built for get the new one."""
     for op in ops:
         vars(op).update(

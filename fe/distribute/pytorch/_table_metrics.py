@@ -40,7 +40,7 @@ def make_metrics(names: Any, config: Mapping[str, Any], models: int) -> list[Any
 class LabelMetric(TorchMetric):
     """Compares the output with the label, in training and in evaluation."""
 
-    def __init__(self, metric: Any, label: str) -> None:
+    def __init__(self, metric: torch.nn.Module, label: str) -> None:
         super().__init__(metric, (PREDICTION, label), mode=("train", "eval"))
         self._classifies = type(metric).__module__.startswith("torchmetrics.classification")
 

@@ -16,13 +16,13 @@ class LazyRandom(SampleRandom):
     """The streams of `count` samples, which cost nothing until an op draws from them."""
 
     def __init__(self, make: Callable[[], SampleRandom], count: int) -> None:
-        self._make = make
+        self._factory = make
         self._count = count
         self._calls = 0
 
     @cached_property
     def keys(self) -> np.ndarray:  # type: ignore[override]
-        return self._make().keys
+        return self._factory().keys
 
     def __len__(self) -> int:
         return self._count

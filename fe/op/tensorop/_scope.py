@@ -18,6 +18,7 @@ from fe.op.op import Op, name_outputs, read_inputs
 from fe.op.tensorop._counts import Carrier, named_count, pass_counts_on
 from fe.op.tensorop._replay import Ran
 from fe.op.tensorop._tallies import Tallies, tally
+from fe.op.tensorop.tensorop import TensorOp
 
 
 class ProbeHooks(Protocol):
@@ -31,7 +32,7 @@ class ProbeHooks(Protocol):
     evaluates: bool
     differentiates: bool
 
-    def see(self, scope: "Scope", node: Node[Any], inputs: Values, outputs: Values) -> None:
+    def see(self, scope: "Scope", node: Node[TensorOp], inputs: Values, outputs: Values) -> None:
         """Is shown each op that is not a control op, and may replace its outputs."""
 
     def answer(self, own: Any) -> bool:

@@ -21,7 +21,6 @@ from fe._state.settings import digest, setting_text
 from fe.backend._dispatch import to_number
 from fe.backend._labels import IGNORED
 from fe.op._calibration import are_probabilities
-from fe.op.numpyop.univariate.threshold import Threshold, positive_scores
 from fe.summary import System
 from fe.trace.adapt._run import engine_of, traces_beside
 from fe.trace.metric._pairs import LabelReader, Rows, decision_of
@@ -142,6 +141,8 @@ class ChooseThreshold(RowMetric):
             positive = 1 if self._reader.positive is None else self._reader.positive
             op |= {"positive": positive, "from_logits": width > 1 and not are_probabilities(scores)}
             sign = -1 if width == 1 and not positive else 1
+            from fe.op.numpyop.univariate.threshold import positive_scores  # Its package loads OpenCV.
+
             scores = positive_scores(scores, positive, op["from_logits"])[:, None]
         cuts = []
         for label, (hit, score) in enumerate(zip(hits.T, sign * scores.T, strict=True)):
@@ -186,6 +187,8 @@ class ChooseThreshold(RowMetric):
         point, (name, share) = self._points[subject], self._target
         if not np.isfinite(point["op"]["threshold"]).all():
             raise DataError(f"ChooseThreshold has no threshold, as {self.inputs[1]!r} is not finite in the eval data.")
+        from fe.op.numpyop.univariate import Threshold
+
         op = Threshold(inputs=self.inputs[1], outputs=self.outputs[3], **point["op"])
         self._latest, op.__fe_origin__ = op.threshold, self.__fe_origin__
         basis = f"chosen on {point['samples']} eval samples for a {name} of at least {share:g}"

@@ -110,9 +110,11 @@ def test_a_changed_dropout_rate_takes_effect():
     assert value_of(network, "train") == 1
 
 
+@pytest.mark.filterwarnings("ignore:A trace changes")
 @pytest.mark.parametrize(("steps_per_execution", "merge_grad"), [(1, 1), (1, 2), (2, 1)])
 def test_optimizer_settings_and_flags_that_change_within_an_epoch_match_a_plain_loop(steps_per_execution, merge_grad):
     def change(model, optimizer, step):
+        step -= steps_per_execution - 1  # Calls end at steps 1 and 3, and a change inside one is refused.
         if step == 2:
             model.layers[0].trainable = True
         if step == 4:

@@ -285,7 +285,7 @@ def test_it_travels_in_a_bundle_and_shows_in_the_report(framework, tmp_path):
     np.testing.assert_allclose(run.predict(new, keys="x")["x"], expected, atol=1e-4)
     for data in (new, tmp_path / "new.csv"):
         np.testing.assert_allclose(bundle.predict(data)["p"], run.predict(data)["p"], atol=1e-5)
-    record = json.loads(next((tmp_path / "report").glob("*.json")).read_text())
+    record = json.loads((tmp_path / "report" / "record.json").read_text())
     shown = next(part for part in record["parts"] if part["name"] == "Columns")["arguments"]
     assert (shown["fitted 'zip'"], shown["fitted samples"]) == ("[7, 10, 200]", str(len(fold[0])))
     assert "fold 1 of folds(3, seed=0, group='city')" in record["data"][0]["splits"][0]

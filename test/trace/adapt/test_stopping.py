@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -62,8 +63,8 @@ def test_directions_from_names():
 
 def test_the_writer_knows_better_than_the_name():
     class Upside(Scripted):
-        def _higher_is_better(self, key):
-            return True if key == "error" else None
+        def __fe_spec__(self):
+            return replace(super().__fe_spec__(), higher_is_better={"error": True}.get)
 
     history = fit(mlp("torch"), [EarlyStopping("error"), Upside([1, 2, 1, 0], "error")], epochs=4)
     assert len(history["eval"]["error"]) == 3
