@@ -16,7 +16,7 @@ from fe.backend._align import same_but_for_ones
 from fe.backend._dispatch import to_number
 from fe.backend._labels import IGNORED, check_ignore_index
 from fe.op._calibration import are_probabilities
-from fe.op.numpyop.volume._grid import Grid, geometry_key
+from fe.op.numpyop.volume._grid import Grid, are_alike, geometry_key
 from fe.trace.metric._pairs import Pair, decision_of
 from fe.trace.metric.metric import Metric, State, ratio
 
@@ -64,6 +64,7 @@ class MaskMetric(Metric):
 
     def measure(self, data: Data) -> State:
         pair = Pair(self, data, self._ignore_index)
+        self._check_grids(pair, data)
         true, pred, shape = self._of_classes(pair, self._n_classes) if self._n_classes else self._masks(pair)
         scored = np.logical_or(true.any(2), pred.any(2))
         scored[:, list(self._excluded)] = False
@@ -126,6 +127,18 @@ class MaskMetric(Metric):
             for side, labels in (("truth", true), ("prediction", pred))
         )
         return true, pred, min(pair.true.shape, pair.pred.shape, key=len)[1:]
+
+    def _check_grids(self, pair: Pair, data: Data) -> None:
+        """Two volumes of one shape may still be mirror images."""
+        keys = [geometry_key(key) for key in self.inputs[:2]]
+        if not all(key in data for key in keys):
+            return
+        for true, pred in zip(*(map(Grid.of, to_number(data[key])) for key in keys), strict=True):
+            if not are_alike(true, pred):
+                raise pair.error(
+                    f"they lie on different grids: {true}, and {pred}. Score the result of RestoreLabels against the "
+                    "mask as it was read, before any op moved it."
+                )
 
     def _check_channels(self, pair: Pair, channels: int) -> None:
         if (highest := max([0, *self._excluded, *self._channels.values()])) >= channels:

@@ -71,6 +71,13 @@ def test_a_missed_class_counts_as_the_diagonal_and_an_absent_one_not_at_all():
     assert np.isnan(cases["HD95_tumour"]).all() and means["HD95"] == means["HD95_liver"]
 
 
+def test_masks_of_one_shape_on_different_grids_are_refused():
+    true, geometry = blobs(), np.array([geometry_of(grid, grid) for grid in GRIDS])
+    batch = Data({"y": true, "y_pred": true, "y_geometry": geometry, "y_pred_geometry": geometry[::-1]})
+    with pytest.raises(fe.DataError, match="different grids"):
+        Dice("y", "y_pred", n_classes=3).on_batch_end(batch)
+
+
 def test_images_take_a_spacing_and_ignored_pixels_do_not_count():
     true, pred = np.zeros((2, 1, 8, 9), int)
     true[0, 1, 1], pred[0, 4, 3], true[0, 7, 7], pred[0, 7, 7] = 1, 1, 255, 1

@@ -1,7 +1,10 @@
 """Read DICOM files as one volume. Only the tags of pixels and geometry are parsed, and no error quotes another."""
 
 import io
+import logging
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,7 +54,7 @@ def read_dicom(files: Iterable[tuple[str, bytes]]) -> Stored:
     """The frames of some files, each given by its name and content, in the order in which they lie in the patient."""
     slices, others = list[_Slice](), dict[bytes | None, str]()
     for name, content in files:
-        with parsing(name):
+        with parsing(name), _silenced():
             dataset = library("pydicom").dcmread(io.BytesIO(content), force=True, specific_tags=list(_TAGS))
             series = getattr(dataset.get_item("SeriesInstanceUID"), "value", None)  # Left raw, it is never logged.
             if any(tag in dataset for tag in _PIXELS):
@@ -71,6 +74,18 @@ def read_dicom(files: Iterable[tuple[str, bytes]]) -> Stored:
             spacing = (1.0, 1.0) if one.spacing is None else one.spacing
             return Stored(one.pixels[..., None, None], None, (*spacing, one.thickness))
     return _stacked(slices)
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """pydicom warns of a value that it finds odd, and logs it. In a damaged file, that may run on into any tag."""
+    logger = logging.getLogger("pydicom")
+    logger.addFilter(drop := lambda record: False)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.removeFilter(drop)
 
 
 def _stacked(slices: Sequence[Any]) -> Stored:

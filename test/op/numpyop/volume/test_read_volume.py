@@ -129,6 +129,13 @@ def test_an_x_ray_needs_assume_and_is_bright_where_dense():
     np.testing.assert_allclose(read(path, assume="LPS")["x"][..., 0], by_itk(path)[0], rtol=1e-6)
 
 
+def overrun(path):
+    """Make the transfer syntax swallow the tags that follow it, which pydicom then quotes."""
+    content = path.read_bytes()
+    at = content.index(b"\x02\x00\x10\x00UI") + 6
+    path.write_bytes(content[:at] + (content.index(b"Secret7") + 8 - at).to_bytes(2, "little") + content[at + 2 :])
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -141,6 +148,7 @@ def test_an_x_ray_needs_assume_and_is_bright_where_dense():
         (lambda files: files[0].write_bytes(b""), "{0} (has no pixels|is damaged)"),
         (lambda files: files[4].write_bytes(files[4].read_bytes()[:900]), "{4} (has no pixels|is damaged)"),
         (lambda files: files[4].write_bytes(files[4].read_bytes()[:-20]), "{4} is damaged"),
+        (lambda files: overrun(files[1]), "{1} (has no pixels|is damaged)"),
     ],
 )
 def test_a_broken_series_is_refused_by_name_and_no_tag_is_shown(series, spoil, message, caplog, capfd, recwarn):
@@ -153,7 +161,12 @@ def test_a_broken_series_is_refused_by_name_and_no_tag_is_shown(series, spoil, m
         read(folder)
     assert str(folder) in str(caught.value) and caught.value.__context__ is None
     logged = [record.getMessage() for record in caplog.records if record.levelno > logging.DEBUG]
-    shown = [*traceback.format_exception(caught.value), *logged, *capfd.readouterr(), *map(str, recwarn)]
+    shown = [
+        *traceback.format_exception(caught.value),
+        *logged,
+        *capfd.readouterr(),
+        *(str(one.message) for one in recwarn),
+    ]
     assert not [text for text in shown if "Secret" in text or "1.3.6.1.4.1.5962" in text]
 
 
