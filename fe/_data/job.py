@@ -5,8 +5,10 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from fe._collective import Shard
 from fe._core.errors import DataError
 from fe._core.modes import Phase
+from fe._core.nest import get_batch_size, leaves
 from fe._core.seeds import SampleRandom, derive
 from fe._data.collate import collate, detach, pad_value_of
 from fe._plan.keyflow import check_keys
@@ -145,6 +147,14 @@ class Transform:
                 return FilteredData(next(iter(whole.dropped.values())).replacement)
             batch = {k: detach(v) if k in self._written_after else v for k, v in done.samples()[0].items()}
         return {key: value for key, value in batch.items() if self._keys is None or key in self._keys}
+
+    def counted(self, batch: Any, samples: int) -> Any:
+        """`batch`, marked with its number of `samples` if a user's code has moved them off the first axis."""
+        if type(batch) is not dict or self.as_is or not (self._options.collate_fn or self.plan.after):
+            return batch
+        shapes = [shape for value in leaves(batch) if (shape := getattr(value, "shape", ()))]
+        has_them = all(samples in shape for shape in shapes) or any(shape[0] == samples for shape in shapes)
+        return Shard(batch, samples) if has_them and get_batch_size(batch) != samples else batch
 
     def _collate_by_user(self, collate_fn: Callable[..., Any], block: SampleBlock, run: OpContext) -> dict[str, Any]:
         node = cast(Node, self.plan.batch)

@@ -202,7 +202,7 @@ class Loader:
                 continue
             self._step += 1
             self._barren = 0
-            yield batch
+            yield self._job.stages[task.part].counted(batch, task.rows - len(dropped))
             if self._step == self._limit:
                 return
 
@@ -283,7 +283,8 @@ class Loader:
                 return
 
     def _finish(self, block: SampleBlock, part: int = 0) -> dict[str, Any] | FilteredData:
-        return self._job.stages[part].finish(block, self._job.start(part, self._reader.describe))
+        stage = self._job.stages[part]
+        return stage.counted(stage.finish(block, self._job.start(part, self._reader.describe)), len(block))
 
     def _advance(self, state: State, position: int, spent: int) -> None:
         """Commit the reader's state, as the samples before `position` are consumed."""

@@ -1,6 +1,7 @@
 """On two ranks of torch, plain or sharded, a run gives what one process gives, or is refused before step 1."""
 
 import pickle
+import shutil
 from pathlib import Path
 
 import pytest
@@ -43,3 +44,12 @@ def test_sharded_ranks_resume_after_one_is_killed(on_ranks, tmp_path):
 @pytest.mark.parametrize("name", spread_torch.CHECKS)
 def test_the_ranks_pass_their_own_checks(on_ranks, name):
     assert on_ranks(name, False) == [None, None]
+
+
+def test_a_stored_checkpoint_in_parts_goes_on_in_one_process(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "stored/checkpoints/format_2_in_parts", tmp_path / "stored")
+    runs = [spread_torch.stored_run(spread.Setting("torch", None, tmp_path / name), 2) for name in ("stored", "new")]
+    with pytest.warns(UserWarning, match="number of workers was 2"):
+        resumed = spread_torch.fitted(runs[0])
+    assert [resume["step"] for resume in runs[0].system.engine.resumes] == [3]
+    spread.assert_alike(resumed, spread_torch.fitted(runs[1]))

@@ -590,3 +590,11 @@ def a_worker_holds_half_of_a_sharded_model_and_one_that_the_script_has_sharded_t
     run.export(setting.folder / f"{setting.rank}.fe")
     exported = fe.load(setting.folder / f"{setting.rank}.fe").predict({"x": table()["x"]})["p"]
     np.testing.assert_allclose(exported, model(torch.from_numpy(table()["x"])).detach(), atol=1e-6)
+
+
+def stored_run(setting, epochs):
+    """The run of `test/stored/checkpoints/format_2_in_parts`, which two sharded workers left after one epoch."""
+    fe.enable_deterministic(5)
+    model = linear()
+    traces = [EMA(model, 0.5), RestoreWizard(setting.folder, keep=1)]
+    return estimator(setting, classifier(model), epochs=epochs, traces=traces)
