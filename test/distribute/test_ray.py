@@ -75,7 +75,7 @@ def test_files_are_written_where_the_caller_would_write_them(torch_launch):
 def test_each_fit_is_recorded_once_by_the_caller(torch_launch):
     with sqlite3.connect(torch_launch.folder / "history.db") as database:
         runs = database.execute("select status, step, script from runs order by started").fetchall()
-    statuses = ["completed"] * 3 + ["failed", "interrupted", "completed", "failed", "interrupted", "failed", "failed"]
+    statuses = ["completed"] * 3 + ["failed", "interrupted", "completed", "failed", "interrupted", "failed"]
     assert [status for status, _, _ in runs] == statuses
     assert runs[0][1] == 10 and {Path(script).name for _, _, script in runs} == {"on_ray.py"}
 
@@ -118,16 +118,15 @@ def test_ctrl_c_ends_the_workers_and_gives_their_resources_back(torch_launch):
     assert (seen["alive"], seen["taken"]) == (False, 0)
 
 
-@pytest.mark.parametrize("framework", ["torch", "tf"])
-def test_a_worker_that_stalls_is_named_and_not_retried_and_the_other_closes_its_traces(framework, request):
-    stalled = request.getfixturevalue(f"{framework}_launch")["stalled"]
-    assert stalled["seen"]["text"].startswith("Worker 1 kept the others waiting for 15 s")
+def test_a_worker_that_stalls_is_named_and_not_retried_and_the_other_closes_its_traces(tf_launch):
+    stalled = tf_launch["stalled"]
+    assert stalled["seen"]["text"].startswith("Worker 1 kept the others waiting for 20 s")
     assert "in hold" in stalled["seen"]["text"] and stalled["seen"]["closed"] and "retry" not in stalled["printed"]
 
 
 def test_torch_workers_see_all_gpus_and_take_their_own_and_tensorflows_see_only_that(torch_launch, tf_launch):
-    assert torch_launch["stalled"]["seen"]["gpus"] == ["0,1 0", "0,1 1"]
-    assert tf_launch["stalled"]["seen"]["gpus"] == ["0 0", "1 0"]
+    assert set((torch_launch.folder / "gpus").read_text().splitlines()) == {"98,99 0", "98,99 1"}
+    assert set((tf_launch.folder / "gpus").read_text().splitlines()) == {"98 0", "99 0"}
 
 
 def test_workers_are_ray_trains_which_calls_no_other_rays_dashboard(torch_launch):

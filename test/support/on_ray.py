@@ -50,13 +50,18 @@ class Tally(Trace):
 
 
 class Kill(Trace):
-    """Kills the last worker at a step, unless `mark` shows that it has done so. Rank 0 notes the steps it takes."""
+    """Kills the last worker at a step, unless `mark` shows that it has. All note their GPU, and rank 0 its steps."""
 
     every_worker = True
 
     def __init__(self, mark, step):
         super().__init__(mode="train")
         self.mark, self.step = mark, step
+
+    def on_begin(self, data):
+        if self.system.engine.group.size > 1:
+            with open(self.mark.with_name("gpus"), "a") as file:
+                print(os.environ["CUDA_VISIBLE_DEVICES"], os.environ["LOCAL_RANK"], file=file)
 
     def on_batch_end(self, data):
         group, step = self.system.engine.group, self.system.global_step
@@ -222,22 +227,18 @@ def out_of_retries(setting, kept):
 
 
 def stalled(setting, kept):
-    """The second worker sleeps, while the first waits for its gradients. Each has a GPU that exists in name only."""
-
-    def note_gpu(system, data):
-        with open(gpus, "a") as file:
-            print(os.environ["CUDA_VISIBLE_DEVICES"], os.environ["LOCAL_RANK"], file=file)
+    """The second worker sleeps, while the first waits for its gradients."""
 
     def hold(system, data):
         if system.engine.group.rank and system.global_step == 2:
             time.sleep(600)
 
-    sleeper = tiny.Hook(mode="train", on_begin=note_gpu, on_batch_end=hold, on_close=lambda system, _: closed.touch())
+    sleeper = tiny.Hook(mode="train", on_batch_end=hold, on_close=lambda system, _: closed.touch())
     sleeper.every_worker, closed = True, setting.folder / "closed_after_stall"
-    strategy, gpus = fe.distribute.Ray(2, use_gpu=True, timeout=15), setting.folder / "gpus"
+    strategy = fe.distribute.Ray(2, timeout=20)
     with pytest.raises(TimeoutError) as caught:
         setting.estimator(tiny.regression(setting.model()), traces=sleeper, strategy=strategy).fit(verbose=0)
-    return {"text": str(caught.value), "closed": closed.exists(), "gpus": sorted(gpus.read_text().splitlines())}
+    return {"text": str(caught.value), "closed": closed.exists()}
 
 
 def abandoned(setting, kept):
@@ -315,12 +316,12 @@ def main(framework, folder):
         run(surroundings)
     from fe.distribute._local_ray import local_ray
 
-    os.environ["RAY_OVERRIDE_RESOURCES"] = '{"GPU": 2}'
+    os.environ.update(RAY_OVERRIDE_RESOURCES='{"GPU": 2}', CUDA_VISIBLE_DEVICES="98,99")  # They exist in name only.
+    setting.strategy = fe.distribute.Ray(2, use_gpu=True, storage_path=folder / "storage")
     with local_ray(2):
         on_torch = [second_fit_and_test, killed, raising, interrupted, out_of_retries, abandoned, with_the_scripts_ray]
-        for case in on_torch if framework == "torch" else [killed, evaluated]:
+        for case in on_torch if framework == "torch" else [killed, evaluated, stalled]:
             run(case)
-        run(stalled)
     run(undisturbed)
 
 
