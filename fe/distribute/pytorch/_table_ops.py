@@ -216,10 +216,9 @@ class _Total(TensorOp):
     def forward(self, data: Any, state: Mapping[str, Any]) -> Any:
         call = state["_scope"].call
         counts = [call.counts.get(key) for key in self.inputs]
-        if len({count is SUM for count in counts}) > 1:
+        if call.group.replicas > 1 and len({count is SUM for count in counts}) > 1:
             note_count(state, LOSS, torch.ones((), device=data[0].device) * call.samples)
-            if call.group.replicas > 1:
-                weighings = [Weighing(call.framework, call.group, call.samples, count) for count in counts]
-                factors = [torch.nan_to_num(each.share / each.sample_share) for each in weighings]
-                data = [value * factor for value, factor in zip(data, factors, strict=True)]
+            weighings = [Weighing(call.framework, call.group, call.samples, count) for count in counts]
+            factors = [torch.nan_to_num(each.share / each.sample_share) for each in weighings]
+            data = [value * factor for value, factor in zip(data, factors, strict=True)]
         return sum(data[1:], data[0])
