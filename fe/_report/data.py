@@ -88,7 +88,8 @@ def scan_data(system: System, groups: Sequence[str], limit: int | None, hashes: 
     scans: list[Scan] = []
     with ExitStack() as stack:
         for framework in loaded_frameworks():
-            stack.callback(framework.set_rng_state, framework.rng_state())
+            if framework.in_use:
+                stack.callback(framework.set_rng_state, framework.rng_state())
         for mode, ds_id, source, dataset in found:
             number = sum((scan.entry["mode"], scan.entry["ds_id"]) == (mode, ds_id) for scan in scans) + 1
             several = sum(other[:2] == (mode, ds_id) for other in found) > 1

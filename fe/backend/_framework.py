@@ -97,6 +97,8 @@ class Framework(ABC):
     name: str
     device: Any
     """Where tensors and models go. For the framework that `get_framework` gives, that is the current device."""
+    in_use = True
+    """False while it is merely imported, and to read its generators would start its devices."""
     stays = False
     """For what `own` gives, whether it has stopped following the current device."""
     num_gpus: int

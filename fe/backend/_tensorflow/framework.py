@@ -42,7 +42,7 @@ class _Slot:
 class TensorFlow(Framework):
     name = "tf"
     compiles_steps = True
-    _in_use = False
+    in_use = False
     """Until there is a model or a Network, its devices are left unstarted: started, it takes most of a GPU's memory."""
 
     def __init__(self) -> None:
@@ -60,7 +60,7 @@ class TensorFlow(Framework):
         return asked or int(os.environ.get("TF_NUM_INTRAOP_THREADS", 0)) or cpu_count()
 
     def own(self) -> Framework:
-        self._in_use = True
+        self.in_use = True
         private.make_global_generator()
         private.check_logits()
         return self
@@ -86,7 +86,7 @@ class TensorFlow(Framework):
     def reseed(self, seed: int) -> None:
         with host_rng_kept():
             keras.utils.set_random_seed(seed % 2**32)
-        private.seed_global_generator(seed % 2**31, at_once=self._in_use)
+        private.seed_global_generator(seed % 2**31, at_once=self.in_use)
 
     def _ask_for_determinism(self) -> None:
         tf.config.experimental.enable_op_determinism()
