@@ -87,6 +87,7 @@ class SavedCheckpoints(Checkpoints):
             self._found = unpack(sent)
         if refused:
             raise refused
+        self._flags = {name: handle.own_flags() for name, handle in self._parts.models.items()}
         self._writers.open()
         self._found = self._found and self._writers.read(self._found, self._found.pop("parts"))
         if self._found:
@@ -131,6 +132,8 @@ class SavedCheckpoints(Checkpoints):
 
     def after_begin(self) -> None:
         found, self._found = self._found, None
+        if self._store:
+            self._note_first_flags()
         if found:
             self._parts.restore(Snapshot(**found["snapshot"]))
             # The checkpoint may be that of a run which a trace on the first worker had stopped.
@@ -141,6 +144,13 @@ class SavedCheckpoints(Checkpoints):
                 self._leave_averages()
         self._signals = HeldSignals()
         self._restart_clock()
+
+    def _note_first_flags(self) -> None:
+        """What `on_begin` has frozen or let go counts as the script's doing, since it does so again at a resume."""
+        for name, handle in self._parts.models.items():
+            if "trainable" in (start := self._identity.models[name].start):
+                flags = zip(start["trainable"], self._flags[name], handle.own_flags(), strict=False)
+                start["trainable"] = "".join(first if now == before else "01"[now] for first, before, now in flags)
 
     def _leave_averages(self) -> None:
         """Give each model whose EMA has been dropped its raw weights, which the training goes on from."""
