@@ -323,6 +323,7 @@ def test_from_pretrained_loads_the_best_model_and_not_the_last(lora, tmp_path):
     kind = peft.AutoPeftModelForCausalLM if lora else transformers.AutoModelForCausalLM
     best = language.estimator(model_fn, traces, steps=6)[0].fit(verbose=0).history["eval"]["ce"][4]
     assert loss_one_by_one(kind.from_pretrained(tmp_path / "out")).item() == pytest.approx(best, rel=1e-5)
+    assert len({path.stat().st_mode for path in (tmp_path / "out").glob("[!.]*")}) == 1
     language.estimator(model_fn, traces, steps=2)[0].fit(verbose=0)
     assert loss_one_by_one(kind.from_pretrained(tmp_path / "out/previous/1")).item() == pytest.approx(best, rel=1e-5)
 

@@ -75,9 +75,9 @@ def some_of(names: list[str]) -> str:
 
 def save_without_base(handle: ModelHandle, path: Location) -> None:
     """Write a weights file that has, in place of each frozen weight that is still as it was built, its hash."""
-    base = handle.record.base.digests
+    base, stored = handle.record.base.digests, handle.model.state_dict()  # This gathers a sharded model.
     same = unchanged(handle.model, base)
-    own = {name: value for name, value in handle.model.state_dict().items() if name not in same}
+    own = {name: value for name, value in stored.items() if name not in same}
     own |= {name: value.cpu() for name, value in own.items() if isinstance(value, torch.Tensor)}
     with atomic_path(path) as temporary, open(temporary, "wb") as file:
         torch.save({**own, LEFT_OUT: {name: base[name] for name in same}}, file)

@@ -1,12 +1,12 @@
 """The files from which Hugging Face's `from_pretrained` loads a model or its adapter."""
 
+import shutil
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from fe._core.files import Location
-from fe._core.previous import copy_file
+from fe._core.files import Location, atomic_path
 
 
 def pretrained_names(model: Any) -> list[str]:
@@ -28,4 +28,5 @@ def write_pretrained(model: Any, folder: Location) -> None:
     with tempfile.TemporaryDirectory(prefix=".tmp-", dir=folder if isinstance(folder, Path) else None) as scratch:
         model.save_pretrained(scratch, **({} if hasattr(model, "peft_config") else {"max_shard_size": sys.maxsize}))
         for name in pretrained_names(model):
-            copy_file(Path(scratch, name), folder / name)
+            with atomic_path(folder / name) as temporary:  # safetensors' own file is for its owner alone.
+                shutil.copyfile(Path(scratch, name), temporary)
