@@ -1,7 +1,9 @@
 """Streams that shard themselves by rank: each rank then reads its own, where otherwise rank 0 would read for all."""
 
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -14,17 +16,21 @@ from fe.dataset._foreign import distributed_sampler, is_data_loader, sampler_of
 from fe.dataset._samples import is_indexed
 
 _COMPARED = 8
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "SLURM_PROCID")
+
+ValuesBehind = Callable[[Sequence[tuple[str, Any]]], Sequence[tuple[str, object]]]
+"""Finds the plain values that some named objects and functions lead to."""
 
 
 @contextmanager
-def find_presharded(entry: DataEntry, seed: int, group: Group) -> Iterator[None]:
+def find_presharded(entry: DataEntry, seed: int, group: Group, values_behind: ValuesBehind) -> Iterator[None]:
     """During the block, `entry` knows whether it is such a stream. All ranks enter it together."""
     with ExitStack() as stack:
         if entry.stream and (sampler := distributed_sampler(entry.dataset)) is not None:
             stack.enter_context(_unpadded(sampler))
             entry.differs_by_rank = True
         if entry.stream and entry.differs_by_rank is None:
-            entry.differs_by_rank = _differs(entry, seed, group)
+            entry.differs_by_rank = _differs(entry, seed, group, values_behind)
         entry.presharded = (group.rank, group.size) if entry.differs_by_rank else None
         stack.callback(setattr, entry, "presharded", None)
         if entry.stream:
@@ -45,8 +51,8 @@ def shared_facts(entry: DataEntry, facts: dict[str, str], group: Group) -> dict[
     return {name: text for name, text in facts.items() if not (apart and name.startswith("sampler's"))}
 
 
-def _differs(entry: DataEntry, seed: int, group: Group) -> bool:
-    """Whether the ranks' first items differ, other than by a shuffle that differs at each read."""
+def _differs(entry: DataEntry, seed: int, group: Group, values_behind: ValuesBehind) -> bool:
+    """Whether the ranks' first items differ. If they also do at each read, whether the stream knows its rank."""
 
     def first() -> str:
         entry.stream.read_afresh()  # type: ignore[union-attr]
@@ -57,7 +63,33 @@ def _differs(entry: DataEntry, seed: int, group: Group) -> bool:
     if len(set(group.gather(own))) == 1:
         return False
     repeats, facts = zip(*group.gather((first() == own, fingerprint(entry.given))), strict=True)
-    return all(repeats) or any(other != facts[0] for other in facts)
+    if all(repeats) or any(other != facts[0] for other in facts):
+        return True
+    read = entry.dataset
+    if is_data_loader(read):  # Its own processes could not be watched.
+        read = read.dataset if not is_indexed(read.dataset) else sampler_of(read)
+    values = values_behind([("stream", read), ("__iter__", getattr(type(read), "__iter__", None))])
+    ranks = {(at, name) for at, (name, value) in enumerate(values) if type(value) is int and value == group.rank}
+    with entry.stream.lent():  # type: ignore[union-attr]
+        asks, places = zip(*group.gather((_asks_for_rank(read), ranks)), strict=True)
+    return any(asks) or bool(set.intersection(*places))
+
+
+def _asks_for_rank(items: Any) -> bool:
+    """Whether making the first of `items` calls `get_rank`, or looks the rank up in the environment."""
+    asks, before = False, sys.gettrace()
+
+    def note(frame: FrameType, *_: Any) -> None:
+        nonlocal asks
+        name = frame.f_code.co_qualname
+        asks |= name == "get_rank" or (name == "_Environ.__getitem__" and frame.f_locals["key"] in _RANK_VARIABLES)
+
+    sys.settrace(note)
+    try:
+        next(iter(items), None)
+    finally:
+        sys.settrace(before)
+    return asks
 
 
 @contextmanager

@@ -373,6 +373,17 @@ class ModelHandle(ABC):
     def _sample(self, weight: Tensor, count: int) -> bytes:
         """The bytes of about `count` evenly spaced values of a weight."""
 
+    def stamps(self) -> tuple[Any, Any]:
+        """What changes when the variables, and the optimizers' state, are written to. It reads none of their values.
+
+        A framework may count only some writes, or none.
+        """
+        return None, None
+
+    def hooks(self) -> list[dict[int, Any]]:
+        """The tables of those hooks of layers and weights that can replace a value, each under a number of its own."""
+        return []
+
     def generators(self) -> list[Tensor]:
         """The variables that hold the random state of layers, each a seed and a count."""
         return []

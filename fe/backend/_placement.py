@@ -74,6 +74,10 @@ class Placement:
         """During the block, a sharded model looks whole to the first worker. `ask` has all workers `serve`."""
         return nullcontext()
 
+    def as_if_whole(self) -> AbstractContextManager[None]:
+        """During the block, which all workers enter, code for ordinary tensors works on their parts of the weights."""
+        return nullcontext()
+
     def serve(self, request: Request) -> None:
         """Do this worker's part of what the first one has asked for."""
 

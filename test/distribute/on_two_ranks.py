@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import spread
+import spread_checks
 import spread_torch
 import torch.distributed as dist
 
@@ -20,7 +21,7 @@ def setting(shard):
 
 try:
     results["killed", True] = spread_torch.killed(setting(True), os.environ["TORCHELASTIC_RESTART_COUNT"] == "0")
-    for shard, table in ((False, spread_torch.ALIKE), (True, spread_torch.SHARDED), (False, spread_torch.CHECKS)):
+    for shard, table in ((False, spread_torch.ALIKE), (True, spread_torch.SHARDED), (False, spread_checks.CHECKS)):
         for name, scenario in table.items():
             results[name, shard] = scenario(setting(shard))
             dist.barrier()

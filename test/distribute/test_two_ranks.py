@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import spread
+import spread_checks
 import spread_torch
 from isolation import offline  # noqa: F401
 
@@ -41,7 +42,7 @@ def test_sharded_ranks_resume_after_one_is_killed(on_ranks, tmp_path):
         spread.assert_alike(found, expected, tolerance=1e-5)
 
 
-@pytest.mark.parametrize("name", spread_torch.CHECKS)
+@pytest.mark.parametrize("name", spread_checks.CHECKS)
 def test_the_ranks_pass_their_own_checks(on_ranks, name):
     assert on_ranks(name, False) == [None, None]
 

@@ -1,5 +1,6 @@
 """Have the workers start alike, and refuse to start if they were given different runs."""
 
+import functools
 import re
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -10,6 +11,7 @@ from fe._core.seeds import derive
 from fe._data.presharding import find_presharded, shared_facts
 from fe._engine.identify import data_facts, identify
 from fe._engine.parts import PIPELINE, PROGRESS, RunParts
+from fe._engine.settings import values_behind
 from fe._plan.node import places
 from fe._state.codec import pack, unpack
 from fe._state.identity import ABSENT, differences
@@ -43,9 +45,10 @@ def start_alike(system: System, parts: RunParts, stack: ExitStack) -> None:
         failure = True
     else:
         failure = False
+    behind = functools.partial(values_behind, seen=set(), framework=system.network.runtime.framework())
     for name, source in parts.sources.items():
         if name.split()[0] in system.engine.plan.modes:
-            stack.enter_context(find_presharded(source, pipeline.seed, group))
+            stack.enter_context(find_presharded(source, pipeline.seed, group, behind))
     check_data(system, parts)
     if group.total([failure])[0]:
         raise DataError("The workers' data sets were split from different data. Give all the same.")

@@ -1,9 +1,10 @@
 """What the traces on the first worker change of the ops, the models and the data reaches the others, or is refused."""
 
+import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from fe._core.errors import GraphError
 from fe._core.part import is_ours, made_at
@@ -12,13 +13,15 @@ from fe._engine.workers.replicas import checksum, replicated, take_from_first
 from fe._state.attributes import load_attributes, state_of_attribute
 from fe._state.codec import Packed, pack, unpack
 from fe.backend._dispatch import handle_of
+from fe.backend._handle import ModelHandle
 from fe.schedule.schedule import all_values
 from fe.summary import System
 from fe.trace import Trace
 
 _NOT_SETTINGS = frozenset(("training", "train", "fe_input_spec", "optimizer", "current_optimizer", "runtime"))
 _FIRST_STEPS = 3
-"""After this many, a batch's hooks that have left the weights alone are trusted, until the replicas are compared."""
+"""After this many, what a batch's hooks have left alone is checked only in the ways that are quick."""
+_ALWAYS = 2**62
 
 
 @dataclass
@@ -30,21 +33,50 @@ class News:
         flags: By the number of the model, which of its parts are trainable.
         settings: Likewise those of its optimizers.
         weights: The models whose weights have changed.
+        states: Those whose optimizers' state has.
     """
 
     attributes: dict[int, Packed] = field(default_factory=dict)
     flags: dict[int, list[bool]] = field(default_factory=dict)
     settings: dict[int, dict[str, Any]] = field(default_factory=dict)
     weights: list[int] = field(default_factory=list)
+    states: list[int] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
 
 
+class _Holder(NamedTuple):
+    """The attributes of an op, a layer or a data set at some moment, and perhaps the plain values behind each."""
+
+    objects: dict[str, Any]
+    values: dict[str, Any] | None
+
+    def changed_since(self, earlier: "_Holder") -> list[str]:
+        if self.values is not None and earlier.values is not None:
+            return [name for name, values in self.values.items() if values != earlier.values.get(name)]
+        now, then = self.objects, earlier.objects
+        if len(now) == len(then) and all(map(operator.is_, now.values(), then.values())):
+            return []
+        return [name for name in now if name not in then or now[name] is not then[name]]
+
+
+class _Model(NamedTuple):
+    """How one model is at some moment."""
+
+    shapes: dict[str, tuple[int, ...]]
+    flags: list[bool]
+    settings: dict[str, Any]
+    checksum: int | None
+    hooks: set[int]
+    weight_stamps: Any
+    state_stamps: Any
+
+
 class Changes:
     """Looks at everything that a step or a loader depends on, before and after the hooks of one event.
 
-    Around a batch's hooks, the attributes of layers and data sets are compared by identity, which is quick.
+    The quick ways are to compare the attributes of layers and data sets by identity, and weights by their stamps.
     """
 
     def __init__(self, system: System, of_batch: bool) -> None:
@@ -55,7 +87,7 @@ class Changes:
         data = [source.given for _, _, source in system.pipeline.runtime.all_sources() if not source.streams]
         self._deep = [*ops, system.pipeline, network]
         self._holders = [*self._deep, *(given for given in data if not is_ours(type(given))), *self._all_layers]
-        self._looks = _FIRST_STEPS
+        self._looks = self._deep_looks = _FIRST_STEPS
 
     def note(self) -> None:
         """Remember how things are."""
@@ -63,19 +95,25 @@ class Changes:
 
     def news(self, traces: Sequence[Trace]) -> News:
         """What `traces` have changed since `note`."""
-        (holders, flags, settings, marks), before, found = self._read(), self._before, News()
+        (holders, models), before, found = self._read(), self._before, News()
         for number, (now, then) in enumerate(zip(holders, before[0], strict=True)):
-            same = operator.is_ if self._is_shallow(number) else operator.eq
-            if len(now) != len(then) or not all(map(same, now.values(), then.values())):
-                names = [name for name in now if name not in then or not same(now[name], then[name])]
-                if any((state := self._state_of(number, names, traces)).values()):
+            if names := now.changed_since(then):
+                within = [name for name in names if now.objects.get(name) is then.objects.get(name)]
+                self._deep_looks += _ALWAYS * (bool(within) and number >= len(self._deep))
+                if any((state := self._state_of(number, names, within, traces)).values()):
                     found.attributes[number] = pack(state)
-        for number in range(len(self._handles)):
-            found.flags |= {number: flags[number]} if flags[number] != before[1][number] else {}
-            if settings and repr(settings[number]) != repr(before[2][number]):
-                found.settings[number] = self._settings(number, settings[number], before[2][number], traces)
-            found.weights += [number] if marks and marks[number] != before[3][number] else []
-        self._looks = _FIRST_STEPS * 2**62 if found.weights else self._looks - self._of_batch
+        for number, (new, old) in enumerate(zip(models, before[1], strict=True)):
+            if new.shapes != old.shapes:
+                raise _refusal(f"which weights model {self._handles[number].name!r} has", traces)
+            found.flags |= {number: new.flags} if new.flags != old.flags else {}
+            if repr(new.settings) != repr(old.settings):
+                found.settings[number] = self._settings(number, new.settings, old.settings, traces)
+            is_written = new.checksum is None and new.weight_stamps != old.weight_stamps
+            found.weights += [number] * (is_written or new.checksum != old.checksum)
+            found.states += [number] * (new.state_stamps != old.state_stamps)
+            self._guard_hooks(self._handles[number], old.hooks, traces)
+        self._looks += _ALWAYS if found.weights else -self._of_batch
+        self._deep_looks -= self._of_batch
         return found
 
     def spread(self, news: News) -> None:
@@ -83,6 +121,10 @@ class Changes:
         group = self._system.engine.group
         for handle in (self._handles[number] for number in news.weights):
             take_from_first(handle, replicated(handle), group)
+        for handle in (self._handles[number] for number in news.states):
+            whole = group.broadcast(None if group.rank else pack(handle.state_dict()))
+            if group.rank:
+                handle.load_state_dict(unpack(whole))
         for number, flags in news.flags.items():
             self._handles[number].set_trainable_flags(flags)
             self._handles[number].record.revision += 1
@@ -93,43 +135,72 @@ class Changes:
                 self._handles[number].set_optimizer_settings(settings)
 
     def _is_shallow(self, number: int) -> bool:
-        return self._of_batch and number >= len(self._deep)
+        return self._deep_looks <= 0 and number >= len(self._deep)
 
-    def _read(self) -> tuple[list[dict[str, Any]], list[list[bool]], list[dict[str, Any]], list[int]]:
+    def _read(self) -> tuple[list[_Holder], list[_Model]]:
         handles, looks, framework = self._handles, self._looks > 0, self._system.network.runtime.framework()
         apart = [*self._holders, *(part for h in handles for part in (*h.optimizers(), *h.variables().values()))]
         known = set(map(id, apart))
         holders = [
-            dict(getattr(holder, "__dict__", {}))
-            if self._is_shallow(number)
-            else {name: values_behind([(name, value)], known, framework) for name, value in self._own(holder)}
+            _Holder(
+                dict(getattr(holder, "__dict__", {})),
+                None
+                if self._is_shallow(number)
+                else {name: values_behind([(name, value)], known, framework) for name, value in self._own(holder)},
+            )
             for number, holder in enumerate(self._holders)
         ]
-        settings = [handle.optimizer_settings() for handle in handles]
-        marks = [checksum(replicated(handle)) for handle in handles if looks]
-        return holders, [handle.trainable_flags() for handle in handles], settings, marks
+        return holders, [
+            _Model(
+                {name: tuple(weight.shape) for name, weight in handle.weights().items()},
+                handle.trainable_flags(),
+                handle.optimizer_settings(),
+                checksum(replicated(handle)) if looks else None,
+                {key for table in handle.hooks() for key in table},
+                *handle.stamps(),
+            )
+            for handle in handles
+        ]
 
     def _own(self, holder: Any) -> list[tuple[str, Any]]:
         found = [pair for pair in attributes_of(holder) if pair[0] not in _NOT_SETTINGS and "cache" not in pair[0]]
         has_users_code = hasattr(holder, "forward") and not is_ours(type(holder))
         return [*found, *([("forward", type(holder).forward)] if has_users_code else [])]
 
-    def _state_of(self, number: int, names: Sequence[str], traces: Sequence[Trace]) -> dict[str, dict[str, Any]]:
+    def _state_of(
+        self, number: int, names: Sequence[str], within: Sequence[str], traces: Sequence[Trace]
+    ) -> dict[str, dict[str, Any]]:
+        """That of the attributes `names`, of which those `within` were changed in place."""
         holder, state = self._holders[number], dict[str, dict[str, Any]](values={}, objects={})
         own, is_layer = dict(self._own(holder)), any(holder is layer for layer in self._all_layers)
         for name in filter(own.__contains__, names):
             if found := state_of_attribute(own[name]):
                 state[found[0]][name] = found[1]
-            elif callable(own[name]) or not is_layer:  # A layer may keep what its latest call has left.
+            elif (
+                callable(own[name]) or name in within or not is_layer
+            ):  # A layer may keep what its latest call has left.
                 behind = "a global or enclosed variable of " * callable(own[name])
                 raise _refusal(f"{behind}{type(holder).__name__}.{name}", traces)
         return state
+
+    def _guard_hooks(self, handle: ModelHandle, known: set[int], traces: Sequence[Trace]) -> None:
+        """A hook that only looks does no harm on one worker. One that replaces a value is refused when it does."""
+        for table in handle.hooks():
+            for key in table.keys() - known:
+                refusal = _refusal(f"what model {handle.name!r} computes, by a hook,", traces)
+                table[key] = functools.partial(_only_looking, table[key], str(refusal))
 
     def _settings(self, number: int, now: dict[str, Any], then: dict[str, Any], traces: Sequence[Trace]) -> Any:
         changed = {name: value for name, value in now.items() if repr(value) != repr(then.get(name))}
         if any(name.endswith("layout") for name in changed):
             raise _refusal(f"the parameter groups of model {self._handles[number].name!r}", traces)
         return changed
+
+
+def _only_looking(hook: Callable[..., Any], refusal: str, *arguments: Any) -> None:
+    result = hook(*arguments)
+    if result is not None and not any(result is argument for argument in arguments):
+        raise GraphError(refusal)
 
 
 def _refusal(what: str, traces: Sequence[Trace]) -> GraphError:

@@ -18,7 +18,7 @@ from fe._engine.workers.joins import join, to_arrays
 from fe._engine.workers.pooling import Pool
 from fe._engine.workers.replicas import align
 from fe._engine.workers.splitting import Splitting, splitting_of
-from fe._engine.workers.whole import whole_models
+from fe._engine.workers.whole import shards_as_if_whole, whole_models
 from fe._plan.run import PhasePlan
 from fe._state.codec import pack, unpack
 from fe._state.engine import LatestStep
@@ -149,10 +149,12 @@ class GroupDispatcher(ReplicaDispatcher):
         system, runs = self._system, [list(run) for _, run in itertools.groupby(central, lambda p: p[0].every_worker)]
         for at, run in enumerate(runs):
             theirs = [trace for trace, _ in run if not self._traces.is_own(trace) and is_due(trace)]
-            if run[0][0].every_worker:
+            if run[0][0].every_worker and all(is_ours(type(trace)) for trace in theirs):
                 fire(run, data, system)
-                if any(not is_ours(type(trace)) for trace in theirs):
-                    system.stop_training = bool(self._group.total([system.stop_training])[0])
+            elif run[0][0].every_worker:
+                with shards_as_if_whole(system):
+                    fire(run, data, system)
+                system.stop_training = bool(self._group.total([system.stop_training])[0])
             elif theirs or is_due(self._traces.means):
                 keys = {key for later in runs[at + 1 :] for t, _ in later if t.every_worker for key in t.inputs}
                 self._lead(run, data, theirs, keys, changes)

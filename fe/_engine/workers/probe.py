@@ -1,8 +1,8 @@
 """Dry runs of one step on a few samples and on two uneven parts of them, with a record of what each op gave."""
 
 import collections
-from collections.abc import Mapping, Sequence, Set
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from fe._plan.spec import SUM
 from fe._step.dry_run import dry_run
 from fe._step.runtime import NetworkRuntime
 from fe._step.step import Batch
-from fe.backend._dispatch import mask_of, set_mask, to_number
+from fe.backend._dispatch import handle_of, local_part, mask_of, set_mask, to_number
 from fe.backend._framework import Framework, Tensor, Values
 from fe.backend._math import FLOATS, get_math
 from fe.op.tensorop._counts import Mixed, counted_mean, parts_of
@@ -28,6 +28,7 @@ from fe.op.tensorop.tensorop import TensorOp
 
 _KERNELS = 3e-2
 """How far a model's outputs may move with the batch's size, as in half precision."""
+_NUDGE = 0.05
 
 
 class Scalar(NamedTuple):
@@ -65,6 +66,34 @@ class Ran:
 def is_local(node: Node) -> bool:
     """Whether an op is declared to look across the samples of a worker."""
     return getattr(node.op, "local", False) is True
+
+
+@contextmanager
+def nudged_weights(network: NetworkRuntime) -> Iterator[None]:
+    """During the block, trainable vectors and weights that are all zero hold some noise. All workers enter it.
+
+    Untrained, a head of zeros gives each token the same loss, and a student differs from its teacher by nothing. Any
+    loss of those would pass for a mean over samples.
+    """
+    rng = np.random.default_rng(0)
+    with ExitStack() as undo:
+        for handle in (handle for handle in map(handle_of, network.models()) if handle.built):
+            math, trained = get_math(handle.framework.name), set(map(id, handle.trainable()))
+            weights = [weight for weight in handle.weights().values() if id(weight) in trained]
+            used = network.group.total([not _is_zero(math, local_part(handle.read([w])[0])) for w in weights])
+            weights = [
+                weight for weight, count in zip(weights, used, strict=True) if len(weight.shape) < 2 or not count
+            ]
+            undo.callback(handle.assign, weights, values := handle.read(weights))
+            for weight, value in zip(weights, values, strict=True):
+                noise = np.asarray(_NUDGE * rng.standard_normal(tuple(value.shape), np.float32))
+                change = math.convert(handle.framework.to_tensor(noise), math.dtype(value))
+                handle.assign([weight], [value + handle.laid_out_as(weight, change)])
+        yield
+
+
+def _is_zero(math: Any, tensor: Tensor) -> bool:
+    return not to_number(math.reduce("sum", abs(tensor)))
 
 
 class Probe:

@@ -12,7 +12,7 @@ from fe._data.divide import Divisible
 from fe._engine.order import hooks
 from fe._engine.trials import trial_batches
 from fe._engine.workers.joins import ROUNDING, Along, Join, Unjoinable, join_of, to_arrays
-from fe._engine.workers.probe import FollowingProbe, KeepingProbe, Probe, Ran, Scalar, is_local
+from fe._engine.workers.probe import FollowingProbe, KeepingProbe, Probe, Ran, Scalar, is_local, nudged_weights
 from fe._plan.node import Node
 from fe._plan.run import PhasePlan
 from fe._plan.spec import SAMPLES, SUM
@@ -55,7 +55,9 @@ def splitting_of(system: System, plan: PhasePlan, cursor: Cursor | None = None) 
     if key not in cache.splittings:
         found = None
         for split in group.from_first(lambda: _splits(system, plan, cursor)):
-            found = _agreed(found, group.broadcast(_Trial(system, plan).of(split)))
+            with nudged_weights(system.network.runtime):
+                tried = _Trial(system, plan).of(split)
+            found = _agreed(found, group.broadcast(tried))
             if found.is_sure:
                 break
         if found is None:  # No batch is left.

@@ -1,7 +1,7 @@
 """Let the first worker see whole models, while their weights are sharded over all."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 from fe._collective import Group
 from fe.backend._placement import Placement, Request
@@ -28,6 +28,12 @@ def whole_models(system: System) -> Iterator[None]:
                 stack.enter_context(placement.whole(lambda request, n=number, p=placement: _ask(group, n, p, request)))  # type: ignore[misc]
             yield
         _order(group)
+
+
+def shards_as_if_whole(system: System) -> AbstractContextManager[None]:
+    """For a user's code that all workers run together on their own parts of the weights."""
+    placements = system.network.runtime.sharded_placements()
+    return placements[0].as_if_whole() if placements else nullcontext()
 
 
 def _ask(group: Group, number: int, placement: Placement, request: Request) -> None:

@@ -1,5 +1,7 @@
 """Values that follow a weight's layout, whether that is whole or a DTensor. The ranks call these together."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +13,40 @@ from fe.backend._framework import Tensor
 def whole(value: Any) -> Any:
     """All of a DTensor. Anything else as it is."""
     return value.detach().full_tensor() if is_distributed(value) else value
+
+
+@contextmanager
+def as_if_whole() -> Iterator[None]:
+    """During the block, code that was written for ordinary tensors, such as an optimizer's, works on DTensors."""
+    from torch.distributed.tensor.experimental import implicit_replication
+
+    with implicit_replication(), _Mended():
+        yield
+
+
+class _Mended(torch.overrides.TorchFunctionMode):
+    """Mends two faults of DTensors: `item` gives a sum or norm of one rank's part, and `x.data = y` does nothing."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function == torch.Tensor.data.__set__ and is_distributed(args[0]):  # type: ignore[attr-defined]
+            args[0].detach().copy_(like(args[0], args[1].detach()))
+            return None
+        result = function(*args, **kwargs or {})
+        if type(result) in (list, tuple) and any(map(_is_partial, result)):
+            return type(result)(map(_reduced, result))
+        return _reduced(result)
+
+
+def _is_partial(value: Any) -> bool:
+    return is_distributed(value) and any(placement.is_partial() for placement in value.placements)
+
+
+def _reduced(value: Any) -> Any:
+    if not _is_partial(value):
+        return value
+    from torch.distributed.tensor import Replicate
+
+    return value.redistribute(placements=[Replicate() if old.is_partial() else old for old in value.placements])
 
 
 def like(weight: Tensor, value: Any) -> Any:

@@ -13,8 +13,9 @@ import torch
 from fe._core.attributes import attributes_kept
 from fe._core.errors import GraphError
 from fe._core.files import atomic_path
-from fe._core.nest import map_leaves
+from fe._core.nest import leaves, map_leaves
 from fe._core.seeds import host_rng_kept
+from fe.backend._dispatch import is_distributed
 from fe.backend._framework import Tensor
 from fe.backend._handle import ModelHandle
 from fe.backend._torch import devices, frozen, groups, layout, moving, precision, private
@@ -352,6 +353,13 @@ class TorchHandle(ModelHandle):
     def variables(self) -> dict[str, Tensor]:
         return dict([*self.model.named_parameters(), *self.model.named_buffers()])
 
+    def stamps(self) -> tuple[Any, Any]:
+        variables = [variable for variable in self.variables().values() if not is_distributed(variable)]
+        return list(map(_stamp, variables)), [list(map(_stamp, leaves([*o.state.values()]))) for o in self.optimizers()]
+
+    def hooks(self) -> list[dict[int, Any]]:
+        return private.replacing_hooks(self.model)
+
     def read(self, variables: Sequence[Tensor]) -> list[Tensor]:
         return [variable.detach().clone() for variable in variables]
 
@@ -446,6 +454,12 @@ class TorchHandle(ModelHandle):
         if optimizer:
             state = torch.load(path.with_name(f"{path.stem}_opt.pt"), map_location="cpu", weights_only=True)
             self._load_optimizer_state(self.optimizer, state)
+
+
+def _stamp(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return id(value), not value.is_inference() and private.version(value)
+    return value if isinstance(value, int | float) else id(value)
 
 
 def _compiled(model: Any) -> Callable[..., Any]:

@@ -4,12 +4,15 @@ import functools
 import itertools
 import operator
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
+from fe.backend._dispatch import is_distributed
 from fe.backend._framework import Tensor
 from fe.backend._torch import private
+from fe.backend._torch.dtensors import as_if_whole
 
 _BY_NAME = {
     "adadelta": torch.optim.Adadelta,
@@ -102,7 +105,7 @@ class Stepper:
     def _can_skip(self, variables: Sequence[Tensor], gradients: Sequence[Tensor]) -> bool:
         """Whether the device can leave out this step by itself. A hook must see only the steps that are taken."""
         optimizer, kind = self.optimizer, type(self.optimizer)
-        if any(self._hooks) or not variables or any(gradient.is_sparse for gradient in gradients):
+        if any(self._hooks) or not variables or any(g.is_sparse or is_distributed(g) for g in gradients):
             return False
         if kind is torch.optim.SGD:
             stepped = set(map(id, variables))
@@ -225,7 +228,8 @@ def _step(optimizer: Any, variables: Sequence[Tensor], gradients: Sequence[Tenso
         if fused and optimizer.state.get(variable, {}).get("exp_avg", variable).stride() != variable.stride():
             match_layout(optimizer)
     try:
-        optimizer.step() if skip is None else _step_fused(optimizer, skip)
+        with as_if_whole() if any(map(is_distributed, variables)) else nullcontext():
+            optimizer.step() if skip is None else _step_fused(optimizer, skip)
     finally:
         for variable in variables:
             variable.grad = None

@@ -151,6 +151,13 @@ def has_gradient_hooks(weight: Tensor) -> bool:
     return bool(weight._post_accumulate_grad_hooks)
 
 
+def replacing_hooks(model: torch.nn.Module) -> list[dict[int, Any]]:
+    """The dicts that hold hooks whose result takes the place of an input, an output or a gradient."""
+    kinds = ("forward_pre", "forward", "backward_pre", "backward")
+    tables = [getattr(module, f"_{kind}_hooks") for module in model.modules() for kind in kinds]
+    return list(filter(None, [*tables, *(weight._backward_hooks for weight in model.parameters())]))
+
+
 def step_hooks(optimizer: Any) -> list[dict[int, Any]]:
     """The dicts of the hooks that are called around its step. A wrapper of another optimizer may have none."""
     registrars = [register_optimizer_step_pre_hook, register_optimizer_step_post_hook]

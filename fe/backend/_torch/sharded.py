@@ -3,8 +3,8 @@
 import collections
 import functools
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,22 +12,23 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import distribute_tensor
-from torch.distributed.tensor.experimental import implicit_replication
 
 from fe._collective import Group
 from fe._core.errors import GraphError
+from fe._core.nest import leaves
 from fe.backend._dispatch import handle_of, is_distributed, local_part
 from fe.backend._framework import Tensor
 from fe.backend._handle import ModelHandle
 from fe.backend._placement import Backward, Gradients, Placement, Request, Share
 from fe.backend._torch import private
 from fe.backend._torch.backward import whole_backward, without_nan
-from fe.backend._torch.dtensors import like, whole
+from fe.backend._torch.dtensors import as_if_whole, like, whole
 from fe.backend._torch.layout import map_output
 from fe.backend._torch.views import Views, replace_weights
 
 _SMALLEST_BLOCK = 1 << 16
 """A layer with fewer weights is not worth messages of its own, and is gathered with the model around it."""
+_WATCHED_CALLS = 8
 
 
 def blocks_of(module: torch.nn.Module, uses: collections.Counter[int]) -> Iterator[torch.nn.Module]:
@@ -62,6 +63,7 @@ class Sharded(Placement):
         self._states: dict[int, Any] = {}
         self._gathered: dict[int, Any] = {}
         self._mark: int | None = None
+        self._state_mark = 0
 
     # For the length of a job
 
@@ -85,8 +87,7 @@ class Sharded(Placement):
 
     def _shard(self) -> dict[tuple[Any, str], Tensor]:
         model, handle = self._model, self._handle
-        if any(map(private.has_hooks, model.parameters())):
-            raise GraphError(f"Model {handle.name!r} has hooks on its weights, which shard=True would lose.")
+        self._refuse_hooks(model.parameters())
         before = {(module, n): w for module in model.modules() for n, w in private.parameters(module).items()}
         mesh = init_device_mesh(handle.framework.device.type, (self.group.size,))
         uses = collections.Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
@@ -101,6 +102,10 @@ class Sharded(Placement):
             optimizer.state = _moved(optimizer.state, new, lambda weight, value: like(weight, _beside(weight, value)))
         handle.record.is_offloaded = False
         return before
+
+    def _refuse_hooks(self, weights: Iterable[Tensor]) -> None:
+        if any(map(private.has_hooks, weights)):
+            raise GraphError(f"Model {self._handle.name!r} has hooks on its weights, which shard=True would lose.")
 
     def _unshard(self) -> None:
         """The optimizers' state goes to the host, since it need not fit beside the weights."""
@@ -124,12 +129,9 @@ class Sharded(Placement):
                 note = functools.partial(self._note_call, number, prefix, names, hooks)
                 hooks.enter_context(module.register_forward_pre_hook(note))
                 hooks.enter_context(module.register_forward_hook(_without_views, prepend=True))
-        for optimizer in self._handle.optimizers():  # Its kernels take lists, in which a scalar weight is not sharded.
-            mixing = ExitStack()
-            hooks.enter_context(
-                optimizer.register_step_pre_hook(lambda *_, m=mixing: m.enter_context(implicit_replication()))
-            )
-            hooks.enter_context(optimizer.register_step_post_hook(lambda *_, m=mixing: m.close()))
+                watch = _WriteWatch(self._handle.name, set(map(id, names.values())))
+                hooks.enter_context(module.register_forward_pre_hook(watch.before))
+                hooks.enter_context(module.register_forward_hook(watch.after, prepend=True))
 
     def _note_call(
         self, number: int, prefix: str, sharded: dict[str, Tensor], hooks: ExitStack, module: Any, _: Any
@@ -201,6 +203,9 @@ class Sharded(Placement):
         squares = torch.stack(norms).square() / norms[0].new_tensor(list(map(copies, gradients)))
         return self.group.all_reduce([squares.sum()])[0].sqrt()
 
+    def as_if_whole(self) -> AbstractContextManager[None]:
+        return as_if_whole()
+
     # The first worker's view
 
     @contextmanager
@@ -210,6 +215,7 @@ class Sharded(Placement):
         def state_of(optimizer: Any) -> Any:
             if not self._gathered:
                 ask(Request.STATE)
+                self._state_mark = self._state_checksum()
             return self._gathered[id(optimizer)]
 
         self._states = {id(optimizer): optimizer.state for optimizer in self._handle.optimizers()}
@@ -217,8 +223,15 @@ class Sharded(Placement):
         views.show_ordinary(state_of)
         try:
             yield
-            if self._mark not in (None, self._mark and self._checksum()):
-                ask(Request.CHANGED)
+            if self._gathered and self._state_mark != self._state_checksum():
+                raise GraphError(
+                    f"A trace has changed the optimizer's state of model {self._handle.name!r}, which is sharded. Set "
+                    "every_worker = True in the trace, so that each worker changes its own part."
+                )
+            if self._mark is not None:
+                self._refuse_hooks(own for own, _ in views.pairs)
+                if self._mark != self._checksum():
+                    ask(Request.CHANGED)
         finally:
             self._gathered, self._mark = {}, None
             views.show_sharded()
@@ -246,14 +259,43 @@ class Sharded(Placement):
                 weight.copy_(distribute_tensor(values, weight.device_mesh, weight.placements))
 
     def _checksum(self) -> int:
-        mark = 0
-        for own, _ in self._views.pairs:
-            mark = zlib.crc32(own.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy(), mark)
-        return mark + 1
+        return _checksum(own for own, _ in self._views.pairs)
+
+    def _state_checksum(self) -> int:
+        return _checksum(leaves([list(state.values()) for state in self._gathered.values()]))
 
     def _device_with_room(self) -> Any:
         device, size = self._handle.framework.device, sum(w.numel() * w.element_size() for _, w in self._views.pairs)
         return "cpu" if device.type == "cuda" and 2 * size > torch.cuda.mem_get_info(device)[0] else device
+
+
+class _WriteWatch:
+    """Refuses a module whose first calls write to gathered weights, since FSDP then frees those."""
+
+    def __init__(self, model_name: str, lasting: set[int]) -> None:
+        self._model_name, self._lasting = model_name, lasting
+        self._calls: collections.Counter[bool] = collections.Counter()
+        self._marks: dict[str, str] = {}
+
+    def before(self, module: Any, _: Any) -> None:
+        self._calls[module.training] += 1
+        is_watched = isinstance(module, FSDPModule) and self._calls[module.training] <= _WATCHED_CALLS
+        self._marks = self._read(module) if is_watched else {}
+
+    def after(self, module: Any, *_: Any) -> None:
+        now = self._read(module) if self._marks else {}
+        if written := [name for name, mark in now.items() if mark != self._marks.get(name, mark)]:
+            raise GraphError(
+                f"Model {self._model_name!r} writes to its weight {written[0]!r} in its forward pass, which sharding "
+                "would lose. Make it a buffer, write to it in a trace, or train without sharding."
+            )
+
+    def _read(self, module: Any) -> dict[str, str]:
+        return {
+            name: f"{weight.data_ptr()} {weight.detach().sum(dtype=torch.float32).item()}"
+            for name, weight in module.named_parameters()
+            if id(weight) not in self._lasting and not is_distributed(weight)
+        }
 
 
 @contextmanager
@@ -268,6 +310,17 @@ def gathered(handle: ModelHandle) -> Iterator[None]:
     finally:
         views.show_sharded()
         views.empty()
+
+
+def _checksum(values: Iterable[Any]) -> int:
+    """Of tensors and numbers. It is never 0."""
+    mark = 0
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            mark = zlib.crc32(value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy(), mark)
+        elif isinstance(value, int | float):
+            mark = zlib.crc32(repr(value).encode(), mark)
+    return mark + 1
 
 
 def _without_views(module: Any, inputs: Any, output: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fe._core.seeds import host_rng_kept
+from fe.backend._dispatch import is_distributed
 from fe.backend._framework import Tensor
 from fe.backend._handle import ModelHandle
 from fe.backend._stepping import Evaluate, Evaluation, Stepping
@@ -178,7 +179,8 @@ def _remember(value: Any, undo: list[Callable[[], Any]], seen: set[int]) -> None
         parts = [vars(value)]
     elif isinstance(value, torch.Tensor):
         copy = value.detach().clone()
-        undo.append(lambda: setattr(value, "data", copy))
+        # A DTensor's values do not lie in its `data`.
+        undo.append(lambda: value.detach().copy_(copy) if is_distributed(value) else setattr(value, "data", copy))
     elif isinstance(value, dict):
         items, parts = dict(value), list(value.values())
         undo += [value.clear, lambda: value.update(items)]

@@ -147,6 +147,14 @@ class _Average:
         rate = 9 / (9 + moves)
         return where(rate > _SLOWEST, rate, _SLOWEST)
 
+    def share_statistics(self, group: Group) -> None:
+        """Take the first worker's average of the running statistics, which follow each worker's own samples."""
+        ids = set(map(id, self._handle.statistics()))
+        slots = [slot for slot, variable in zip(self._slots, self._variables, strict=True) if id(variable) in ids]
+        if slots and group.size > 1:
+            for slot, array in zip(slots, group.broadcast([to_number(slot.get()) for slot in slots]), strict=True):
+                slot.set(self._precise(self._handle.framework.to_tensor(array)))
+
     def missed_steps(self) -> bool:
         """Whether an optimizer has stepped since the last `move`."""
         return bool(read_slot(self._handle.record.updates) != read_slot(self._seen))
@@ -283,6 +291,7 @@ class EMA(Trace):
 
     def _use_average(self) -> None:
         if self._average and self._raw is None:
+            self._average.share_statistics(self.system.engine.group)
             self._raw = self._average.read_model()
             self._average.write_model(self._average.values())
 
