@@ -25,7 +25,7 @@ from fe._engine.profile import LoadTimer, Profile
 from fe._engine.traces import TraceSet
 from fe._engine.workers.agreement import end_alike, share_seed, start_alike
 from fe._engine.workers.dispatch import GroupDispatcher, ReplicaDispatcher
-from fe._engine.workers.whole import whole_models
+from fe._engine.workers.whole import check_apart, whole_models
 from fe._plan.run import RunPlan
 from fe._state.codec import pack, unpack
 from fe._state.snapshot import capture, restore
@@ -219,6 +219,7 @@ class Job:
         handles = list(map(handle_of, network.models()))
         placements = [strategy.place(handle.model, group) for handle in handles]
         if shards := any(placement.is_sharded for placement in placements):
+            check_apart([handle for handle, place in zip(handles, placements, strict=True) if place.is_sharded])
             stack.push(lambda _, error, __: None if error else self._follow_placement())
         for handle, placement in zip(handles, placements, strict=True):
             stack.callback(setattr, handle.record, "placement", handle.record.placement)

@@ -213,6 +213,10 @@ def what_sharding_cannot_do_is_refused(setting):
     later = [*classifier(model), *classifier(other, "p")]
     refused(estimator(setting, later), "defer=True")
     refused(estimator(setting, classifier(fe.build(lambda: nn.Linear(4, 3), torch.optim.LBFGS))), "closure")
+    tied = fe.build(lambda: nn.Sequential(other), "sgd", model_name="tied")
+    refused(
+        estimator(setting, [*classifier(model)[:1], ModelOp(other, "p", "p"), *classifier(tied, "p")]), "shares its"
+    )
     renormalizing = fe.build(lambda: nn.Embedding(22, 3, max_norm=0.1), "sgd")
     refused(estimator(setting, classifier(renormalizing, "id")), "writes to its weight 'weight'")
     before = fitted(estimator(setting, classifier(model)))["weights"]  # A refusal leaves the model fit for use.

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import pickle
 import signal
 
 import numpy as np
@@ -331,6 +332,21 @@ def a_trace_on_every_worker_that_assigns_data_and_reads_norms(setting):
     model, trace = linear(), Hook(mode="train", on_batch_end=normalize)
     trace.every_worker = True
     return fitted(estimator(setting, classifier(model), epochs=1, traces=trace))
+
+
+@sharded
+def a_trace_that_copies_and_pickles_the_model(setting):
+    class Averaging(Trace):
+        def on_epoch_end(self, data):
+            if self.system.epoch_idx == 1:
+                self.first = torch.optim.swa_utils.AveragedModel(model).module
+            else:
+                twin = pickle.loads(pickle.dumps(model))
+                momentum = twin.optimizer.state[twin.weight]["momentum_buffer"]
+                model.weight.data.copy_((twin.weight + self.first.weight + momentum) / 2)
+
+    model = linear()
+    return fitted(estimator(setting, classifier(model), table(8), traces=Averaging(mode="train")))
 
 
 class Layerwise(torch.optim.Optimizer):

@@ -70,7 +70,6 @@ class GroupDispatcher(ReplicaDispatcher):
             fire(local, data, system)
             if name == "on_epoch_end":
                 self._merge_tallies(traces)
-            if name == "on_epoch_end" and system.mode == "train":
                 self._compare_replicas()
             self._fire(central, data, lambda _: True, Changes(system, of_batch=False))
 
@@ -203,7 +202,7 @@ class GroupDispatcher(ReplicaDispatcher):
 
     def _compare_replicas(self) -> None:
         system = self._system
-        for handle in self._handles:
+        for handle in self._handles if system.mode == "train" else ():
             align(handle, self._group, f"by step {system.global_step}")
         if any(not (is_ours(type(trace)) or isinstance(trace, Metric)) for trace in self._traces.all):
             try:

@@ -112,14 +112,17 @@ def parameters(module: torch.nn.Module) -> dict[str, Tensor | None]:
     return module._parameters
 
 
+_SHARDING_MODULES = ("torch.distributed.fsdp", "fe.backend._torch.sharded")
+
+
 def hide_fsdp(module: torch.nn.Module) -> Callable[[], None]:
-    """Take FSDP's hooks and notes off `module`. Returns what puts them back. FSDP has no way to be undone."""
+    """Take sharding's hooks and notes off `module`. Returns what puts them back. FSDP has no way to be undone."""
     kinds = ("forward_pre", "forward", "state_dict_pre", "load_state_dict_pre", "load_state_dict_post")
     tables = [(table, dict(table)) for table in (getattr(module, f"_{kind}_hooks") for kind in kinds)]
     notes = {name: note for name, note in vars(module).items() if "fsdp" in name or name.startswith("__composable")}
     for table, before in tables:
         for key, hook in before.items():
-            if str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp"):
+            if str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(_SHARDING_MODULES):
                 del table[key]
     for name in notes:
         del vars(module)[name]

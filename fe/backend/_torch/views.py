@@ -1,6 +1,7 @@
 """The two faces of a sharded model: FSDP's, and that of the ordinary Module which it was, or would be, without."""
 
 import collections
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -28,6 +29,14 @@ class Absent(torch.nn.Parameter):
 
     fetch: Callable[[], None]
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        self.fetch()
+        return copy.deepcopy(self, memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        self.fetch()
+        return self.__reduce_ex__(protocol)  # It is an ordinary weight by now.
+
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _NEED_NO_VALUES:
@@ -52,6 +61,9 @@ class _AbsentState(collections.UserDict[Any, Any]):
 
     def __missing__(self, weight: Tensor) -> Any:
         return self.data[weight]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return collections.defaultdict, (dict,), None, None, iter(self.data.items())
 
 
 class Views:

@@ -56,6 +56,14 @@ def test_losses_that_count_and_sum_match_one_replica():
     np.testing.assert_allclose(fit(MIRRORED, make_ops=ops), fit(None, make_ops=ops), atol=1e-5)
 
 
+def test_a_users_sum_stays_a_sum():
+    def ops(model):
+        summed = LambdaOp(lambda p, y: tf.reduce_sum((p - y) ** 2) / 10, ("y_pred", "y"), "mse")
+        return [ModelOp(model, "x", "y_pred"), summed, UpdateOp(model, "mse")]
+
+    np.testing.assert_allclose(fit(MIRRORED, make_ops=ops), fit(None, make_ops=ops), atol=1e-5)
+
+
 def test_flush_matches_one_replica():
     def flushed(strategy):
         model = tiny.mlp("tf", optimizer="adam")
