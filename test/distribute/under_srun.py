@@ -3,6 +3,7 @@
 Like srun by default, nothing here ends a job's other processes when one has failed.
 """
 
+import atexit
 import contextlib
 import datetime
 import json
@@ -144,6 +145,14 @@ def start():
     for child, name in awaited.items():
         (FOLDER / f"{name}.status").write_text(str(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])))
     os._exit(0)  # The namespace ends the rest.
+
+
+@atexit.register
+def hurry():
+    """It runs after fe's own handlers, and spares a worker that has raised the seconds of unloading torch."""
+    if hasattr(sys, "last_value"):
+        sys.stdout.flush()
+        os._exit(1)
 
 
 work, rank = start()
