@@ -38,7 +38,7 @@ def can_fuse(optimizer: Any, variables: Sequence[Tensor]) -> bool:
     """Whether the fused kernel computes all that the optimizer would."""
     if type(optimizer) is not keras.optimizers.Adam or any(getattr(optimizer, name, None) for name in _EXTRAS):
         return False
-    if not _knows_arguments(type(optimizer)):
+    if not _knows_arguments(type(optimizer)):  # type: ignore[arg-type]
         return False
     return optimizer.epsilon > 0 and all(
         v.dtype == "float32" and v.constraint is None and not v.overwrite_with_gradient for v in variables

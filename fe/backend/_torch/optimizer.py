@@ -112,7 +112,7 @@ class Stepper:
             able = all(self._sgd_can_skip(group, stepped) for group in optimizer.param_groups)
         else:
             able = kind in (torch.optim.Adam, torch.optim.AdamW) and all(g["fused"] for g in optimizer.param_groups)
-        return able and _kernel_skips(kind, variables[0].device)
+        return able and _kernel_skips(kind, variables[0].device)  # type: ignore[arg-type]
 
     def _sgd_can_skip(self, group: dict[str, Any], stepped: set[int]) -> bool:
         """Not before there is momentum: a fused first step that is left out leaves that uninitialized."""
