@@ -19,7 +19,7 @@ def define(base, *names):
         (TensorOp, "call", "Did you mean 'forward'"),
         (NumpyOp, "__call__", "Did you mean 'forward'"),
         (Trace, "on_epoch_ended", "Did you mean 'on_epoch_end'"),
-        (Trace, "on_train_begin", "on_batch_end, on_begin, on_end"),
+        (Trace, "on_train_begin", "on_batch_end, on_begin, on_close, on_end"),
         (Accuracy, "on_validation_epoch_end", "on_epoch_end"),
     ],
 )

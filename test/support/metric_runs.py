@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 from hypothesis import strategies as st
 
+import fe
 from fe._core.data import Data
 
 seeds = st.integers(0, 2**32 - 1)
@@ -23,7 +24,7 @@ def native(framework, array):
 
 def feed(trace, true, pred, batch_size=None, ds_id=None):
     if ds_id is not None:
-        trace.system = SimpleNamespace(ds_id=ds_id)
+        trace.system = SimpleNamespace(ds_id=ds_id, network=fe.Network([]))
     size = batch_size or len(true)
     for start in range(0, len(true), size):
         rows = slice(start, start + size)

@@ -34,6 +34,10 @@ def run(args: argparse.Namespace) -> int:
     detailed = all("shows_text" in record for record in (first, second))
     mixed = not detailed and any("shows_text" in record for record in (first, second))
     ours, theirs = _facts(first, detailed, mixed), _facts(second, detailed, mixed)
+    if mixed:  # Format 1 lists fewer packages.
+        both = ours["Versions"].keys() & theirs["Versions"].keys()
+        for facts in (ours, theirs):
+            facts["Versions"] = {name: text for name, text in facts["Versions"].items() if name in both}
     sections = {title: _changes(ours[title], theirs[title], title == "Metrics") for title in ours}
     sections["Data"] += _file_changes(first, second)
     sections["Code"] += _source_changes(first, second)
@@ -157,8 +161,8 @@ def _models(record: Record, detailed: bool, mixed: bool) -> dict[str, Any]:
         facts = {key: model[key] for key in ("class", "model_fn", "precision", "parameters", "trainable", "input")}
         facts |= {key.replace("_", " "): (model[key] or "")[:16] for key in ("initial_weights", "final_weights")}
         facts["optimizers"] = "; ".join(model["optimizers"])
-        if mixed:  # The two formats tell of these in different ways.
-            del facts["optimizers"], facts["trainable"]
+        if mixed:  # The two formats count these in different ways.
+            del facts["trainable"]
         if detailed:
             facts |= {"built from": "; ".join(map(source_text, model["sources"])), **_training(model["stages"])}
         for number, layer in enumerate(model["layers"], 1):
