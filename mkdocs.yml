@@ -52,10 +52,12 @@ nav:
       - tutorial/README.md
   - Examples: apphub/README.md
   - Manual:
-      - Data: [data.md, shards.md, pipeline.md, numpy-ops.md, geometry.md, volumes.md]
-      - The step: [network.md, tensor-ops.md, models.md, keras.md, slicers.md, language-models.md]
+      - Data: [data.md, shards.md, pipeline.md, numpy-ops.md, geometry.md]
+      - The step: [network.md, tensor-ops.md, models.md, keras.md, slicers.md]
       - Training: [estimator.md, traces.md, metrics.md, resume.md, storage.md, search.md, command-line.md]
-      - Speed and scale: [speed.md, devices.md, scale-out.md, spark.md]
-      - Results: [predict.md, onnx.md, history.md, trackers.md, explanations.md, reports.md, test-reports.md, signing.md]
+      - Scans, text and tables: [volumes.md, language-models.md, spark.md]
+      - Speed and scale: [speed.md, devices.md, scale-out.md]
+      - Looking into a run: [history.md, trackers.md, explanations.md]
+      - Shipping: [predict.md, onnx.md, reports.md, test-reports.md, signing.md]
   - API: [] # docs/_site.py lists the packages.
   - Project: [limits.md, figures.md, formats.md, extending.md, architecture.md, contributing.md]
