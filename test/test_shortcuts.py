@@ -288,7 +288,7 @@ def test_an_update_that_does_not_wait_for_the_device_skips_the_same_batches(opti
 def test_many_models_are_all_compiled_as_several_workers_compile_them(monkeypatch):
     graphs = []
     counting = torch.compile(lambda model, x: model(x), backend=lambda graph, _: graphs.append(graph) or graph)
-    monkeypatch.setattr("fe.backend._torch.handle._compiled_call", lambda: counting)
+    monkeypatch.setattr("fe.backend._torch.dynamo._compiled_call", lambda: counting)
     models = [tiny.mlp("torch", (3, width, 3)) for width in range(2, 12)]
     for handle in map(handle_of, models):
         handle.record.tuning, handle.record.compiled_alone = Tuning(compile=True), True

@@ -192,13 +192,15 @@ class NetworkRuntime:
         captures = compiles and self.captures()
         if captures:
             framework.capturing().check_compiler()
-        if captures and plan not in self.cache.tried:
+        records = [handle.record for handle in handles]
+        untried = any(it.precision or (it.channels_last is None and self.tuning.channels_last) for it in records)
+        if captures and untried and plan not in self.cache.tried:
             self.cache.tried.add(plan)
             with suppress(Exception):  # A fault that matters shows in the step itself.
                 dry_run(self, plan, phase, batch)  # Models find their layout and precision on real values.
         self.prepare_ops(plan, phase, self.tuning)
-        for handle in handles:
-            handle.record.compiled_alone = compiles and not captures
+        for record in records:
+            record.compiled_alone = compiles and not captures
 
         def make() -> CompiledPlan:
             step = EagerStep(plan, phase, framework, self.group, self.cache.summed[plan])

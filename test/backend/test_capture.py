@@ -407,6 +407,13 @@ def test_a_resumed_run_is_the_same_bit_for_bit(make, stop, tmp_path):
     assert np.array_equal(resumed.weights, whole.weights)
 
 
+def test_a_clock_that_fe_itself_calls_is_not_frozen():
+    network = fe.Network(LambdaOp(functools.partial(time.perf_counter), None, "now"), framework="torch", compile=True)
+    with pytest.warns(UserWarning, match="calls time.perf_counter"):
+        first, second = (float(network.transform({"x": np.ones(1)}, "infer")["now"]) for _ in range(2))
+    assert first != second
+
+
 def test_only_so_many_shapes_get_graphs(captures):
     network = fe.Network(LambdaOp(torch.sin, "x", "x"), framework="torch", compile=True)
     with pytest.warns(UserWarning, match="more than 8 shapes"):

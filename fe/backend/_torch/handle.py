@@ -21,6 +21,7 @@ from fe.backend._handle import ModelHandle
 from fe.backend._torch import devices, frozen, groups, layout, moving, precision, private
 from fe.backend._torch import optimizer as optimizers
 from fe.backend._torch.dtensors import like, state_like, whole
+from fe.backend._torch.dynamo import compiled_alone
 from fe.backend._torch.modes import Modes
 from fe.backend._torch.tracing import NOW
 
@@ -157,7 +158,7 @@ class TorchHandle(ModelHandle):
         if NOW.models and not NOW.recorder:
             return NOW.models.call(self, run, args, kwargs, training, taps)
         compiled = record.compiled_alone and record.tuning.compile and not (taps or NOW.recorder) and self.built
-        return run(_compiled(self.model) if compiled else self.model, args, kwargs, training, taps)
+        return run(compiled_alone(self.model) if compiled else self.model, args, kwargs, training, taps)
 
     def _probe_layout(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         """Whether to feed the model channels-last images. Only the model and the device decide, never a clock."""
@@ -460,22 +461,6 @@ def _stamp(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return id(value), not value.is_inference() and private.version(value)
     return value if isinstance(value, int | float) else id(value)
-
-
-def _compiled(model: Any) -> Callable[..., Any]:
-    """`model` under `torch.compile`, whose cache holds the compiled code."""
-    compiled = _compiled_call()
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with private.compiler_settings():
-            return compiled(model, *args, **kwargs)
-
-    return call
-
-
-@functools.cache
-def _compiled_call() -> Callable[..., Any]:
-    return torch.compile(lambda model, *args, **kwargs: model(*args, **kwargs))
 
 
 def _widen(output: Any) -> Any:

@@ -132,7 +132,6 @@ def _record(code: Code, build: Builder, inputs: Sequence[Tensor], recorder: Reco
         effects = reads.undo_modes()
         change = reads.undo()
     if recorder.refusal or change:
-        reads.clear_caches()
         raise Uncapturable(recorder.refusal or f"it {change}")
 
     def finish_with_effects(found: Sequence[Tensor]) -> Any:
@@ -151,7 +150,6 @@ def _check_tensors(held: Held, reads: Reads, guard: Guard) -> None:
     if any(made() is not None for made in held.made):
         gc.collect()
     if any(made() is not None for made in held.made):
-        reads.clear_caches()
         raise Uncapturable("it keeps a tensor for later")
     if guard.has_hooks():
         raise Uncapturable("a hook waits for the gradient of a weight")

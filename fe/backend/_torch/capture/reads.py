@@ -1,6 +1,7 @@
 """All that a captured graph takes for granted: Python's values, the layouts of tensors, and torch's settings."""
 
 import gc
+import inspect
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from fe.backend._reads.code import Names, names_in, nested, package_of
 from fe.backend._reads.search import Search, read_by_framework
 from fe.backend._reads.snapshot import MISSING, Snapshot, same
 from fe.backend._torch.capture import private
+from fe.backend._torch.capture.purity import impure_name
 
 if TYPE_CHECKING:
     from fe.backend._torch.handle import TorchHandle
@@ -29,7 +31,8 @@ class _TorchSearch(Search):
         super().__init__()
         self.tensors: dict[int, Tensor] = {}
         self.layers: list[torch.nn.Module] = []
-        self.caches: list[Any] = []
+        self.cached: set[types.CodeType] = set()
+        self.impure: list[str] = []
         self.copies: dict[int, tuple[str, dict[str, Any], dict[str, Any]]] = {}
         self.followed: set[types.CodeType] = set()
 
@@ -43,13 +46,19 @@ class _TorchSearch(Search):
             functions = [item for item in gc.get_referrers(code) if isinstance(item, types.FunctionType)]
         self.run(functions)
 
+    def _reach(self, value: Any, label: str) -> None:
+        # It may be called by fe, or by `functools.partial`, where no witness sees that.
+        if isinstance(value, types.BuiltinFunctionType) and (name := impure_name(value)):
+            self.impure.append(name)
+        super()._reach(value, label)
+
     def _reach_object(self, value: Any, label: str) -> None:
         if isinstance(value, torch.Tensor):
             self.tensors[id(value)] = value
             if not vars(value):
                 return
-        elif hasattr(type(value), "cache_clear"):
-            self.caches.append(value)
+        elif hasattr(type(value), "cache_clear") and isinstance(inner := inspect.unwrap(value), types.FunctionType):
+            self.cached.add(inner.__code__)
         super()._reach_object(value, label)
 
     def _enter_layer(self, layer: Any, label: str) -> bool:
@@ -92,6 +101,8 @@ class Reads:
 
     def __init__(self) -> None:
         self._search = _TorchSearch()
+        self.cached = self._search.cached
+        """The code of the functions whose results `functools` keeps."""
         self._found: list[Snapshot] = []
         """Each was taken before any code that mentions its places had run."""
         self.state = Snapshot()
@@ -120,6 +131,7 @@ class Reads:
         compiled = [type(layer).__name__ for layer in search.layers if private.is_compiled(layer)]
         reasons = [
             *(f"uses {label}, which gives new values" for label in (*search.unseeded, *search.iterators)),
+            *(f"calls {name}" for name in search.impure),
             *(f"uses {label}, which is too large to watch for changes" for label in found.oversized()),
             *(f"uses a {name} that is compiled already" for name in compiled),
         ]
@@ -168,11 +180,6 @@ class Reads:
                 changes.append(f"changes {kind}.{name}")
                 own.update({name: before[name]}) if name in before else own.pop(name)
         return next(iter(changes), None)
-
-    def clear_caches(self) -> None:
-        """Empty the `functools` caches that were found, which may have kept tensors without values."""
-        for cache in self._search.caches:
-            cache.cache_clear()
 
     def knows(self, tensor: Tensor) -> bool:
         """Whether it would be seen if another tensor took its place."""

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from fe._core.nest import leaves
 from fe.backend._torch.capture import private
+from fe.backend._torch.capture.purity import impure_name
 from fe.backend._torch.capture.reads import Reads
 
 Refuse = Callable[[str], NoReturn]
@@ -25,14 +26,6 @@ _LEAVING = {
 _READING = {"tensor", "as_tensor", "asarray", "new_tensor", "new", "tensor_split", "ctc_loss", "_pack_padded_sequence"}
 """The functions that may do so with some of their arguments."""
 _ON_REAL = {"set requires_grad", "get grad", "get _version", "register_hook", "register_post_accumulate_grad_hook"}
-
-_PURE_MODULES = {
-    *("builtins", "math", "cmath", "itertools", "collections", "re", "sys", "torch", "numpy"),
-    *("_operator", "_functools", "_collections", "_abc", "_bisect", "_heapq", "_sre", "_struct", "_warnings"),
-    "_weakref",
-}
-"""Their C functions change and read nothing but their arguments."""
-_IMPURE = {"print", "open", "input", "breakpoint", "exec", "eval", "globals", "id", "fromfile", "tofile"}
 
 _MACHINERY = (
     *("fe.backend.", "fe.op.", "fe._step.", "fe._plan.", "fe._core.", "fe._collective", "fe.trace.adapt."),
@@ -107,6 +100,8 @@ class CodeWitness:
             self._on_call(frame)
         elif event == "c_call":
             self._on_builtin(frame, argument)
+        elif event == "return" and frame.f_code in self._reads.cached and any(map(torch.is_tensor, leaves(argument))):
+            self._refuse(f"keeps a tensor in the cache of {frame.f_code.co_name}")
 
     def _on_call(self, frame: types.FrameType) -> None:
         code, module = frame.f_code, _module_of(frame)
@@ -128,10 +123,8 @@ class CodeWitness:
             self._refuse("reads or sets the state of a generator, as a checkpointed layer does")
         if isinstance(owner, torch.Tensor) and name in ("numpy", "tolist", "data_ptr"):
             self._refuse(f"uses a tensor's {name}")
-        if _is_for_user(frame):
-            home = _home_of(function)
-            if name in _IMPURE or home.partition(".")[0] not in _PURE_MODULES:
-                self._refuse(f"calls {home.lstrip('_')}.{name}".replace("builtins.", ""))
+        if _is_for_user(frame) and (impure := impure_name(function)):
+            self._refuse(f"calls {impure}")
 
 
 def _module_of(frame: types.FrameType) -> str:
@@ -151,17 +144,3 @@ def _is_for_user(frame: types.FrameType | None) -> bool:
     while frame and _is_plumbing(_module_of(frame)):
         frame = frame.f_back
     return frame is not None and _module_of(frame).partition(".")[0] not in ("fe", "torch")
-
-
-def _home_of(function: Any) -> str:
-    """The module that defines a C function or method."""
-    owner = function.__self__
-    if owner is None or isinstance(owner, types.ModuleType):
-        return str(function.__module__ or getattr(owner, "__name__", "builtins"))
-    bases = (*getattr(owner, "__mro__", ()), *type(owner).__mro__) if isinstance(owner, type) else type(owner).__mro__
-    written_in_c = (base for base in bases if type(vars(base).get(function.__name__)) in _C_MEMBERS)
-    # A function of a C++ extension belongs to a capsule, and has the extension's name.
-    return str(next(written_in_c, function).__module__)
-
-
-_C_MEMBERS = (types.MethodDescriptorType, types.ClassMethodDescriptorType, types.BuiltinFunctionType)
