@@ -414,6 +414,20 @@ def test_a_clock_that_fe_itself_calls_is_not_frozen():
     assert first != second
 
 
+def test_a_language_model_of_transformers_matches_and_is_not_searched_whole():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    rows = [{key: np.arange(at, at + 12).reshape(4, 3) % 7 for key in "xy"} for at in range(3)]
+
+    def make():
+        model = fe.build(lambda: LlamaForCausalLM(LlamaConfig(vocab_size=7, use_cache=False, **sizes)), adam())
+        loss = CrossEntropy(("p", "y"), "loss", from_logits=True)
+        return model, [ModelOp(model, {"input_ids": "x"}, {"logits": "p"}), loss, UpdateOp(model, "loss")]
+
+    assert "calls contextvars.set" in both(make, rows=rows, atol=1e-5).uncompiled
+
+
 def test_only_so_many_shapes_get_graphs(captures):
     network = fe.Network(LambdaOp(torch.sin, "x", "x"), framework="torch", compile=True)
     with pytest.warns(UserWarning, match="more than 8 shapes"):

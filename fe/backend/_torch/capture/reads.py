@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fe.backend._framework import Tensor
-from fe.backend._reads.code import Names, names_in, nested, package_of
+from fe.backend._reads.code import Names, is_installed, names_in, nested, package_of
 from fe.backend._reads.search import Search, read_by_framework
 from fe.backend._reads.snapshot import MISSING, Snapshot, same
 from fe.backend._torch.capture import private
@@ -41,7 +41,11 @@ class _TorchSearch(Search):
         function = types.FunctionType(code, namespace, closure=tuple(types.CellType() for _ in code.co_freevars))
         functions = [function]
         if not self._is_users(function):
-            self.attributes |= names_in(code, True).attributes
+            names = names_in(code, True)
+            self.attributes |= names.attributes
+            if package_of(function) in self._packages:  # It has made a layer or an op.
+                for name in sorted(names.variables & namespace.keys()):
+                    self._entry(namespace, name, name)
         elif {*code.co_freevars} - {"__class__"}:
             functions = [item for item in gc.get_referrers(code) if isinstance(item, types.FunctionType)]
         self.run(functions)
@@ -93,7 +97,8 @@ class _TorchSearch(Search):
         return super()._is_setting(name, value, kind)
 
     def _is_users(self, item: Any) -> bool:
-        return package_of(item) != "torch" and super()._is_users(item)
+        """An installed package is followed only as far as its code runs: a layer may mention all of `transformers`."""
+        return not is_installed(item)
 
 
 class Reads:

@@ -253,7 +253,7 @@ class Recorder(private.TorchDispatchMode):
 
     def _check(self, op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
         """Refuse a call that a graph would not repeat faithfully. Returns the tensors that it changes."""
-        name, changed = op.overloadpacket.__name__, []
+        name, changed = op.overloadpacket.__name__, list[Tensor]()
         # This kernel keeps what its gradient needs only if it finds that gradients are being recorded.
         if op.namespace != "aten" or name == "mkldnn_rnn_layer":
             self.refuse(f"calls the operator {op}")
