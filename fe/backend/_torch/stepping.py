@@ -2,6 +2,7 @@
 
 import inspect
 import weakref
+from collections import UserDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -181,7 +182,7 @@ def _remember(value: Any, undo: list[Callable[[], Any]], seen: set[int]) -> None
         copy = value.detach().clone()
         # A DTensor's values do not lie in its `data`.
         undo.append(lambda: value.detach().copy_(copy) if is_distributed(value) else setattr(value, "data", copy))
-    elif isinstance(value, dict):
+    elif isinstance(value, dict | UserDict):  # The second is the first worker's view of a sharded state.
         items, parts = dict(value), list(value.values())
         undo += [value.clear, lambda: value.update(items)]
     elif isinstance(value, list):
