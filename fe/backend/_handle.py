@@ -5,82 +5,16 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fe._core.errors import did_you_mean
 from fe.backend._dispatch import is_distributed
-from fe.backend._framework import Framework, Slot, Tensor, Tuning
-from fe.backend._record import record_of
+from fe.backend._framework import Framework, Tensor
+from fe.backend._record import ModelRecord, record_of
 from fe.schedule.schedule import all_values, current_value
 
-if TYPE_CHECKING:
-    from fe.backend._placement import Placement
-
 OPTIMIZERS = ("adadelta", "adagrad", "adam", "adamax", "adamw", "rmsprop", "sgd")
-
-
-@dataclass
-class ModelRecord:
-    """What fe knows of a model that is not one of the model's attributes."""
-
-    updates: Slot
-    """How many times an optimizer has changed the weights."""
-    framework: Framework
-    model_fn: Callable[[], Any] | None = None
-    optimizer_fn: Any = None
-    position: int = 0
-    """Which of the models that `model_fn` returns this one is."""
-    precision: str | None = None
-    """Under mixed precision, "float16" or "bfloat16"."""
-    scaler: Any = None
-    """The LossScaler, under float16."""
-    placement: "Placement | None" = None
-    """During a run, what its strategy has given the model."""
-    shards: Any = None
-    """While fe has sharded the model, what makes it an ordinary one again."""
-    views: int = 0
-    """Goes up each time that sharding exchanges the objects which are its weights."""
-    is_offloaded: bool = False
-    """Whether sharding has left the state of its optimizers on the host."""
-    held: list[Any] = field(default_factory=list)
-    """Weak references to the layers whose batch-norm statistics must not move."""
-    held_flags: set[int] = field(default_factory=set)
-    """The places in `trainable_flags` that are off only because a Freeze holds them."""
-    named: bool = False
-    """Whether the user chose its name."""
-    built_mark: str | None = None
-    """The `mark` of its weights as `model_fn` made them."""
-    loaded_mark: str | None = None
-    """That of the weights which were last loaded from a file."""
-    loaded_from: str | None = None
-    """That file."""
-    trained_mark: str | None = None
-    """The `mark` of the weights that the latest `fit` left, or that were taken from its checkpoint."""
-    base: Any = None
-    """Of a model with peft's adapters, the `frozen.Base` that `model_fn` made."""
-    called: bool = False
-    users: int = 0
-    """How many runs and steps are using the model. A trace may start one within another."""
-    offered: tuple[str, ...] = ()
-    """On torch, the names of the weights that `optimizer_fn` was given."""
-    revision: int = 0
-    """Goes up with each change that a compiled step would miss."""
-    tuning: Tuning = field(default_factory=Tuning)
-    """That of the Network which runs the model."""
-    compiled_alone: bool = False
-    """Whether `torch.compile` runs it, as under `compile=True` on several workers."""
-    channels_last: bool | None = None
-    """On torch, whether the model takes channels-last images. None until it has been tried."""
-    endings: dict[bool, Any] = field(default_factory=dict)
-    """On torch under mixed precision, the activations that the model ends in, by whether it is training."""
-    training: bool | None = None
-    """Whether `begin` last put the model into train mode. None if a call has changed the mode since."""
-    optimizer_mode: tuple[int, bool] | None = None
-    """The place in `optimizers` of the last whose own `train` or `eval` was called, and whether it was `train`."""
-    kept_in_eval: dict[str, list[str]] = field(default_factory=dict)
-    """On torch, the frozen modules that the user has put into eval mode, each with those of its modules that are so."""
 
 
 class ModelHandle(ABC):

@@ -64,21 +64,7 @@ class TorchHandle(ModelHandle):
         return optimizers.make(optimizer_fn, self._all_parameters)
 
     def untrained(self, updated: Sequence[ModelHandle]) -> str | None:
-        held = {id(weight) for o in self.optimizers() for group in o.param_groups for weight in group["params"]}
-        strays = held - {id(weight) for handle in updated for weight in handle.model.parameters()}
-        left_out = [name for name, p in self.model.named_parameters() if p.requires_grad and id(p) not in held]
-        # An optimizer may leave weights out on purpose. Strays show that a layer was replaced under the same name.
-        if new := [name for name in left_out if strays or name not in self.record.offered]:
-            return (
-                f"Model {self.name!r} seems to have gained {', '.join(new[:4])}{' and more' * (len(new) > 4)} after "
-                "fe.build made its optimizer, which will not train them. Change the layers inside model_fn."
-            )
-        if strays:
-            return (
-                f"The optimizer of model {self.name!r} holds {len(strays)} weight(s) of no model that has an UpdateOp. "
-                "They get no gradient, and will not change. Make them part of this model, or of one with an UpdateOp."
-            )
-        return None
+        return advice.untrained(self, updated)
 
     def prepare_optimizer(self) -> None:
         for optimizer in self.optimizers() if self.record.is_offloaded else ():
@@ -281,30 +267,7 @@ class TorchHandle(ModelHandle):
         return list(inspect.signature(self.model.forward).parameters.values())
 
     def explain(self, inputs: Mapping[str, Any]) -> str | None:
-        first = next((module for module in self._modules if list(module.parameters(recurse=False))), None)
-        for key, value in inputs.items():
-            if not isinstance(value, torch.Tensor):
-                continue
-            if isinstance(first, private.Convolution):
-                rank, channels, shape = len(first.kernel_size) + 2, first.in_channels, tuple(value.shape)
-                wanted = f"The model's first layer takes {channels} channel{'s' * (channels != 1)} on axis 1"
-                if value.ndim == rank and shape[1] != channels and shape[-1] == channels:
-                    return (
-                        f"{key!r} has shape {shape}, which is channels-last, but torch models are channels-first. "
-                        f"{wanted}. In the Pipeline, use ExpandDims(axis=0) for gray images, or add ChannelTranspose."
-                    )
-                if value.ndim == rank - 1 and channels == 1:
-                    return f"{key!r} has shape {shape}, with no channel axis. {wanted}. Add ExpandDims(axis=0)."
-            if (
-                isinstance(first, private.Convolution | torch.nn.Linear)
-                and not value.is_floating_point()
-                and len(inputs) == 1
-            ):
-                return (
-                    f"{key!r} is {self.framework.describe(value)[1]}, but the model's weights are {self.float_type()}. "
-                    "Convert it in the Pipeline, with Minmax, Normalize or ToArray(dtype='float32')."
-                )
-        return None
+        return advice.explain(self, inputs)
 
     def layers(self) -> dict[str, Any]:
         return {name: module for name, module in self.model.named_modules() if name}

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from fe.backend._handle import ModelRecord
+from fe.backend._record import ModelRecord
 
 _TRAINING = operator.attrgetter("training")
 
