@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -78,7 +78,7 @@ class TorchGroup(Processes):
     def holding(self, handles: Sequence[object]) -> AbstractContextManager[None]:
         if self._solo is None:  # All ranks must make a group, even those that are not in it.
             self._solo = dist.new_group([0])
-        return super().holding(handles)
+        return nullcontext()
 
     def side_channel(self) -> Any:
         if self._side is None:

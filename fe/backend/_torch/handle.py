@@ -18,7 +18,7 @@ from fe._core.seeds import host_rng_kept
 from fe.backend._dispatch import is_distributed
 from fe.backend._framework import Tensor
 from fe.backend._handle import ModelHandle
-from fe.backend._torch import devices, frozen, groups, layout, moving, precision, private
+from fe.backend._torch import advice, devices, frozen, groups, layout, moving, precision, private
 from fe.backend._torch import optimizer as optimizers
 from fe.backend._torch.dtensors import like, state_like, whole
 from fe.backend._torch.dynamo import compiled_alone
