@@ -268,6 +268,22 @@ def test_a_changed_base_is_refused_until_it_is_accepted(tmp_path):
     assert torch.equal(model.get_input_embeddings().weight, gpt2(seed=1, n_embd=64).get_input_embeddings().weight)
 
 
+def test_another_alpha_is_refused_until_it_is_accepted_and_then_holds(tmp_path):
+    def run(alpha, steps, **wizard):
+        fe.enable_deterministic(0)
+        config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, lora_alpha=alpha, fan_in_fan_out=True)
+        estimator, model = language.estimator(
+            lambda: peft.get_peft_model(gpt2(), config), lambda _: [RestoreWizard(tmp_path, **wizard)], steps=steps
+        )
+        estimator.fit(verbose=0)
+        return model.transformer.h[0].attn.c_attn.scaling["default"]
+
+    run(8, 2)
+    with pytest.raises(fe.CheckpointError, match="lora_alpha"):
+        run(64, 4)
+    assert run(64, 4, accept_changes=True) == 64 / 2
+
+
 def test_without_a_seed_the_base_is_stored_once(tmp_path):
     _, first = lora_run(tmp_path, base_seed=None, seed=None, crash=True)
     (file,) = (tmp_path / "checkpoints").glob("fe-base-*")
@@ -326,6 +342,32 @@ def test_from_pretrained_loads_the_best_model_and_not_the_last(lora, tmp_path):
     assert len({path.stat().st_mode for path in (tmp_path / "out").glob("[!.]*")}) == 1
     language.estimator(model_fn, traces, steps=2)[0].fit(verbose=0)
     assert loss_one_by_one(kind.from_pretrained(tmp_path / "out/previous/1")).item() == pytest.approx(best, rel=1e-5)
+
+
+def test_an_adapter_is_not_written_without_a_layer_that_was_thawed(tmp_path):
+    def build(**options):
+        config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, fan_in_fan_out=True, **options)
+        return fe.build(lambda: peft.get_peft_model(gpt2(), config), None)
+
+    for options in ({"bias": "all"}, {"modules_to_save": ["ln_f"]}, {"use_dora": True}):  # peft writes these.
+        BestModelSaver(build(**options), tmp_path, save_pretrained=True)
+    model = build()
+    weight = model.transformer.ln_f.weight.requires_grad_(True)
+    with pytest.raises(ValueError, match="ln_f.weight. Name those layers"):
+        BestModelSaver(model, tmp_path, save_pretrained=True)
+
+    class Nudge(Trace):
+        def on_batch_end(self, data):
+            weight.add_(1)
+
+    estimator, model = language.estimator(
+        lambda: with_lora(gpt2()),
+        lambda one: [Nudge(mode="train"), BestModelSaver(one, tmp_path, save_pretrained=True)],
+    )
+    weight = model.transformer.ln_f.weight
+    with pytest.raises(ValueError, match="ln_f.weight. Name those layers"):
+        estimator.fit(verbose=0)
+    assert not list(tmp_path.glob("adapter*"))
 
 
 def test_savers_refuse_what_a_plain_model_cannot_do(tmp_path):

@@ -109,6 +109,10 @@ def _is_setting(name: str, value: Any) -> bool:
     return isinstance(value, SCALARS) and not name.startswith("_")
 
 
+def _of_one_adapter(value: Any) -> Any:
+    return next(iter(value.values()), value) if isinstance(value, dict) else value
+
+
 def _model(handle: ModelHandle, system: System) -> Entry:
     users = [op for op in walk(system.network.ops) if not op.__fe_spec__().body]
     keys = [key for op in users if handle.model in op.get_fe_models() for key in (*op.outputs, *op.get_fe_loss_keys())]
@@ -134,6 +138,8 @@ def _model(handle: ModelHandle, system: System) -> Entry:
         texts = {name: setting_text(name, value, {}, frozenset()) for name, value in values.items()}
         entry.start |= {f"{at}.{name}": text for name, text in texts.items()}
         title = f"{type(layers[int(at)]).__name__} (layer {at})"
+        if handle.record.base:  # peft keeps each option of a layer, such as LoRA's scaling, in a dict by adapter.
+            values = {name: _of_one_adapter(value) for name, value in values.items()}
         settings |= {f"{title}.{name}": text for name, text in texts.items() if _is_setting(name, values[name])}
     entry.start |= {"trainable": "".join("01"[flag] for flag in handle.own_flags()), "weights": handle.mark()}
     return entry

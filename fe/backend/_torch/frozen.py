@@ -69,6 +69,23 @@ def unchanged(model: Any, base: Digests) -> dict[str, Any]:
     return {name: weights[name].detach() for name, digest in digests_of(weights).items() if digest == base[name]}
 
 
+def beside_adapter(handle: ModelHandle) -> list[str]:
+    """The weights that train or have changed, and that the file of the adapter named "default" would lack."""
+    model, base = handle.model, handle.record.base.digests if handle.record.base else {}
+    weights = {
+        name: weight
+        for name, weight in _parameters(model).items()
+        if not {"default", "original_module"} & set(name.split("."))
+    }
+    changed = base.keys() - unchanged(model, base).keys()
+    if not (own := [name for name, weight in weights.items() if weight.requires_grad or name in changed]):
+        return []
+    from peft import get_peft_model_state_dict
+
+    saved = {id(weights[name]) for name in get_peft_model_state_dict(model) if name in weights}
+    return [name for name in own if id(weights[name]) not in saved]
+
+
 def some_of(names: list[str]) -> str:
     return f"{len(names)} frozen weight{'s' * (len(names) != 1)} ({names[0]}{', ...' * (len(names) > 1)})"
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fe._core.files import Location, atomic_path
+from fe.backend._dispatch import backend_module, handle_of
 
 
 def pretrained_names(model: Any) -> list[str]:
@@ -19,14 +20,21 @@ def pretrained_names(model: Any) -> list[str]:
     if adapters := list(getattr(model, "peft_config", ())):
         if adapters != ["default"]:
             raise ValueError(f"save_pretrained=True takes one adapter, named 'default', but the model has {adapters}.")
+        if lost := backend_module("torch", "frozen").beside_adapter(handle_of(model)):
+            raise ValueError(
+                f"save_pretrained=True writes only the adapter, so from_pretrained would lack what is learnt in "
+                f"{lost[0]}{f' and {len(lost) - 1} more' * (len(lost) > 1)}. Name those layers in the adapter's "
+                "modules_to_save, rather than thawing them."
+            )
         return ["adapter_model.safetensors", "adapter_config.json"]
     return ["model.safetensors", "config.json", *["generation_config.json"] * model.can_generate()]
 
 
 def write_pretrained(model: Any, folder: Location) -> None:
     """Write the model into `folder`, which may be a URI. Each file appears whole or not at all."""
+    names = pretrained_names(model)
     with tempfile.TemporaryDirectory(prefix=".tmp-", dir=folder if isinstance(folder, Path) else None) as scratch:
         model.save_pretrained(scratch, **({} if hasattr(model, "peft_config") else {"max_shard_size": sys.maxsize}))
-        for name in pretrained_names(model):
+        for name in names:
             with atomic_path(folder / name) as temporary:  # safetensors' own file is for its owner alone.
                 shutil.copyfile(Path(scratch, name), temporary)
