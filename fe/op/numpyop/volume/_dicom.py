@@ -38,6 +38,7 @@ class _Slice(NamedTuple):
     cosines: np.ndarray | None
     spacing: np.ndarray | None
     thickness: float
+    rescaled: bool
 
 
 def is_dicom(content: bytes) -> bool:
@@ -99,6 +100,11 @@ def _stacked(slices: Sequence[Any]) -> Stored:
         slices,
         lambda one: one.pixels.shape == first.pixels.shape and np.allclose(one.spacing, first.spacing, rtol=1e-3),
         "differ in the number or the size of their pixels",
+    )
+    _check_alike(
+        slices,
+        lambda one: one.rescaled == first.rescaled,
+        "may be in different units, as only one says how to rescale its values. Export the series again",
     )
     normal = np.cross(*first.cosines)
     slices = sorted(slices, key=lambda one: one.position @ normal)
@@ -164,7 +170,7 @@ def _slices_of(dataset: Any, name: str, series: bytes | None) -> Iterator[_Slice
         spacings = [numbers("PixelMeasuresSequence", tag) for tag in ("PixelSpacing", "ImagerPixelSpacing")]
         spacing = next((pair.reshape(2)[::-1] for pair in spacings if pair is not None), None)
         depths = [numbers("PixelMeasuresSequence", tag) for tag in ("SpacingBetweenSlices", "SliceThickness")]
-        if dataset.get("ModalityLUTSequence"):
+        if rescaled := bool(dataset.get("ModalityLUTSequence")):
             values = library("pydicom.pixels").apply_modality_lut(stored, dataset)
         else:
             slope, intercept, dose = (
@@ -172,6 +178,7 @@ def _slices_of(dataset: Any, name: str, series: bytes | None) -> Iterator[_Slice
                 for tag in ("RescaleSlope", "RescaleIntercept", "DoseGridScaling")
             )
             values = stored * float(slope or dose or 1) + float(intercept or 0)
+            rescaled = any(factor is not None for factor in (slope, intercept, dose))
         yield _Slice(
             f"frame {number + 1} of {name}" if len(frames) > 1 else name,
             series,
@@ -180,6 +187,7 @@ def _slices_of(dataset: Any, name: str, series: bytes | None) -> Iterator[_Slice
             cosines,
             spacing,
             abs(float(next(filter(None, depths), 1))),
+            rescaled,
         )
 
 

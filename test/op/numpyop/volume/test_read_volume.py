@@ -256,3 +256,11 @@ def test_a_cache_keeps_the_geometry_and_notices_a_lost_slice(series, tmp_path):
     np.testing.assert_array_equal(batch()["x_geometry"][0], read(folder)["x_geometry"])
     files[0].unlink()
     assert batch()["x"].shape == (1, 16, 16, 4, 1)
+
+
+def test_a_slice_that_has_lost_its_rescaling_is_refused(series):
+    folder, files = series
+    edit(files[1], RescaleSlope=None, RescaleIntercept=None)
+    with pytest.raises(fe.DataError, match="different units") as caught:
+        read(folder)
+    assert files[1].name in str(caught.value)
