@@ -42,7 +42,10 @@ def _from_toml(content: bytes) -> Any:
     def as_text(moment: datetime.date | datetime.time) -> str:
         return moment.isoformat()
 
-    return json.loads(json.dumps(tomllib.loads(content.decode("utf-8-sig")), default=as_text))
+    text = content.decode("utf-8-sig")
+    if not text.strip():
+        raise ValueError("it is empty")
+    return json.loads(json.dumps(tomllib.loads(text), default=as_text))
 
 
 def _from_yaml(content: bytes) -> Any:

@@ -184,6 +184,7 @@ def test_hyperparameters_in_yaml_and_toml(tmp_path, name, text):
         ("a.yaml", "lr: [1", "not valid YAML.*line 1"),
         ("a.yaml", "extra: !!python/name:builtins.len", "not valid YAML"),
         ("a.yaml", "lr:0.1", "must hold names with values"),
+        ("a.toml", "", "it is empty"),
         ("a.toml", "lr: 1", "not valid TOML.*line 1"),
     ],
 )
