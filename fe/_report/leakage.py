@@ -9,6 +9,7 @@ import numpy as np
 from fe._core.errors import did_you_mean
 from fe._report.copies import find_copies
 from fe._report.data import Scan
+from fe.dataset._classes import group_name
 from fe.dataset._composed import describe as file_of
 
 _EXAMPLES = 10
@@ -81,7 +82,7 @@ def _doubts(scan: Scan, other: Scan) -> list[str]:
     for key in other.entry["groups"]:
         if key not in entry["groups"]:
             doubts.append(f"the {label} data lacks the group key {key!r}")
-        elif count := sum(not _group(value) for value in scan.singles[key]):
+        elif count := sum(not group_name(value) for value in scan.singles[key]):
             doubts.append(f"{key!r} is missing from {count:,} of the {label} samples")
     return doubts
 
@@ -103,7 +104,7 @@ def _identical(first: Scan, second: Scan) -> dict[str, Any]:
 
 
 def _shared(first: Scan, second: Scan, key: str) -> dict[str, Any]:
-    ours, theirs = ([_group(value) for value in scan.singles[key]] for scan in (first, second))
+    ours, theirs = ([group_name(value) for value in scan.singles[key]] for scan in (first, second))
     shared = (set(ours) & set(theirs)) - {""}
     return {
         "kind": "group",
@@ -112,15 +113,6 @@ def _shared(first: Scan, second: Scan, key: str) -> dict[str, Any]:
         "values": len(shared),
         "examples": sorted(shared)[:_EXAMPLES],
     }
-
-
-def _group(value: Any) -> str:
-    """One spelling for 7, 7.0 and "7", as two tables may type a column differently. A missing value is empty."""
-    if value is None or value != value:
-        return ""
-    if isinstance(value, bytes):
-        value = value.decode(errors="replace")
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 
 
 def _name(scan: Scan, place: Any) -> str:

@@ -8,10 +8,28 @@ import numpy as np
 from fe._core.errors import DataError, did_you_mean, warn
 from fe.dataset._columns import factorize
 
+_NAN_WORDS = ("nan", "-nan", "+nan", "1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan")
+MISSING_WORDS = ("", "null", "none", "na", "n/a", "#na", "#n/a", "#n/a n/a", "<na>", *_NAN_WORDS)
+"""The words that stand for a missing number, in any case. In a column of text they are text."""
+
 
 def is_blank(value: Any) -> bool:
     """Whether a value is what an empty cell becomes."""
     return value is None or value != value or (isinstance(value, str) and not value.strip())
+
+
+def group_name(value: Any) -> str:
+    """One spelling for 7, 7.0 and "7", as two tables may type a column differently. A missing value is empty."""
+    if value is None or value != value:
+        return ""
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+
+
+def number_groups(distinct: Sequence[Any], numbers: dict[str, int]) -> np.ndarray:
+    """The number of each value's group. `numbers` holds those of the groups so far, and gains the new ones."""
+    return np.array([numbers.setdefault(group_name(value), len(numbers)) for value in distinct], np.int64)
 
 
 def number_classes(

@@ -13,18 +13,17 @@ import pyarrow.compute as pc
 
 from fe._core.errors import DataError, warn
 from fe._core.keys import to_list
+from fe.dataset._classes import MISSING_WORDS
 from fe.dataset._columns import ArrayColumn, Column, ObjectColumn, TextColumn, to_column
 from fe.dataset._csv_fields import bytes_of
 from fe.dataset._csv_layout import TextTable
 from fe.dataset._reading import reading_of
 
-_NAN_WORDS = ("nan", "-nan", "+nan", "1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan")
 _MISSING = [
     "".join(letters)
-    for word in ("", "null", "none", "na", "n/a", "#na", "#n/a", "#n/a n/a", "<na>", *_NAN_WORDS)
+    for word in MISSING_WORDS
     for letters in itertools.product(*({letter, letter.upper()} for letter in word))
 ]
-"""The words that stand for a missing number, in any case. In a column of text they are text."""
 _NUMBER_LIKE = r"^[-+(]?[$€£¥]? ?[-+]?(\d+|\d{1,3}([., ]\d{3})+)([.,]\d+)?[\s\x{a0}]?[-%$€£¥)]?$"
 _BLIND_GROUPING = "\u00a0\u202f'\u2019"  # Marks between thousands that can be nothing else.
 _ASCII_FORMS = {0x2212: "-", **{point: chr(point - 0xFEE0) for point in range(0xFF0B, 0xFF1A)}}

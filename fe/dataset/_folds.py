@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fe._core.errors import DataError, check_count
+from fe.dataset._classes import number_groups
 from fe.dataset._columns import factorize
 from fe.dataset._composed import ExtendDataset, Grouped
 from fe.dataset._split import choose, deal, parse_requests
@@ -115,8 +116,6 @@ def _groups(members: list[FEDataset], key: str | None) -> np.ndarray | None:
     codes = [member._codes_of(key, "group") for member in members]
     if key is None or len(members) == 1:
         return codes[0]
-    numbers: dict[Any, int] = {}
+    numbers: dict[str, int] = {}
     found = [factorize(member._values_of(key)) for member in members]
-    return np.concatenate(
-        [np.array([numbers.setdefault(value, len(numbers)) for value in values])[rows] for values, rows in found]
-    )
+    return np.concatenate([number_groups(values, numbers)[rows] for values, rows in found])

@@ -10,7 +10,7 @@ import numpy as np
 
 from fe._core.errors import DataError, check_count, did_you_mean
 from fe._core.seeds import host_rng_kept
-from fe.dataset._classes import is_blank, number_classes
+from fe.dataset._classes import is_blank, number_classes, number_groups
 from fe.dataset._columns import ABSENT, ArrayColumn, Column, ObjectColumn, factorize, to_column
 from fe.dataset._split import choose, default_seed, parse_requests
 from fe.dataset._summary import DatasetSummary, KeySummary, summarize
@@ -165,7 +165,7 @@ class FEDataset:
                 "they belong to. Fill in the values, with one such as 'unknown' to keep them together, or leave them "
                 "out."
             )
-        return codes
+        return number_groups(distinct, {})[codes] if argument == "group" else codes
 
     def _split_units(self) -> int:
         """How many things `split` chooses among: samples, unless a subclass moves them in larger units."""

@@ -347,6 +347,14 @@ def test_an_attribute_counts_only_if_the_op_reads_it():
         assert_allclose(converted(op, "float32", (None, 2))[0]({"x": batch})["x.out"], expected)
 
 
+def test_a_word_for_a_gap_is_the_missing_category_beside_numbers(path):
+    passing({"grade": np.array(["1", "x", "NA", ""])}, [Columns(categorical="grade", outputs="v")]).export(
+        path, keys="v"
+    )
+    found = run(path, grade=np.array(["1", " NA", "#N/A n/a", "", "nah"], object))["v"]
+    assert_array_equal(found, [[1, 0, 0], *[[0, 0, 1]] * 3, [0, 0, 0]])
+
+
 def test_a_column_of_whole_numbers_takes_gaps_and_fractions(path):
     table = {"visits": np.array([1, 3, 1, 3]), "code": np.array([1, 2, 1, 2]) + 2**60}
     passing(table, [Columns("visits", "code", "v")]).export(path, keys="v")

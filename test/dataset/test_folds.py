@@ -137,3 +137,18 @@ def test_a_fold_names_itself_and_refuses_the_state_of_another():
 def test_impossible_folds_are_refused(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("spell", [lambda patient: f" {patient} ", float, int])
+def test_a_patient_is_the_same_however_the_id_is_typed(spell):
+    def table(ids):
+        return NumpyDataset({"patient": ids})
+
+    def patients(*parts):
+        return {int(patient) for part in parts for patient in part["patient"]}
+
+    texts, others = list(map(str, range(1, 13))), list(map(spell, range(12, 0, -1)))
+    for train, held in table(np.array(texts + others, object)).folds(3, group="patient"):
+        assert not patients(train) & patients(held)
+    both = BatchDataset([table(texts), table(others)], [1, 1])
+    assert not patients(*both.split(0.3, group="patient").datasets) & patients(*both.datasets)

@@ -1,13 +1,15 @@
 """A table's columns in ONNX: the fill of missing cells, and `Columns`."""
 
+import re
 from collections.abc import Sequence
 from numbers import Real
 
 import numpy as np
 
 from fe._inference.onnx.graph import TEXT, Unconvertible, Value
+from fe.dataset._classes import MISSING_WORDS
 from fe.op.numpyop import Columns
-from fe.op.numpyop._cells import Category
+from fe.op.numpyop._cells import Category, has_numbers
 
 _OTHER_SPACE = r"[\t-\r\x1c-\x1f\x{85}\x{a0}\x{1680}\x{2000}-\x{200a}\x{2028}\x{2029}\x{202f}\x{205f}\x{3000}]"
 """All that `str.strip` removes apart from the space, which is the only one that ONNX Runtime can."""
@@ -55,6 +57,9 @@ def _ids_of_text(cells: Value, vocabulary: Sequence[Category], key: str) -> Valu
     graph = cells.graph
     odd = cells.op("RegexFullMatch", pattern=rf"(?s) *{_OTHER_SPACE}.*|.*{_OTHER_SPACE} *")
     cells = cells.unless(odd, f"The column {key!r} has white space other than spaces around a text. Strip it")
+    if has_numbers(vocabulary):
+        missing = cells.op("RegexFullMatch", pattern=f"(?i) *({'|'.join(map(re.escape, MISSING_WORDS))}) *")
+        cells = (~missing).where(cells, "").shaped(cells.shape)
     # One piece at most is the text without its outer spaces. A blank has none, so each batch gets a text that has.
     words = graph.add("StringSplit", [cells.op("Concat", [["x"]], axis=0)], TEXT, results=2, maxsplit=0)
     stripped = words.along("Slice", [0], [-1]).take(0, 2)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fe._core.errors import DataError
+from fe.dataset._classes import MISSING_WORDS
 from fe.op.numpyop._block import Column, objects
 
 Category = int | float | str | None
@@ -81,9 +82,21 @@ def _as_number(text: str) -> int | float | None:
     return {"true": 1, "false": 0}.get(text.lower())
 
 
+def _is_word_for_missing(category: Category) -> bool:
+    return isinstance(category, str) and category.lower() in MISSING_WORDS
+
+
+def has_numbers(categories: Iterable[Category]) -> bool:
+    """Whether some are numbers or spell one. Then "NA" is missing, as it is in a file that has only those."""
+    present = (one for one in categories if one is not None and not _is_word_for_missing(one))
+    return any(not isinstance(one, str) or _as_number(one) is not None for one in present)
+
+
 def to_vocabulary(categories: Iterable[Category]) -> list[Category]:
     """Numbers in order, then texts in order, then None. Where one table has 7 and another "7", they are one."""
     found = set(categories)
+    if has_numbers(found):
+        found = {None if _is_word_for_missing(category) else category for category in found}
     counted = sorted(category for category in found if isinstance(category, int | float))
     texts = {category for category in found if isinstance(category, str)} - set(map(str, counted))
     return [*counted, *sorted(texts), *[None] * (None in found)]
@@ -98,6 +111,7 @@ class Lookup:
 
     def __init__(self, vocabulary: Sequence[Category]) -> None:
         self._ids = {category: number for number, category in enumerate(vocabulary, 1)}
+        self._id_of_words = self._ids.get(None, 0) if has_numbers(vocabulary) else 0
         self._spelt: dict[Category, list[str]] = {}
         for text in vocabulary:
             if isinstance(text, str) and (number := _as_number(text)) is not None:
@@ -108,6 +122,8 @@ class Lookup:
         return np.array([self._ids.get(one) or self._respelt(one, key) for one in categories], np.int64)[codes]
 
     def _respelt(self, category: Category, key: str) -> int:
+        if _is_word_for_missing(category):
+            return self._id_of_words
         if isinstance(category, str):
             number = _as_number(category)
             return 0 if number is None else self._ids.get(number, 0)

@@ -110,6 +110,9 @@ def test_it_takes_text_columns_a_batch_at_a_time(monkeypatch):
         ([np.float32(0.1), 2**60 + 1, 2**60], [0.1, 2**60, 2**60 + 1], [1, 2, 3]),
         ([7, "7", "b"], [7, "7", "b"], [1, 1, 2]),
         ([True, False], [True, "false", 1], [2, 1, 2]),
+        ([1, 2, np.nan], ["1", "x", "NA", "n/a"], [1, 0, 3, 3]),  # As two CSV files read, if one has stray text.
+        (["1", "x", "NA"], [1, np.nan, "NA"], [1, 3, 3]),
+        (["EU", "NA", None], ["NA", np.nan, "n/a"], [2, 3, 0]),
     ],
 )
 @pytest.mark.parametrize("size", [1, 8])
