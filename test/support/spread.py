@@ -394,6 +394,8 @@ def per_worker(setting):
         return at
 
     def ask(system, data):
+        if setting.framework == "torch":
+            model.train()
         masks.append(to_number(model(tiny.as_tensors(setting.framework, ones)[0], **training)))
 
     ones = {key: rows(8)["x"] for key in "xy"}
