@@ -56,6 +56,10 @@ def test_the_caller_ends_up_as_after_fits_and_a_test_of_its_own(torch_launch, tm
     compare(torch_launch, tmp_path, on_ray.first_fit, on_ray.second_fit_and_test)
 
 
+def test_a_sharded_model_comes_back_whole(torch_launch, tmp_path):
+    compare(torch_launch, tmp_path, on_ray.sharded)
+
+
 def test_the_log_reaches_the_caller_once_and_bare(torch_launch):
     lines = torch_launch["first_fit"]["printed"].splitlines()
     assert lines[0].startswith("FastEstimator-Start: ") and lines.count("From the trace") == 1

@@ -168,6 +168,17 @@ def killed(setting, kept):
     return spread.seen(estimator)
 
 
+def sharded(setting, kept):
+    fe.enable_deterministic(3)
+    model, kinds = setting.model(), tiny.Hook(on_epoch_end=lambda *_: seen.add(type(model[0].weight).__name__))
+    seen = kinds.seen = set()
+    kinds.every_worker, strategy = True, setting.strategy and fe.distribute.Ray(2, shard=True)
+    ops = tiny.regression(model, merge_grad=2, clip_norm=0.5)
+    found = spread.fitted(setting.estimator(ops, traces=[EMA(model, 0.5), kinds], strategy=strategy))
+    assert kinds.seen == {"DTensor" if strategy else "Parameter"}
+    return found
+
+
 def evaluated(setting, kept):
     kept[0].evaluate(verbose=0)
     return spread.seen(kept[0])
@@ -294,7 +305,9 @@ def main(framework, folder):
         (folder / "results.pickle").write_bytes(pickle.dumps(results))
 
     def surroundings(setting, kept):
-        after = _surroundings()
+        deadline = time.monotonic() + 30  # Ray's workers leave once they notice that their raylet has.
+        while (after := _surroundings())[3] and time.monotonic() < deadline:
+            time.sleep(0.1)
         changed = {name for name, _ in set(after[0].items()) ^ set(before[0].items()) if "TORCH" not in name}
         hooks, home = after[1:3] == before[1:3], os.path.expanduser("~")
         return {"variables": changed, "hooks": hooks, "left": after[3], "up": ray.is_initialized(), "home": home}
@@ -319,7 +332,8 @@ def main(framework, folder):
     os.environ.update(RAY_OVERRIDE_RESOURCES='{"GPU": 2}', CUDA_VISIBLE_DEVICES="98,99")  # They exist in name only.
     setting.strategy = fe.distribute.Ray(2, use_gpu=True, storage_path=folder / "storage")
     with local_ray(2):
-        on_torch = [second_fit_and_test, killed, raising, interrupted, out_of_retries, abandoned, with_the_scripts_ray]
+        on_torch = [second_fit_and_test, sharded, killed, raising, interrupted, out_of_retries, abandoned]
+        on_torch.append(with_the_scripts_ray)
         for case in on_torch if framework == "torch" else [killed, evaluated, stalled]:
             run(case)
     run(undisturbed)

@@ -250,7 +250,7 @@ def test_every_exported_op_has_a_case():
     exported = {getattr(package, name) for package in packages for name in package.__all__}
     model = linear_model("torch")
     covered = {type(op) for case in CASES.values() for op in walk(case.ops(model))}
-    assert exported == covered
+    assert exported - covered == {T.model.CausalLM}  # It is for torch alone, and has test_language.py.
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name.isidentifier()])
