@@ -370,6 +370,19 @@ def test_an_adapter_is_not_written_without_a_layer_that_was_thawed(tmp_path):
     assert not list(tmp_path.glob("adapter*"))
 
 
+@pytest.mark.filterwarnings("ignore:.*not compiled as one graph")
+def test_compile_trains_as_the_plain_step_does():
+    def losses(**options):
+        model, data = fe.build(gpt2, "sgd"), TextDataset(ROWS, TOKENIZER, 24, prompt="prompt", pack=True)
+        update = fe.op.tensorop.model.UpdateOp(model, "ce")
+        ops = [CausalLM(model), CrossEntropy(("logits", "targets"), "ce", from_logits=True), update]
+        pipeline = fe.Pipeline(data, batch_size=len(data), num_process=0)
+        estimator = fe.Estimator(pipeline, fe.Network(ops, **options), 3, log_steps=1)
+        return [*estimator.fit(verbose=0).history["train"]["ce"].values()]
+
+    assert losses(compile=True) == pytest.approx(losses(), rel=1e-5)
+
+
 def test_savers_refuse_what_a_plain_model_cannot_do(tmp_path):
     model = fe.build(lambda: torch.nn.Linear(1, 1), None)
     with pytest.raises(ValueError, match="peft's adapters"):

@@ -16,13 +16,12 @@ from fe._plan.node import flatten, writes
 from fe.dataset._files import folder_of, list_files
 from fe.op.numpyop.volume import Grid, ReadVolume
 from fe.op.numpyop.volume._formats import as_nifti, as_nrrd
-from fe.op.numpyop.volume._grid import are_alike, geometry_key
+from fe.op.numpyop.volume._grid import are_alike
+from fe.op.numpyop.volume._lineage import geometries_after
 from fe.op.numpyop.volume._resample import channels_last, in_source
 from fe.op.numpyop.volume.read import is_slice
 
 _NIFTI, _NRRD = (".nii.gz", ".nii"), (".nrrd", ".nhdr")
-_LOST = ""
-"""Stands for a geometry that a later op has written over."""
 
 
 @dataclass
@@ -52,14 +51,8 @@ def volume_readers(recipe: Recipe) -> dict[str, ReadVolume]:
 
 def geometry_keys(recipe: Recipe) -> dict[str, list[str]]:
     """For each of the recipe's keys, the keys that hold, at the end, the geometry of what it was computed from."""
-    known: dict[str, set[str]] = {}
-    for op in (node.op for node in flatten(recipe.all_nodes()) if not node.body):
-        volumes = [key for key in op.outputs if geometry_key(key) in op.outputs]
-        moved, inherited = set(map(geometry_key, volumes)), {name for key in op.inputs for name in known.get(key, ())}
-        known = {key: {_LOST} if names & moved else names for key, names in known.items()}
-        for key in set(op.outputs) - moved:
-            known[key] = {geometry_key(key)} if key in volumes else inherited
-    return {key: sorted(known[key]) for key in recipe.keys if known.get(key) and _LOST not in known[key]}
+    known = geometries_after(node.op for node in flatten(recipe.all_nodes()) if not node.body)
+    return {key: known[key] for key in recipe.keys if key in known}
 
 
 def volumes_in(path: str) -> tuple[str, list[str]]:

@@ -141,6 +141,11 @@ class RunPlan:
         readers = [trace for trace in traces if selects(trace.ds_id, phase.ds_id)]
         read = {key for trace in readers for key in trace.inputs} - {WILDCARD}
         step = self.network.plan(phase, read | set(self.traces.means.keys), tallies=True)
+        if askers := [ask for trace in readers if (ask := trace.__fe_spec__().also_reads)]:
+            nodes = [*flatten(self.pipeline.plan(phase).nodes), *flatten(step.nodes), *flatten(step.pops)]
+            ops = [node.op for node in nodes if not node.body]
+            if more := {key for ask in askers for key in ask(phase, ops)} - read:
+                step = self.network.plan(phase, read | more | set(self.traces.means.keys), tallies=True)
         absent = [trace for trace in self.traces.all if not _holds(traces, trace)]
         listed = [*self.pipeline.all_ops(), *self.network.all_ops(), *absent]
         flow = step.check(self.pipeline.keys(phase), phase, listed, read)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
     from fe._collective import Group
     from fe._core.files import Location
+    from fe._core.modes import Phase
     from fe._core.previous import Previous
     from fe._plan.sequence import Instruction
     from fe._state.identity import Identity
@@ -282,6 +283,7 @@ class TraceSpec:
             stays beside them.
         checkpoints: It asks for the run to be saved and resumed.
         bind: Runs once `system` is set, before keys are checked: it settles keys that depend on the Network.
+        also_reads: Given a phase and its ops in order, the keys beside its inputs that it reads if a batch has them.
         on_placed: Runs on every worker when models have been sharded, or made whole again.
         on_pass: Runs when a pass over the training data begins within an epoch, as under `eval_every`.
         on_trained: Runs on the first worker when the train steps of an epoch or a pass end, in an error too.
@@ -310,6 +312,7 @@ class TraceSpec:
     knows_files: bool = True
     checkpoints: CheckpointPolicy | None = None
     bind: Callable[[], None] | None = None
+    also_reads: "Callable[[Phase, Sequence[Op]], Sequence[str]] | None" = None
     on_placed: Callable[[], None] | None = None
     on_pass: Callable[[], None] | None = None
     on_trained: Callable[[], None] | None = None

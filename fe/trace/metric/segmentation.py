@@ -11,14 +11,17 @@ from fe._core.channels import ChannelAxis, check_channel_axis, find_channel_axis
 from fe._core.data import Data
 from fe._core.errors import check_choice, check_count, check_number
 from fe._core.keys import Keys, base_key, to_list
+from fe._core.modes import Phase
 from fe._plan.spec import TraceSpec
 from fe.backend._align import same_but_for_ones
 from fe.backend._dispatch import to_number
 from fe.backend._labels import IGNORED, check_ignore_index
 from fe.op._calibration import are_probabilities
 from fe.op.numpyop.volume._grid import Grid, are_alike, geometry_key
+from fe.op.numpyop.volume._lineage import geometries_after
+from fe.op.op import Op
 from fe.trace.metric._pairs import Pair, decision_of
-from fe.trace.metric.metric import Metric, State, ratio
+from fe.trace.metric.metric import Metric, State, current_ds_id, ratio
 
 
 class MaskMetric(Metric):
@@ -61,6 +64,8 @@ class MaskMetric(Metric):
         self._n_classes = None if n_classes is None else check_count("n_classes", n_classes, 2)
         if n_classes and (threshold != 0.5 or channel_axis != "auto"):
             raise ValueError("With n_classes the prediction holds classes, so leave out threshold and channel_axis.")
+        self._geometries: dict[tuple[str | None, str], list[list[str]]] = {}
+        """By mode and data set, the keys that may hold the geometry of the truth, and of the prediction."""
 
     def measure(self, data: Data) -> State:
         pair = Pair(self, data, self._ignore_index)
@@ -98,7 +103,14 @@ class MaskMetric(Metric):
         def higher_is_better(key: str) -> bool | None:
             return self.higher_is_better if base_key(key) in self._means else None
 
-        return replace(super().__fe_spec__(), higher_is_better=higher_is_better)
+        return replace(super().__fe_spec__(), higher_is_better=higher_is_better, also_reads=self._find_geometries)
+
+    def _find_geometries(self, phase: Phase, ops: Sequence[Op]) -> list[str]:
+        known = geometries_after(ops, wary=True)
+        true, pred = (known.get(key, []) for key in self.inputs[:2])
+        if true or pred:
+            self._geometries[phase.mode, phase.ds_id or ""] = [true, pred]
+        return [*true, *pred]
 
     def _decided(self, pred: np.ndarray) -> np.ndarray:
         decision = decision_of(self) if self._threshold == 0.5 else None
@@ -130,14 +142,18 @@ class MaskMetric(Metric):
 
     def _check_grids(self, pair: Pair, data: Data) -> None:
         """Two volumes of one shape may still be mirror images."""
-        keys = [geometry_key(key) for key in self.inputs[:2]]
-        if not all(key in data for key in keys):
-            return
-        for true, pred in zip(*(map(Grid.of, to_number(data[key])) for key in keys), strict=True):
-            if not are_alike(true, pred):
+        sides = [[geometry_key(key)] for key in self.inputs[:2]]
+        if self._geometries and (found := self._geometries.get((self.system.mode, current_ds_id(self)))):
+            sides = [keys or own for keys, own in zip(found, sides, strict=True)]
+        columns = [[to_number(data[key]) for key in keys if key in data] for keys in sides]
+        for trues, preds in zip(*(zip(*side, strict=True) for side in columns), strict=False):
+            pairs = [(true, pred) for true in map(Grid.of, trues) for pred in map(Grid.of, preds)]
+            # A model may enlarge its input, and its results then lie on a grid that no key describes.
+            pairs = [(true, pred) for true, pred in pairs if true.shape == pred.shape]
+            if pairs and not any(are_alike(true, pred) for true, pred in pairs):
                 raise pair.error(
-                    f"they lie on different grids: {true}, and {pred}. Score the result of RestoreLabels against the "
-                    "mask as it was read, before any op moved it."
+                    f"they lie on different grids: {pairs[0][0]}, and {pairs[0][1]}. Score the result of RestoreLabels "
+                    "against the mask as it was read, or the model's own against a mask that was moved with the image."
                 )
 
     def _check_channels(self, pair: Pair, channels: int) -> None:

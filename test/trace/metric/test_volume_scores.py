@@ -6,14 +6,17 @@ import torch
 from monai.inferers import sliding_window_inference
 from monai.losses import DiceLoss as MonaiDiceLoss
 from monai.metrics import compute_dice, compute_hausdorff_distance
-from scans import OBLIQUE
+from scans import OBLIQUE, save
 from scipy.ndimage import gaussian_filter
 
 import fe
 from fe._core.data import Data
 from fe.backend._dispatch import get_framework
+from fe.op.numpyop import LambdaOp
+from fe.op.numpyop.volume import Orientation, ReadVolume, RestoreLabels
 from fe.op.numpyop.volume._grid import Grid, geometry_of
 from fe.op.tensorop.loss import DiceLoss
+from fe.op.tensorop.model import ModelOp
 from fe.slicer import SlidingSlicer, forward_slicers, reverse_slicers
 from fe.trace.metric import Dice, HausdorffDistance
 from fe.util import to_number
@@ -76,6 +79,29 @@ def test_masks_of_one_shape_on_different_grids_are_refused():
     batch = Data({"y": true, "y_pred": true, "y_geometry": geometry, "y_pred_geometry": geometry[::-1]})
     with pytest.raises(fe.DataError, match="different grids"):
         Dice("y", "y_pred", n_classes=3).on_batch_end(batch)
+
+
+@pytest.mark.parametrize("metric", [Dice, HausdorffDistance])
+def test_a_run_follows_the_grids_through_the_model(tmp_path, metric):
+    path = str(save(tmp_path / "mask.nii", blobs()[0].astype(np.uint8), np.diag([-1, -1, 1, 1])))
+    model = fe.build(lambda: torch.nn.Conv3d(3, 3, 1, bias=False), None)
+    torch.nn.init.dirac_(model.weight)
+
+    def score(true_key, pred_key, **options):
+        ops = [
+            ReadVolume(image_in="image", mask_in="mask", image_out="x"),
+            Orientation("RAS", image_in="x", mask_in="mask", mask_out="y"),
+            LambdaOp(lambda x: np.float32([x[..., 0] == label for label in range(3)]), "x", "x"),
+        ]
+        pipeline = fe.Pipeline(test_data={"image": [path], "mask": [path]}, batch_size=1, ops=ops, num_process=0)
+        network = fe.Network([ModelOp(model, "x", "p")], pops=RestoreLabels("p", "labels", image="x"))
+        estimator = fe.Estimator(pipeline, network, 1, traces=metric(true_key, pred_key, output_name="s", **options))
+        return [*estimator.test(verbose=0).history["test"]["s"].values()]
+
+    assert score("y", "p") == score("mask", "labels", n_classes=3) == [pytest.approx(float(metric is Dice))]
+    for keys, options in ((("mask", "p"), {}), (("y", "labels"), {"n_classes": 3})):
+        with pytest.raises(fe.DataError, match="different grids"):
+            score(*keys, **options)
 
 
 def test_images_take_a_spacing_and_ignored_pixels_do_not_count():
