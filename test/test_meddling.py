@@ -160,3 +160,25 @@ def with_shared_optimizer():
 def test_weights_that_would_never_be_trained_are_warned_of(ops, message):
     with warnings.catch_warnings(action="error"), pytest.warns(match=message) if message else contextlib.nullcontext():
         estimator(ops()).check()
+
+
+def test_a_resume_notices_a_changed_list_in_a_layer(tmp_path):
+    class Scaled(torch.nn.Linear):
+        def __init__(self, scales):
+            super().__init__(3, 3)
+            self.scales = scales
+
+        def forward(self, x):
+            return super().forward(x) * x.new_tensor(self.scales)
+
+    def train(scales, epochs, **options):
+        fe.enable_deterministic(0)
+        model = fe.build(lambda: Scaled(scales), "sgd")
+        traces = RestoreWizard(tmp_path, **options)
+        estimator(regression(model), tiny.batches(2), epochs, traces=traces).fit(verbose=0)
+        return model.scales
+
+    train([1, 2, 3], 1)
+    with pytest.raises(fe.CheckpointError, match="scales"):
+        train([1, 2, 4], 2)
+    assert train([1, 2, 4], 2, accept_changes=True) == [1, 2, 4]

@@ -9,6 +9,7 @@ import numpy as np
 
 from fe._core.files import as_text, is_uri, shown
 from fe._core.modes import selects
+from fe._core.nest import leaves
 from fe._core.part import Described, Part, is_ours
 from fe._core.seeds import get_seed
 from fe._data.entry import DataEntry
@@ -106,7 +107,9 @@ def _part(part: Described, names: Mapping[int, str], parts: RunParts) -> Entry:
 
 
 def _is_setting(name: str, value: Any) -> bool:
-    return isinstance(value, SCALARS) and not name.startswith("_")
+    """Without a seed, a list or a dict may have been drawn at random, as a permutation is, and so counts as state."""
+    items = list(leaves(value)) if get_seed() is not None else [value]
+    return bool(items) and all(isinstance(item, SCALARS) for item in items) and not name.startswith("_")
 
 
 def _of_one_adapter(value: Any) -> Any:
