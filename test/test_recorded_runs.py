@@ -79,6 +79,7 @@ def test_under_torchrun(launch, key):
     ranks, errors = launch
     assert all(key in outcomes for outcomes in ranks), errors[-8000:]
     first, second = (outcomes[key] for outcomes in ranks)
-    record = stored("workers")[key.replace("stored ", "resumed ")]
+    # The release let each worker take its own passes of a loop. They now take those of one process.
+    record = stored("torch" if key == "control_ops" else "workers")[key.replace("stored ", "resumed ")]
     assert_same(first, after_restart(record) if key.startswith("stored ") else record)
     assert (second["steps"], second["numbers"]) == (first["steps"], first["numbers"])
