@@ -19,8 +19,8 @@ import psutil
 from race.runners import Runner
 from race.workloads import Workload, save_arrays
 
-_PATIENCE = 600
-"""The seconds that a runner may take over one slice."""
+_PATIENCE = 3600
+"""The seconds that a runner may take over one slice, in which it may compile a graph for each way out of a loop."""
 
 _MIB = 2**20
 
