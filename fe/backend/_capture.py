@@ -62,7 +62,7 @@ class Ledger:
     """The history that decides whether the next call is captured.
 
     Attributes:
-        digests: For each kind of input that has graphs, that of its latest.
+        digests: For each kind of input that has graphs, those of the ones that are kept, the latest first.
         age: The calls since the last capture that a change called for.
         hasty: How many graphs in a row have been brief.
         pause: The calls that are still to run uncaptured.
@@ -70,7 +70,7 @@ class Ledger:
         reason: That of the latest pause.
     """
 
-    digests: dict[str, str] = field(default_factory=dict)
+    digests: dict[str, list[str]] = field(default_factory=dict)
     age: int = 0
     hasty: int = 0
     pause: int = 0
@@ -127,11 +127,13 @@ class Captures(Generic[Graphs]):
         except Uncapturable as reason:
             self._pause(str(reason))
             return None
-        self._known[kind] = [graphs, *known][:_KEPT]
-        # Capturing what an earlier process had captured is no change.
-        if known or ledger.digests.get(name, graphs.digest) != graphs.digest:
-            ledger.hasty, ledger.age = ledger.hasty + 1 if ledger.age <= _BRIEF else 0, 0
-        ledger.digests[name] = graphs.digest
+        kept = ledger.digests.get(name, [])
+        # Capturing what an earlier process would still have kept is no change.
+        if graphs.digest not in {*kept} - {each.digest for each in known}:
+            if kept:
+                ledger.hasty, ledger.age = ledger.hasty + 1 if ledger.age <= _BRIEF else 0, 0
+            kept = ledger.digests[name] = [graphs.digest, *kept][:_KEPT]
+        self._known[kind] = [each for each in (graphs, *known) if each.digest in kept][:_KEPT]
         if ledger.hasty >= _RESTLESS:
             changed = known[0].change() if known else "a value that it reads"
             self._pause(f"{changed} keeps changing. Keep it in a tensor, and change that in place")

@@ -3,6 +3,7 @@
 Here the captured graphs run as they are, since compiling takes seconds each. `test_inductor.py` compiles some.
 """
 
+import contextvars
 import functools
 import logging
 import math
@@ -34,6 +35,7 @@ from fe.trace.io import RestoreWizard
 
 pytestmark = pytest.mark.needs_real_device
 SCALE = 1.0
+FACTOR = contextvars.ContextVar("factor", default=1.0)
 
 
 @pytest.fixture(autouse=True)
@@ -237,6 +239,7 @@ class Weigh(TensorOp):
 
     def forward(self, p, state):
         own = self.config.of["a"] * float(self.array.sum() / 3) * self.shared * getattr(self, "later", 1)
+        own *= FACTOR.get()
         return Reversed.apply(p) * own * self.tensor / state["epoch"]
 
 
@@ -260,6 +263,7 @@ CHANGES = {
     "new attribute": lambda model, op: setattr(op, "later", 2),
     "class": lambda model, op: setattr(Weigh, "shared", 2.0),
     "global in backward": lambda model, op: globals().update(SCALE=2.0),
+    "context variable": lambda model, op: FACTOR.set(2.0),
     "dropout": lambda model, op: setattr(model[3], "p", 0.6),
     "layer": lambda model, op: model.__setitem__(1, nn.ReLU()),
     "forward": lambda model, op: setattr(model[1], "forward", torch.sin),
@@ -276,6 +280,7 @@ MODEL_OPS = []
 def changing(change):
     globals().update(SCALE=1.0)
     Weigh.shared = 1.0
+    FACTOR.set(1.0)
     model = tiny.mlp("torch", optimizer=adam(), norm=True, dropout=0.2)
     ops = regression(model, op := Weigh())
     MODEL_OPS[:] = ops[:1]
@@ -330,6 +335,7 @@ EFFECTS = {
     "changes Noting.calls": lambda op, p: setattr(op, "calls", op.calls + 1) or op.calls / 3,
     "changes Noting.log": lambda op, p: op.log.append(1) or len(op.log) / 3,
     "changes Noting.kept": lambda op, p: setattr(op, "kept", p.detach()),
+    "changes the context variable": lambda op, p: FACTOR.set(FACTOR.get() + 0.1) and FACTOR.get(),
     "draws from np.random": lambda op, p: np.random.rand(),
     "draws from Noting.rng": lambda op, p: op.rng.random(),
     "calls random.random": lambda op, p: random.random(),
@@ -350,6 +356,7 @@ EFFECTS = {
 def test_what_a_graph_would_not_repeat_happens_at_each_step_and_is_named(reason, captures, capsys):
     def make():
         cached_ones.cache_clear()
+        FACTOR.set(1.0)
         model = tiny.mlp("torch", dropout=0.2)
         return model, regression(model, Noting(EFFECTS[reason], model))
 
@@ -391,12 +398,20 @@ def restless():
     return model, regression(model, op), tiny.Hook(on_batch_begin=lambda s, _: op.config.of.update(a=s.global_step / 9))
 
 
+def flipping():
+    """Two values take turns. With those that follow, that is one change too few for a pause."""
+    model, op = tiny.mlp("torch", optimizer=adam()), Weigh()
+    values = [1.5, 2.0, 1.5, 2.0, 3.0, 4.0, 5.0, 6.0, 6.0, 6.0]
+    turn = tiny.Hook(on_batch_begin=lambda system, _: op.config.of.update(a=values[system.global_step - 1]))
+    return model, regression(model, op), turn
+
+
 def steady():
     model = tiny.mlp("torch", optimizer=adam(), norm=True, dropout=0.2)
     return model, regression(model, merge_grad=2), LRScheduler(model, lambda step: 0.02 / step), EMA(model)
 
 
-@pytest.mark.parametrize(("make", "stop"), [(restless, 4), (restless, 9), (steady, 3)])
+@pytest.mark.parametrize(("make", "stop"), [(restless, 4), (restless, 9), (flipping, 2), (steady, 3)])
 def test_a_resumed_run_is_the_same_bit_for_bit(make, stop, tmp_path):
     rows = tiny.batches(10)
     whole = fit(make, True, rows)
@@ -404,6 +419,7 @@ def test_a_resumed_run_is_the_same_bit_for_bit(make, stop, tmp_path):
     fit(make, True, rows, traces=[RestoreWizard(tmp_path), StopAt(stop)])
     resumed = fit(make, True, rows, traces=[RestoreWizard(tmp_path)])
     assert len(resumed.losses) == 10 - stop
+    assert make is restless or "keeps changing" not in resumed.uncompiled
     assert np.array_equal(resumed.weights, whole.weights)
 
 
@@ -423,9 +439,12 @@ def test_a_language_model_of_transformers_matches_and_is_not_searched_whole():
     def make():
         model = fe.build(lambda: LlamaForCausalLM(LlamaConfig(vocab_size=7, use_cache=False, **sizes)), adam())
         loss = CrossEntropy(("p", "y"), "loss", from_logits=True)
-        return model, [ModelOp(model, {"input_ids": "x"}, {"logits": "p"}), loss, UpdateOp(model, "loss")]
+        shorten = tiny.Hook(
+            on_batch_end=lambda s, _: setattr(model.config, "num_hidden_layers", int(s.global_step < 2))
+        )
+        return model, [ModelOp(model, {"input_ids": "x"}, {"logits": "p"}), loss, UpdateOp(model, "loss")], shorten
 
-    assert "calls contextvars.set" in both(make, rows=rows, atol=1e-5).uncompiled
+    assert "is not one graph" not in both(make, rows=rows, atol=1e-5).uncompiled
 
 
 def test_only_so_many_shapes_get_graphs(captures):

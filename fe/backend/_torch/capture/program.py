@@ -1,5 +1,6 @@
 """Capturing code on every way through its decisions, and running the graphs that come of it."""
 
+import contextvars
 import gc
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
@@ -97,7 +98,8 @@ def capture(code: Code, nest: Any, roots: Sequence[Any]) -> Program:
         if len(tapes) + len(waiting) > MOST_WAYS:
             raise Uncapturable(f"its loops and branches make more than {MOST_WAYS} ways through it")
         answers = waiting.pop()
-        tape = _record(code, build, inputs, Recorder(held, reads, answers, get_framework("torch").device))
+        recorder = Recorder(held, reads, answers, get_framework("torch").device)
+        tape = contextvars.copy_context().run(_record, code, build, inputs, recorder)
         if tape.answers[: len(answers)] != answers:
             raise Uncapturable("it does something else each time that it runs")
         tapes.append(tape)

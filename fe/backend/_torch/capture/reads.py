@@ -1,9 +1,11 @@
 """All that a captured graph takes for granted: Python's values, the layouts of tensors, and torch's settings."""
 
+import contextlib
 import gc
 import inspect
 import types
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -114,6 +116,7 @@ class Reads:
         """The places that fe's own code has read."""
         self._conditions: list[Callable[[], bool]] = []
         self._modes: list[tuple[TorchHandle, list[bool], Callable[[], None]]] = []
+        self._variables: dict[ContextVar[Any], Any] = {}
 
     def start(self, roots: Sequence[Any]) -> str | None:
         """Search from `roots`. Returns why there can be no graph, if so."""
@@ -148,6 +151,16 @@ class Reads:
         if isinstance(value := namespace.get(name), torch.Tensor):
             self._search.tensors[id(value)] = value
 
+    def add_variable(self, variable: ContextVar[Any]) -> str | None:
+        """Like `start`, from a context variable that is about to be used. The code may set it, if it also resets it."""
+        if variable in self._variables:
+            return None
+        value = self._variables[variable] = variable.get(MISSING)
+        self._conditions.append(lambda: same(variable.get(MISSING), value))
+        with contextlib.suppress(LookupError):  # It has neither a value nor a default.
+            self._search.run([variable.get()])
+        return self._take()
+
     def assume(self, read: Callable[[], Any]) -> None:
         """Graphs hold only while `read` gives what it does now."""
         value = read()
@@ -175,9 +188,11 @@ class Reads:
         return effects
 
     def undo(self) -> str | None:
-        """Put back all that the code has changed in Python. Returns the first such thing, if any."""
+        """Put back all that the code has changed in Python, but for its context. Returns the first change, if any."""
         changes = [f"draws from {label}" for found in self._found for label in found.draws()]
         changes += [f"changes {label}" for found in self._found for label, _ in found.changes()]
+        left = [each.name for each, value in self._variables.items() if not same(each.get(MISSING), value)]
+        changes += [f"changes the context variable {name}" for name in left]
         for found in reversed(self._found) if changes else ():
             found.restore()
         for kind, own, before in self._search.copies.values():

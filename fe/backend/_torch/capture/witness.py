@@ -1,5 +1,6 @@
 """Watch the Python that runs while a graph is captured, and stop it before it does what the graph would not repeat."""
 
+import contextvars
 import gc
 import os
 import sys
@@ -12,6 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from fe._core.nest import leaves
+from fe.backend._reads.code import is_installed
 from fe.backend._torch.capture import private
 from fe.backend._torch.capture.purity import impure_name
 from fe.backend._torch.capture.reads import Reads
@@ -123,7 +125,15 @@ class CodeWitness:
             self._refuse("reads or sets the state of a generator, as a checkpointed layer does")
         if isinstance(owner, torch.Tensor) and name in ("numpy", "tolist", "data_ptr"):
             self._refuse(f"uses a tensor's {name}")
-        if _is_for_user(frame) and (impure := impure_name(function)):
+        if not _is_for_user(frame):
+            return
+        if function is id and is_installed(sys.modules.get(_module_of(frame), sys.modules["__main__"])):
+            return  # A library tells its layers apart by that, and they are watched.
+        if isinstance(owner, contextvars.ContextVar):
+            with private.no_function_modes():
+                if reason := self._reads.add_variable(owner):
+                    self._refuse(reason)
+        elif impure := impure_name(function):
             self._refuse(f"calls {impure}")
 
 
