@@ -3,7 +3,9 @@
 Here the captured graphs run as they are, since compiling takes seconds each. `test_inductor.py` compiles some.
 """
 
+import array
 import contextvars
+import ctypes
 import functools
 import logging
 import math
@@ -236,10 +238,11 @@ class Weigh(TensorOp):
     def __init__(self):
         super().__init__("p", "p")
         self.config, self.array, self.tensor = types.SimpleNamespace(of={"a": 1.0}), np.ones(3, "f4"), torch.ones(3)
+        self.raw, self.packed = ctypes.c_double(1), array.array("d", [1])
 
     def forward(self, p, state):
         own = self.config.of["a"] * float(self.array.sum() / 3) * self.shared * getattr(self, "later", 1)
-        own *= FACTOR.get()
+        own *= FACTOR.get() * self.raw.value * self.packed[0]
         return Reversed.apply(p) * own * self.tensor / state["epoch"]
 
 
@@ -264,6 +267,8 @@ CHANGES = {
     "class": lambda model, op: setattr(Weigh, "shared", 2.0),
     "global in backward": lambda model, op: globals().update(SCALE=2.0),
     "context variable": lambda model, op: FACTOR.set(2.0),
+    "shared value": lambda model, op: setattr(op.raw, "value", 2),
+    "packed value": lambda model, op: op.packed.insert(0, 2),
     "dropout": lambda model, op: setattr(model[3], "p", 0.6),
     "layer": lambda model, op: model.__setitem__(1, nn.ReLU()),
     "forward": lambda model, op: setattr(model[1], "forward", torch.sin),

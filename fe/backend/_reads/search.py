@@ -4,7 +4,9 @@ The search starts at the ops. An attribute counts if the code that has been reac
 then searched in turn. The user's code is followed into its globals and closures; that of libraries is not.
 """
 
+import array
 import collections
+import ctypes
 import functools
 import random
 import sys
@@ -80,6 +82,10 @@ class Search:
         if isinstance(value, np.ndarray):
             if not value.dtype.hasobject:
                 self.snapshot.add_array(value, label)
+        elif isinstance(value, ctypes._SimpleCData | ctypes.Array | ctypes.Structure):  # As `multiprocessing` shares.
+            self.snapshot.add_array(np.frombuffer(memoryview(value), np.uint8), label)
+        elif isinstance(value, array.array | bytearray):
+            self.snapshot.add_container(value, label)
         elif isinstance(value, random.SystemRandom):
             self.unseeded.append(label)
         elif isinstance(value, np.random.Generator | np.random.RandomState | random.Random):

@@ -137,7 +137,10 @@ def _views(container: Any) -> list[Any]:
 
 
 def _refill(container: Any, contents: list[list[Any]]) -> None:
-    container.clear()
+    if hasattr(container, "clear"):
+        container.clear()
+    else:  # An `array.array` has none before Python 3.13.
+        del container[:]
     if isinstance(container, dict):
         for key, value in zip(*contents, strict=True):
             container[key] = value
