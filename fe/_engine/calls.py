@@ -1,7 +1,9 @@
 """Taking the steps of a phase: one for each batch, or several in one call that are then told to the traces in turn."""
 
 import itertools
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from fe._core.errors import GraphError, warn
 from fe._core.part import is_ours, made_at
@@ -103,12 +105,22 @@ class LongCalls(Calls):
         progress, step, most = self._progress, self._step_for(batches[0]), self._planner.most
         room = max(len(batches), min(most, self._system.engine.latest.total or most))
         if progress.mode != "train":
-            return step.take_many(batches, room, None), ()
+            with self._calling():
+                return step.take_many(batches, room, None), ()
         room = min([room, *(stop.steps for stop in self._stops if stop.steps)])
         numbers = range(progress.step + 1, progress.step + 1 + len(batches))
         rates = [found for work in self._in_step if work.rates and (found := work.rates(numbers))]
         afterwards = [action for work in self._in_step if work.after and (action := work.after())]
-        return step.take_many(batches, room, numbers.start, rates, afterwards), rates
+        with self._calling():
+            return step.take_many(batches, room, numbers.start, rates, afterwards), rates
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        self._system.engine.calling = threading.get_ident()
+        try:
+            yield
+        finally:
+            self._system.engine.calling = None
 
     def _told(self, taken: Sequence[Taken], left: int) -> Iterator[tuple[Batch, int]]:
         """What `batches` gives for a call of `left` steps. With each, `take` has its result."""

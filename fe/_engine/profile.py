@@ -76,7 +76,7 @@ class LoadTimer:
             2 * waited > spent
             and waited > _NOTICE_SECONDS
             and not self._said
-            and self._system.batch_idx > _SAMPLED_BATCHES
+            and self._system.engine.progress.batch > _SAMPLED_BATCHES
         ):
             self._said = True
             self._system.engine.say(

@@ -47,6 +47,7 @@ class EngineState:
         has_weights: The models hold what this run has trained, from a `fit` or from its checkpoint.
         timed_out: `max_time` has ended this `fit`.
         signal: One that the run is to be saved and ended for, or 0.
+        calling: The thread that is taking several steps in one call, before `progress` has counted them.
         decisions: By key, the thresholds of the latest test, prediction or export.
     """
 
@@ -65,6 +66,7 @@ class EngineState:
     has_weights: bool = False
     timed_out: bool = False
     signal: int = 0
+    calling: int | None = None
     decisions: "dict[str, Decision]" = field(default_factory=dict)
     _plan: "RunPlan | None" = None
 

@@ -1,8 +1,10 @@
 """The state of a run, as traces see it."""
 
 import dataclasses
+import threading
 from typing import TYPE_CHECKING, Any
 
+from fe._core.errors import GraphError
 from fe._core.keys import to_list
 from fe._plan.duration import Duration
 from fe._state.engine import EngineState
@@ -58,12 +60,22 @@ class System:
     @property
     def batch_idx(self) -> int:
         """The batch within this pass, mode and data set, from 1."""
+        self._refuse_in_call("batch_idx")
         return self.engine.progress.batch
 
     @property
     def global_step(self) -> int:
         """The number of training batches so far, this one included."""
+        if self.mode == "train":
+            self._refuse_in_call("global_step")
         return self.engine.progress.step
+
+    def _refuse_in_call(self, name: str) -> None:
+        if self.engine.calling == threading.get_ident():
+            raise GraphError(
+                f"An op or a layer reads system.{name}, which stands still during a call of several steps. Use "
+                "steps_per_execution=1, or count the steps in a tensor that the op adds to."
+            )
 
     @property
     def total_epochs(self) -> int | None:

@@ -128,6 +128,16 @@ def test_several_steps_in_a_call_match_single_ones_with_their_rates_and_average(
     assert np.array_equal(several.weights, fit(make, True, batch_size=5, epochs=2).weights)
 
 
+@pytest.mark.parametrize(("name", "compile"), [("global_step", True), ("batch_idx", False)])
+def test_an_op_that_reads_the_step_is_refused_in_a_call_of_several(name, compile):
+    def make():
+        model, trace = tiny.mlp("torch"), tiny.Hook()
+        return model, regression(model, LambdaOp(lambda p: p * getattr(trace.system, name), "p", "p")), trace
+
+    with pytest.raises(fe.GraphError, match=f"reads system.{name}"):
+        fit(make, compile, steps_per_execution=4)
+
+
 def test_a_step_that_is_not_finite_raises_and_changes_nothing():
     model = tiny.mlp("torch", optimizer="adam")
     network, (good, bad) = fe.Network(regression(model), compile=True), spoilt(1)[:2]
