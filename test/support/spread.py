@@ -389,9 +389,10 @@ def per_worker(setting):
     loaded, masks, calls, epochs = [], [], [], []
     model = setting.model(setting.rank, norm=True, dropout=0.5)
 
-    def note(at):
-        loaded.append(int(at))
-        return at
+    class Note(numpyop.NumpyOp):
+        def forward(self, data, state):
+            loaded.extend([] if state["warmup"] else [int(data)])  # The first worker also loads what it tries.
+            return data
 
     def ask(system, data):
         if setting.framework == "torch":
@@ -404,7 +405,7 @@ def per_worker(setting):
     drawing = tiny.Hook(mode="train", on_epoch_begin=ask)
     everywhere.every_worker = drawing.every_worker = True
     traces = [everywhere, drawing, tiny.Hook(on_batch_end=lambda *_: calls.append(1))]
-    ops = [numpyop.LambdaOp(note, "id", "id", mode="train"), numpyop.LambdaOp(lambda x, _: x, ("x", "id"), "x")]
+    ops = [Note("id", "id", mode="train"), numpyop.LambdaOp(lambda x, _: x, ("x", "id"), "x")]
     estimator = setting.estimator(tiny.regression(model), NumpyDataset(rows(24)), 1, ops, 12, traces=traces)
     estimator.fit(warmup=False, verbose=2)
     return {"loaded": loaded, "calls": len(calls), "mask": masks[0], "weights in eval": dict(epochs)["eval"]}
