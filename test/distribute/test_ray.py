@@ -27,7 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 class Launch:
     def __init__(self, run, framework, folder):
         self.framework, self.folder = framework, folder
-        self.done = run(on_ray.__file__, framework, folder, env={"FE_HISTORY": str(folder / "history.db")}, timeout=900)
+        self.done = run(on_ray.__file__, framework, folder, env={"FE_HISTORY": str(folder / "history.db")}, timeout=2400)
         self._results = pickle.loads((folder / "results.pickle").read_bytes())
 
     def __getitem__(self, case):

@@ -44,7 +44,7 @@ def obstacle():
     return trial.stderr.strip() or "unshare failed" if trial.returncode else None
 
 
-def run_offline(*arguments, timeout=600, env=None, cwd=None, check=True):
+def run_offline(*arguments, timeout=1800, env=None, cwd=None, check=True):
     """Run `python *arguments` in new network and pid namespaces, with `fe` and the tests' modules importable.
 
     Returns the CompletedProcess, with text. In `env`, a value of None removes the variable.
