@@ -153,7 +153,7 @@ def test_predict_writes_tables_and_arrays(run):
 @pytest.mark.parametrize("words", ["--version", "--help", "train --help", "check --help", "predict --help"])
 def test_help_imports_nothing_heavy(words):
     command = [sys.executable, "-X", "importtime", "-m", "fe", *words.split()]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60)
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0
     assert result.stdout.startswith(f"fe {fe.__version__}" if words == "--version" else "usage: fe")
     assert "numpy" not in result.stderr

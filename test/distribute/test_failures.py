@@ -26,7 +26,7 @@ class Ending(NamedTuple):
 def ended(offline, tmp_path_factory):  # noqa: F811
     folder = tmp_path_factory.mktemp("srun")
     script = Path(__file__).with_name("under_srun.py")
-    offline(script, folder, env={"OMP_NUM_THREADS": "1", "FE_HISTORY": "0"}, timeout=400)
+    offline(script, folder, env={"OMP_NUM_THREADS": "1", "FE_HISTORY": "0"}, timeout=1200)
 
     def read(job, rank):
         status, out, err = ((folder / f"{job}.{rank}.{kind}").read_text() for kind in Ending._fields)

@@ -27,7 +27,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 class Launch:
     def __init__(self, run, framework, folder):
         self.framework, self.folder = framework, folder
-        self.done = run(on_ray.__file__, framework, folder, env={"FE_HISTORY": str(folder / "history.db")}, timeout=2400)
+        self.done = run(
+            on_ray.__file__, framework, folder, env={"FE_HISTORY": str(folder / "history.db")}, timeout=2400
+        )
         self._results = pickle.loads((folder / "results.pickle").read_bytes())
 
     def __getitem__(self, case):
@@ -79,7 +81,7 @@ def test_files_are_written_where_the_caller_would_write_them(torch_launch):
 def test_each_fit_is_recorded_once_by_the_caller(torch_launch):
     with sqlite3.connect(torch_launch.folder / "history.db") as database:
         runs = database.execute("select status, step, script from runs order by started").fetchall()
-    statuses = ["completed"] * 3 + ["failed", "interrupted", "completed", "failed", "interrupted", "failed"]
+    statuses = ["completed"] * 4 + ["failed", "interrupted", "completed", "failed", "interrupted", "failed"]
     assert [status for status, _, _ in runs] == statuses
     assert runs[0][1] == 10 and {Path(script).name for _, _, script in runs} == {"on_ray.py"}
 

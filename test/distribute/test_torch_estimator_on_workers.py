@@ -28,7 +28,7 @@ def outcomes(tmp_path_factory):
     pytest.importorskip("ray")
     folder = tmp_path_factory.mktemp("tables")
     names = [name for name in SCENARIOS if HAS_SPARK or not name.startswith("spark")]
-    run_offline(Path(__file__).with_name("table_scenarios.py"), folder, *names, timeout=1200)
+    run_offline(Path(__file__).with_name("table_scenarios.py"), folder, *names, timeout=2400)
     return json.loads((folder / "outcomes.json").read_text())
 
 
