@@ -110,8 +110,8 @@ def test_retries_run_out(torch_launch):
 
 def test_an_exception_keeps_its_type_and_traceback_and_is_not_retried(torch_launch):
     seen = torch_launch["raising"]["seen"]
-    assert (seen["sample"], seen["tries"]) == (9, "x")
-    assert "On worker 1" in seen["text"] and 'raise Refusal(9, reason="unreadable")' in seen["text"]
+    assert (seen["sample"], seen["tries"]) == (19, "x")
+    assert "On worker 1" in seen["text"] and 'raise Refusal(19, reason="unreadable")' in seen["text"]
 
 
 def test_sigterm_makes_the_workers_save(torch_launch, tmp_path):

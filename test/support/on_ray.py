@@ -205,14 +205,14 @@ def interrupted(setting, kept):
 
 
 def raising(setting, kept):
-    """The second worker meets a bad sample. The data is large enough to stay in the object store."""
+    """The second worker meets a bad sample, after the trial batches. The data stays in the object store."""
     tries = setting.folder / "tries"
 
     def refuse(at, wide):
-        if at == 9:
+        if at == 19:
             with open(tries, "a") as file:
                 file.write("x")
-            raise Refusal(9, reason="unreadable")
+            raise Refusal(19, reason="unreadable")
         return wide[:3]
 
     data = NumpyDataset({**spread.rows(21), "wide": np.ones((21, 1 << 18), "f4")})
