@@ -233,7 +233,8 @@ def lora_run(folder, base_seed=0, seed=0, crash=False, **wizard):
         fe.enable_deterministic(seed)
 
     def traces(model):
-        saver = BestModelSaver(model, folder, save_base=False, save_pretrained=True, load_best_final=True)
+        adapter = base_seed is not None  # An adapter is refused on a base that the script does not build again.
+        saver = BestModelSaver(model, folder, save_base=False, save_pretrained=adapter, load_best_final=True)
         return [saver, RestoreWizard(folder / "checkpoints", **wizard), *[Crash()] * crash]
 
     estimator, model = language.estimator(lambda: with_lora(gpt2(0.1, base_seed, n_embd=64)), traces)
