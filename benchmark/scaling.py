@@ -21,17 +21,19 @@ os.environ.update(OMP_NUM_THREADS="1", FE_HISTORY="0")
 import numpy as np
 import torch
 import torch.distributed as dist
+from race.on_torch import keep_freed_memory
 from torch import nn
 
 import fe
 from fe.architecture.pytorch import ResNet9
+from fe.op.tensorop import TensorOp
 from fe.op.tensorop.loss import CrossEntropy
 from fe.op.tensorop.model import ModelOp, UpdateOp
 from fe.trace import Trace
 
 BATCHES, UNTIMED, SYMBOLS, CONTEXT = {"resnet9": 64, "transformer": 32}, 2, 96, 64
 RUNNERS = {
-    "tuned": "DDP with bucket views, channels last and fused Adam",
+    "tuned": "DDP with bucket views, channels last, fused Adam and `mallopt`",
     "plain": "fe, Torchrun",
     "sharded": "fe, Torchrun(shard=True)",
     "alone": "fe, 1 worker",
@@ -62,17 +64,24 @@ def make_model(workload):
     return ResNet9((1, 32, 32)) if workload == "resnet9" else Transformer()
 
 
-class Clock(Trace):
-    """It runs on every worker, so that it adds no message to a step."""
+class Clock(TensorOp):
+    """An op, since the workers exchange a message after each call of a trace's batch hook."""
 
+    def __init__(self):
+        super().__init__()
+        self.times = []
+
+    def forward(self, data, state):
+        if not state["warmup"]:
+            self.times.append(time.perf_counter())
+
+
+class Scales(Trace):
     every_worker = True
 
     def __init__(self, model):
         super().__init__(mode="train")
-        self.model, self.times, self.held = model, [], 0
-
-    def on_batch_end(self, data):
-        self.times.append(time.perf_counter())
+        self.model, self.held = model, 0
 
     def on_epoch_end(self, data):
         self.held = held_by(self.model, self.model.optimizer)
@@ -86,16 +95,17 @@ def held_by(model, optimizer):
 
 def with_fe(workload, x, y, strategy):
     model = fe.build(lambda: make_model(workload), "adam")
-    loss, clock = CrossEntropy(("y_pred", "y"), "ce", from_logits=workload != "resnet9"), Clock(model)
+    loss, clock, scales = CrossEntropy(("y_pred", "y"), "ce", from_logits=workload != "resnet9"), Clock(), Scales(model)
     pipeline = fe.Pipeline({"x": x, "y": y}, batch_size=BATCHES[workload], num_process=0, shuffle=False)
-    network = fe.Network([ModelOp(model, "x", "y_pred"), loss, UpdateOp(model, "ce")])
-    fe.Estimator(pipeline, network, 1, traces=clock, strategy=strategy).fit(warmup=False, verbose=0)
-    return clock.times, clock.held
+    network = fe.Network([ModelOp(model, "x", "y_pred"), loss, UpdateOp(model, "ce"), clock])
+    fe.Estimator(pipeline, network, 1, traces=scales, strategy=strategy).fit(warmup=False, verbose=0)
+    return clock.times, scales.held
 
 
 def with_ddp(workload, x, y):
+    keep_freed_memory()
     model, share, times = make_model(workload).to(memory_format=torch.channels_last), BATCHES[workload] // 2, []
-    model = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
+    model = nn.parallel.DistributedDataParallel(model, forward_sync_buffers=False, gradient_as_bucket_view=True)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     for start in range(dist.get_rank() * share, len(x), 2 * share):
         inputs, labels = (torch.from_numpy(values[start : start + share]) for values in (x, y))

@@ -366,7 +366,7 @@ def test_an_adapter_is_not_written_without_a_layer_that_was_thawed(tmp_path):
         lambda one: [Nudge(mode="train"), BestModelSaver(one, tmp_path, save_pretrained=True)],
     )
     weight = model.transformer.ln_f.weight
-    with pytest.raises(ValueError, match="ln_f.weight. Name those layers"):
+    with pytest.raises(ValueError, match="no longer has what model_fn built in .*ln_f.weight"):
         estimator.fit(verbose=0)
     assert not list(tmp_path.glob("adapter*"))
 

@@ -1,9 +1,10 @@
 """The forms of a step, from the inside out: eager, steered, fed and sliced. A graph may wrap the first two."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from fe._collective import ALONE, Group
@@ -14,6 +15,7 @@ from fe._step.protocol import Controls, Faults, Step, StepResult, Traceable
 from fe._step.values import convert
 from fe.backend._alarm import Alarm
 from fe.backend._framework import Framework, Invoke, StepFunction, Tensor, Values, invoke_directly
+from fe.backend._placement import Placement
 from fe.backend._stacks import Stack
 from fe.op.tensorop._scope import Call, DryRun, run_scope
 from fe.op.tensorop._tallies import Tallies, add_pieces, add_shards
@@ -31,6 +33,7 @@ class EagerStep:
         guards: The UpdateOps for which a batch that is not finite ends the run.
         watch: Is told each op's label as it starts, and "" at the end.
         reductions: See `Call`.
+        placement: That of a sharded model, whose weights the user's ops may read and write.
     """
 
     def __init__(
@@ -45,6 +48,7 @@ class EagerStep:
         self.plan, self.phase, self.framework, self.group, self.dry_run = plan, phase, framework, group, dry_run
         self._summed = summed
         self.reductions: Mapping[int, Mapping[str, Any]] | None = None
+        self.placement: Placement | None = None
         self.consulted: set[str] = set()
         self.watch: Callable[[str], None] | None = None
         updates = [(node, node.spec.update) for node in plan.sequence.updates if node.spec.update]
@@ -70,6 +74,8 @@ class EagerStep:
 
     def _on_replica(self, inputs: Values, samples: float | Tensor, invoke: Invoke) -> tuple[Values, Tallies]:
         plan, dry_run, warmup = self.plan, self.dry_run, self.dry_run is not None
+        if self.placement:
+            invoke = functools.partial(_invoke_within, self.placement.mended, invoke)
         call = Call(self.framework, self.phase, warmup, plan.records, samples, invoke, self.consulted, dry_run)
         call.group, call.watch, call.summed = self.group, self.watch, self._summed
         call.reductions = self.reductions
@@ -78,6 +84,11 @@ class EagerStep:
         if self.watch:
             self.watch("")
         return result
+
+
+def _invoke_within(context: Callable[[], AbstractContextManager[None]], invoke: Invoke, *call: Any) -> Any:
+    with context():
+        return invoke(*call)
 
 
 class SteeredStep:

@@ -205,6 +205,7 @@ class NetworkRuntime:
         def make() -> CompiledPlan:
             step = EagerStep(plan, phase, framework, self.group, self.cache.summed[plan])
             step.reductions = self.cache.reductions_of(plan) if self.group.replicas > 1 else None
+            step.placement = next(iter(self.sharded_placements()), None)
             return CompiledPlan(step, self.tuning, not eager, self.ledgers if captures else None)
 
         return self.phase_step(self.cache.get(plan, phase, eager, [h.fingerprint() for h in handles], make), phase)

@@ -78,6 +78,10 @@ class Placement:
         """During the block, which all workers enter, code for ordinary tensors works on their parts of the weights."""
         return nullcontext()
 
+    def mended(self) -> AbstractContextManager[None]:
+        """Likewise, but their own tensors, such as their shards of a batch, do not mix with those parts."""
+        return nullcontext()
+
     def serve(self, request: Request) -> None:
         """Do this worker's part of what the first one has asked for."""
 

@@ -1,5 +1,6 @@
 """Each example for a few steps, and the quick start in full. test_images.py has those that make or augment pictures."""
 
+import ast
 import json
 import re
 import runpy
@@ -59,6 +60,21 @@ def test_every_script_has_a_test_and_a_row_in_the_index():
     index = (APPHUB / "README.md").read_text()
     assert scripts == set(re.findall(r"^\|.*`python apphub/(\w+)\.py", index, re.MULTILINE))
     assert all((APPHUB / target).exists() for target in re.findall(r"\]\(([^):#]+)[)#]", index))
+
+
+def test_fe_train_and_fe_run_have_the_same_defaults():
+    def defaults(function):
+        pairs = zip(reversed(function.args.args), reversed(function.args.defaults), strict=False)
+        return {argument.arg: ast.unparse(value) for argument, value in pairs}
+
+    compared = []
+    for path in APPHUB.glob("*.py"):
+        found = {node.name: node for node in ast.parse(path.read_text()).body if isinstance(node, ast.FunctionDef)}
+        if {"get_estimator", "fastestimator_run"} <= found.keys():
+            train, run = defaults(found["get_estimator"]), defaults(found["fastestimator_run"])
+            compared += [(path.stem, name, train[name], run[name]) for name in train.keys() & run.keys()]
+    assert compared
+    assert [row for row in compared if row[2] != row[3]] == []
 
 
 def test_the_quick_start_reaches_95_percent_and_writes_its_report(framework, tmp_path):

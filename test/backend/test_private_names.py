@@ -148,14 +148,19 @@ def test_a_name_of_keras_that_is_gone_is_named_where_it_is_used():
         gone()
 
 
-def test_logits_that_keras_keeps_elsewhere_are_missed_aloud(monkeypatch, recwarn):
+def test_probabilities_are_refused_if_keras_keeps_their_logits_elsewhere(monkeypatch):
+    import keras
+
+    from fe.backend import binary_crossentropy
     from fe.backend._tensorflow import private
 
-    private.check_logits.__wrapped__()
-    assert not [warning for warning in recwarn if "logits" in str(warning.message)]
+    logits, truth = keras.ops.full((1, 1), 40.0), keras.ops.zeros((1, 1))
+    assert float(binary_crossentropy(keras.activations.sigmoid(logits), truth)) == pytest.approx(40)
     monkeypatch.setattr(private, "LOGITS", "_renamed")
-    with pytest.warns(UserWarning, match="from_logits=True"):
-        private.check_logits.__wrapped__()
+    monkeypatch.setattr(private, "check_logits", private.check_logits.__wrapped__)
+    with pytest.raises(RuntimeError, match="from_logits=True"):
+        binary_crossentropy(keras.activations.sigmoid(logits), truth)
+    assert float(binary_crossentropy(logits, truth, from_logits=True)) == pytest.approx(40)
 
 
 def test_a_keras_adam_with_a_new_argument_is_not_fused():

@@ -324,6 +324,38 @@ def a_trace_that_first_changes_a_buffer_a_weight_or_the_momentum_late_in_an_epoc
     return fitted(estimator(setting, classifier(model), table(32), batch_size=4, traces=late))
 
 
+@alike
+def a_trace_that_first_writes_to_a_buffers_data_or_inside_a_layer_late_in_an_epoch(setting):
+    class Tempered(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) / self.temperature * self.gains[0] + self.shifts["all"]
+
+    def make():
+        net = Tempered(4, 3)
+        net.gains, net.shifts = [1.0], {"all": torch.zeros(3)}
+        net.register_buffer("temperature", torch.ones(()))
+        return net
+
+    model = fe.build(make, sgd())
+    changes = {
+        5: lambda: model.temperature.data.fill_(2.0),
+        13: lambda: model.gains.insert(0, 1.5),
+        21: lambda: model.shifts["all"].add_(torch.arange(3)),
+    }
+    late = Hook(mode="train", on_batch_end=lambda system, _: changes.get(system.global_step, int)())
+    return fitted(estimator(setting, classifier(model), table(32), batch_size=4, epochs=3, traces=late))
+
+
+@sharded
+def an_op_that_assigns_data_and_reads_norms(setting):
+    def normalize(loss):
+        model.weight.data = model.weight.data / model.weight.norm().item()
+        return loss
+
+    model = linear()
+    return fitted(estimator(setting, [*classifier(model), LambdaOp(normalize, "loss", "after")], epochs=1))
+
+
 @sharded
 def a_trace_on_every_worker_that_assigns_data_and_reads_norms(setting):
     def normalize(system, data):

@@ -1,6 +1,7 @@
 """What the traces on the first worker change of the ops, the models and the data reaches the others, or is refused."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -21,6 +22,8 @@ from fe.trace import Trace
 _NOT_SETTINGS = frozenset(("training", "train", "fe_input_spec", "optimizer", "current_optimizer", "runtime"))
 _FIRST_STEPS = 3
 """After this many, what a batch's hooks have left alone is checked only in the ways that are quick."""
+_SMALL_BUFFER = 1 << 16
+"""A buffer with at most so many elements is always compared by its values, since a write to `.data` leaves no stamp."""
 _ALWAYS = 2**62
 
 
@@ -47,18 +50,18 @@ class News:
 
 
 class _Holder(NamedTuple):
-    """The attributes of an op, a layer or a data set at some moment, and perhaps the plain values behind each."""
+    """The attributes of an op, a layer or a data set at some moment, and the plain values behind all or some."""
 
     objects: dict[str, Any]
-    values: dict[str, Any] | None
+    values: dict[str, Any]
+    has_all_values: bool
 
     def changed_since(self, earlier: "_Holder") -> list[str]:
-        if self.values is not None and earlier.values is not None:
-            return [name for name, values in self.values.items() if values != earlier.values.get(name)]
+        names = [name for name, values in self.values.items() if values != earlier.values.get(name)]
         now, then = self.objects, earlier.objects
-        if len(now) == len(then) and all(map(operator.is_, now.values(), then.values())):
-            return []
-        return [name for name in now if name not in then or now[name] is not then[name]]
+        if self.has_all_values or (len(now) == len(then) and all(map(operator.is_, now.values(), then.values()))):
+            return names
+        return [*dict.fromkeys([*names, *(name for name in now if name not in then or now[name] is not then[name])])]
 
 
 class _Model(NamedTuple):
@@ -67,7 +70,7 @@ class _Model(NamedTuple):
     shapes: dict[str, tuple[int, ...]]
     flags: list[bool]
     settings: dict[str, Any]
-    checksum: int | None
+    checksum: int
     hooks: set[int]
     weight_stamps: Any
     state_stamps: Any
@@ -76,7 +79,8 @@ class _Model(NamedTuple):
 class Changes:
     """Looks at everything that a step or a loader depends on, before and after the hooks of one event.
 
-    The quick ways are to compare the attributes of layers and data sets by identity, and weights by their stamps.
+    The quick ways are to compare weights by their stamps, and by identity the attributes of data sets and those of
+    layers that cannot change in place.
     """
 
     def __init__(self, system: System, of_batch: bool) -> None:
@@ -88,6 +92,8 @@ class Changes:
         self._deep = [*ops, system.pipeline, network]
         self._holders = [*self._deep, *(given for given in data if not is_ours(type(given))), *self._all_layers]
         self._looks = self._deep_looks = _FIRST_STEPS
+        self._mutable: dict[int, list[tuple[str, Any]]] = {id(layer): [] for layer in self._all_layers}
+        """By the id of a layer, those of its attributes that can change in place."""
 
     def note(self) -> None:
         """Remember how things are."""
@@ -99,7 +105,8 @@ class Changes:
         for number, (now, then) in enumerate(zip(holders, before[0], strict=True)):
             if names := now.changed_since(then):
                 within = [name for name in names if now.objects.get(name) is then.objects.get(name)]
-                self._deep_looks += _ALWAYS * (bool(within) and number >= len(self._deep))
+                self._deep_looks += _ALWAYS * (bool(within) and self._is_data(number))
+                self._note_mutable(self._holders[number])
                 if any((state := self._state_of(number, names, within, traces)).values()):
                     found.attributes[number] = pack(state)
         for number, (new, old) in enumerate(zip(models, before[1], strict=True)):
@@ -108,7 +115,7 @@ class Changes:
             found.flags |= {number: new.flags} if new.flags != old.flags else {}
             if repr(new.settings) != repr(old.settings):
                 found.settings[number] = self._settings(number, new.settings, old.settings, traces)
-            is_written = new.checksum is None and new.weight_stamps != old.weight_stamps
+            is_written = self._looks <= 0 and new.weight_stamps != old.weight_stamps
             found.weights += [number] * (is_written or new.checksum != old.checksum)
             found.states += [number] * (new.state_stamps != old.state_stamps)
             self._guard_hooks(self._handles[number], old.hooks, traces)
@@ -134,28 +141,36 @@ class Changes:
             for number, settings in news.settings.items():
                 self._handles[number].set_optimizer_settings(settings)
 
-    def _is_shallow(self, number: int) -> bool:
-        return self._deep_looks <= 0 and number >= len(self._deep)
+    def _is_data(self, number: int) -> bool:
+        return number >= len(self._deep) and id(self._holders[number]) not in self._mutable
+
+    def _note_mutable(self, holder: Any) -> None:
+        if id(holder) in self._mutable:
+            self._mutable[id(holder)] = [pair for pair in self._own(holder) if not _is_constant(pair[1])]
 
     def _read(self) -> tuple[list[_Holder], list[_Model]]:
         handles, looks, framework = self._handles, self._looks > 0, self._system.network.runtime.framework()
         apart = [*self._holders, *(part for h in handles for part in (*h.optimizers(), *h.variables().values()))]
-        known = set(map(id, apart))
-        holders = [
-            _Holder(
-                dict(getattr(holder, "__dict__", {})),
-                None
-                if self._is_shallow(number)
-                else {name: values_behind([(name, value)], known, framework) for name, value in self._own(holder)},
-            )
-            for number, holder in enumerate(self._holders)
-        ]
+        known, read = set(map(id, apart)), dict[int, tuple[Any, Any]]()
+
+        def behind(value: Any) -> Any:
+            if id(value) not in read:  # Layers often share a config. The value is kept, so that its id stays its own.
+                read[id(value)] = value, values_behind([("", value)], known, framework)
+            return read[id(value)][1]
+
+        holders = []
+        for number, holder in enumerate(self._holders):
+            if is_deep := self._deep_looks > 0 or number < len(self._deep):
+                self._note_mutable(holder)
+            attributes = self._own(holder) if is_deep else self._mutable.get(id(holder), ())
+            values = {name: behind(value) for name, value in attributes}
+            holders.append(_Holder(dict(getattr(holder, "__dict__", {})), values, is_deep))
         return holders, [
             _Model(
                 {name: tuple(weight.shape) for name, weight in handle.weights().items()},
                 handle.trainable_flags(),
                 handle.optimizer_settings(),
-                checksum(replicated(handle)) if looks else None,
+                checksum(replicated(handle) if looks else _small_buffers(handle)),
                 {key for table in handle.hooks() for key in table},
                 *handle.stamps(),
             )
@@ -195,6 +210,19 @@ class Changes:
         if any(name.endswith("layout") for name in changed):
             raise _refusal(f"the parameter groups of model {self._handles[number].name!r}", traces)
         return changed
+
+
+def _is_constant(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_constant, value))
+    return isinstance(value, int | float | str | bytes | None)
+
+
+def _small_buffers(handle: ModelHandle) -> dict[str, Any]:
+    """Weights are compared after each epoch, and batch norm's statistics are each worker's own until then."""
+    others = {*map(id, handle.weights().values()), *map(id, handle.statistics())}
+    buffers = {name: variable for name, variable in replicated(handle).items() if id(variable) not in others}
+    return {name: buffer for name, buffer in buffers.items() if math.prod(buffer.shape) <= _SMALL_BUFFER}
 
 
 def _only_looking(hook: Callable[..., Any], refusal: str, *arguments: Any) -> None:

@@ -62,7 +62,6 @@ class TensorFlow(Framework):
     def own(self) -> Framework:
         self.in_use = True
         private.make_global_generator()
-        private.check_logits()
         return self
 
     def find_device(self, device: Any) -> str:

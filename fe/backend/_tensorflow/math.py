@@ -149,9 +149,13 @@ class TensorFlowMath(Math):
         return tf.nn.sigmoid_cross_entropy_with_logits(y_true, logits)
 
     def activation_behind(self, y_pred: Tensor) -> str | None:
-        return next((name for name in ("sigmoid", "softmax") if self.logits_behind(y_pred, name) is not None), None)
+        return next((name for name in ("sigmoid", "softmax") if self._kept_logits(y_pred, name) is not None), None)
 
     def logits_behind(self, y_pred: Tensor, activation: str) -> Tensor | None:
+        private.check_logits()
+        return self._kept_logits(y_pred, activation)
+
+    def _kept_logits(self, y_pred: Tensor, activation: str) -> Tensor | None:
         # Keras keeps the logits of both activations under one name, so it takes a look to tell which one ran.
         logits = getattr(y_pred, private.LOGITS, None)
         if logits is None:

@@ -13,7 +13,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from fe._core.errors import warn
 from fe._core.seeds import host_rng_kept
 from fe.backend._framework import Tensor
 
@@ -89,13 +88,14 @@ def seed_state_name() -> str:
 
 @functools.cache
 def check_logits() -> None:
-    """Warn if Keras no longer keeps the logits where fe looks for them."""
+    """Raise if Keras no longer keeps the logits where fe looks for them."""
     with tf.init_scope():
         kept = hasattr(keras.activations.sigmoid(tf.zeros(1)), LOGITS)
     if not kept:
-        warn(
+        raise RuntimeError(
             f"fe cannot find the logits behind a sigmoid or softmax of Keras {keras.__version__}, so a very confident "
-            "mistake gives no gradient. End the model without that activation, and pass from_logits=True to the loss."
+            "mistake would give no gradient. End the model without that activation, and pass from_logits=True to the "
+            "loss; or install an earlier Keras or a later fe."
         )
 
 

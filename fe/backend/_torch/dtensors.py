@@ -20,11 +20,11 @@ def as_if_whole() -> Iterator[None]:
     """During the block, code that was written for ordinary tensors, such as an optimizer's, works on DTensors."""
     from torch.distributed.tensor.experimental import implicit_replication
 
-    with implicit_replication(), _Mended():
+    with implicit_replication(), Mended():
         yield
 
 
-class _Mended(torch.overrides.TorchFunctionMode):
+class Mended(torch.overrides.TorchFunctionMode):
     """Mends two faults of DTensors: `item` gives a sum or norm of one rank's part, and `x.data = y` does nothing."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

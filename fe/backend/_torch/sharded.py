@@ -22,7 +22,7 @@ from fe.backend._handle import ModelHandle
 from fe.backend._placement import Backward, Gradients, Placement, Request, Share
 from fe.backend._torch import private
 from fe.backend._torch.backward import whole_backward, without_nan
-from fe.backend._torch.dtensors import as_if_whole, like, whole
+from fe.backend._torch.dtensors import Mended, as_if_whole, like, whole
 from fe.backend._torch.layout import map_output
 from fe.backend._torch.views import Views, replace_weights
 
@@ -205,6 +205,9 @@ class Sharded(Placement):
 
     def as_if_whole(self) -> AbstractContextManager[None]:
         return as_if_whole()
+
+    def mended(self) -> AbstractContextManager[None]:
+        return Mended()
 
     # The first worker's view
 

@@ -21,10 +21,15 @@ def pretrained_names(model: Any) -> list[str]:
         if adapters != ["default"]:
             raise ValueError(f"save_pretrained=True takes one adapter, named 'default', but the model has {adapters}.")
         if lost := backend_module("torch", "frozen").beside_adapter(handle_of(model)):
+            names = f"{lost[0]}{f' and {len(lost) - 1} more' * (len(lost) > 1)}"
             raise ValueError(
-                f"save_pretrained=True writes only the adapter, so from_pretrained would lack what is learnt in "
-                f"{lost[0]}{f' and {len(lost) - 1} more' * (len(lost) > 1)}. Name those layers in the adapter's "
-                "modules_to_save, rather than thawing them."
+                f"save_pretrained=True writes only the adapter, so from_pretrained would lack what is learnt in {names}"
+                ". Name those layers in the adapter's modules_to_save, rather than thawing them."
+                if model.get_parameter(lost[0]).requires_grad
+                else f"save_pretrained=True writes only the adapter, but the base no longer has what model_fn built in "
+                f"{names}, so from_pretrained would give another model. If a trace changes or trains those layers, "
+                "name them in the adapter's modules_to_save. If a checkpoint or a weights file brought them, have "
+                "model_fn build that base, or leave out save_pretrained."
             )
         return ["adapter_model.safetensors", "adapter_config.json"]
     return ["model.safetensors", "config.json", *["generation_config.json"] * model.can_generate()]
