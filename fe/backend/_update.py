@@ -103,7 +103,8 @@ class Updater:
         For an optimizer that needs a closure, `again` takes them anew; `fresh` says that no weight has changed since.
         """
         framework, accumulator = self._framework, self._accumulator
-        sound, usable = self._judge(handle, batch)
+        norm = None if again else self._early_norm(placement, batch)
+        sound, usable = self._judge(handle, batch, norm)
         if accumulator is None:
             self._keep_norm(placement, batch.gradients)
         if accumulator is not None:
@@ -113,7 +114,7 @@ class Updater:
                 accumulator.batches.get() >= self._merge, lambda: self.apply_sums(handle, placement, reached)
             )
         elif again is None:
-            handle.apply(batch.variables, self._clipped(placement, batch.gradients), usable)
+            handle.apply(batch.variables, self._clipped(placement, batch.gradients, norm), usable)
             self._count_update(handle, usable)
         elif usable:
             sound = self._step_with_closure(handle, placement, batch, again, fresh)
@@ -152,7 +153,14 @@ class Updater:
             self.stepping.apply(handle, variables, gradients, usable, reached)
             self._count_update(handle, usable)
 
-    def _judge(self, handle: ModelHandle, batch: Contribution) -> tuple[Any, Any]:
+    def _early_norm(self, placement: Placement, batch: Contribution) -> Tensor | None:
+        """The norm to clip by, if it is that of the gradients as they are, and can be read without a wait."""
+        as_they_are = not self.merges and batch.scale is None and self._clip_value is None
+        if self._clip_norm is None or not (as_they_are and get_math(self._framework.name).at_hand(batch.loss)):
+            return None
+        return placement.norm(batch.gradients)
+
+    def _judge(self, handle: ModelHandle, batch: Contribution, norm: Tensor | None) -> tuple[Any, Any]:
         """Unscale the batch. Returns the conditions that it is no fault, and that its gradients are to be used."""
         framework = self._framework
         # With nothing counted, a loss may well be 0 / 0.
@@ -166,6 +174,8 @@ class Updater:
         gradients = [*batch.gradients, *batch.penalties[1]]
         for term in batch.terms:
             gradients += term.gradients
+        if norm is not None and framework.all_finite([norm]):  # Then so are the gradients.
+            gradients = []
         if batch.scale is None:
             sound = usable = framework.all_finite(checked + gradients)
         else:
@@ -200,12 +210,12 @@ class Updater:
 
         return self.stepping.step_with_closure(handle, evaluation(batch), fresh, evaluate)
 
-    def _clipped(self, placement: Placement, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
+    def _clipped(self, placement: Placement, gradients: Sequence[Tensor], norm: Tensor = None) -> Sequence[Tensor]:
         framework = self._framework
         if self._clip_value is not None:
             gradients = framework.clamped([framework.dense(gradient) for gradient in gradients], self._clip_value)
         if self._clip_norm is not None:
-            norm = placement.norm(gradients)
+            norm = placement.norm(gradients) if norm is None else norm
             if (over := framework.settled(norm > self._clip_norm)) is not False:
                 gradients = framework.scaled(gradients, framework.where(over, self._clip_norm / norm, 1.0))
         return gradients

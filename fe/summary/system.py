@@ -108,7 +108,7 @@ class System:
 def is_log_step(system: System) -> bool:
     """Whether the train step that has just run is one that gets logged."""
     every = getattr(system, "log_steps", None)
-    return bool(every and ((step := system.global_step) == 1 or step % every == 0))
+    return bool(every and ((step := system.engine.progress.step) == 1 or step % every == 0))
 
 
 def status_of(system: System, error: BaseException | None) -> str:

@@ -67,7 +67,7 @@ class Snapshot:
         self._holders, self._names = [item[0] for item in self._attributes], [item[1] for item in self._attributes]
         self._sized = [container for container, _ in self._containers]
         self._lengths = list(map(len, self._sized))
-        self._views = [view for container in self._sized for view in _views(container)]
+        self._views = [view for container in self._sized if len(container) for view in _views(container)]
         self._contents = [[list(view) for view in _views(container)] for container in self._sized]
         self._values = self._now()
         self._bytes = [_bytes(array) for array, _ in self._arrays]

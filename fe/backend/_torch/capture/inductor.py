@@ -31,8 +31,8 @@ FEWEST_CALLS = 8
 
 _OPTIONS: dict[str, Any] = {"fallback_random": True}
 """Random numbers come from torch's own kernels, as they do without compiling."""
-_CPU_OPTIONS = {**_OPTIONS, "layout_optimization": False}
-"""Images have had their layout chosen, and Inductor would copy each kernel into another at each step."""
+_GRAIN = 32_768
+"""The fewest elements for which torch's own kernels wake their other threads."""
 
 
 def check_compiler() -> None:
@@ -110,7 +110,7 @@ class CompiledGraph:
 
     def _from_library(self, tensors: Sequence[Tensor]) -> Run:
         """The cache holds whole libraries, which load without the seconds that it takes to start Inductor."""
-        key = repr((self.digest, _CPU_OPTIONS, _machine(), torch.get_num_threads(), _precision()))
+        key = repr((self.digest, _cpu_options(), _machine(), torch.get_num_threads(), _precision()))
         folder = cache_folder() / hashlib.sha256(key.encode()).hexdigest()[:32]
         if not folder.exists():
             folder.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -127,7 +127,7 @@ class CompiledGraph:
         """A folder with a library that has run on copies of `tensors`. One that fails must not leave half a step."""
         built, made = scratch / "built", scratch / "made"
         with _compiling():
-            private.compile_to_file(self._graph, self._examples(), str(built / "graph.so"), _CPU_OPTIONS)
+            private.compile_to_file(self._graph, self._examples(), str(built / "graph.so"), _cpu_options())
             made.mkdir()
             (built / "graph.so").rename(made / "graph.so")
             for calls in built.glob("*wrapper.json"):  # The operators that it calls through torch's dispatcher.
@@ -138,6 +138,12 @@ class CompiledGraph:
     def _examples(self) -> list[Tensor]:
         with private.FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True):  # Inductor caches nothing without one.
             return [layout.empty() for layout in self._layouts]
+
+
+def _cpu_options() -> dict[str, Any]:
+    """Images have had their layout chosen, and Inductor would copy each kernel into another at each step."""
+    for_a_thread = max(_GRAIN // torch.get_num_threads(), 512)
+    return {**_OPTIONS, "layout_optimization": False, "cpp.min_chunk_size": for_a_thread}
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Operators for which Inductor's code is slower on a CPU than torch's own. It leaves them alone under other names."""
+"""Operators that Inductor would run slowly on a CPU. It leaves torch's own kernels alone under other names."""
 
 from typing import Any
 
@@ -31,3 +31,10 @@ def kept(op: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
         at = 2 if op is _POOL else 3
         args = (*args[:at], args[at] or args[at - 1], *args[at + 1 :])
     return _KEPT.get(op, op), args
+
+
+def product_with_bias(graph: torch.fx.Graph, bias: Any, left: Any, right: Any) -> torch.fx.Node:
+    """In place of `addmm`, which first copies the bias into each row. This way it joins the next op's loop."""
+    add = graph.call_function
+    # Inductor would turn a sum back into `addmm`.
+    return add(_aten.sub.Tensor, (add(_aten.mm.default, (left, right)), add(_aten.neg.default, (bias,))))

@@ -1,8 +1,8 @@
 """Nests of tensors as the flat lists that enter and leave a graph."""
 
-import itertools
+import functools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,9 +50,17 @@ def builder_of(nest: Any, tensors: list[Tensor]) -> Builder:
         return lambda _: nest
     if not (type(nest) is dict or _is_sequence(nest)):
         raise Uncapturable(f"it takes or gives a {type(nest).__name__}, and a graph passes only tensors")
-    parts = [builder_of(item, tensors) for item in (nest.values() if type(nest) is dict else nest)]
+    items, start = list(nest.values() if type(nest) is dict else nest), len(tensors)
+    parts, stop = [builder_of(item, tensors) for item in items], len(tensors)
+    make = _maker(nest)
+    if all(isinstance(item, torch.Tensor) for item in items):
+        return lambda found: make(found[start:stop])
+    return lambda found: make([part(found) for part in parts])
+
+
+def _maker(nest: Any) -> Callable[[Iterable[Any]], Any]:
+    """What makes a container like `nest` of other items."""
     if type(nest) is dict:
         keys = list(nest)
-        return lambda found: dict(zip(keys, map(operator.call, parts, itertools.repeat(found)), strict=False))
-    make = getattr(type(nest), "_make", type(nest))
-    return lambda found: make(map(operator.call, parts, itertools.repeat(found)))
+        return lambda items: dict(zip(keys, items))  # noqa: B905 - A keyword doubles the time, in each step.
+    return functools.partial(tuple.__new__, type(nest)) if isinstance(nest, tuple) else list

@@ -90,9 +90,12 @@ def _settings(recorder: "Recorder", read: Callable[[], Sequence[float]], device:
     with recorder.aside():
         numbers = torch.zeros(len(read()), dtype=torch.float64)
         array = numbers.numpy()
+    held: Sequence[float] = ()
 
     def on_host() -> Tensor:
-        array[:] = read()
+        nonlocal held
+        if (now := read()) != held:
+            array[:] = held = now
         return numbers
 
     def on_device() -> Tensor:
@@ -120,7 +123,7 @@ def _assign(condition: Any, tensors: Sequence[Tensor], values: Sequence[Tensor])
 
 def _sgd(recorder: "Recorder", optimizer: Any, group: Group, due: Due) -> None:
     def read() -> list[float]:
-        return [float(group["lr"]), group["momentum"], float(group["weight_decay"])]
+        return [float(group["lr"]), float(group["momentum"]), float(group["weight_decay"])]
 
     settings = _settings(recorder, read, due[0][0].device)
     recorder.reads.assume(lambda: group["momentum"] == 0)
@@ -137,8 +140,9 @@ def _sgd(recorder: "Recorder", optimizer: Any, group: Group, due: Due) -> None:
 
 def _adam(recorder: "Recorder", optimizer: Any, group: Group, due: Due) -> None:
     def read() -> list[float]:
-        rate, decay, (first, second) = float(group["lr"]), group["weight_decay"], map(float, group["betas"])
-        return [rate, first, second, 1 - first, 1 - second, group["eps"], decay, 1 - rate * decay]
+        rate, decay, betas = float(group["lr"]), float(group["weight_decay"]), group["betas"]
+        first, second = float(betas[0]), float(betas[1])
+        return [rate, first, second, 1 - first, 1 - second, float(group["eps"]), decay, 1 - rate * decay]
 
     names = ["step", "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group["amsgrad"])]
     states = [_state(recorder, optimizer, weight, names) for weight, _, _ in due]

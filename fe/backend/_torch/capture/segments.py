@@ -11,7 +11,7 @@ from torch.fx.node import map_aggregate
 from fe.backend._capture import Uncapturable
 from fe.backend._framework import Tensor
 from fe.backend._torch.capture.inductor import CompiledGraph
-from fe.backend._torch.capture.kept import kept
+from fe.backend._torch.capture.kept import kept, product_with_bias
 from fe.backend._torch.capture.tape import Call, Layout, Ref, Tape
 
 _aten = torch.ops.aten
@@ -67,10 +67,10 @@ class Segment:
         """Add what it gives to `tensors`. Returns its results."""
         for number, make in self.feeds:
             tensors[number] = make()
-        found = self.graph.run(list(map(tensors.__getitem__, self._takes)))
-        for number, tensor in zip(self._gives, found, strict=True):
-            tensors[number] = tensor
-        return list(map(tensors.__getitem__, self.results))
+        found = self.graph.run([tensors[number] for number in self._takes])
+        for at, number in enumerate(self._gives):
+            tensors[number] = found[at]
+        return [tensors[number] for number in self.results]
 
     def walk(self) -> Iterator["Segment"]:
         yield self
@@ -127,6 +127,9 @@ class _GraphBuilder:
     def _item(self, node: torch.fx.Node, at: int | None) -> torch.fx.Node:
         return node if at is None else self._graph.call_function(operator.getitem, (node, at))
 
+    def _is_float32(self, tensor: Any) -> bool:
+        return self._tape.layouts[tensor.number].dtype is torch.float32
+
     def _add(self, call: Call) -> torch.fx.Node:
         args, kwargs = map_aggregate((call.args, call.kwargs), lambda v: self.node(v.number) if type(v) is Ref else v)
         if call.op in _ARITHMETIC and type(call.args[0]) is Ref and type(args[1]) is float:
@@ -138,6 +141,8 @@ class _GraphBuilder:
                 args = args[0], add(_aten.to.dtype, (factor, dtype)), *args[2:]
         first = call.args[0] if call.args else None
         on_host = type(first) is Ref and self._tape.layouts[first.number].device.type == "cpu"
+        if on_host and call.op is _aten.addmm.default and not kwargs and self._is_float32(first):
+            return product_with_bias(self._graph, *args)
         op, args = kept(call.op, tuple(args)) if on_host else (call.op, tuple(args))
         return self._graph.call_function(op, args, dict(kwargs))
 
