@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
@@ -208,14 +208,16 @@ class Steps(NamedTuple):
     Attributes:
         length: How many they are.
         samples: The size of each batch.
-        values: The keys that traces read, with a row for each step.
+        values: The keys that traces read, with a row for each step. Each is fetched from the device if it is read.
         tallies: Likewise, the totals and counts of those that have a count.
+        in_place: The same `values` where they lie, as tensors or arrays.
     """
 
     length: int
     samples: int
     values: "Mapping[str, np.ndarray]"
     tallies: "Mapping[str, Mapping[str, np.ndarray]]"
+    in_place: Mapping[str, Any]
 
 
 def nothing_due(steps: Steps) -> Callable[[], None]:

@@ -1,6 +1,6 @@
 """The steps that one call has taken on batches of one kind, to be read one by one or all at once."""
 
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,26 @@ class _Uneven(Exception):
     """The values of a key do not stack."""
 
 
+class _Fetched(Mapping[str, np.ndarray]):
+    """Tensors or arrays, as arrays."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = dict(values)
+
+    def __getitem__(self, key: str) -> np.ndarray:
+        array = self._values[key] = to_number(self._values[key])
+        return array
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+
 class Taken:
     """Steps whose `results` hold the rest of their batches too."""
 
@@ -32,7 +52,8 @@ class Taken:
         """All but the last step, with those of `keys` that they have. None if these, or their sizes, differ."""
         try:
             values, tallies = self._columns(keys)
-            return Steps(len(self.batches) - 1, self._samples(), values, tallies)
+            fetched = {key: _Fetched(tally) for key, tally in tallies.items()}
+            return Steps(len(self.batches) - 1, self._samples(), _Fetched(values), fetched, values)
         except _Uneven:
             return None
 
@@ -42,7 +63,7 @@ class Taken:
             raise _Uneven
         return first
 
-    def _columns(self, keys: Set[str]) -> tuple[dict[str, np.ndarray], dict[str, dict[str, np.ndarray]]]:
+    def _columns(self, keys: Set[str]) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
         results = self._results[:-1]
         tallies = _by_key([result.tallies for result in results], keys, lambda rows: _by_key(rows, None, _numbers))
         return _by_key([result.outputs for result in results], keys, _column), tallies
@@ -75,7 +96,7 @@ class TakenInLoop(Taken):
         all_fed = {*map(len, self.batches)} == {len(self._fed)}
         return get_batch_size(self.batches[0]) if all_fed else super()._samples()
 
-    def _columns(self, keys: Set[str]) -> tuple[dict[str, np.ndarray], dict[str, dict[str, np.ndarray]]]:
+    def _columns(self, keys: Set[str]) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
         outputs, _, tallies = self._stacked.whole()
         passed = keys - outputs.keys() - self._stale
         values = _by_key(self.batches[:-1], passed, _column) if passed else {}
@@ -92,30 +113,30 @@ def _by_key(rows: Sequence[Mapping[str, Any]], keys: Set[str] | None, join: Call
         raise _Uneven from None
 
 
-def _rows(value: Any) -> np.ndarray:
+def _rows(value: Any) -> Any:
     if not hasattr(value, "shape"):
         raise _Uneven
-    return to_number(value)[:-1]
+    return value[:-1]
 
 
-def _numbers(values: Sequence[Any]) -> np.ndarray:
+def _numbers(values: Sequence[Any]) -> Any:
     """One entry of a tally. A count that the host knows is a Python number, in some steps or in all."""
     if any(isinstance(value, int | float) for value in values):
         return np.array([*map(float, values)])
     return _column(values)
 
 
-def _column(values: Sequence[Any]) -> np.ndarray:
-    """Arrays or tensors as one array. Tensors are joined where they are, and so fetched at once."""
+def _column(values: Sequence[Any]) -> Any:
+    """Arrays as one array, or tensors as one tensor."""
     first = values[0]
     kinds = {(type(value), getattr(value, "dtype", None), tuple(getattr(value, "shape", ()))) for value in values}
     if len(kinds) > 1 or not hasattr(first, "dtype") or any(map(has_mask, values)):
         raise _Uneven
     if name := framework_name(first):
         math = get_math(name)
-        array = to_number(math.concat([math.expand_dims(value, 0) for value in values], 0))
-    else:
-        array = stacked(values)
-    if array.dtype.kind not in "biuf":
+        if math.dtype(first).startswith(("string", "complex")):
+            raise _Uneven
+        return math.concat([math.expand_dims(value, 0) for value in values], 0)
+    if (array := stacked(values)).dtype.kind not in "biuf":
         raise _Uneven
     return array

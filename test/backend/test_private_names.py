@@ -13,8 +13,6 @@ def test_torch_kernels():
     assert private.foreach_norm(x)[0] == 5
     assert private.foreach_mul(x, 2)[0].tolist() == [6, -8]
     assert private.foreach_clamp_max(private.foreach_clamp_min(x, -1), 1)[0].tolist() == [1, -1]
-    mean = private.cross_entropy(torch.zeros(2, 3), torch.tensor([0, 2]), None, private.MEAN)
-    assert mean.item() == pytest.approx(np.log(3))
     settings = {"lr": 0.5, "beta1": 0.9, "beta2": 0.99, "eps": 0, "amsgrad": False, "maximize": False}
     for kernel, expected in ((private.fused_adam, 0.5), (private.fused_adamw, 0.25)):
         weight = torch.ones(1)
@@ -67,9 +65,6 @@ def test_torch_autograd():
     assert not private.has_gradient_hooks(weight)
     weight.register_post_accumulate_grad_hook(print)
     assert private.has_gradient_hooks(weight)
-    with private.GradMode(False):
-        assert not (2 * weight).requires_grad
-    assert (2 * weight).requires_grad
     x = torch.ones(1)
     assert private.version(x) + 1 == private.version(x.add_(1))
 
@@ -102,7 +97,6 @@ def test_tensorflow_graphs_tapes_and_seeds():
     assert "CPU" in tensor.device
     assert "Sin" in {node.op for node in private.inner_nodes(graph.graph)}
     assert "_flagged" in graph.inputs[0].op.node_def.attr
-    assert private.shape_tuple(tf.ones((2, 3))) == (2, 3)
     for jit in (False, True):
         asked = tf.function(lambda: tf.constant(private.is_traced_for_xla()), jit_compile=jit, autograph=False)
         assert bool(asked()) is jit

@@ -109,17 +109,12 @@ def test_shortcuts_that_are_gone_give_way_to_public_functions(monkeypatch):
     with monkeypatch.context() as patch:
         for name in ("_foreach_norm", "_foreach_mul", "_foreach_clamp_min", "_foreach_clamp_max", "_fused_adam_"):
             patch.delattr(torch, name)
-        patch.delattr(torch._C._nn, "cross_entropy_loss")
-        patch.delattr(torch._C, "_set_grad_enabled")
         patch.delattr(torch.nn.modules.batchnorm, "_NormBase")
         patch.delattr(torch.nn.modules.conv, "_ConvNd")
         spec.loader.exec_module(fresh)
     x = torch.tensor([3.0, -4.0], requires_grad=True)
     assert (fresh.foreach_norm([x]), fresh.foreach_norm([x], torch.inf)) == ([5], [4])
     assert fresh.foreach_clamp_max(fresh.foreach_clamp_min(fresh.foreach_mul([x], 2), -7), 5)[0].tolist() == [5, -7]
-    assert fresh.cross_entropy(torch.zeros(4, 1), torch.zeros(4, dtype=torch.int64), None, fresh.MEAN) == 0
-    with fresh.GradMode(False):
-        assert not (2 * x).requires_grad
     assert isinstance(torch.nn.LazyBatchNorm1d(), fresh.Normalization)
     assert not isinstance(torch.nn.LayerNorm(2), fresh.Normalization | fresh.Convolution)
     monkeypatch.setattr(torch.autograd.graph, "_engine_run_backward", lambda outputs: None)

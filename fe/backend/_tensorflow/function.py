@@ -139,7 +139,7 @@ class GraphFunction(StepFunction[Numbers, Result]):
 
 def _kind(value: Any) -> Any:
     if isinstance(value, tf.Tensor):
-        return value.dtype, private.shape_tuple(value)
+        return value.dtype, tuple(value.shape)
     return str(tf.nest.map_structure(tf.TensorSpec.from_tensor, value))
 
 

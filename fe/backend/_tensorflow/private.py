@@ -130,11 +130,6 @@ def is_traced_for_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
-def shape_tuple(tensor: Tensor) -> tuple[int, ...]:
-    """The shape of an eager tensor, without making a TensorShape."""
-    return tensor._shape_tuple()
-
-
 def inner_nodes(graph: tf.Graph) -> list[Any]:
     """The NodeDefs of the bodies of a graph's loops, branches and calls."""
     return [node for function in graph._functions.values() for node in function.cached_definition.node_def]

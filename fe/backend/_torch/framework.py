@@ -159,10 +159,10 @@ class Torch(Framework):
         return torch.ones(shape, dtype=getattr(torch, dtype), device=self.device)
 
     def recording(self, enabled: bool, overwritten: Sequence[ModelHandle] = ()) -> AbstractContextManager[Any]:
-        return _recording_copies(overwritten) if enabled and overwritten else private.GradMode(enabled)
+        return _recording_copies(overwritten) if enabled and overwritten else torch.set_grad_enabled(enabled)
 
     def paused(self, tape: Any) -> AbstractContextManager[Any]:
-        return private.GradMode(False)
+        return torch.set_grad_enabled(False)
 
     def detach(self, value: Any) -> Any:
         return value.detach() if isinstance(value, torch.Tensor) and value.requires_grad else value

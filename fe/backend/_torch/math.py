@@ -11,7 +11,7 @@ from torch.nn import functional
 from fe.backend._dispatch import framework_name
 from fe.backend._math import DTYPES, Generator, Math, Tensor
 from fe.backend._numpy import HostGenerator
-from fe.backend._torch import devices, private
+from fe.backend._torch import devices
 from fe.backend._torch.tracing import NOW
 
 _DTYPES = {name: getattr(torch, name) for name in DTYPES}
@@ -154,7 +154,7 @@ class TorchMath(Math):
 
     def mean_sparse_entropy(self, y_pred: Tensor, indices: Tensor, from_logits: bool) -> Tensor:
         if from_logits:
-            return private.cross_entropy(y_pred, indices, None, private.MEAN)
+            return functional.cross_entropy(y_pred, indices)
         return functional.nll_loss(self.safe_log(y_pred), indices)
 
     def sigmoid_entropy(self, logits: Tensor, y_true: Tensor) -> Tensor:

@@ -168,7 +168,7 @@ def _call_adam(
 ) -> None:
     kernel = private.fused_adamw if group["decoupled_weight_decay"] else private.fused_adam
     steps, means, squares = moments
-    with private.GradMode(False):
+    with torch.set_grad_enabled(False):
         kernel(
             variables, list(map(torch.Tensor.contiguous, gradients)), means, squares, [], steps,
             lr=group["lr"], beta1=group["betas"][0], beta2=group["betas"][1], eps=group["eps"],

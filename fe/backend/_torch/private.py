@@ -50,12 +50,6 @@ foreach_clamp_min = _shortcut("_foreach_clamp_min", _for_each(torch.clamp_min))
 foreach_clamp_max = _shortcut("_foreach_clamp_max", _for_each(torch.clamp_max))
 fused_adam, fused_adamw = _shortcut("_fused_adam_"), _shortcut("_fused_adamw_")
 
-cross_entropy = _shortcut("_C._nn.cross_entropy_loss", lambda x, y, *_: nn.functional.cross_entropy(x, y))
-MEAN = 1
-"""What `functional.cross_entropy` calls, and its number for that reduction."""
-
-_set_grad_enabled = _shortcut("_C._set_grad_enabled", torch.set_grad_enabled)
-
 
 def _public_backward(
     outputs: Any, given: Any, retain: bool, create: bool, inputs: Any, allow_unused: bool, accumulate_grad: bool
@@ -75,22 +69,6 @@ def backward_engine(threaded: bool) -> Callable[..., Any]:
         if run((3 * x,), (x.detach(),), False, False, (x, unused), True, accumulate_grad=False) == (3, None):
             return run
     return _public_backward
-
-
-class GradMode:
-    """`torch.set_grad_enabled` for a `with`, at a third of its cost. A step has three."""
-
-    __slots__ = ("_before", "_enabled")
-
-    def __init__(self, enabled: bool) -> None:
-        self._enabled = enabled
-
-    def __enter__(self) -> None:
-        self._before = torch.is_grad_enabled()
-        _set_grad_enabled(self._enabled)
-
-    def __exit__(self, *error: object) -> None:
-        _set_grad_enabled(self._before)
 
 
 def version(tensor: Tensor) -> int:

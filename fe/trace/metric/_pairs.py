@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,13 @@ def decision_of(trace: Trace) -> Decision | None:
     return engine.decisions.get(trace.inputs[1]) if engine and engine.progress.mode == "test" else None
 
 
+class Decided(NamedTuple):
+    """Stands for a table of scores, none of them NaN, that stays on its device: each row's `best` of its `classes`."""
+
+    best: np.ndarray
+    classes: int
+
+
 class Pair:
     """The truth and the prediction of one batch: the first two inputs of `trace`.
 
@@ -40,6 +47,9 @@ class Pair:
     def __init__(self, trace: Trace, data: Mapping[str, Any], ignore_index: int | None = None) -> None:
         self._trace, self.ignore_index = trace, ignore_index
         true, pred = (data[key] for key in trace.inputs[:2])
+        self._best = pred.best if isinstance(pred, Decided) else None
+        if isinstance(pred, Decided):
+            pred = np.broadcast_to(np.float32(0), (len(pred.best), pred.classes))
         self.true, self.pred = np.atleast_1d(to_number(true)), np.atleast_1d(to_number(pred))
         self.channels_first = framework_name(pred) == "torch"
         if self.true.dtype.kind not in "biuf" or self.pred.dtype.kind not in "biuf":
@@ -133,6 +143,7 @@ class Rows(Pair):
             dropped |= ~self._table(self.unmasked, axis).any(1)
         kept = ~dropped if dropped.any() else slice(None)
         self.truths, self.scores, self._gaps = true[kept], scores[kept], self._gaps[kept]
+        self._best = self._best if self._best is None else self._best[kept]
 
     def labels(self, from_logits: bool = False) -> tuple[np.ndarray, np.ndarray, int]:
         """The true and the predicted classes, and the number of classes that the shapes imply.
@@ -144,7 +155,8 @@ class Rows(Pair):
         if decision := self._decision():
             pred, reader.rule = decision.op.of_rows(scores), decision.text
         elif scores.shape[1] > 1:
-            pred, reader.rule = scores.argmax(1), f"The class with the highest {key} is given"
+            pred = scores.argmax(1) if self._best is None else self._best
+            reader.rule = f"The class with the highest {key} is given"
         elif from_logits:
             pred, reader.rule = (scores[:, 0] > 0).astype(np.int64), f"Class 1 is given where {key} is above 0"
         else:
@@ -154,7 +166,7 @@ class Rows(Pair):
             if classes is None and self.ignore_index == IGNORED:
                 self._refuse_what_a_loss_ignores()
         self.is_scored = classes is not None
-        if scores.size and np.isnan(scores.max()):
+        if self._best is None and scores.size and np.isnan(scores.max()):
             pred = np.where(np.isnan(scores).any(1), np.nan, pred)
         return self.true_classes(classes), pred, max(self.truths.shape[1], scores.shape[1], 2)
 
