@@ -6,6 +6,7 @@ Each row is a file's path, which an op reads as text. No file is opened, so the 
 """
 
 import argparse
+import gc
 import time
 from pathlib import Path
 
@@ -39,6 +40,7 @@ def private_megabytes() -> float:
 
 def measure(make, rows: int) -> tuple[float, float, float]:
     """The seconds of an epoch, and the workers' memory early in it and at its end."""
+    gc.collect()  # This ends the workers of the previous Pipeline.
     data = make([f"/data/images/class_{row % 1000:04d}/image_{row:08d}.jpg" for row in range(rows)])
     pipeline = fe.Pipeline(data, batch_size=256, ops=LambdaOp(len, "x", "length"), num_process=2)
     start = time.perf_counter()

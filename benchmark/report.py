@@ -8,6 +8,7 @@ import importlib
 import statistics
 import tempfile
 import time
+from dataclasses import replace
 
 import numpy as np
 
@@ -31,22 +32,24 @@ class Clock(Trace):
 
 
 class Timed(Traceability):
-    """Adds up the time in the constructor and in the only two hooks that Traceability has."""
+    """Adds up the time in the constructor, and in all that a run calls of it."""
 
     def __init__(self, folder):
-        start = time.perf_counter()
-        super().__init__(folder)
-        self.seconds = time.perf_counter() - start
+        self.seconds = 0.0
+        self._timed(super().__init__)(folder)
+        self.on_begin, self.on_close = self._timed(self.on_begin), self._timed(self.on_close)
 
-    def on_begin(self, data):
-        start = time.perf_counter()
-        super().on_begin(data)
-        self.seconds += time.perf_counter() - start
+    def __fe_spec__(self):
+        spec = super().__fe_spec__()
+        return replace(spec, **{name: self._timed(getattr(spec, name)) for name in ("bind", "on_start", "on_trained")})
 
-    def on_close(self, error):
-        start = time.perf_counter()
-        super()._close(error)
-        self.seconds += time.perf_counter() - start
+    def _timed(self, function):
+        def call(*arguments):
+            start = time.perf_counter()
+            function(*arguments)
+            self.seconds += time.perf_counter() - start
+
+        return call
 
 
 def step_time(data, framework, steps, traces):

@@ -1,7 +1,7 @@
 """Find mistakes before step 1, by following the keys of every distinct phase and taking one batch through it."""
 
 from collections.abc import Mapping, Set
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from fe._collective import shard_of
@@ -84,7 +84,8 @@ def _try_phase(system: System, plan: PhasePlan, batch: Batch, cursor: Cursor | N
     if system.engine.group.replicas > 1:
         splitting_of(system, plan, cursor)
     if not eager:
-        with leaving_no_mark(network, network.framework(), attributes=False):
+        traces = network.framework().compiles_steps  # Otherwise nothing runs, and a copy of the weights is spared.
+        with leaving_no_mark(network, network.framework(), attributes=False) if traces else nullcontext():
             network.step(plan.step, plan.phase, batch, eager).prepare(batch)
 
 

@@ -31,7 +31,7 @@ def hash_weights(model: Any) -> str | None:
         return None
     for variable in handle.variables().values():
         if getattr(variable, "name", None) != "seed_generator_state":  # Keras does not save that of dropout.
-            values = np.asarray(to_number(handle.read([variable])[0]), order="C")
+            values = np.asarray(to_number(variable), order="C")
             digest.update(f"{values.dtype.str}{values.shape}".encode())
             digest.update(values.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()

@@ -38,8 +38,12 @@ def defines_state(kind: type) -> bool:
 @functools.cache
 def _set_by_libraries(kind: type) -> frozenset[str]:
     """The attributes that the base classes from fe and the frameworks assign, and so save if need be."""
-    steps = (step for item in methods_from(kind, _LIBRARIES) for step in dis.get_instructions(item))
-    return frozenset(step.argval for step in steps if step.opname == "STORE_ATTR") | _FIXED
+    return frozenset(_FIXED).union(*map(_set_by, methods_from(kind, _LIBRARIES)))
+
+
+@functools.cache
+def _set_by(method: Any) -> frozenset[str]:
+    return frozenset(step.argval for step in dis.get_instructions(method) if step.opname == "STORE_ATTR")
 
 
 def _settings(part: Part) -> dict[str, Any]:
