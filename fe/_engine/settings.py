@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from fe._core.members import attributes_of as members_of
 from fe._core.part import is_ours
 from fe._step.runtime import NetworkRuntime
 from fe.backend._dispatch import framework_name, handle_of, is_distributed, to_number
@@ -51,7 +52,7 @@ class Settings:
 
         for op in self._ops:
             add(type(op).__name__, attributes_of(op))
-            add(type(op).__name__, [] if is_ours(type(op)) else [("forward", type(op).forward)])  # type: ignore[attr-defined]
+            add(type(op).__name__, code_of(op))
         for handle in self._handles:
             layers, optimizer = (
                 [handle.model, *handle.layers().values()],
@@ -61,7 +62,7 @@ class Settings:
             found.append((f"what is trainable in model {handle.name!r}", handle.trainable_flags()))
             add(handle.name, handle.variables().items())
             for layer in layers:
-                add(type(layer).__name__, attributes_of(layer))
+                add(type(layer).__name__, [*attributes_of(layer), *code_of(layer)])
             if optimizer is not None and id(handle.model) not in self._steered:
                 found.append((f"the learning rate of model {handle.name!r}", handle.rates()))
                 add(type(optimizer).__name__, (pair for pair in attributes_of(optimizer) if pair[0] != "state"))
@@ -96,25 +97,53 @@ def _elements(tensor: Any, framework: Framework) -> bytes | None:
 def attributes_of(holder: Any) -> Iterator[tuple[str, Any]]:
     """Those of a library's own class are settings only if they are public."""
     kind = type(holder)
-    is_library = kind.__module__.partition(".")[0] in ("fe", "torch", "keras")
+    is_library = _is_library(kind)
     for name, value in getattr(holder, "__dict__", {}).items():
         plain = isinstance(value, _SCALARS) or not framework_name(holder)
         if not name.startswith("__") and (name[0] != "_" or (plain and not is_library)):
             yield name, value
 
 
+def code_of(holder: Any) -> list[tuple[str, Any]]:
+    """The class of a user's op or layer, and the method through which it reads globals."""
+    kind = type(holder)
+    methods = [(name, getattr(kind, name)) for name in ("forward", "call") if hasattr(kind, name)]
+    return [] if _is_library(kind) or not methods else [methods[0], ("__class__", kind)]
+
+
+def _is_library(kind: type) -> bool:
+    return str(kind.__module__).partition(".")[0] in ("fe", "torch", "keras", "builtins")
+
+
+def _is_data(value: Any) -> bool:
+    return not (callable(value) or isinstance(value, types.ModuleType) or hasattr(type(value), "__get__"))
+
+
 def _parts(value: Any) -> Iterable[Any]:
     if isinstance(value, dict):
         return value.values()
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | set | collections.deque):
         return value
     if isinstance(value, functools.partial):
         return value.func, *value.args, *value.keywords.values()
     if isinstance(value, types.MethodType):
         return value.__self__, value.__func__
     if isinstance(value, types.FunctionType):
-        cells = [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
-        return [] if is_ours(value) else [*cells, *map(value.__globals__.get, value.__code__.co_names)]
-    if isinstance(value, type | types.ModuleType) or is_ours(type(value)):
+        return () if is_ours(value) else _read_by(value)
+    if isinstance(value, type):
+        members = (pair for base in value.__mro__ if not _is_library(base) for pair in vars(base).items())
+        return (member for name, member in members if name[0] != "_" and _is_data(member))
+    if isinstance(value, types.ModuleType) or is_ours(type(value)):
         return ()
+    if not hasattr(value, "__dict__"):
+        return (part for name, part in members_of(value).items() if name[0] != "_")
     return (part for _, part in attributes_of(value))
+
+
+def _read_by(function: types.FunctionType) -> list[Any]:
+    """Its enclosed and global variables, and the values that it may read of the modules among them."""
+    names = function.__code__.co_names
+    cells = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
+    found = [*cells, *(function.__globals__[name] for name in names if name in function.__globals__)]
+    modules = [vars(module) for module in found if isinstance(module, types.ModuleType)]
+    return found + [module[name] for module in modules for name in names if name in module and _is_data(module[name])]

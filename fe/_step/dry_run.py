@@ -40,7 +40,7 @@ def dry_run(
         runtime.prepare_ops(plan, phase, tuning)
         marks = DryRun(protect, observe, set() if summed is None else summed, probe)
         step = EagerStep(plan, phase, framework, dry_run=marks)
-        step.watch = watch
+        step.watch, step.placement = watch, next(iter(runtime.sharded_placements()), None)
         return runtime.phase_step(CompiledPlan(step, tuning, traced=False), phase)(batch)
 
 

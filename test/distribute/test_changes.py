@@ -1,5 +1,7 @@
 """What a trace on the first worker changes, and that cannot reach the others, is refused by name."""
 
+import dataclasses
+import types
 from types import SimpleNamespace
 
 import pytest
@@ -46,6 +48,49 @@ def fit_with(change, of_batch):
 def test_it_is_refused(change, what, of_batch):
     with pytest.raises(fe.GraphError, match=f"Hook has changed .*{what}.*every_worker = True"):
         fit_with(change, of_batch)
+
+
+SETTINGS = types.ModuleType("settings")
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    scale: float = 1.0
+
+
+class Roundabout(nn.Linear):
+    gain = 1.0
+
+    def __init__(self):
+        super().__init__(4, 3)
+        self.slotted = Slotted()
+
+    def forward(self, x):
+        return (x @ self.weight.T + self.bias) * self.gain * self.slotted.scale * SETTINGS.scale
+
+
+@pytest.mark.parametrize(
+    ("change", "what"),
+    [
+        (lambda model: setattr(Roundabout, "gain", 2.0), "an attribute of the class Roundabout"),
+        (lambda model: setattr(model.slotted, "scale", 2.0), "Roundabout.slotted"),
+        (lambda model: setattr(SETTINGS, "scale", 2.0), "a global or enclosed variable of Roundabout.forward"),
+    ],
+)
+def test_a_change_is_seen_wherever_a_layer_reads_it_even_late_in_an_epoch(change, what):
+    def watch(system, data):
+        changes = Changes(system, of_batch=True)
+        for step in range(6):
+            changes.note()
+            if step == 5:
+                change(model)
+            assert not changes.news([trace])
+
+    Roundabout.gain = SETTINGS.scale = 1.0
+    model, trace = fe.build(Roundabout, "sgd"), Hook(on_batch_end=watch)
+    pipeline = fe.Pipeline(table(4), batch_size=4, num_process=0)
+    with pytest.raises(fe.GraphError, match=f"Hook has changed {what}"):
+        fe.Estimator(pipeline, fe.Network(classifier(model)), 1, traces=trace).fit(verbose=0)
 
 
 def test_hooks_that_only_look_are_called():

@@ -219,6 +219,10 @@ def what_sharding_cannot_do_is_refused(setting):
     )
     renormalizing = fe.build(lambda: nn.Embedding(22, 3, max_norm=0.1), "sgd")
     refused(estimator(setting, classifier(renormalizing, "id")), "writes to its weight 'weight'")
+    padded = linear(name="padded")
+    zeroing = LambdaOp(lambda loss: [padded.weight.data[:2].zero_(), loss][1], "loss", "after")
+    with pytest.raises(fe.GraphError, match="writes to rows of a sharded weight"):
+        estimator(setting, [*classifier(padded), zeroing]).fit(verbose=0)
     before = fitted(estimator(setting, classifier(model)))["weights"]  # A refusal leaves the model fit for use.
     assert type(model) is nn.Linear and np.isfinite(before).all()
 

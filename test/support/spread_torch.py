@@ -1,5 +1,6 @@
 """Runs on torch whose results must be those of one process on two workers, whether the model is sharded or not."""
 
+import collections
 import dataclasses
 import json
 import os
@@ -332,7 +333,7 @@ def a_trace_that_first_writes_to_a_buffers_data_or_inside_a_layer_late_in_an_epo
 
     def make():
         net = Tempered(4, 3)
-        net.gains, net.shifts = [1.0], {"all": torch.zeros(3)}
+        net.gains, net.shifts = collections.deque([1.0]), {"all": torch.zeros(3)}
         net.register_buffer("temperature", torch.ones(()))
         return net
 
@@ -349,6 +350,9 @@ def a_trace_that_first_writes_to_a_buffers_data_or_inside_a_layer_late_in_an_epo
 @sharded
 def an_op_that_assigns_data_and_reads_norms(setting):
     def normalize(loss):
+        weight = model.weight.data
+        weight[0], weight[2, 1:] = 0.1, torch.arange(3.0) / 9
+        weight[weight.abs() < 0.05] = 0
         model.weight.data = model.weight.data / model.weight.norm().item()
         return loss
 

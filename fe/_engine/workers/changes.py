@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from fe._core.errors import GraphError
 from fe._core.part import is_ours, made_at
-from fe._engine.settings import attributes_of, values_behind
+from fe._engine.settings import attributes_of, code_of, values_behind
 from fe._engine.workers.replicas import checksum, replicated, take_from_first
 from fe._state.attributes import load_attributes, state_of_attribute
 from fe._state.codec import Packed, pack, unpack
@@ -179,8 +179,7 @@ class Changes:
 
     def _own(self, holder: Any) -> list[tuple[str, Any]]:
         found = [pair for pair in attributes_of(holder) if pair[0] not in _NOT_SETTINGS and "cache" not in pair[0]]
-        has_users_code = hasattr(holder, "forward") and not is_ours(type(holder))
-        return [*found, *([("forward", type(holder).forward)] if has_users_code else [])]
+        return [*found, *code_of(holder)]
 
     def _state_of(
         self, number: int, names: Sequence[str], within: Sequence[str], traces: Sequence[Trace]
@@ -189,6 +188,8 @@ class Changes:
         holder, state = self._holders[number], dict[str, dict[str, Any]](values={}, objects={})
         own, is_layer = dict(self._own(holder)), any(holder is layer for layer in self._all_layers)
         for name in filter(own.__contains__, names):
+            if name == "__class__":
+                raise _refusal(f"an attribute of the class {type(holder).__name__}", traces)
             if found := state_of_attribute(own[name]):
                 state[found[0]][name] = found[1]
             elif (

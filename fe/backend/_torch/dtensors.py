@@ -6,8 +6,11 @@ from typing import Any
 
 import torch
 
-from fe.backend._dispatch import is_distributed
+from fe._core.errors import GraphError
+from fe._core.nest import map_leaves
+from fe.backend._dispatch import is_distributed, local_part
 from fe.backend._framework import Tensor
+from fe.backend._torch import private
 
 
 def whole(value: Any) -> Any:
@@ -25,16 +28,47 @@ def as_if_whole() -> Iterator[None]:
 
 
 class Mended(torch.overrides.TorchFunctionMode):
-    """Mends two faults of DTensors: `item` gives a sum or norm of one rank's part, and `x.data = y` does nothing."""
+    """Mends what DTensors get wrong without a word.
+
+    `item` gives a sum or norm of one rank's part, and `x.data = y` does nothing. Rows are gathered where they would be
+    a view, so a write to them is lost: `x[0] = y` is carried out, and any other is refused at the end of the block.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._gathered: list[tuple[Tensor, Tensor]] = []
+        """What should have been views, each with its first values."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function == torch.Tensor.data.__set__ and is_distributed(args[0]):  # type: ignore[attr-defined]
             args[0].detach().copy_(like(args[0], args[1].detach()))
             return None
+        if function is torch.Tensor.__setitem__ and _is_sharded(args[0]):
+            values = whole(args[0])
+            values[map_leaves(whole, args[1])] = whole(args[2])
+            args[0].detach().copy_(like(args[0], values.detach()))
+            return None
         result = function(*args, **kwargs or {})
-        if type(result) in (list, tuple) and any(map(_is_partial, result)):
+        several = type(result) in (list, tuple)
+        if args and _is_sharded(args[0]):
+            for part in result if several else [result]:
+                if is_distributed(part) and private.is_view(part) and not _is_sharded(part):
+                    self._gathered.append((values := local_part(part), values.clone()))
+        if several and any(map(_is_partial, result)):
             return type(result)(map(_reduced, result))
         return _reduced(result)
+
+    def __exit__(self, kind: Any, *error: Any) -> None:
+        super().__exit__(kind, *error)
+        if kind is None and not all(torch.allclose(now, then, 0, 0, equal_nan=True) for now, then in self._gathered):
+            raise GraphError(
+                "This writes to rows of a sharded weight, as in weight[0].zero_(), and torch would lose that. Assign "
+                "them, as in weight.data[0] = 0, or make the change in a trace without every_worker."
+            )
+
+
+def _is_sharded(value: Any) -> bool:
+    return is_distributed(value) and any(placement.is_shard() for placement in value.placements)
 
 
 def _is_partial(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from decimal import Decimal
@@ -131,5 +132,10 @@ class Lookup:
         if len(texts) > 1:
             raise DataError(
                 f"{key!r} has the number {category}, which may be any of the categories {texts}. Give text."
+            )
+        if texts and re.fullmatch(r"0\d+", texts[0]):
+            raise DataError(
+                f"{key!r} has the number {category}, which may be the category {texts[0]!r} without its zeros, or "
+                "another one. Give text: put the zeros back, or read the column with dtype=str."
             )
         return self._ids[texts[0]] if texts else 0

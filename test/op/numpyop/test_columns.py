@@ -101,11 +101,17 @@ def test_it_takes_text_columns_a_batch_at_a_time(monkeypatch):
     assert sizes == [20, 20, 20]
 
 
+def test_a_number_is_not_taken_for_a_code_with_leading_zeros():
+    pipeline = fe.Pipeline([{"c": "007"}], [{"c": 7}], batch_size=1, ops=Columns(categorical="c", outputs="x"))
+    with pytest.raises(fe.DataError, match="may be the category '007' without its zeros"):
+        epoch_of(pipeline, "eval")
+
+
 @pytest.mark.parametrize(
     ("train", "other", "ids"),
     [
         ([7, 10], ["7", " 10 ", "07", 7.0, np.float32(10), "x", None], [1, 2, 1, 1, 2, 0, 0]),
-        (["007", "1.1", "a"], [7, 1.1, "1.10", "7", b"a"], [1, 2, 0, 0, 3]),
+        (["007", "1.1", "a"], ["007", 1.1, "1.10", "7", b"a"], [1, 2, 0, 0, 3]),
         (["a", None, "", np.nan], [None, " ", pd.NA, np.nan, "nan"], [2, 2, 2, 2, 0]),
         ([np.float32(0.1), 2**60 + 1, 2**60], [0.1, 2**60, 2**60 + 1], [1, 2, 3]),
         ([7, "7", "b"], [7, "7", "b"], [1, 1, 2]),
