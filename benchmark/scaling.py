@@ -105,7 +105,7 @@ def with_fe(workload, x, y, strategy):
 def with_ddp(workload, x, y):
     keep_freed_memory()
     model, share, times = make_model(workload).to(memory_format=torch.channels_last), BATCHES[workload] // 2, []
-    model = nn.parallel.DistributedDataParallel(model, forward_sync_buffers=False, gradient_as_bucket_view=True)
+    model = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     for start in range(dist.get_rank() * share, len(x), 2 * share):
         inputs, labels = (torch.from_numpy(values[start : start + share]) for values in (x, y))

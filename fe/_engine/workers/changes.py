@@ -162,9 +162,10 @@ class Changes:
         for number, holder in enumerate(self._holders):
             if is_deep := self._deep_looks > 0 or number < len(self._deep):
                 self._note_mutable(holder)
+            objects = dict(getattr(holder, "__dict__", {}))
             attributes = self._own(holder) if is_deep else self._mutable.get(id(holder), ())
-            values = {name: behind(value) for name, value in attributes}
-            holders.append(_Holder(dict(getattr(holder, "__dict__", {})), values, is_deep))
+            values = {name: behind(objects.get(name, value)) for name, value in attributes}
+            holders.append(_Holder(objects, values, is_deep))
         return holders, [
             _Model(
                 {name: tuple(weight.shape) for name, weight in handle.weights().items()},

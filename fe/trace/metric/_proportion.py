@@ -38,7 +38,7 @@ class LabelMetric(Metric):
 
 def _as_one_batch(metric: LabelMetric, steps: Steps) -> Callable[[], None] | None:
     """Measure the rows of all `steps` together. Counts come out the same, where the class axis is beyond doubt."""
-    shapes = [getattr(steps.in_place.get(key), "shape", ()) for key in metric.inputs]
+    shapes = [list(getattr(steps.in_place.get(key), "shape", ())) for key in metric.inputs]
     if not all(2 <= len(shape) <= 3 and shape[1] == steps.samples for shape in shapes):
         return None
 
