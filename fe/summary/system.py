@@ -66,9 +66,10 @@ class System:
     @property
     def global_step(self) -> int:
         """The number of training batches so far, this one included."""
-        if self.mode == "train":
+        engine = self.engine
+        if engine.calling and self.mode == "train":
             self._refuse_in_call("global_step")
-        return self.engine.progress.step
+        return engine.progress.step
 
     def _refuse_in_call(self, name: str) -> None:
         if self.engine.calling == threading.get_ident():
@@ -108,7 +109,7 @@ class System:
 def is_log_step(system: System) -> bool:
     """Whether the train step that has just run is one that gets logged."""
     every = getattr(system, "log_steps", None)
-    return bool(every and ((step := system.engine.progress.step) == 1 or step % every == 0))
+    return bool(every and ((step := system.global_step) == 1 or step % every == 0))
 
 
 def status_of(system: System, error: BaseException | None) -> str:

@@ -73,7 +73,7 @@ def test_a_stall_is_traced_through_collectives_that_torch_issues_on_the_scripts_
         status, _, err = ended("stalls_in_the_scripts_group", rank)
         assert status == 1 and "Worker 2 kept the others waiting for 6 s" in err and "in asleep" in err, err
     first = ended("stalls_in_the_scripts_group", 0)
-    assert "TimeoutError: Worker 2" in first.err and first.out == "5:00:00\n"
+    assert "TimeoutError: Worker 2" in first.err and first.out == "0:00:00\n"
 
 
 @pytest.mark.parametrize(

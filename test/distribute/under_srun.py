@@ -98,6 +98,8 @@ def stalls_in_the_scripts_group(rank):
     dist.init_process_group("gloo", f"file://{FOLDER}/store", patience, 3, rank)
     subgroup = dist.new_group([1, 2], patience)
     net = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1), process_group=subgroup) if rank else None
+    backend = dist.group.WORLD._get_backend(torch.device("cpu"))
+    before = backend.options._timeout  # torch may have taken off the time that the start took.
     fit()
 
     def at_step(step):
@@ -108,7 +110,7 @@ def stalls_in_the_scripts_group(rank):
     try:
         fit(at_step, timeout=TIMEOUT)
     finally:
-        print(dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout)
+        print(backend.options._timeout - before)
 
 
 @job(ends=(0, 2))
