@@ -1,6 +1,6 @@
 """The steps that one call has taken on batches of one kind, to be read one by one or all at once."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,8 @@ import numpy as np
 from fe._core.nest import get_batch_size
 from fe._plan.spec import Steps
 from fe._step.protocol import StepResult
-from fe.backend._dispatch import framework_name, has_mask, to_number
+from fe._step.values import ArrayView
+from fe.backend._dispatch import framework_name, has_mask
 from fe.backend._math import get_math
 from fe.backend._stacks import Stacked, stacked
 
@@ -17,26 +18,6 @@ Batch = Mapping[str, Any]
 
 class _Uneven(Exception):
     """The values of a key do not stack."""
-
-
-class _Fetched(Mapping[str, np.ndarray]):
-    """Tensors or arrays, as arrays."""
-
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self._values = dict(values)
-
-    def __getitem__(self, key: str) -> np.ndarray:
-        array = self._values[key] = to_number(self._values[key])
-        return array
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._values
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._values)
-
-    def __len__(self) -> int:
-        return len(self._values)
 
 
 class Taken:
@@ -52,8 +33,8 @@ class Taken:
         """All but the last step, with those of `keys` that they have. None if these, or their sizes, differ."""
         try:
             values, tallies = self._columns(keys)
-            fetched = {key: _Fetched(tally) for key, tally in tallies.items()}
-            return Steps(len(self.batches) - 1, self._samples(), _Fetched(values), fetched, values)
+            fetched = {key: ArrayView(tally) for key, tally in tallies.items()}
+            return Steps(len(self.batches) - 1, self._samples(), ArrayView(values), fetched, values)
         except _Uneven:
             return None
 

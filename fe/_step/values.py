@@ -31,14 +31,10 @@ def _is_regular(items: Any) -> bool:
     return np.array(items, dtype=object).size == sum(1 for _ in leaves(items))
 
 
-class HostView(Mapping[str, Any]):
-    """Values as tensors that have `.numpy()`. Each is converted, or fetched from the device, only if it is read."""
+class _View(Mapping[str, Any]):
+    """Values that are converted only if they are read."""
 
-    def __init__(self, values: Values, framework: Framework) -> None:
-        self._values, self._framework = values, framework
-
-    def __getitem__(self, key: str) -> Any:
-        return convert(self._values[key], self._framework, self._framework.to_host)
+    _values: Values
 
     def __contains__(self, key: object) -> bool:
         return key in self._values
@@ -48,3 +44,24 @@ class HostView(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._values)
+
+
+class HostView(_View):
+    """Values as tensors that have `.numpy()`. Each is converted, or fetched from the device, only if it is read."""
+
+    def __init__(self, values: Values, framework: Framework) -> None:
+        self._values, self._framework = values, framework
+
+    def __getitem__(self, key: str) -> Any:
+        return convert(self._values[key], self._framework, self._framework.to_host)
+
+
+class ArrayView(_View):
+    """Tensors or arrays, as arrays. Each is fetched at most once."""
+
+    def __init__(self, values: Values) -> None:
+        self._values = dict(values)
+
+    def __getitem__(self, key: str) -> np.ndarray:
+        array = self._values[key] = to_number(self._values[key])
+        return array
