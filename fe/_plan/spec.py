@@ -195,11 +195,13 @@ class StepRates(NamedTuple):
         setter: Sets the rate at the start of a step, from that step's entry of `values`, which may be a tensor by
             then. A step that is traced with one setter serves for any equal one.
         values: The rate of each step, or what `setter` needs to find it.
+        ahead: Whether `setter` only sets the rate that it is given, so that it need not wait for the earlier steps.
     """
 
     handle: "ModelHandle"
     setter: "Callable[[Tensor], None]"
     values: Sequence[float]
+    ahead: bool = True
 
 
 class Steps(NamedTuple):

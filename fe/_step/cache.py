@@ -5,11 +5,12 @@ from typing import Any
 
 from fe._core.modes import Phase
 from fe._plan.network import NetworkPlan
+from fe._plan.spec import StepRates
 from fe._step.captured import CapturedFunction
 from fe._step.forms import EagerStep, SteeredStep
 from fe._step.protocol import Controls, StepResult, Traceable
 from fe.backend._capture import Ledgers
-from fe.backend._framework import StepFunction, Tensor, Tuning
+from fe.backend._framework import StepFunction, Tuning
 
 _MOST = 16
 """How many forms of one plan are kept."""
@@ -31,13 +32,13 @@ class CompiledPlan:
         return all(getattr(phase, name) == getattr(self.eager.phase, name) for name in self.eager.consulted)
 
     def steered(
-        self, setters: Sequence[Callable[[Tensor], None]], afterwards: Sequence[Callable[[], None]]
+        self, rates: Sequence[StepRates], afterwards: Sequence[Callable[[], None]]
     ) -> StepFunction[Controls, StepResult]:
         """The function of a `SteeredStep`. The latest is kept."""
-        if not (setters or afterwards):
+        if not (rates or afterwards):
             return self.function
-        if self._steered[0] != (mark := (list(setters), list(afterwards))):
-            self._steered = mark, self._compile(*mark)
+        if self._steered[0] != (mark := ([each.setter for each in rates], list(afterwards))):
+            self._steered = mark, self._compile(rates, list(afterwards))
         return self._steered[1]
 
     def stateful_draws(self) -> set[str]:
@@ -51,10 +52,11 @@ class CompiledPlan:
         return [*dict.fromkeys([*self.function.interruptions(), *self._steered[1].interruptions()])]
 
     def _compile(
-        self, setters: Sequence[Callable[[Tensor], None]], afterwards: Sequence[Callable[[], None]]
+        self, rates: Sequence[StepRates], afterwards: Sequence[Callable[[], None]]
     ) -> StepFunction[Controls, StepResult]:
         if self._ledgers is not None:
-            return CapturedFunction(self.eager, self.eager.framework.capturing(), self._ledgers, setters, afterwards)
+            return CapturedFunction(self.eager, self.eager.framework.capturing(), self._ledgers, rates, afterwards)
+        setters = [each.setter for each in rates]
         step: Traceable = SteeredStep(self.eager, setters, afterwards) if setters or afterwards else self.eager
         ops = [node.op for node in self.eager.plan.sequence.nodes()]
         return self.eager.framework.compile(step, self.tuning.compile, ops) if self._traced else StepFunction(step)

@@ -4,10 +4,11 @@ import zlib
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import nullcontext
 
+from fe._plan.spec import StepRates
 from fe._step.forms import EagerStep, SteeredStep
 from fe._step.protocol import Controls, StepResult, Traceable
 from fe.backend._capture import Captured, Captures, Capturing, Ledgers, Uncapturable
-from fe.backend._framework import StepFunction, Tensor, Values, invoke_directly
+from fe.backend._framework import StepFunction, Values, invoke_directly
 from fe.backend._stacks import Stack
 
 
@@ -15,7 +16,7 @@ class CapturedFunction(StepFunction[Controls, StepResult]):
     """Runs the step as graphs. If it cannot be captured, Python runs the ops, and the models are graphs of their own.
 
     Args:
-        setters: Set the rates. They are called before the graphs, which read the optimizers' settings anew each time.
+        rates: Their setters are called before the graphs, which read the optimizers' settings anew each time.
         afterwards: What to do at the end of the step, inside it.
     """
 
@@ -24,12 +25,14 @@ class CapturedFunction(StepFunction[Controls, StepResult]):
         eager: EagerStep,
         capturing: Capturing,
         ledgers: Ledgers,
-        setters: Sequence[Callable[[Tensor], None]] = (),
+        rates: Sequence[StepRates] = (),
         afterwards: Sequence[Callable[[], None]] = (),
     ) -> None:
         step: Traceable = SteeredStep(eager, (), afterwards) if afterwards else eager
         super().__init__(step)
-        self._eager, self._capturing, self._setters = eager, capturing, setters
+        self._eager, self._capturing, self._rates = eager, capturing, rates
+        self._in_turn: dict[str, None] = {}
+        """Why Python has taken the steps of a call."""
         sequence = eager.plan.sequence
         self._nodes = nodes = list(sequence.nodes())
         name = f"{eager.phase.mode} {zlib.crc32(repr([node.label for node in nodes]).encode()):x}"
@@ -39,7 +42,7 @@ class CapturedFunction(StepFunction[Controls, StepResult]):
         self._models = None if differentiates else capturing.for_models(ledgers, name, sequence.models)
 
     def __call__(self, inputs: Values, numbers: Controls) -> StepResult:
-        if self._setters:
+        if self._rates:
             numbers = self._set_rates(numbers)
         kind, tensors = self._capturing.split(inputs)
         graphs = self._find(kind, inputs, numbers)
@@ -52,7 +55,7 @@ class CapturedFunction(StepFunction[Controls, StepResult]):
             return None
         kind, _ = self._capturing.split(feed(dict(stack.batches[0])))
         graphs = self._captures.ready((kind, *samples))
-        if graphs is None:
+        if graphs is None or self._waits_for_rates(graphs):
             return None
         rates = [column.tolist() for column in numbers.rates]  # type: ignore[union-attr]
 
@@ -64,11 +67,21 @@ class CapturedFunction(StepFunction[Controls, StepResult]):
         return results
 
     def interruptions(self) -> list[str]:
-        return [*self._captures.interruptions(), *(self._models.interruptions() if self._models else ())]
+        of_models = self._models.interruptions() if self._models else ()
+        return [*self._captures.interruptions(), *of_models, *self._in_turn]
+
+    def _waits_for_rates(self, graphs: Captured) -> bool:
+        """Whether each step must have its rates set just before it, and then be checked as a single one is."""
+        for each in self._rates:
+            if not each.ahead or graphs.reads_rates(each.handle):
+                reason = "an op reads it" if each.ahead else "it follows the count of updates"
+                self._in_turn[f"The rate of model {each.handle.name!r} is set between the steps, as {reason}"] = None
+                return True
+        return False
 
     def _set_rates(self, controls: Controls) -> Controls:
-        for set_rate, rate in zip(self._setters, controls.rates, strict=True):
-            set_rate(rate)
+        for each, rate in zip(self._rates, controls.rates, strict=True):
+            each.setter(rate)
         return Controls((), controls.samples)
 
     def _find(self, kind: Hashable, inputs: Values, controls: Controls) -> Captured | None:

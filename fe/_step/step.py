@@ -68,7 +68,7 @@ class PhaseStep:
             afterwards: What to do at the end of each step, inside it.
         """
         self._eager.phase = self._phase
-        step = self._fed(self.compiled.steered([each.setter for each in rates], afterwards))
+        step = self._fed(self.compiled.steered(rates, afterwards))
         taken, done = [], 0
         for stack in stacks_of(batches, self._plan.sequence.needs, room):
             theirs = [each.values[done : done + len(stack.batches)] for each in rates]

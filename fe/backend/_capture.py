@@ -51,10 +51,14 @@ class Captured(Guarded, Protocol):
     def __call__(self, tensors: Sequence[Any]) -> Any: ...
 
     def loop(self, stacked: Sequence[Any], before: Callable[[int], None] | None) -> Iterable[Any] | None:
-        """Run them on each row of the `stacked` tensors, each time after `before` has been given the row's number.
+        """Run them on each row of the `stacked` tensors. None if nothing has run, since a run may end what `holds`.
 
-        None means that nothing has run, since a run may change what `holds` looks at.
+        Args:
+            before: Sets the rates of a row, given its number. It may be called for all rows before the first has run.
         """
+
+    def reads_rates(self, handle: Any) -> bool:
+        """Whether anything in them but its optimizer uses a model's learning rate."""
 
 
 @dataclass

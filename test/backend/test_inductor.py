@@ -45,7 +45,7 @@ def fit(compile, traces=(), **options):
 @needs_compiler
 def test_a_compiled_step_matches_resumes_and_is_compiled_once(tmp_path, monkeypatch):
     compiled, compile_to_file = [], private.compile_to_file
-    monkeypatch.setattr("fe.backend._torch.capture.inductor.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("fe.backend._torch.capture.cache.cache_folder", lambda: tmp_path / "cache")
     monkeypatch.setattr(private, "compile_to_file", lambda *args: compiled.append(compile_to_file(*args)))
     whole = fit(True)
     np.testing.assert_allclose(whole, fit(False), atol=2e-5)

@@ -40,7 +40,7 @@ def _drawn(draw: Callable[..., Tensor], shape: Sequence[Any], *arguments: Any) -
     if not NOW.recorder:
         return draw(shape, *arguments)
     shape = tuple(map(int, shape))
-    return NOW.recorder.feed(functools.partial(draw, shape, *arguments), shape, torch.float32)
+    return NOW.recorder.draw(functools.partial(draw, shape, *arguments), shape)
 
 
 class TorchMath(Math):

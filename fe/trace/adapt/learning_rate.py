@@ -98,7 +98,8 @@ class LRScheduler(Trace):
         if self.model.current_optimizer is None or (self._unit == "epoch" and not self.ds_id):
             return None
         if self._unit == "update":
-            return StepRates(self._handle, self._plan_inside(steps).set_rate, [float(at) for at in range(len(steps))])
+            positions = [float(at) for at in range(len(steps))]
+            return StepRates(self._handle, self._plan_inside(steps).set_rate, positions, ahead=False)
         self._handle.join_schedule()
         self._planned = {step: self._rate(step if self._unit == "step" else self.system.pass_idx) for step in steps}
         return StepRates(self._handle, self._handle.set_lr, [float(rate) for rate in self._planned.values()])

@@ -1,4 +1,4 @@
-"""Compiling a graph with Inductor, and keeping the code for later runs."""
+"""Compiling a graph with Inductor."""
 
 import functools
 import hashlib
@@ -6,7 +6,6 @@ import importlib.util
 import os
 import platform
 import shutil
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,6 +20,7 @@ from fe._core.seeds import host_rng_kept
 from fe.backend._dispatch import get_framework
 from fe.backend._framework import Tensor
 from fe.backend._torch.capture import private
+from fe.backend._torch.capture.cache import cached
 from fe.backend._torch.capture.replay import Replay
 from fe.backend._torch.capture.tape import Layout
 
@@ -55,13 +55,6 @@ def first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".strip().splitlines()[0].rstrip(".")
 
 
-def cache_folder() -> Path:
-    """Where compiled code is kept."""
-    if folder := os.environ.get("TORCHINDUCTOR_CACHE_DIR"):
-        return Path(folder).absolute() / "fe"
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "fe" / "compiled"
-
-
 class CompiledGraph:
     """A graph that is compiled when it first runs.
 
@@ -72,6 +65,9 @@ class CompiledGraph:
     Attributes:
         digest: Stands for the graph and the layouts, in any process.
         failure: Why it runs uncompiled, if Inductor could not compile it.
+        is_empty: Whether it does nothing.
+        compiles: Whether it is worth compiling.
+        library: Its code, once that has been compiled for the CPU.
     """
 
     def __init__(self, graph: torch.fx.GraphModule, layouts: Sequence[Layout], numbers: Sequence[int]) -> None:
@@ -79,11 +75,14 @@ class CompiledGraph:
         kinds = [(*layout[:3], layout.device.type) for layout in layouts]
         self.digest = hashlib.sha256(repr((graph.code, kinds)).encode()).hexdigest()
         self.failure = ""
+        calls = sum(node.op == "call_function" for node in graph.graph.nodes)
+        self.is_empty, self.compiles = not calls, calls >= FEWEST_CALLS
+        self.library: Path | None = None
         self.run: Run = self._run_first
 
     def _run_first(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         self.run = self._run_as_it_is
-        if sum(node.op == "call_function" for node in self._graph.graph.nodes) >= FEWEST_CALLS:
+        if self.compiles:
             try:
                 self.run = self._compile(tensors)
             except Exception as error:
@@ -110,30 +109,20 @@ class CompiledGraph:
 
     def _from_library(self, tensors: Sequence[Tensor]) -> Run:
         """The cache holds whole libraries, which load without the seconds that it takes to start Inductor."""
-        key = repr((self.digest, _cpu_options(), _machine(), torch.get_num_threads(), _precision()))
-        folder = cache_folder() / hashlib.sha256(key.encode()).hexdigest()[:32]
-        if not folder.exists():
-            folder.parent.mkdir(0o700, parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-                made = self._make_library(Path(scratch), tensors)
-                try:
-                    made.rename(folder)
-                except OSError:
-                    if not folder.exists():  # Or another process was quicker.
-                        raise
-        return private.load_from_file(str(folder / "graph.so"))
+        key = self.digest, _cpu_options(), torch.get_num_threads(), _precision()
+        library = cached(key, functools.partial(self._make_library, tensors)) / "graph.so"
+        run, self.library = private.load_from_file(str(library)), library
+        return run
 
-    def _make_library(self, scratch: Path, tensors: Sequence[Tensor]) -> Path:
-        """A folder with a library that has run on copies of `tensors`. One that fails must not leave half a step."""
-        built, made = scratch / "built", scratch / "made"
+    def _make_library(self, tensors: Sequence[Tensor], folder: Path) -> None:
+        """It is tried on copies of `tensors`, since one that fails must not leave half a step."""
+        built = folder.with_name("built")
         with _compiling():
             private.compile_to_file(self._graph, self._examples(), str(built / "graph.so"), _cpu_options())
-            made.mkdir()
-            (built / "graph.so").rename(made / "graph.so")
+            (built / "graph.so").rename(folder / "graph.so")
             for calls in built.glob("*wrapper.json"):  # The operators that it calls through torch's dispatcher.
-                calls.rename(made / "graph.json")
-            private.load_from_file(str(made / "graph.so"))(list(map(_copy, tensors)))
-        return made
+                calls.rename(folder / "graph.json")
+            private.load_from_file(str(folder / "graph.so"))(list(map(_copy, tensors)))
 
     def _examples(self) -> list[Tensor]:
         with private.FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True):  # Inductor caches nothing without one.
@@ -171,10 +160,3 @@ def _compiling() -> Iterator[None]:
 
 def _precision() -> Any:
     return torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()
-
-
-@functools.cache
-def _machine() -> Any:
-    """What decides whether compiled code runs here. It uses all the instructions that the processor has."""
-    processor = sorted(torch.cpu.get_capabilities().items())
-    return torch.__version__, torch.version.git_version, platform.libc_ver(), processor

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,6 +32,11 @@ TENSOR_HOOKS = operator.attrgetter("_backward_hooks"), operator.attrgetter("_pos
 def storage_of(tensor: Tensor) -> int:
     """A number that a tensor shares with its views."""
     return tensor.untyped_storage()._cdata
+
+
+def address_of(tensor: Tensor) -> int:
+    """That of its `TensorImpl`, for C++."""
+    return tensor._cdata
 
 
 def is_view(tensor: Tensor) -> bool:
@@ -65,6 +71,15 @@ def compile_to_file(
     from torch._inductor import aot_compile
 
     aot_compile(graph, tuple(examples), options={**options, "aot_inductor.output_path": path})
+
+
+def compile_source(source: Path, folder: Path) -> Path:
+    """Make a shared library in `folder` of C++ that uses torch, with the compiler and the options of Inductor."""
+    from torch._inductor.cpp_builder import CppBuilder, CppTorchOptions
+
+    builder = CppBuilder(source.stem, [str(source)], CppTorchOptions(include_pytorch=True, aot_mode=True), str(folder))
+    builder.build()
+    return Path(builder.get_target_file_path())
 
 
 def load_from_file(path: str) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:

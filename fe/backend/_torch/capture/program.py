@@ -4,7 +4,7 @@ import contextvars
 import gc
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -15,6 +15,7 @@ from fe.backend._framework import Tensor
 from fe.backend._stacks import Stacked
 from fe.backend._torch.capture import private
 from fe.backend._torch.capture.inductor import first_line
+from fe.backend._torch.capture.loops import Before, Loop, can_loop
 from fe.backend._torch.capture.nests import Builder, builder_of
 from fe.backend._torch.capture.reads import Guard, Reads
 from fe.backend._torch.capture.recorder import Held, Recorder
@@ -22,6 +23,9 @@ from fe.backend._torch.capture.segments import Segment, tree_of
 from fe.backend._torch.capture.tape import Tape
 from fe.backend._torch.capture.witness import CodeWitness, TensorWitness
 from fe.backend._torch.tracing import NOW
+
+if TYPE_CHECKING:
+    from fe.backend._torch.handle import TorchHandle
 
 Code = Callable[[Any, Callable[[str], None]], Any]
 
@@ -43,26 +47,45 @@ class Program:
         segments = list(self.first.walk())
         outside = any(segment.part.ending == "outside" for segment in segments)
         self.steady = not (outside or any(tape.changes_modes for tape in tapes))
+        self._held = held
         self._stacks = tapes[0].gives_only_tensors
+        self._action: Any = segments[-1].part.action
+        self._loop = Loop(self.first, self._start) if self.steady and can_loop(segments, tapes) else None
         self.digest = hashlib.sha256(repr([(s.graph.digest, s.factors) for s in segments]).encode()).hexdigest()[:16]
 
     def __call__(self, tensors: Sequence[Tensor]) -> Any:
         return self.run(self.first, self.begin(tensors))[0]
 
-    def loop(self, stacked: Sequence[Tensor], before: Callable[[int], None] | None) -> Iterable[Any] | None:
+    def loop(self, stacked: Sequence[Tensor], before: Before) -> Iterable[Any] | None:
         if not self.steady:
             return None
-        first, tensors, rows = self.first, self.begin(()), []
+        columns = self._loop(stacked, before) if self._loop else None
+        if columns is None:
+            return self._loop_in_python(stacked, before)
+        results = Stacked(self._action, columns, len(stacked[0]))
+        return results if self._stacks else list(results)
+
+    def _loop_in_python(self, stacked: Sequence[Tensor], before: Before) -> list[Any]:
+        results = []
         for step, inputs in enumerate(zip(*map(torch.unbind, stacked), strict=True)):
             if before:
                 before(step)
-            tensors[: len(inputs)] = inputs
-            rows.append(self.run(first, tensors)[0] if first.following else first.run(tensors))
-        if first.following or first.part.action is None:
-            return rows
-        if not self._stacks:
-            return list(map(first.part.action, rows))
-        return Stacked(first.part.action, list(map(torch.stack, zip(*rows, strict=True))), len(rows))
+            results.append(self(inputs))
+        return results
+
+    def reads_rates(self, handle: "TorchHandle") -> bool:
+        groups = handle.optimizer.param_groups
+        rates = [group["lr"] for group in groups]
+        storages = {private.storage_of(rate) for rate in rates if torch.is_tensor(rate)}
+        if storages and not storages.isdisjoint(map(private.storage_of, self._held)):
+            return True
+        try:
+            for group in groups:
+                group["lr"] = None
+            return not self.holds()
+        finally:
+            for group, rate in zip(groups, rates, strict=True):
+                group["lr"] = rate
 
     def begin(self, inputs: Sequence[Tensor]) -> list[Any]:
         """The tensors of a new run, by their numbers."""
@@ -83,7 +106,8 @@ class Program:
             segment = segment.following[0]
 
     def interruptions(self) -> list[str]:
-        return [note for segment in self.first.walk() for note in (segment.part.note, segment.graph.failure) if note]
+        notes = [note for segment in self.first.walk() for note in (segment.part.note, segment.graph.failure)]
+        return list(filter(None, [*notes, self._loop and self._loop.failure]))
 
 
 def capture(code: Code, nest: Any, roots: Sequence[Any]) -> Program:
@@ -144,6 +168,7 @@ def _record(code: Code, build: Builder, inputs: Sequence[Tensor], recorder: Reco
     tape = recorder.finish(finish_with_effects if effects else finish, tensors)
     tape.changes_modes = bool(effects)
     tape.gives_only_tensors = all(leaf is None or torch.is_tensor(leaf) for leaf in leaves(result))
+    tape.result_kind = repr(finish([(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]))
     return tape
 
 

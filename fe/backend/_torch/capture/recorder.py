@@ -16,7 +16,7 @@ from fe.backend._framework import Tensor
 from fe.backend._torch.capture import private, rules
 from fe.backend._torch.capture.nests import Builder
 from fe.backend._torch.capture.reads import Reads
-from fe.backend._torch.capture.tape import Call, Layout, Part, Ref, Tape
+from fe.backend._torch.capture.tape import Call, Feed, Layout, Part, Ref, Tape, Varies
 from fe.backend._torch.capture.witness import unwatched
 from fe.backend._torch.private import backward_engine
 
@@ -94,11 +94,15 @@ class Recorder(private.TorchDispatchMode):
         self._borrowed.add(self.tape.size)
         return self._new(Layout.of(tensor)).requires_grad_(tensor.requires_grad)
 
-    def feed(self, make: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype, device: Any = "cpu") -> Tensor:
-        """A contiguous tensor that `make` gives anew in each run. It may not depend on the graph."""
+    def draw(self, draw: Callable[[], Tensor], shape: Sequence[int]) -> Tensor:
+        """The float32 numbers that `draw` gives in each run."""
+        return self.feed(Feed(draw, Varies.ALWAYS), shape, torch.float32)
+
+    def feed(self, feed: Feed, shape: Sequence[int], dtype: torch.dtype, device: Any = "cpu") -> Tensor:
+        """A contiguous tensor that the host makes anew in each run. It may not depend on the graph."""
         with self.aside():
             strides = torch.empty(tuple(shape), device="meta").stride()
-            return self._fed(make, Layout(tuple(shape), strides, dtype, torch.device(device)))
+            return self._fed(feed, Layout(tuple(shape), strides, dtype, torch.device(device)))
 
     def outside(self, action: Builder, tensors: Sequence[Tensor], note: str) -> None:
         """Have `action` called with these tensors, between two graphs."""
@@ -165,8 +169,8 @@ class Recorder(private.TorchDispatchMode):
         self.held.made.append(weakref.ref(fake))
         return fake
 
-    def _fed(self, make: Callable[[], Tensor], layout: Layout) -> Tensor:
-        self.tape.parts[-1].feeds[self.tape.size] = make
+    def _fed(self, feed: Feed, layout: Layout) -> Tensor:
+        self.tape.parts[-1].feeds[self.tape.size] = feed
         return self._new(layout)
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
@@ -195,7 +199,7 @@ class Recorder(private.TorchDispatchMode):
     def _constant(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, private.FakeTensor):
             return tensor
-        fed = self._fed(lambda: tensor, Layout.of(tensor))
+        fed = self._fed(Feed(lambda: tensor), Layout.of(tensor))
         if tensor.untyped_storage().resizable():
             return self._call(_aten.clone.default, (fed,), {})
         self._borrowed.add(fed.fe_number)

@@ -10,6 +10,7 @@ import torch
 
 from fe.backend._framework import Tensor
 from fe.backend._torch import private
+from fe.backend._torch.capture.tape import Feed, Varies
 
 if TYPE_CHECKING:
     from fe.backend._torch.capture.recorder import Recorder
@@ -101,7 +102,8 @@ def _settings(recorder: "Recorder", read: Callable[[], Sequence[float]], device:
     def on_device() -> Tensor:
         return torch.tensor(read(), dtype=torch.float64, pin_memory=True).to(device, non_blocking=True)
 
-    return recorder.feed(on_host if device.type == "cpu" else on_device, numbers.shape, torch.float64, device)
+    feed = Feed(on_host if device.type == "cpu" else on_device, Varies.WITH_RATES)
+    return recorder.feed(feed, numbers.shape, torch.float64, device)
 
 
 def _state(recorder: "Recorder", optimizer: Any, weight: Tensor, names: Sequence[str]) -> list[Tensor]:

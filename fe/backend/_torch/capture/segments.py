@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from fe.backend._capture import Uncapturable
 from fe.backend._framework import Tensor
 from fe.backend._torch.capture.inductor import CompiledGraph
 from fe.backend._torch.capture.kept import kept, product_with_bias
-from fe.backend._torch.capture.tape import Call, Layout, Ref, Tape
+from fe.backend._torch.capture.tape import Call, Feed, Layout, Ref, Tape
 
 _aten = torch.ops.aten
 _ARITHMETIC = {getattr(_aten, name + end).Tensor for name in ("add", "sub", "mul", "div") for end in ("", "_")}
@@ -28,6 +28,8 @@ class Segment:
 
     Attributes:
         following: After a decision, one for False and one for True.
+        takes: The inputs of its graph.
+        gives: The outputs of its graph.
         needs: The tensors that it, or a later segment, takes from before it.
     """
 
@@ -52,23 +54,22 @@ class Segment:
             elif (number < 0 or number in tapes[0].views or number in part.feeds) and number not in copies:
                 gives[copies.setdefault(number, next(numbers))] = builder.copy_of(number)  # The caller may keep it.
             self.results.append(copies.get(number, number))
-        self.feeds: list[tuple[int, Callable[[], Tensor]]] = list(part.feeds.items())
-        self.factors = builder.factors
+        self.result_layouts = [tapes[0].layouts[number] for number in part.results]
+        self.feeds, self.factors = dict(part.feeds), builder.factors
         if builder.factors:
             factors = torch.tensor(builder.factors, dtype=torch.float64, device=builder.device)
-            self.feeds.append((next(numbers), lambda: factors))
-            builder.add_factors(self.feeds[-1][0], Layout.of(factors))
-        self._takes, self._gives = list(builder.takes), list(gives)
-        self.graph = CompiledGraph(builder.finish(list(gives.values())), list(builder.takes.values()), self._takes)
-        own = {*builder.made, *gives, *(number for number, _ in self.feeds)}
-        self.needs: set[int] = {*later, *self._takes, *self.results} - own
+            self.feeds[number := next(numbers)] = Feed(lambda: factors)
+            builder.add_factors(number, Layout.of(factors))
+        self.takes, self.gives = list(builder.takes), list(gives)
+        self.graph = CompiledGraph(builder.finish(list(gives.values())), list(builder.takes.values()), self.takes)
+        self.needs: set[int] = {*later, *self.takes, *self.results} - {*builder.made, *gives, *self.feeds}
 
     def run(self, tensors: list[Any]) -> list[Tensor]:
         """Add what it gives to `tensors`. Returns its results."""
-        for number, make in self.feeds:
-            tensors[number] = make()
-        found = self.graph.run([tensors[number] for number in self._takes])
-        for at, number in enumerate(self._gives):
+        for number, feed in self.feeds.items():
+            tensors[number] = feed.make()
+        found = self.graph.run([tensors[number] for number in self.takes])
+        for at, number in enumerate(self.gives):
             tensors[number] = found[at]
         return [tensors[number] for number in self.results]
 

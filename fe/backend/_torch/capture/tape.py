@@ -1,5 +1,6 @@
 """What one run of some code did to tensors, along one way through its branches."""
 
+import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -40,12 +41,27 @@ class Call(NamedTuple):
     gives: Sequence[tuple[int, int | None]]
 
 
+class Varies(enum.IntEnum):
+    """When a feed is another within a call of several steps."""
+
+    NEVER = 0
+    WITH_RATES = 1
+    ALWAYS = 2
+
+
+class Feed(NamedTuple):
+    """What makes a tensor on the host for each run. One that always varies is drawn, so making it leaves a mark."""
+
+    make: Callable[[], Tensor]
+    varies: Varies = Varies.NEVER
+
+
 @dataclass
 class Part:
     """Calls that follow one another without Python, and what ends them.
 
     Attributes:
-        feeds: What makes the tensors that come from the host, by their numbers. They are made first, in order.
+        feeds: The tensors that come from the host, by their numbers. They are made first, in order.
         results: The tensors that its ending needs.
         ending: "decision" if the one result chooses the next part; "outside" if `action` is called with the results;
             "pause" if the caller takes what `action` makes of them, and later `brings` others; and otherwise "end".
@@ -53,7 +69,7 @@ class Part:
     """
 
     calls: list[Call] = field(default_factory=list)
-    feeds: dict[int, Callable[[], Tensor]] = field(default_factory=dict)
+    feeds: dict[int, Feed] = field(default_factory=dict)
     results: Sequence[int] = ()
     ending: str = "end"
     action: Builder | None = None
@@ -72,6 +88,7 @@ class Tape:
         answers: Those of its decisions.
         views: For each tensor that shares the memory of another, the call that makes it and its place in the result.
         changes_modes: Whether it leaves a model in another mode.
+        result_kind: The structure of its result, with the constants, and the shape, type and device of each tensor.
     """
 
     parts: list[Part] = field(default_factory=lambda: [Part()])
@@ -81,6 +98,7 @@ class Tape:
     size: int = 0
     changes_modes: bool = False
     gives_only_tensors: bool = True
+    result_kind: str = ""
 
     def add(self, tensor: Tensor) -> int:
         """The number of a new tensor."""
