@@ -129,6 +129,10 @@ class Math(ABC):
     def arange(self, size: Any, like: Tensor) -> Tensor:
         """0, 1, ..., size - 1 as int64, on the device of `like`."""
 
+    def bincount(self, x: Tensor, size: int) -> Tensor:
+        """How often each number below `size` occurs in the int64 vector `x`, which holds no other."""
+        return np.bincount(x, minlength=size)
+
     @abstractmethod
     def reduce(self, kind: str, x: Tensor, axis: tuple[int, ...] | None = None, keepdims: bool = False) -> Tensor:
         """The "sum", "mean", "min", "max" or "all" over `axis`, where None is every axis and () is none."""

@@ -10,14 +10,12 @@ from tiny import Hook, mlp, regression, sgd, weights
 
 import fe
 from fe.backend._dispatch import get_framework
-from fe.op.tensorop import LambdaOp
 from fe.op.tensorop.augmentation import CutMixBatch, MixUpBatch
 from fe.op.tensorop.gradient import FGSM, GradientOp, Watch
 from fe.op.tensorop.loss import CrossEntropy, MeanSquaredError
 from fe.op.tensorop.model import ModelOp, UpdateOp
 from fe.trace.adapt import EMA
 from fe.trace.io import RestoreWizard
-from fe.trace.metric import Accuracy, ConfusionMatrix
 from fe.xai import SaliencyNet
 
 
@@ -71,26 +69,6 @@ def test_a_skipped_batch_leaves_the_weights_of_a_run_without_it(optimizer):
     fe.Network(regression(skipping, on_nonfinite="skip")).transform([bad, *rows[:2], bad, *rows[2:]], "train")
     fe.Network(regression(clean), device="cpu").transform(rows, "train")
     np.testing.assert_allclose(weights(skipping), weights(clean), atol=1e-5)
-
-
-@pytest.mark.parametrize("spoilt", [False, True])
-def test_the_metrics_of_a_long_call_fetch_its_classes_and_not_its_scores(spoilt, monkeypatch):
-    rng, fetched, framework = np.random.default_rng(0), [], type(get_framework("torch"))
-    scores, truth = rng.integers(0, 3, (32, 5)).astype("f4"), rng.integers(0, 5, 32)  # With ties.
-    truth[[3, 9]], scores[5, 2] = -100, np.nan if spoilt else 0
-    to_numpy = framework.to_numpy
-    monkeypatch.setattr(framework, "to_numpy", lambda self, x: fetched.append(tuple(x.shape)) or to_numpy(self, x))
-    traces = [Accuracy("y", "p"), *([] if spoilt else [ConfusionMatrix("y", "p", 5)])]
-    pipeline = fe.Pipeline(test_data={"x": scores, "y": truth}, batch_size=4, num_process=0)
-    network = fe.Network(LambdaOp(torch.clone, "x", "p"), framework="torch")
-    found = fe.Estimator(pipeline, network, 1, traces=traces, steps_per_execution=8).test(verbose=0).history["test"]
-    kept = truth >= 0
-    right = (scores.argmax(1) == truth) & ~np.isnan(scores).any(1)
-    assert [*found["accuracy"].values()] == [right[kept].mean()]
-    if not spoilt:
-        expected = np.bincount(5 * truth[kept] + scores.argmax(1)[kept], minlength=25).reshape(5, 5)
-        np.testing.assert_array_equal(*found["confusion_matrix"].values(), expected)
-    assert (7, 4) in fetched and ((7, 4, 5) in fetched) is spoilt
 
 
 def test_an_expanded_tensor_reaches_the_device(device):

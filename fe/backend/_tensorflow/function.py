@@ -62,7 +62,7 @@ class GraphFunction(StepFunction[Numbers, Result]):
         if not loop.has_masks:
             return Stacked(lambda row: loop.build(row)[0], leaves, count)
         # An array cannot hold a mask.
-        return [masks.attached(*loop.build([tf.constant(leaf[at]) for leaf in leaves])) for at in range(count)]
+        return [masks.attached(*loop.build([tf.convert_to_tensor(leaf[at]) for leaf in leaves])) for at in range(count)]
 
     def _loop_for(
         self, stack: Stack, rows: int | None, numbers: Numbers, feed: Callable[[Values], Values]

@@ -11,6 +11,7 @@ import tensorflow as tf
 from fe.backend._framework import Tensor
 from fe.backend._tensorflow import private
 from fe.backend._tensorflow.flat import Builder
+from fe.backend._tensorflow.math import MATH
 
 _SMALL = 1 << 15
 """The most elements that a tensor of a small graph has."""
@@ -19,7 +20,7 @@ _SMALL = 1 << 15
 class Loop(NamedTuple):
     """`run` takes the number of steps and their stacked leaves, and gives those from which `build` makes a result."""
 
-    run: Callable[[int, list[Tensor]], list[np.ndarray]]
+    run: Callable[[int, list[Tensor]], list[Any]]
     build: Builder
     has_masks: bool
 
@@ -57,10 +58,11 @@ def loop_over(step: Any, build: Builder, leaves: Sequence[Tensor], rows: int | N
         concrete = tf.function(loop, autograph=False, jit_compile=bool(rows) or None).get_concrete_function(*specs)
     flat_call = private.flat_call(concrete)
 
-    def run(count: int, tensors: list[Tensor]) -> list[np.ndarray]:
+    def run(count: int, tensors: list[Tensor]) -> list[Any]:
         with running():
             results = flat_call([private.host_tensor(np.array(count, np.int32)), *tensors])
-        arrays = [tensor.numpy() for tensor in results]
+        # Only scalars are fetched from a GPU. Metrics may count the rest where it lies.
+        arrays = [t.numpy() if t.shape.rank == 2 or MATH.at_hand(t) else t for t in results]
         return [arrays[array][:count, at] for _, array, at in found_at]
 
     return Loop(run, build, bool(build(outputs)[1]))

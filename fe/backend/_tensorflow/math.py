@@ -120,6 +120,9 @@ class TensorFlowMath(Math):
     def arange(self, size: Any, like: Tensor) -> Tensor:
         return tf.range(tf.cast(size, tf.int64))
 
+    def bincount(self, x: Tensor, size: int) -> Tensor:
+        return tf.math.unsorted_segment_sum(tf.ones_like(x), x, size)  # A GPU's `bincount` is refused with a seed.
+
     def reduce(self, kind: str, x: Tensor, axis: tuple[int, ...] | None = None, keepdims: bool = False) -> Tensor:
         return x if axis == () else getattr(tf, f"reduce_{kind}")(x, axis, keepdims)
 

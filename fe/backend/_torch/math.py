@@ -123,6 +123,9 @@ class TorchMath(Math):
     def arange(self, size: Any, like: Tensor) -> Tensor:
         return torch.arange(size, device=like.device)
 
+    def bincount(self, x: Tensor, size: int) -> Tensor:
+        return torch.bincount(x, minlength=size)
+
     def reduce(self, kind: str, x: Tensor, axis: tuple[int, ...] | None = None, keepdims: bool = False) -> Tensor:
         if axis is None and not keepdims:
             return _REDUCTIONS[kind](x)

@@ -1,8 +1,8 @@
 """Read a batch's truth and prediction as NumPy arrays that line up, or say why they do not."""
 
 import numbers
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -30,13 +30,6 @@ def decision_of(trace: Trace) -> Decision | None:
     return engine.decisions.get(trace.inputs[1]) if engine and engine.progress.mode == "test" else None
 
 
-class Decided(NamedTuple):
-    """Stands for a table of scores, none of them NaN, that stays on its device: each row's `best` of its `classes`."""
-
-    best: np.ndarray
-    classes: int
-
-
 class Pair:
     """The truth and the prediction of one batch: the first two inputs of `trace`.
 
@@ -47,10 +40,7 @@ class Pair:
     def __init__(self, trace: Trace, data: Mapping[str, Any], ignore_index: int | None = None) -> None:
         self._trace, self.ignore_index = trace, ignore_index
         true, pred = (data[key] for key in trace.inputs[:2])
-        self._best = pred.best if isinstance(pred, Decided) else None
-        if isinstance(pred, Decided):
-            pred = np.broadcast_to(np.float32(0), (len(pred.best), pred.classes))
-        self.true, self.pred = np.atleast_1d(to_number(true)), np.atleast_1d(to_number(pred))
+        self.true, self.pred = np.atleast_1d(to_number(true)), self._prediction(pred)
         self.channels_first = framework_name(pred) == "torch"
         if self.true.dtype.kind not in "biuf" or self.pred.dtype.kind not in "biuf":
             raise self.error(f"they must hold numbers, not {self.true.dtype} and {self.pred.dtype}.")
@@ -61,6 +51,9 @@ class Pair:
                 raise self.error(f"the prediction's Keras mask, of shape {mask.shape}, does not fit it.")
             spread = mask.reshape(mask.shape + (1,) * (self.pred.ndim - mask.ndim))
             self.unmasked = np.broadcast_to(spread, self.pred.shape)
+
+    def _prediction(self, value: Any) -> np.ndarray:
+        return np.atleast_1d(to_number(value))
 
     def error(self, problem: str) -> DataError:
         """An error that names the trace, both keys and their shapes, and the line that made the trace."""
@@ -142,8 +135,14 @@ class Rows(Pair):
         if self.unmasked is not None:
             dropped |= ~self._table(self.unmasked, axis).any(1)
         kept = ~dropped if dropped.any() else slice(None)
-        self.truths, self.scores, self._gaps = true[kept], scores[kept], self._gaps[kept]
-        self._best = self._best if self._best is None else self._best[kept]
+        self.truths, self._gaps = true[kept], self._gaps[kept]
+        self.scores = self._keep(scores, kept)
+
+    def _keep(self, scores: np.ndarray, kept: np.ndarray | slice) -> np.ndarray:
+        return scores[kept]
+
+    def _highest_wins(self) -> str:
+        return f"The class with the highest {self._trace.inputs[1]} is given"
 
     def labels(self, from_logits: bool = False) -> tuple[np.ndarray, np.ndarray, int]:
         """The true and the predicted classes, and the number of classes that the shapes imply.
@@ -155,8 +154,7 @@ class Rows(Pair):
         if decision := self._decision():
             pred, reader.rule = decision.op.of_rows(scores), decision.text
         elif scores.shape[1] > 1:
-            pred = scores.argmax(1) if self._best is None else self._best
-            reader.rule = f"The class with the highest {key} is given"
+            pred, reader.rule = scores.argmax(1), self._highest_wins()
         elif from_logits:
             pred, reader.rule = (scores[:, 0] > 0).astype(np.int64), f"Class 1 is given where {key} is above 0"
         else:
@@ -166,7 +164,7 @@ class Rows(Pair):
             if classes is None and self.ignore_index == IGNORED:
                 self._refuse_what_a_loss_ignores()
         self.is_scored = classes is not None
-        if self._best is None and scores.size and np.isnan(scores.max()):
+        if scores.size and np.isnan(scores.max()):
             pred = np.where(np.isnan(scores).any(1), np.nan, pred)
         return self.true_classes(classes), pred, max(self.truths.shape[1], scores.shape[1], 2)
 
@@ -314,7 +312,12 @@ class Rows(Pair):
         if len(axes) == 1 or reader.multi_label:
             reader.found[rank] = axes[0]
             return axes[0]
-        if alike:
+        return self._choose_axis(axes, reader)
+
+    def _choose_axis(self, axes: Sequence[int], reader: LabelReader) -> int:
+        """Of two that both fit the shapes, the one that the values speak for."""
+        rank = self._rank
+        if self.true.shape == self.pred.shape:
             usual, other = (self._table(self.true, axis) for axis in axes)
             return axes[usual.shape[1] > 1 and not self._is_one_hot(usual) and self._is_one_hot(other)]
         wide = self.pred if self.pred.ndim == rank and self.pred.shape[1] > 1 else self.true

@@ -10,9 +10,9 @@ import numpy as np
 from fe._core.data import Data
 from fe._core.errors import DataError
 from fe._plan.spec import InStep, Steps, TraceSpec
-from fe.backend._dispatch import framework_name, to_number
-from fe.backend._math import get_math
-from fe.trace.metric._pairs import Decided, LabelReader, decision_of
+from fe.backend._math import math_of
+from fe.trace.metric._counts import Counted, CountedOnDevice, NeedsScores
+from fe.trace.metric._pairs import LabelReader, decision_of
 from fe.trace.metric.metric import Metric, State, add_part, current_ds_id
 
 Counts = tuple[int | np.ndarray, int | np.ndarray]
@@ -23,6 +23,12 @@ class LabelMetric(Metric):
     """A metric that decides on classes, and compares them with the truth."""
 
     reader: LabelReader
+
+    def measure(self, data: Data) -> State:
+        return self._count(Counted(self, data, self.reader))
+
+    def _count(self, rows: Counted) -> State:
+        raise NotImplementedError
 
     def counts(self, state: State) -> Counts | None:
         """What its first output is the quotient of, if that is a proportion."""
@@ -37,33 +43,38 @@ class LabelMetric(Metric):
 
 
 def _as_one_batch(metric: LabelMetric, steps: Steps) -> Callable[[], None] | None:
-    """Measure the rows of all `steps` together. Counts come out the same, where the class axis is beyond doubt."""
+    """Count the rows of all `steps` together. That comes out the same, where the class axis is beyond doubt."""
     shapes = [list(getattr(steps.in_place.get(key), "shape", ())) for key in metric.inputs]
-    if not all(2 <= len(shape) <= 3 and shape[1] == steps.samples for shape in shapes):
+    if not all(len(shape) >= 2 and shape[1] == steps.samples for shape in shapes):
         return None
-
-    def rows(key: str) -> np.ndarray:
-        return (values := steps.values[key]).reshape(-1, *values.shape[2:])
-
-    true_key, pred_key = metric.inputs
-    decided = _decided_on_device(metric, steps.in_place[pred_key])
     try:
-        part = metric.measure(Data({true_key: rows(true_key), pred_key: decided or rows(pred_key)}))
+        part = _count_on_device(metric, steps)
+        if part is None and all(len(shape) <= 3 for shape in shapes):
+            part = metric.measure(Data({key: _joined(steps.values[key]) for key in metric.inputs}))
     except DataError:  # Told of each step, it raises at the right one.
         return None
-    return lambda: add_part(metric, current_ds_id(metric), part)
+    return None if part is None else lambda: add_part(metric, current_ds_id(metric), part)
 
 
-def _decided_on_device(metric: LabelMetric, scores: Any) -> Decided | None:
-    """The classes with the highest scores, so that only those are fetched. None if the metric needs the scores."""
-    name = framework_name(scores)
-    if not name or len(scores.shape) != 3 or scores.shape[2] < 2 or metric.reader.multi_label or decision_of(metric):
+def _count_on_device(metric: LabelMetric, steps: Steps) -> State | None:
+    """None if the scores are at hand anyway, or if more than the highest of each row matters."""
+    true_key, pred_key = metric.inputs
+    scores = steps.in_place[pred_key]
+    math = math_of(scores)
+    if math.at_hand(scores) or "float" not in math.dtype(scores):
         return None
-    math = get_math(name)
-    if math.at_hand(scores) or "float" not in math.dtype(scores) or metric.inputs[0] == metric.inputs[1]:
+    if metric.reader.multi_label or decision_of(metric) or true_key == pred_key:
         return None
-    best = to_number(math.where(math.reduce("all", scores == scores, (2,)), math.argmax(scores, 2), -1)).ravel()
-    return None if (best < 0).any() else Decided(best, scores.shape[2])
+    data = {true_key: _joined(steps.values[true_key]), pred_key: _joined(scores)}
+    try:
+        return metric._count(CountedOnDevice(metric, data, metric.reader))
+    except NeedsScores:
+        return None
+
+
+def _joined(steps: Any) -> Any:
+    """The batches of several steps as one."""
+    return math_of(steps).reshape(steps, (steps.shape[0] * steps.shape[1], *steps.shape[2:]))
 
 
 def exact_interval(

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from fe._core.data import Data
 from fe._core.errors import check_choice, check_count, did_you_mean
 from fe._core.keys import Keys, to_list
 from fe.backend._labels import IGNORED
-from fe.trace.metric._pairs import LabelReader, Rows
+from fe.trace.metric._counts import Counted
+from fe.trace.metric._pairs import LabelReader
 from fe.trace.metric._proportion import Counts, LabelMetric
 from fe.trace.metric.metric import Metric, State, ratio
 
@@ -51,13 +51,12 @@ class Accuracy(LabelMetric):
         self.from_logits = from_logits
         self.reader = LabelReader(ignore_index, class_axis, multi_label)
 
-    def measure(self, data: Data) -> State:
-        rows = Rows(self, data, self.reader)
+    def _count(self, rows: Counted) -> State:
         if self.reader.multi_label:
             true, pred = rows.multi_labels(self.from_logits)
             return {"correct": np.count_nonzero(((true == pred) | (true < 0)).all(1)), "total": len(true)}
-        true, pred, _ = rows.labels(self.from_logits)
-        return {"correct": np.count_nonzero(true == pred), "total": len(true)}
+        correct, total = rows.correct(self.from_logits)
+        return {"correct": correct, "total": total}
 
     def counts(self, state: State) -> Counts:
         return state["correct"], state["total"]
@@ -106,11 +105,8 @@ class ConfusionMatrix(LabelMetric):
         if max(self._labels) >= num_classes:
             raise ValueError(f"labels must be below num_classes ({num_classes}), but got {self._labels}.")
 
-    def measure(self, data: Data) -> State:
-        pair, size = Rows(self, data, self.reader), self.num_classes
-        true, pred, _ = pair.labels(self._from_logits)
-        cells = pair.indices(true, "truth", size) * size + pair.indices(pred, "prediction", size)
-        return {"matrix": np.bincount(cells, minlength=size * size).reshape(size, size)}
+    def _count(self, rows: Counted) -> State:
+        return {"matrix": rows.confusions(self.num_classes, self._from_logits)}
 
     def result(self, state: State) -> np.ndarray:
         matrix = state["matrix"][np.ix_(self._labels, self._labels)]
@@ -126,16 +122,12 @@ class _ClassCounts(LabelMetric):
     higher_is_better = True
     _from_logits: bool
 
-    def measure(self, data: Data) -> State:
-        pair = Rows(self, data, self.reader)
-        if self.reader.multi_label:
-            true, pred = pair.multi_labels(self._from_logits)
-            given = pair.indices(np.where(true < 0, 0, pred), "prediction") == 1
-            return {"counts": np.stack([x.sum(0) for x in ((true == 1) & given, true == 1, given)])}
-        true, pred, classes = pair.labels(self._from_logits)
-        pred = pair.indices(pred, "prediction")
-        classes = max(classes, true.max(initial=0) + 1, pred.max(initial=0) + 1)
-        return {"counts": np.stack([np.bincount(x, minlength=classes) for x in (true[true == pred], true, pred)])}
+    def _count(self, rows: Counted) -> State:
+        if not self.reader.multi_label:
+            return {"counts": rows.by_class(self._from_logits)}
+        true, pred = rows.multi_labels(self._from_logits)
+        given = rows.indices(np.where(true < 0, 0, pred), "prediction") == 1
+        return {"counts": np.stack([x.sum(0) for x in ((true == 1) & given, true == 1, given)])}
 
     def merge(self, total: State, part: State) -> State:
         classes = max(total["counts"].shape[1], part["counts"].shape[1])

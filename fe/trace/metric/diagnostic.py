@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from fe._core.data import Data
 from fe._core.errors import check_number
 from fe._core.keys import Keys, base_key
 from fe._plan.spec import TraceSpec
 from fe.backend._labels import IGNORED
 from fe.summary.summary import ValWithError
-from fe.trace.metric._pairs import LabelReader, Rows
+from fe.trace.metric._counts import Counted
+from fe.trace.metric._pairs import LabelReader
 from fe.trace.metric._proportion import Counts, LabelMetric, exact_interval
 from fe.trace.metric.metric import State
 
@@ -51,24 +51,22 @@ class _Rate(LabelMetric):
                     "confidence_interval bounds one number. A TestReport gives an interval for each label."
                 )
 
-    def measure(self, data: Data) -> State:
-        rows = Rows(self, data, self.reader)
+    def _count(self, rows: Counted) -> State:
         if self.reader.multi_label:
             true, pred = rows.multi_labels(self._from_logits)
             rows.indices(pred[true >= 0], "prediction")
-        else:
-            true, pred, classes = rows.labels(self._from_logits)
-            pred = rows.indices(pred, "prediction")
-            if not rows.is_scored:  # Class numbers do not tell how many classes there are.
-                classes = max(
-                    classes, true.max(initial=0) + 1, pred.max(initial=0) + 1, (self.reader.positive or 0) + 1
-                )
-            positive = rows.positive(classes)
-            true, pred = true == positive, pred == positive
+            side = true == self._side
+            return {"right": (side & (pred == self._side)).sum(0), "total": side.sum(0)}
+        counts = rows.by_class(self._from_logits)
+        # Class numbers do not tell how many classes there are.
+        positive = rows.positive(max(counts.shape[1], 0 if rows.is_scored else (self.reader.positive or 0) + 1))
         if self._confidence and rows.per_sample > 1:
             raise rows.error("an exact interval needs one label for each sample. A TestReport resamples whole samples.")
-        side = true == self._side
-        return {"right": (side & (pred == self._side)).sum(0), "total": side.sum(0)}
+        found, positives, given = counts[:, positive : positive + 1].sum(1)
+        if self._side:
+            return {"right": found, "total": positives}
+        negatives = counts[1].sum() - positives
+        return {"right": negatives - (given - found), "total": negatives}
 
     def counts(self, state: State) -> Counts:
         return state["right"], state["total"]
