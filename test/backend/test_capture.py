@@ -128,6 +128,26 @@ def test_several_steps_in_a_call_match_single_ones_with_their_rates_and_average(
     assert np.array_equal(several.weights, fit(make, True, batch_size=5, epochs=2).weights)
 
 
+@pytest.mark.parametrize("kept_in", [float, torch.tensor])
+def test_an_op_that_reads_the_rate_gets_that_of_its_own_step_in_a_call(kept_in):
+    def make():
+        model = tiny.mlp("torch", optimizer=lambda weights: torch.optim.SGD(weights, kept_in(0.1)))
+        group = model.current_optimizer.param_groups[0]
+        weigh = LambdaOp(lambda p: p * (1 + group["lr"]), "p", "p")
+        return model, regression(model, weigh), LRScheduler(model, lambda step: 0.2 / step)
+
+    assert "is set between the steps, as an op reads it" in both(make, steps_per_execution=3, epochs=2).uncompiled
+
+
+def test_a_rate_that_follows_the_updates_waits_for_each_step_of_a_call():
+    def make():
+        model = tiny.mlp("torch")
+        return model, regression(model, on_nonfinite="skip"), LRScheduler(model, lambda update: 0.2 / update)
+
+    run = both(make, rows=spoilt(2), steps_per_execution=4)
+    assert run.uncompiled.endswith("is set between the steps, as it follows the count of updates")
+
+
 @pytest.mark.parametrize(("name", "compile"), [("global_step", True), ("batch_idx", False)])
 def test_an_op_that_reads_the_step_is_refused_in_a_call_of_several(name, compile):
     def make():

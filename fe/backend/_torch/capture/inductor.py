@@ -96,7 +96,7 @@ class CompiledGraph:
 
     def _compile(self, tensors: Sequence[Tensor]) -> Run:
         devices = {layout.device for layout in self._layouts}
-        if devices <= {torch.device("cpu")} and get_framework("torch").device.type == "cpu":
+        if _is_on_the_host(devices):
             return self._from_library(tensors)
         with _compiling():
             function = private.compile_here(self._graph, self._examples(), _OPTIONS)
@@ -139,6 +139,10 @@ def _copy(tensor: Tensor) -> Tensor:
     """With the same strides, even if they leave gaps or repeat elements."""
     reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) + 1
     return tensor.as_strided([reach if tensor.numel() else 0], [1]).clone().as_strided(tensor.shape, tensor.stride())
+
+
+def _is_on_the_host(devices: set[torch.device]) -> bool:
+    return devices <= {torch.device("cpu")} and get_framework("torch").device.type == "cpu"
 
 
 def _is_on_one_gpu(graph: torch.fx.GraphModule, devices: set[torch.device]) -> bool:

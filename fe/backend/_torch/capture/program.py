@@ -107,7 +107,7 @@ class Program:
 
     def interruptions(self) -> list[str]:
         notes = [note for segment in self.first.walk() for note in (segment.part.note, segment.graph.failure)]
-        return list(filter(None, [*notes, self._loop and self._loop.failure]))
+        return list(filter(None, [*notes, self._loop.failure if self._loop else ""]))
 
 
 def capture(code: Code, nest: Any, roots: Sequence[Any]) -> Program:
