@@ -1,13 +1,13 @@
 """Losses for predicting classes."""
 
+import functools
 from collections.abc import Mapping
-from typing import Any
 
 from fe._core.errors import check_choice
 from fe._core.keys import Keys
 from fe._plan.spec import SUM
 from fe.backend import _losses
-from fe.backend._align import sample_axes, weigh
+from fe.backend._align import Shape, sample_axes, weigh
 from fe.backend._arguments import parse_weights
 from fe.backend._entropy import FORMS, Layout, check_logits, check_totals, class_axes, entropy, find_layout, plain_mean
 from fe.backend._labels import IGNORED, Terms
@@ -64,25 +64,24 @@ class CrossEntropy(LabelLoss):
         if form == "binary" and class_axis is not None:
             raise ValueError("The binary form has no class axis. Leave out class_axis, or choose another form.")
         self.class_axis = class_axis
-        self._shapes: Any = None
-        self._layout = Layout("binary")
+        self._settled: dict[tuple[int, int], Layout] = {}
+        """By the framework's channel axis and the rank, the latest sparse layout."""
 
     def _layout_of(self, math: Math, y_pred: Tensor, y_true: Tensor) -> Layout:
-        shapes = (math, tuple(y_pred.shape), tuple(y_true.shape))
-        if shapes != self._shapes:
-            layout = find_layout(*shapes, self.form, self.class_axis)
-            # A batch with as many tokens as classes fits both axes, and must be read like the batches before it.
-            settled = self._shapes and self._shapes[0] is math and self._layout.form == layout.form == "sparse"
-            same_rank = settled and len(self._shapes[1]) == len(shapes[1])
-            if not (same_rank and self._layout.axis in class_axes(*shapes, self.class_axis)):
-                if layout.form == "sparse" and class_axes(*shapes, self.class_axis) == [1, 2]:
-                    raise ValueError(
-                        f"In the shape {shapes[1]}, the classes of {self.inputs[0]!r} could be on axis 1 or last. "
-                        "Pass class_axis=1 or class_axis=-1."
-                    )
-                self._layout = layout
-            self._shapes = shapes
-        return self._layout
+        shape = tuple(y_pred.shape)
+        layout, axes = _readings(math, shape, tuple(y_true.shape), self.form, self.class_axis)
+        if layout.form != "sparse" or len(shape) == 2:
+            return layout
+        # A batch with as many tokens as classes fits both axes, and must be read like the batches before it.
+        kind = math.channel_axis, len(shape)
+        if kind not in self._settled or self._settled[kind].axis not in axes:
+            if axes == [1, 2]:
+                raise ValueError(
+                    f"In the shape {shape}, the classes of {self.inputs[0]!r} could be on axis 1 or last. "
+                    "Pass class_axis=1 or class_axis=-1."
+                )
+            self._settled[kind] = layout
+        return self._settled[kind]
 
     def _check(self, math: Math, y_pred: Tensor, y_true: Tensor) -> None:
         form, axis, stated = self._layout_of(math, y_pred, y_true)
@@ -111,6 +110,13 @@ class CrossEntropy(LabelLoss):
                 return mean, float(y_true.shape[0])
         terms = entropy(math, y_pred, y_true, layout, self.from_logits, self._truth(), self.class_weights)
         return self._reduce(math, terms, weights, sample_axes(terms.values) if layout.form == "binary" else ())
+
+
+@functools.lru_cache(maxsize=256)
+def _readings(math: Math, pred: Shape, true: Shape, form: str | None, axis: int | None) -> tuple[Layout, list[int]]:
+    """The layout of these shapes, and the axes that may hold the classes if it is sparse."""
+    layout = find_layout(math, pred, true, form, axis)
+    return layout, class_axes(math, pred, true, axis) if layout.form == "sparse" else []
 
 
 class Hinge(LabelLoss):
