@@ -76,9 +76,7 @@ class LongCalls(Calls):
         while batches := list(itertools.islice(left, self._room())):
             taken, rates = self._call(batches)
             watches = bool(self._users) and not changing.get(self._progress.mode)
-            self._settings = (
-                Settings(self._system.network.runtime, [each.handle for each in rates]) if watches else None
-            )
+            self._settings = Settings(self._system.network.runtime, rates) if watches else None
             told = self._told(taken, len(batches))
             while (pair := next(told)) and self._next[1]:
                 yield pair
@@ -168,16 +166,22 @@ class CallPlanner:
         """The calls of a phase, each of `most` steps if nothing has to run between them."""
         mode, most = self.system.mode, self.most
         if most > 1 and not plan.step.slicers:
-            hooked = (trace for trace, _ in hooks(plan.traces, "on_batch_begin"))
-            blocking = [trace for trace in hooked if not trace.__fe_spec__().in_step.rates]
+            obstacles = ((trace, _obstacle(trace)) for trace, _ in hooks(plan.traces, "on_batch_begin"))
+            blocking = next((pair for pair in obstacles if pair[1]), None)
             if not blocking:
                 return LongCalls(self, step_for, plan.traces)
             warn(
-                f"{type(blocking[0]).__name__}.on_batch_begin must run before each step, so {mode} mode takes one "
-                f"step for each call, not steps_per_execution={most}.\n{made_at(blocking[0])}"
+                f"{blocking[1]}, so {mode} mode takes one step for each call, not steps_per_execution={most}.\n"
+                f"{made_at(blocking[0])}"
             )
         elif most > 1:
             warn(f"Slicers run between steps, so {mode} mode takes one step for each call, not {most}.")
         averages = mode == "train" and any(trace.__fe_spec__().in_step.after for trace in plan.traces)
         inside = averages and not plan.step.slicers and self.system.network.runtime.captures()
         return (CompiledCalls if inside else Calls)(self.system, step_for, plan.traces)
+
+
+def _obstacle(trace: Trace) -> str:
+    """Why its `on_batch_begin` rules out calls of several steps. Empty if it does not."""
+    work = trace.__fe_spec__().in_step
+    return work.obstacle() if work.rates else f"{type(trace).__name__}.on_batch_begin must run before each step"

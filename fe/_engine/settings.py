@@ -12,10 +12,10 @@ import numpy as np
 
 from fe._core.members import attributes_of as members_of
 from fe._core.part import is_ours
+from fe._plan.spec import StepRates
 from fe._step.runtime import NetworkRuntime
 from fe.backend._dispatch import framework_name, handle_of, is_distributed, to_number
 from fe.backend._framework import Framework
-from fe.backend._handle import ModelHandle
 
 _DEPTH = 4
 _MOST_ITEMS = 100
@@ -29,12 +29,13 @@ class Settings:
 
     Args:
         network: The Network's runtime.
-        steered: The models whose optimizers are set inside each step, and so are left out.
+        rates: Those that are set inside each step. Their optimizers are left out, and their functions are added.
     """
 
-    def __init__(self, network: NetworkRuntime, steered: Sequence[ModelHandle]) -> None:
+    def __init__(self, network: NetworkRuntime, rates: Sequence[StepRates]) -> None:
         self._framework, self._handles = network.framework(), [handle_of(model) for model in network.models()]
-        self._ops, self._steered = network.all_ops(), {id(handle.model) for handle in steered}
+        self._ops, self._steered = network.all_ops(), {id(each.handle.model) for each in rates}
+        self._functions = [("what lr_fn reads", function) for each in rates for function in each.functions]
         self._values = self._read()
 
     def changed(self) -> str | None:
@@ -44,7 +45,7 @@ class Settings:
 
     def _read(self) -> list[tuple[str, object]]:
         found: list[tuple[str, object]] = []
-        roots: list[tuple[str, Any]] = []
+        roots: list[tuple[str, Any]] = [*self._functions]
         seen = {id(op) for op in self._ops}
 
         def add(name: str, entries: Iterable[tuple[str, Any]]) -> None:

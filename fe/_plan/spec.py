@@ -195,12 +195,14 @@ class StepRates(NamedTuple):
         setter: Sets the rate at the start of a step, from that step's entry of `values`, which may be a tensor by
             then. A step that is traced with one setter serves for any equal one.
         values: The rate of each step, or what `setter` needs to find it.
+        functions: The user's code that gave the rates. A trace must not change what it reads during the call.
         ahead: Whether `setter` only sets the rate that it is given, so that it need not wait for the earlier steps.
     """
 
     handle: "ModelHandle"
     setter: "Callable[[Tensor], None]"
     values: Sequence[float]
+    functions: Sequence[Any] = ()
     ahead: bool = True
 
 
@@ -235,11 +237,13 @@ class InStep(NamedTuple):
         after: Asked before each call, for what to do at the end of each of its steps.
         at_once: In place of `on_batch_end` for several steps: gives what takes note of them, and changes nothing
             itself. None asks to be told of each.
+        obstacle: Asked before each phase, for why `rates` cannot stand in for `on_batch_begin`. Empty if it can.
     """
 
     rates: Callable[[range], StepRates | None] | None = None
     after: Callable[[], Callable[[], None] | None] | None = None
     at_once: Callable[[Steps], Callable[[], None] | None] | None = None
+    obstacle: Callable[[], str] = str
 
 
 class Decision(NamedTuple):

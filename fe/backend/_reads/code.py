@@ -12,6 +12,7 @@ from typing import Any
 
 _GENERATORS = {"default_rng", "RandomState", "Random", "SystemRandom"}
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
+_STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "STORE_GLOBAL")
 _NOT_IN_A_STEP = {"__init__", "build", "get_config", "state_dict", "load_state_dict"}
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
@@ -26,6 +27,7 @@ class Names:
         variables: Its globals, builtins and free variables.
         modules: Those that it imports.
         unseeded: Whether it makes a generator that has no seed.
+        stores: Whether it assigns to an attribute, an item, a global or a free variable.
     """
 
     attributes: set[str] = field(default_factory=set)
@@ -33,6 +35,7 @@ class Names:
     variables: set[str] = field(default_factory=set)
     modules: set[str] = field(default_factory=set)
     unseeded: bool = False
+    stores: bool = False
 
 
 @functools.lru_cache(maxsize=4096)
@@ -43,6 +46,7 @@ def names_in(code: types.CodeType, logs: bool = False) -> Names:
         steps = [step for step in dis.get_instructions(inner) if step.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
         for at, (step, following) in enumerate(itertools.pairwise(steps)):
             kind, name = step.opname, step.argval
+            names.stores |= kind in _STORES or (kind == "STORE_DEREF" and name in code.co_freevars)
             is_log = following.opname in _ATTRIBUTE_LOADS and following.argval == "append"
             if not isinstance(name, str) or (is_log and not logs):
                 continue

@@ -42,6 +42,10 @@ class TorchSchedules:
         self.is_added = False
         """The optimizers have the rates of a saved run that did not have these schedulers."""
 
+    def functions(self) -> list[Any]:
+        """The user's, as of a LambdaLR."""
+        return [function for schedule in self._schedules for function in getattr(schedule, "lr_lambdas", ())]
+
     def start(self) -> None:
         """Count from here: steps that were taken while the trace was not active are not its own."""
         if self.is_added:

@@ -19,6 +19,7 @@ from fe.backend._update import read_slot
 from fe.op.tensorop.model import UpdateOp
 from fe.schedule.schedule import all_values
 from fe.summary.system import is_log_step
+from fe.trace.adapt._ahead import why_not_ahead
 from fe.trace.adapt._monitor import Monitor
 from fe.trace.adapt._run import network_of, traces_beside
 from fe.trace.adapt._updates import HostRates, TableRates, TorchSchedules, is_torch_schedule
@@ -99,10 +100,19 @@ class LRScheduler(Trace):
             return None
         if self._unit == "update":
             positions = [float(at) for at in range(len(steps))]
-            return StepRates(self._handle, self._plan_inside(steps).set_rate, positions, ahead=False)
+            return StepRates(self._handle, self._plan_inside(steps).set_rate, positions, self._functions(), ahead=False)
         self._handle.join_schedule()
         self._planned = {step: self._rate(step if self._unit == "step" else self.system.pass_idx) for step in steps}
-        return StepRates(self._handle, self._handle.set_lr, [float(rate) for rate in self._planned.values()])
+        return StepRates(self._handle, self._handle.set_lr, [*map(float, self._planned.values())], [self.lr_fn])
+
+    def _functions(self) -> list[Any]:
+        return self._schedules.functions() if self._schedules else [self.lr_fn]
+
+    def _obstacle(self) -> str:
+        """Why `lr_fn` has to be called just before each step, if so."""
+        once = self._unit == "epoch" and not self.ds_id
+        reason = "" if once or self._schedules else why_not_ahead(self.lr_fn)
+        return reason and f"LRScheduler's lr_fn {reason}"
 
     def _plan_inside(self, steps: range) -> HostRates | TableRates:
         """What sets the rate inside each of `steps`, since only they will know how many updates they make."""
@@ -184,7 +194,8 @@ class LRScheduler(Trace):
         return pass_over
 
     def __fe_spec__(self) -> TraceSpec:
-        in_step = InStep(self._rates if network_of(self) and self._looks_ahead() else None, at_once=self._at_once)
+        rates = self._rates if network_of(self) and self._looks_ahead() else None
+        in_step = InStep(rates, at_once=self._at_once, obstacle=self._obstacle)
         return replace(super().__fe_spec__(), fit_only=True, in_step=in_step, on_pass=self._on_pass)
 
 
