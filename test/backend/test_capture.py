@@ -248,10 +248,50 @@ def choices():
     return [model, other], [*regression(model, Sometimes(ModelOp(other, "p", "p")), one_of), UpdateOp(other, "loss")]
 
 
-@pytest.mark.parametrize("make", [gan, penalty, counted_loops, built_in_state, half])
-def test_a_step_is_one_graph(make, captures):
-    assert both(make).uncompiled == ""
-    assert [len(list(made.first.walk())) for made in captures] == [1]
+def classes():
+    """Of samples, one-hot, and of two tokens."""
+    model = tiny.mlp("torch")
+    return model, [
+        ModelOp(model, "x", "p"),
+        LambdaOp(lambda y: (y.argmax(1), y.softmax(1)), "y", ("class", "hot")),
+        LambdaOp(lambda *pair: [torch.stack([x, x], 1) for x in pair], ("p", "class"), ("tokens", "classes")),
+        *(CrossEntropy(keys, f"ce {keys[1]}", from_logits=True) for keys in (("p", "class"), ("p", "hot"))),
+        CrossEntropy(("tokens", "classes"), "loss", from_logits=True),
+        UpdateOp(model, "loss"),
+    ]
+
+
+@pytest.mark.parametrize("make", [gan, penalty, counted_loops, built_in_state, half, classes])
+def test_a_step_is_one_graph_and_a_short_batch_another(make, captures):
+    assert both(make, batch_size=10, epochs=2).uncompiled == ""
+    assert [len(list(made.first.walk())) for made in captures] == [1, 1]
+
+
+LOOKUPS = {
+    "embedding": lambda p, at: nn.functional.embedding(at, p.T).T,
+    "gather": lambda p, at: p.gather(1, at[:, None]),
+    "index": lambda p, at: p[torch.arange(4), at][:, None],
+    "index_put": lambda p, at: p.index_put((torch.arange(4), at), p.mean()),
+    "nll_loss_forward": lambda p, at: nn.functional.cross_entropy(p, at),
+    "index_select": lambda p, at: nn.functional.one_hot(at, 3),
+}
+
+
+@pytest.mark.parametrize("name", LOOKUPS)
+@pytest.mark.parametrize("index", [-100, -4, -3, -1, 2, 3])
+def test_an_index_is_refused_where_the_plain_path_refuses_it(name, index):
+    def run(compile):
+        look_up = LambdaOp(LOOKUPS[name], ("x", "at"), "found")
+        batch = {"x": np.arange(12, dtype="f4").reshape(4, 3), "at": np.array([0, 1, index, 0])}
+        return fe.Network(look_up, framework="torch", compile=compile).transform(batch, "eval")["found"].tolist()
+
+    try:
+        expected = run(False)
+    except (IndexError, RuntimeError):
+        with pytest.raises(IndexError, match=f"{name} got the index {index}, but takes (0|-3) to 2"):
+            run(True)
+    else:
+        assert run(True) == expected
 
 
 @pytest.mark.parametrize(("make", "op"), [(in_place, "LambdaOp"), (predicate, "While"), (choices, "Sometimes")])

@@ -1,5 +1,6 @@
 """A compiled call takes its steps with no Python between them, and gives what single steps give, bit for bit."""
 
+import contextlib
 import shutil
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import replayed
 import tiny
 import torch
+from torch import nn
 
 import fe
 from fe._core.seeds import set_seed
@@ -82,16 +84,24 @@ def test_python_takes_the_steps_if_the_loop_does_not_compile(monkeypatch):
 
 @needs_compiler
 @pytest.mark.host_only
-def test_an_error_inside_the_compiled_loop_is_raised(by_python):
-    places = np.arange(24) % 3
-    places[18] = 3
-    table = torch.arange(30.0, device="cpu").reshape(3, 10)
-    look_up = LambdaOp(lambda x: table[x].softmax(1).sin().cos().exp().log().tanh().sum(), "x", "p")
-    network = fe.Network(look_up, framework="torch", compile=True)
-    pipeline = fe.Pipeline(test_data={"x": places}, batch_size=2, num_process=0)
-    with pytest.raises(RuntimeError):
-        fe.Estimator(pipeline, network, 1, monitor_names="p", steps_per_execution=4).test(verbose=0)
-    assert len(by_python) == 4
+def test_a_wrong_index_in_threads_is_an_error_that_changes_no_weight(by_python):
+    def fit(steps):
+        torch.manual_seed(0)
+        network = fe.Network(tiny.regression(model := fe.build(lambda: nn.Embedding(10, 512), "sgd")), compile=True)
+        pipeline = fe.Pipeline(data, batch_size=128, num_process=0, shuffle=False)
+        with pytest.raises(IndexError, match="embedding got the index 10, but takes 0 to 9") if steps > 6 else passes:
+            fe.Estimator(pipeline, network, steps=steps, log_steps=0, steps_per_execution=4).fit(verbose=0)
+        return tiny.weights(model)
+
+    data, passes = {"x": np.arange(1024) % 10, "y": np.ones((1024, 512), "f4")}, contextlib.nullcontext()
+    data["x"][6 * 128] = 10
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        np.testing.assert_array_equal(fit(8), fit(6))
+    finally:
+        torch.set_num_threads(threads)
+    assert len(by_python) == 2 * 4  # The first call of each.
 
 
 @pytest.mark.host_only

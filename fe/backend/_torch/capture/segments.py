@@ -10,6 +10,7 @@ from torch.fx.node import map_aggregate
 
 from fe.backend._capture import Uncapturable
 from fe.backend._framework import Tensor
+from fe.backend._torch.capture import indices
 from fe.backend._torch.capture.inductor import CompiledGraph
 from fe.backend._torch.capture.kept import kept, product_with_bias
 from fe.backend._torch.capture.tape import Call, Feed, Layout, Ref, Tape
@@ -68,7 +69,10 @@ class Segment:
         """Add what it gives to `tensors`. Returns its results."""
         for number, feed in self.feeds.items():
             tensors[number] = feed.make()
-        found = self.graph.run([tensors[number] for number in self.takes])
+        try:
+            found = self.graph.run([tensors[number] for number in self.takes])
+        except (RuntimeError, IndexError) as error:
+            raise indices.explained(error) from None
         for at, number in enumerate(self.gives):
             tensors[number] = found[at]
         return [tensors[number] for number in self.results]
@@ -91,7 +95,7 @@ class _GraphBuilder:
     """
 
     def __init__(self, tape: Tape, calls: Sequence[Call]) -> None:
-        self._tape, self._graph = tape, torch.fx.Graph()
+        self._tape, self._calls, self._graph = tape, calls, torch.fx.Graph()
         self._factors = self._graph.placeholder("factors")
         self._nodes: dict[int, torch.fx.Node] = {}
         self.takes: dict[int, Layout] = {}
@@ -131,8 +135,20 @@ class _GraphBuilder:
     def _is_float32(self, tensor: Any) -> bool:
         return self._tape.layouts[tensor.number].dtype is torch.float32
 
+    def _checked_indices(self, call: Call) -> dict[int, torch.fx.Node]:
+        tape, checked = self._tape, dict[int, torch.fx.Node]()
+        for bounds in indices.bounds_of(call, tape):
+            on_host = tape.layouts[call.args[0].number].device.type == "cpu"
+            if on_host and not indices.are_within(bounds, tape, self._calls):
+                node = checked.get(bounds.number) or self.node(bounds.number)
+                checked[bounds.number] = indices.checked(self._graph, node, bounds, call.op.overloadpacket.__name__)
+        return checked
+
     def _add(self, call: Call) -> torch.fx.Node:
-        args, kwargs = map_aggregate((call.args, call.kwargs), lambda v: self.node(v.number) if type(v) is Ref else v)
+        checked = self._checked_indices(call)
+        args, kwargs = map_aggregate(
+            (call.args, call.kwargs), lambda v: checked.get(v.number) or self.node(v.number) if type(v) is Ref else v
+        )
         if call.op in _ARITHMETIC and type(call.args[0]) is Ref and type(args[1]) is float:
             _, _, dtype, device = self._tape.layouts[call.args[0].number]
             if dtype in (torch.float32, torch.float64) and self.device in (None, device):

@@ -70,7 +70,14 @@ class TensorWitness(TorchFunctionMode):
             hidden = [item for item in given if isinstance(item, list | tuple)] if "tensor" in name[-6:] else given[1:]
             if any(map(torch.is_tensor, leaves(given if name in ("asarray", "new") else hidden))):
                 self._refuse(f"calls {name}, which reads the values of a tensor")
-        return func(*args, **(kwargs or {}))
+        return (_one_hot if name == "one_hot" else func)(*args, **(kwargs or {}))
+
+
+def _one_hot(input: Any, num_classes: int = -1) -> Any:
+    """Without values, torch's own would give a row of zeros for a label that is no class."""
+    if num_classes > 0:
+        input = torch.arange(num_classes, device=input.device).index_select(0, input.flatten()).view(input.shape)
+    return torch.nn.functional.one_hot(input, num_classes)
 
 
 class CodeWitness:
