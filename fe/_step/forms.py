@@ -79,7 +79,7 @@ class EagerStep:
         call = Call(self.framework, self.phase, warmup, plan.records, samples, invoke, self.consulted, dry_run)
         call.group, call.watch, call.summed = self.group, self.watch, self._summed
         call.reductions = self.reductions
-        with self.alarm if self._listens else _DEAF:
+        with self.alarm if self._listens else _DEAF, self.framework.ordered_sums():
             result = run_scope(plan.sequence, dict(inputs), call)
         if self.watch:
             self.watch("")

@@ -149,6 +149,10 @@ class Framework(ABC):
     def without_tf32(self) -> AbstractContextManager[None]:
         """During the block, a GPU computes float32 with all its bits."""
 
+    def ordered_sums(self) -> AbstractContextManager[None]:
+        """During the block, the order in which a CPU adds numbers up does not depend on the timing of its threads."""
+        return nullcontext()
+
     # Seeds
 
     def follow_seed(self, again: bool = False) -> bool:

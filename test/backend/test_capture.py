@@ -261,7 +261,26 @@ def classes():
     ]
 
 
-@pytest.mark.parametrize("make", [gan, penalty, counted_loops, built_in_state, half, classes])
+def rolled(p):
+    """`roll` keeps the strides of its input, and its stand-in does not."""
+    return torch.stack([p, p * 2], 2).permute(0, 2, 1).roll(1, 0)
+
+
+def permuted():
+    model = tiny.mlp("torch")
+    return model, regression(model, LambdaOp(lambda p: rolled(p).flatten(1)[:, 1:4], "p", "p"))
+
+
+def recurrent():
+    class Reader(nn.GRU):
+        def forward(self, x):
+            return super().forward(x[:, :, None])[0][:, -1]
+
+    model = fe.build(lambda: Reader(1, 3, batch_first=True), "sgd")
+    return model, regression(model)
+
+
+@pytest.mark.parametrize("make", [gan, penalty, counted_loops, built_in_state, half, classes, permuted, recurrent])
 def test_a_step_is_one_graph_and_a_short_batch_another(make, captures):
     assert both(make, batch_size=10, epochs=2).uncompiled == ""
     assert [len(list(made.first.walk())) for made in captures] == [1, 1]
@@ -300,6 +319,28 @@ def test_decisions_are_made_between_graphs(make, op, captures):
     (made,) = captures
     ends = [segment for segment in made.first.walk() if not segment.following]
     assert sum(segment.graph.run != segment.graph._run_first for segment in ends) > 1
+
+
+def test_a_graph_gets_its_tensors_with_the_strides_that_it_was_made_for(monkeypatch):
+    def checking(graph, tensors, run=inductor.CompiledGraph._run_as_it_is):
+        assert [tensor.stride() for tensor in tensors] == [layout.strides for layout in graph._layouts]
+        return run(graph, tensors)
+
+    def make():
+        model = tiny.mlp("torch")
+        ops = LambdaOp(rolled, "p", "p"), Sometimes(LambdaOp(torch.sin, "p", "p"))
+        return model, regression(model, *ops, LambdaOp(lambda p: p.sum(1), "p", "p"))
+
+    monkeypatch.setattr(inductor.CompiledGraph, "_run_as_it_is", checking)
+    both(make)
+
+
+def test_a_target_that_is_no_probability_is_refused():
+    loss = LambdaOp(nn.functional.binary_cross_entropy, ("p", "y"), "loss")
+    network = fe.Network(loss, framework="torch", compile=True)
+    assert network.transform({"p": np.float32([0.5]), "y": np.float32([1])}, "eval")["loss"] == np.float32(np.log(2))
+    with pytest.raises(ValueError, match=r"binary_cross_entropy got the value 255\.0, but takes 0 to 1"):
+        network.transform({"p": np.float32([0.5]), "y": np.float32([255])}, "eval")
 
 
 class Weigh(TensorOp):

@@ -1,6 +1,5 @@
 """A compiled call takes its steps with no Python between them, and gives what single steps give, bit for bit."""
 
-import contextlib
 import shutil
 
 import numpy as np
@@ -82,26 +81,49 @@ def test_python_takes_the_steps_if_the_loop_does_not_compile(monkeypatch):
     assert len(caught) == 1
 
 
+class Tables(nn.Module):
+    """Large enough for threads, which share the ten rows of each."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.table = nn.Embedding(10, 512), nn.Parameter(torch.randn(10, 512))
+
+    def forward(self, x):
+        return self.layer(x) * self.table[x]
+
+
+def fit_tables(steps, compile=True, most=4):
+    """The weights, and the error if the run has reached the wrong index of the eleventh batch."""
+    torch.manual_seed(0)
+    rng, model, threads = np.random.default_rng(0), fe.build(Tables, "adam"), torch.get_num_threads()
+    data = {"x": rng.integers(0, 10, 12 * 256), "y": rng.random((12 * 256, 512), "f4")}
+    data["x"][10 * 256] = 10
+    pipeline = fe.Pipeline(data, batch_size=256, num_process=0, shuffle=False)
+    network = fe.Network(tiny.regression(model), compile=compile)
+    torch.set_num_threads(2)
+    try:
+        fe.Estimator(pipeline, network, steps=steps, log_steps=0, steps_per_execution=most).fit(verbose=0)
+    except IndexError as error:
+        return tiny.weights(model), str(error)
+    finally:
+        torch.set_num_threads(threads)
+    return tiny.weights(model), None
+
+
 @needs_compiler
 @pytest.mark.host_only
 def test_a_wrong_index_in_threads_is_an_error_that_changes_no_weight(by_python):
-    def fit(steps):
-        torch.manual_seed(0)
-        network = fe.Network(tiny.regression(model := fe.build(lambda: nn.Embedding(10, 512), "sgd")), compile=True)
-        pipeline = fe.Pipeline(data, batch_size=128, num_process=0, shuffle=False)
-        with pytest.raises(IndexError, match="embedding got the index 10, but takes 0 to 9") if steps > 6 else passes:
-            fe.Estimator(pipeline, network, steps=steps, log_steps=0, steps_per_execution=4).fit(verbose=0)
-        return tiny.weights(model)
+    weights, error = fit_tables(12)
+    assert "got the index 10, but takes" in error and len(by_python) == 4  # Those of the first call.
+    np.testing.assert_array_equal(weights, fit_tables(10)[0])
 
-    data, passes = {"x": np.arange(1024) % 10, "y": np.ones((1024, 512), "f4")}, contextlib.nullcontext()
-    data["x"][6 * 128] = 10
-    threads = torch.get_num_threads()
-    torch.set_num_threads(2)
-    try:
-        np.testing.assert_array_equal(fit(8), fit(6))
-    finally:
-        torch.set_num_threads(threads)
-    assert len(by_python) == 2 * 4  # The first call of each.
+
+@pytest.mark.host_only
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=needs_compiler)])
+def test_threads_add_up_the_gradients_of_rows_in_one_order(compile):
+    first, *others = (fit_tables(10, compile, most)[0] for most in (1, 1, 4, 4))
+    np.testing.assert_array_equal(others, [first] * 3)
+    assert not torch.are_deterministic_algorithms_enabled()
 
 
 @pytest.mark.host_only

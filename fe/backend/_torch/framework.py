@@ -23,6 +23,7 @@ from fe.backend._torch import devices, private
 from fe.backend._torch.backward import python_functions, whole_backward
 from fe.backend._torch.devices import HOST
 from fe.backend._torch.handle import TorchHandle
+from fe.backend._torch.ordered import OrderedSums
 from fe.backend._torch.slot import TorchSlot
 from fe.backend._torch.tracing import NOW
 
@@ -65,6 +66,9 @@ class Torch(Framework):
 
     def without_tf32(self) -> AbstractContextManager[None]:
         return devices.without_tf32()
+
+    def ordered_sums(self) -> AbstractContextManager[None]:
+        return OrderedSums(self.device is HOST)
 
     def threads(self) -> int:
         return torch.get_num_threads()

@@ -181,3 +181,13 @@ def compiler_settings() -> Iterator[None]:
     dynamo = torch._dynamo.config.patch(recompile_limit=128, skip_nnmodule_hook_guards=False)
     with torch._functorch.config.patch(donated_buffer=False), dynamo:
         yield
+
+
+def set_deterministic(on: bool, fill_empty: bool) -> None:
+    """Like `torch.use_deterministic_algorithms(on, warn_only=on)`, which imports Inductor and so takes seconds."""
+    torch._C._set_deterministic_algorithms(on, warn_only=on)
+    torch._C._set_deterministic_fill_uninitialized_memory(fill_empty)
+
+
+def fills_empty() -> bool:
+    return torch._C._get_deterministic_fill_uninitialized_memory()

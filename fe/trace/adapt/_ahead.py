@@ -6,6 +6,7 @@ from typing import Any
 from fe.backend._dispatch import framework_name
 from fe.backend._reads.code import names_in
 from fe.backend._reads.search import Search
+from fe.summary import System
 
 _OF_MODELS = ("parameters", "param_groups", "variables", "assign")
 """A framework's object with one of these is a model, an optimizer or a variable."""
@@ -21,6 +22,7 @@ class _RateSearch(Search):
         super().__init__()
         self.reasons: list[str] = []
         self.tensors: list[str] = []
+        self.finds_system = False
 
     def _follow(self, function: types.FunctionType) -> None:
         if self._is_users(function) and names_in(function.__code__).stores:
@@ -28,6 +30,7 @@ class _RateSearch(Search):
         super()._follow(function)
 
     def _reach_object(self, value: Any, label: str) -> None:
+        self.finds_system |= isinstance(value, System)
         if isinstance(value, dict | list | tuple) or not framework_name(value):
             super()._reach_object(value, label)
         elif any(hasattr(value, name) for name in _OF_MODELS) or getattr(value, "requires_grad", False):
@@ -44,6 +47,6 @@ def why_not_ahead(lr_fn: Any) -> str:
     reasons = [
         *search.reasons,
         *(f"may change the tensor {label!r}" for label in search.tensors if in_place),
-        *(f"reads {name}" for name in _MOVING if name in search.attributes),
+        *(f"reads {name}" for name in _MOVING if search.finds_system and name in search.attributes),
     ]
     return next(iter(reasons), "")

@@ -19,7 +19,7 @@ from fe._core.errors import warn
 from fe._core.seeds import host_rng_kept
 from fe.backend._dispatch import get_framework
 from fe.backend._framework import Tensor
-from fe.backend._torch.capture import indices, private
+from fe.backend._torch.capture import private, ranges
 from fe.backend._torch.capture.cache import cached
 from fe.backend._torch.capture.replay import Replay
 from fe.backend._torch.capture.tape import Layout
@@ -86,7 +86,7 @@ class CompiledGraph:
             try:
                 self.run = self._compile(tensors)
             except Exception as error:
-                if (cause := indices.explained(error)) is not error:  # The trial run has met a fault of the data.
+                if (cause := ranges.explained(error)) is not error:  # The trial run has met a fault of the data.
                     self.run = self._run_first
                     raise cause from None
                 self.failure = f"Inductor could not compile a graph, which runs as it is ({first_line(error)})"

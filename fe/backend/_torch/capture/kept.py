@@ -17,9 +17,11 @@ def _keep(op: Any, signature: str) -> Any:
 
 
 _POOL, _UNPOOL = _aten.max_pool2d_with_indices.default, _aten.max_pool2d_with_indices_backward.default
+_UNEMBED = _aten.embedding_dense_backward.default
 _KEPT = {
     _POOL: _keep(_POOL, f"(Tensor x, {_POOLING}) -> (Tensor, Tensor)"),
     _UNPOOL: _keep(_UNPOOL, f"(Tensor gradient, Tensor x, {_POOLING}, Tensor indices) -> Tensor"),
+    _UNEMBED: _keep(_UNEMBED, "(Tensor gradient, Tensor indices, int rows, int padding, bool scale) -> Tensor"),
 }
 
 
@@ -27,7 +29,7 @@ def kept(op: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
     """The operator to put into a graph on the CPU, and its arguments."""
     if op is _POOL:
         args = (*args, *([], [0], [1], False)[len(args) - 2 :])
-    if op in _KEPT:  # An empty stride stands for the kernel's size, but compiled code would pass on None.
+    if op in (_POOL, _UNPOOL):  # An empty stride stands for the kernel's size, but compiled code would pass on None.
         at = 2 if op is _POOL else 3
         args = (*args[:at], args[at] or args[at - 1], *args[at + 1 :])
     return _KEPT.get(op, op), args

@@ -14,6 +14,7 @@ from fe.backend._torch.capture.native import NativeLoop
 from fe.backend._torch.capture.replay import Replay
 from fe.backend._torch.capture.segments import Segment
 from fe.backend._torch.capture.tape import Tape, Varies
+from fe.backend._torch.ordered import OrderedSums
 
 Before = Callable[[int], None] | None
 
@@ -56,7 +57,9 @@ class Loop:
             return None
         count = len(stacked[0])
         columns = [torch.empty(count, *layout.shape, dtype=layout.dtype, device="cpu") for layout in self._layouts]
-        native(count, self._start, self._tables(stacked, before), columns)
+        tables = self._tables(stacked, before)
+        with OrderedSums():
+            native(count, self._start, tables, columns)
         return columns
 
     def _load_native(self, inputs: int) -> NativeLoop | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fe.backend._framework import Tensor
-from fe.backend._torch.capture import indices, private
+from fe.backend._torch.capture import private, ranges
 from fe.backend._torch.capture.cache import cached
 from fe.backend._torch.capture.segments import Segment
 
@@ -69,4 +69,4 @@ def _listed(numbers: Iterable[int]) -> Any:
 
 def _check(error: bytes | None) -> None:
     if error is not None:
-        raise indices.explained(RuntimeError(error.decode(errors="replace")))
+        raise ranges.explained(RuntimeError(error.decode(errors="replace")))

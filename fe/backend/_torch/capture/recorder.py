@@ -269,6 +269,7 @@ class Recorder(private.TorchDispatchMode):
         bases = {self.tape.base_of(tensor.fe_number) for tensor in changed}
         if bases & self._borrowed:
             self.refuse("changes its input, or an array, in place")
+        self.tape.changed |= bases
         self.held.changed |= {base for base in bases if base < 0}
         return changed
 
@@ -281,6 +282,6 @@ class Recorder(private.TorchDispatchMode):
             self.refuse(f"calls {name}")
         with self.held.mode:
             op(*args)
-        viewing = getattr(getattr(_aten, name[:-1]), op.__name__.partition(".")[2])
+        viewing = getattr(getattr(_aten, name[:-1]), "int" if name == "transpose_" else op.__name__.partition(".")[2])
         self.tape.views[self._number(tensor).fe_number] = Call(viewing, refs[0], refs[1], ()), None
         return tensor

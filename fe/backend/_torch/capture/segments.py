@@ -9,13 +9,16 @@ import torch
 from torch.fx.node import map_aggregate
 
 from fe.backend._capture import Uncapturable
+from fe.backend._dispatch import get_framework
 from fe.backend._framework import Tensor
-from fe.backend._torch.capture import indices
+from fe.backend._torch.capture import ranges
 from fe.backend._torch.capture.inductor import CompiledGraph
 from fe.backend._torch.capture.kept import kept, product_with_bias
 from fe.backend._torch.capture.tape import Call, Feed, Layout, Ref, Tape
+from fe.backend._torch.ordered import OrderedSums
 
 _aten = torch.ops.aten
+_VIEWS = (_aten.view.default, _aten._unsafe_view.default)
 _ARITHMETIC = {getattr(_aten, name + end).Tensor for name in ("add", "sub", "mul", "div") for end in ("", "_")}
 
 
@@ -46,12 +49,12 @@ class Segment:
         later = set().union(*(segment.needs for segment in self.following)) - {*part.brings}
 
         builder = _GraphBuilder(tapes[0], part.calls)
-        gives = {number: builder.node(number) for number in sorted(later & builder.made)}
+        gives = {number: builder.laid_out(number) for number in sorted(later & builder.made)}
         self.results: list[int] = []
         copies: dict[int, int] = {}
         for number in part.results:
             if number in builder.made:
-                gives[number] = builder.node(number)
+                gives.setdefault(number, builder.node(number))
             elif (number < 0 or number in tapes[0].views or number in part.feeds) and number not in copies:
                 gives[copies.setdefault(number, next(numbers))] = builder.copy_of(number)  # The caller may keep it.
             self.results.append(copies.get(number, number))
@@ -61,6 +64,7 @@ class Segment:
             factors = torch.tensor(builder.factors, dtype=torch.float64, device=builder.device)
             self.feeds[number := next(numbers)] = Feed(lambda: factors)
             builder.add_factors(number, Layout.of(factors))
+        self._on_host = get_framework("torch").device.type == "cpu"
         self.takes, self.gives = list(builder.takes), list(gives)
         self.graph = CompiledGraph(builder.finish(list(gives.values())), list(builder.takes.values()), self.takes)
         self.needs: set[int] = {*later, *self.takes, *self.results} - {*builder.made, *gives, *self.feeds}
@@ -70,9 +74,10 @@ class Segment:
         for number, feed in self.feeds.items():
             tensors[number] = feed.make()
         try:
-            found = self.graph.run([tensors[number] for number in self.takes])
-        except (RuntimeError, IndexError) as error:
-            raise indices.explained(error) from None
+            with OrderedSums(self._on_host):
+                found = self.graph.run([tensors[number] for number in self.takes])
+        except (RuntimeError, IndexError, ValueError) as error:
+            raise ranges.explained(error) from None
         for at, number in enumerate(self.gives):
             tensors[number] = found[at]
         return [tensors[number] for number in self.results]
@@ -117,6 +122,15 @@ class _GraphBuilder:
                 self.takes[number] = self._tape.layouts[number]
         return self._nodes[number]
 
+    def laid_out(self, number: int) -> torch.fx.Node:
+        """With the strides on the tape. A few kernels choose others than their stand-ins. The copy is free if not."""
+        shape, strides, dtype, device = self._tape.layouts[number]
+        if len(shape) < 2:
+            return self.node(number)
+        add = self._graph.call_function
+        empty = add(_aten.empty_strided.default, (shape, strides), {"dtype": dtype, "device": device})
+        return add(_aten.copy.default, (empty, self.node(number)))
+
     def copy_of(self, number: int) -> torch.fx.Node:
         return self._graph.call_function(_aten.clone.default, (self.node(number),))
 
@@ -135,17 +149,17 @@ class _GraphBuilder:
     def _is_float32(self, tensor: Any) -> bool:
         return self._tape.layouts[tensor.number].dtype is torch.float32
 
-    def _checked_indices(self, call: Call) -> dict[int, torch.fx.Node]:
+    def _checked_ranges(self, call: Call) -> dict[int, torch.fx.Node]:
         tape, checked = self._tape, dict[int, torch.fx.Node]()
-        for bounds in indices.bounds_of(call, tape):
+        for bounds in ranges.bounds_of(call, tape):
             on_host = tape.layouts[call.args[0].number].device.type == "cpu"
-            if on_host and not indices.are_within(bounds, tape, self._calls):
+            if on_host and not ranges.are_within(bounds, tape, self._calls):
                 node = checked.get(bounds.number) or self.node(bounds.number)
-                checked[bounds.number] = indices.checked(self._graph, node, bounds, call.op.overloadpacket.__name__)
+                checked[bounds.number] = ranges.checked(self._graph, node, bounds, call.op.overloadpacket.__name__)
         return checked
 
     def _add(self, call: Call) -> torch.fx.Node:
-        checked = self._checked_indices(call)
+        checked = self._checked_ranges(call)
         args, kwargs = map_aggregate(
             (call.args, call.kwargs), lambda v: checked.get(v.number) or self.node(v.number) if type(v) is Ref else v
         )
@@ -156,8 +170,10 @@ class _GraphBuilder:
                 factor = add(_aten.select.int, (self._factors, 0, len(self.factors)))
                 self.factors.append(args[1])
                 args = args[0], add(_aten.to.dtype, (factor, dtype)), *args[2:]
-        first = call.args[0] if call.args else None
+        first: Any = call.args[0] if call.args else None
         on_host = type(first) is Ref and self._tape.layouts[first.number].device.type == "cpu"
+        if call.op in _VIEWS and self._tape.base_of(first.number) not in self._tape.changed:
+            return self._graph.call_function(_aten.reshape.default, tuple(args))  # See `laid_out`.
         if on_host and call.op is _aten.addmm.default and not kwargs and self._is_float32(first):
             return product_with_bias(self._graph, *args)
         op, args = kept(call.op, tuple(args)) if on_host else (call.op, tuple(args))

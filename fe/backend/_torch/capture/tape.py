@@ -87,6 +87,7 @@ class Tape:
     Attributes:
         answers: Those of its decisions.
         views: For each tensor that shares the memory of another, the call that makes it and its place in the result.
+        changed: The tensors whose memory is written in place.
         changes_modes: Whether it leaves a model in another mode.
         result_kind: The structure of its result, with the constants, and the shape, type and device of each tensor.
     """
@@ -95,6 +96,7 @@ class Tape:
     answers: list[bool] = field(default_factory=list)
     layouts: dict[int, Layout] = field(default_factory=dict)
     views: dict[int, tuple[Call, int | None]] = field(default_factory=dict)
+    changed: set[int] = field(default_factory=set)
     size: int = 0
     changes_modes: bool = False
     gives_only_tensors: bool = True

@@ -1,4 +1,7 @@
-"""Checking indices before compiled code uses them on a CPU. Its own check ends the process if it runs in threads."""
+"""Checking indices and probabilities before compiled code uses them on a CPU.
+
+Inductor checks no probability, and its check of an index ends the process if it fails in a thread.
+"""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -25,7 +28,7 @@ class Bounds(NamedTuple):
 
 
 def bounds_of(call: Call, tape: Tape) -> Iterator[Bounds]:
-    """Those of the indices that `call` takes. A backward pass takes no others than its forward pass did."""
+    """Those of the tensors that `call` takes. What only a backward pass calls gets none that is unchecked."""
     name, args = call.op.overloadpacket.__name__.removesuffix("_"), call.args
     if not args or type(args[0]) is not Ref:
         return
@@ -36,6 +39,8 @@ def bounds_of(call: Call, tape: Tape) -> Iterator[Bounds]:
         yield Bounds(args[2].number, 0, shape[args[1]] - 1, 0)
     elif name in ("nll_loss_forward", "nll_loss2d_forward"):
         yield Bounds(args[1].number, 0, shape[:2][-1] - 1, args[4])
+    elif name == "binary_cross_entropy":
+        yield from (Bounds(probabilities.number, 0, 1, 0) for probabilities in args[:2])
     elif name in ("index", "index_put"):
         axis = 0
         for index in args[1]:
@@ -47,21 +52,20 @@ def bounds_of(call: Call, tape: Tape) -> Iterator[Bounds]:
 
 
 def are_within(bounds: Bounds, tape: Tape, calls: Sequence[Call]) -> bool:
-    """Whether they come from an operator that can give no others, such as the `%` of the built-in losses."""
+    """Whether they are indices from an operator that can give no others, such as the `%` of the built-in losses."""
     base = tape.base_of(bounds.number)
     makers = [call for call in calls if (base, None) in call.gives]
-    changed = (call.args[0] for call in calls if call.op.overloadpacket.__name__.endswith("_"))
-    if not makers or any(type(ref) is Ref and tape.base_of(ref.number) == base for ref in changed):
+    if not makers or base in tape.changed:
         return False
     op, args = makers[0][:2]
     end = args[0] if op is _aten.arange.default else args[1] if op is _aten.remainder.Scalar else 0
-    return 0 < end <= bounds.high + 1
+    return 0 < end <= bounds.high + 1 and not tape.layouts[base].dtype.is_floating_point
 
 
-def checked(graph: torch.fx.Graph, indices: torch.fx.Node, bounds: Bounds, name: str) -> torch.fx.Node:
-    """The same indices, which cannot be used before they have been checked for the operator `name`."""
-    zero = graph.call_function(torch.ops.fe.check_indices.default, (indices, *bounds[1:], name))
-    return graph.call_function(_aten.add.Tensor, (indices, zero))
+def checked(graph: torch.fx.Graph, tensor: torch.fx.Node, bounds: Bounds, name: str) -> torch.fx.Node:
+    """The same values, which cannot be used before they have been checked for the operator `name`."""
+    zero = graph.call_function(torch.ops.fe.check_range.default, (tensor, *bounds[1:], name))
+    return graph.call_function(_aten.add.Tensor, (tensor, zero))
 
 
 def explained(error: Exception) -> Exception:
@@ -69,18 +73,19 @@ def explained(error: Exception) -> Exception:
     return vars(_LATEST).pop("error", None) or error
 
 
-def _check(indices: Tensor, low: int, high: int, ignored: int, name: str) -> Tensor:
-    values = indices.numpy()
+def _check(tensor: Tensor, low: int, high: int, ignored: int, name: str) -> Tensor:
+    floats = tensor.is_floating_point()
+    values = (tensor.double() if floats else tensor).numpy(force=True)
     if values.size and (values.min() < low or values.max() > high):
         for wrong in values[((values < low) | (values > high)) & (values != ignored)][:1]:
-            _LATEST.error = IndexError(
-                f"In a compiled step, {name} got the index {wrong}, but takes {low} to {high}. "
-                "Without compile=True, the error names the op."
+            _LATEST.error = (ValueError if floats else IndexError)(
+                f"In a compiled step, {name} got the {'value' if floats else 'index'} {wrong}, but takes {low} to "
+                f"{high}. Without compile=True, the error names the op."
             )
             raise _LATEST.error
-    return indices.new_zeros(())
+    return tensor.new_zeros(())
 
 
-_LIBRARY.define("check_indices(Tensor indices, int low, int high, int ignored, str name) -> Tensor")
-_LIBRARY.impl("check_indices", _check, "CPU")
-torch.library.register_fake("fe::check_indices", lambda indices, *_: indices.new_zeros(()), lib=_LIBRARY)
+_LIBRARY.define("check_range(Tensor tensor, int low, int high, int ignored, str name) -> Tensor")
+_LIBRARY.impl("check_range", _check, "CPU")
+torch.library.register_fake("fe::check_range", lambda tensor, *_: tensor.new_zeros(()), lib=_LIBRARY)
