@@ -262,8 +262,8 @@ def classes():
 
 
 def rolled(p):
-    """`roll` keeps the strides of its input, and its stand-in does not."""
-    return torch.stack([p, p * 2], 2).permute(0, 2, 1).roll(1, 0)
+    """`roll` keeps images channels-last, and its stand-in does not."""
+    return (p[:, None, None] * torch.arange(4.0).view(2, 2, 1)).permute(0, 3, 1, 2).roll(1, 0)
 
 
 def permuted():
@@ -329,7 +329,7 @@ def test_a_graph_gets_its_tensors_with_the_strides_that_it_was_made_for(monkeypa
     def make():
         model = tiny.mlp("torch")
         ops = LambdaOp(rolled, "p", "p"), Sometimes(LambdaOp(torch.sin, "p", "p"))
-        return model, regression(model, *ops, LambdaOp(lambda p: p.sum(1), "p", "p"))
+        return model, regression(model, *ops, LambdaOp(lambda p: p.mean((2, 3)), "p", "p"))
 
     monkeypatch.setattr(inductor.CompiledGraph, "_run_as_it_is", checking)
     both(make)
