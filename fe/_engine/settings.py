@@ -35,7 +35,7 @@ class Settings:
     def __init__(self, network: NetworkRuntime, rates: Sequence[StepRates]) -> None:
         self._framework, self._handles = network.framework(), [handle_of(model) for model in network.models()]
         self._ops, self._steered = network.all_ops(), {id(each.handle.model) for each in rates}
-        self._functions = [("what lr_fn reads", function) for each in rates for function in each.functions]
+        self._rate_functions = [("what lr_fn reads", function) for each in rates for function in each.functions]
         self._values = self._read()
 
     def changed(self) -> str | None:
@@ -45,7 +45,7 @@ class Settings:
 
     def _read(self) -> list[tuple[str, object]]:
         found: list[tuple[str, object]] = []
-        roots: list[tuple[str, Any]] = [*self._functions]
+        roots: list[tuple[str, Any]] = [*self._rate_functions]
         seen = {id(op) for op in self._ops}
 
         def add(name: str, entries: Iterable[tuple[str, Any]]) -> None:

@@ -6,9 +6,12 @@ depends only on a `Ledger`, which checkpoints hold.
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from fe._core.errors import warn
+
+if TYPE_CHECKING:
+    from fe.backend._handle import ModelHandle
 
 MOST_KINDS = 8
 """Inputs of this many shapes get graphs."""
@@ -57,7 +60,7 @@ class Captured(Guarded, Protocol):
             before: Sets the rates of a row, given its number. It may be called for all rows before the first has run.
         """
 
-    def reads_rates(self, handle: Any) -> bool:
+    def reads_rates(self, handle: "ModelHandle") -> bool:
         """Whether anything in them but its optimizer uses a model's learning rate."""
 
 

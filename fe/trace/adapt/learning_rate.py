@@ -100,12 +100,14 @@ class LRScheduler(Trace):
             return None
         if self._unit == "update":
             positions = [float(at) for at in range(len(steps))]
-            return StepRates(self._handle, self._plan_inside(steps).set_rate, positions, self._functions(), ahead=False)
+            return StepRates(
+                self._handle, self._plan_inside(steps).set_rate, positions, self._rate_functions(), ahead=False
+            )
         self._handle.join_schedule()
         self._planned = {step: self._rate(step if self._unit == "step" else self.system.pass_idx) for step in steps}
         return StepRates(self._handle, self._handle.set_lr, [*map(float, self._planned.values())], [self.lr_fn])
 
-    def _functions(self) -> list[Any]:
+    def _rate_functions(self) -> list[Any]:
         return self._schedules.functions() if self._schedules else [self.lr_fn]
 
     def _obstacle(self) -> str:

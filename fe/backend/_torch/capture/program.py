@@ -4,7 +4,7 @@ import contextvars
 import gc
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -12,6 +12,7 @@ from fe._core.nest import leaves
 from fe.backend._capture import Uncapturable
 from fe.backend._dispatch import get_framework
 from fe.backend._framework import Tensor
+from fe.backend._handle import ModelHandle
 from fe.backend._stacks import Stacked
 from fe.backend._torch.capture import private
 from fe.backend._torch.capture.inductor import first_line
@@ -23,9 +24,6 @@ from fe.backend._torch.capture.segments import Segment, tree_of
 from fe.backend._torch.capture.tape import Tape
 from fe.backend._torch.capture.witness import CodeWitness, TensorWitness
 from fe.backend._torch.tracing import NOW
-
-if TYPE_CHECKING:
-    from fe.backend._torch.handle import TorchHandle
 
 Code = Callable[[Any, Callable[[str], None]], Any]
 
@@ -73,7 +71,7 @@ class Program:
             results.append(self(inputs))
         return results
 
-    def reads_rates(self, handle: "TorchHandle") -> bool:
+    def reads_rates(self, handle: ModelHandle) -> bool:
         groups = handle.optimizer.param_groups
         rates = [group["lr"] for group in groups]
         storages = {private.storage_of(rate) for rate in rates if torch.is_tensor(rate)}
