@@ -10,6 +10,7 @@ from fe.summary import System
 
 _OF_MODELS = ("parameters", "param_groups", "variables", "assign")
 """A framework's object with one of these is a model, an optimizer or a variable."""
+_ASSIGNING = ("setattr", "update", "__setitem__")
 _MOVING = ("global_step", "batch_idx", "summary")
 
 
@@ -46,6 +47,7 @@ def why_not_ahead(lr_fn: Any) -> str:
     in_place = any(name.endswith("_") and not name.endswith("__") for name in search.attributes)
     reasons = [
         *search.reasons,
+        *(f"assigns through {name}" for name in _ASSIGNING if name in search.attributes | search.variables),
         *(f"may change the tensor {label!r}" for label in search.tensors if in_place),
         *(f"reads {name}" for name in _MOVING if search.finds_system and name in search.attributes),
     ]

@@ -18,7 +18,7 @@ def fit(lr_fn_of, most, framework="torch", on_batch_end=None):
     """The weights after eight steps. `lr_fn_of` is given what an `lr_fn` may use."""
     model = tiny.mlp(framework, optimizer=tiny.sgd(framework, momentum=0.9))
     run = types.SimpleNamespace(model=model, scale=1.0, weight=torch.ones(()), table=torch.linspace(0.2, 0.1, 9))
-    run.config, ops = types.SimpleNamespace(global_step=9), tiny.regression(model)
+    run.config, run.options, ops = types.SimpleNamespace(global_step=9), {}, tiny.regression(model)
     if framework == "torch":
         ops.insert(1, fe.op.tensorop.LambdaOp(lambda p, weight=run.weight: p * weight, *ops[0].outputs * 2))
     traces = [LRScheduler(model, lr_fn_of(run))]
@@ -54,8 +54,9 @@ def warns(reason):
         (lambda run: lambda step: 0.1 / run.estimator.system.batch_idx, "reads batch_idx"),
         (lambda run: lambda step: 0.1 * run.weight.fill_(1 / step), "may change the tensor"),
         (with_momentum, "assigns to something in rate"),
+        (lambda run: lambda step: run.options.update(scale=1 / step) or 0.1, "assigns through update"),
     ],
-    ids=["plain", "table", "config", "total", "counter", "in place", "momentum"],
+    ids=["plain", "table", "config", "total", "counter", "in place", "momentum", "update"],
 )
 def test_each_step_gets_the_rate_of_a_single_step(lr_fn_of, reason):
     with warns(reason):
