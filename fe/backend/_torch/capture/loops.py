@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from fe._core.errors import warn
-from fe.backend._dispatch import get_framework
 from fe.backend._framework import Tensor
 from fe.backend._torch.capture.inductor import Run, first_line
 from fe.backend._torch.capture.native import NativeLoop
@@ -41,7 +40,7 @@ class Loop:
         self._first, self._start, self._segments = first, start, list(first.walk())
         self._feeds = [feed for segment in self._segments for feed in segment.feeds.values()]
         self._layouts = self._segments[-1].result_layouts
-        if get_framework("torch").device.type == "cpu" and any(each.graph.compiles for each in self._segments):
+        if first.on_host and any(each.graph.compiles for each in self._segments):
             for segment in self._segments:  # The small graphs too, since the compiled loop can run nothing else.
                 segment.graph.compiles = not segment.graph.is_empty
         self._native: NativeLoop | None = None

@@ -127,7 +127,7 @@ def capture(code: Code, nest: Any, roots: Sequence[Any]) -> Program:
         tapes.append(tape)
         waiting += [[*tape.answers[:at], True] for at in range(len(answers), len(tape.answers))]
     guard = reads.guard()
-    _check_tensors(held, reads, guard)
+    _check_tensors(held, tapes, reads, guard)
     return Program(tapes, held.tensors, guard)
 
 
@@ -170,7 +170,7 @@ def _record(code: Code, build: Builder, inputs: Sequence[Tensor], recorder: Reco
     return tape
 
 
-def _check_tensors(held: Held, reads: Reads, guard: Guard) -> None:
+def _check_tensors(held: Held, tapes: Sequence[Tape], reads: Reads, guard: Guard) -> None:
     """Refuse graphs whose tensors could change behind their back, or that miss where the code has put one."""
     if any(made() is not None for made in held.made):
         gc.collect()
@@ -182,5 +182,5 @@ def _check_tensors(held: Held, reads: Reads, guard: Guard) -> None:
         if not reads.knows(tensor):
             raise Uncapturable(f"it uses a tensor of shape {tuple(tensor.shape)} that none of its attributes leads to")
     storages = list(map(private.storage_of, held.tensors))
-    if any(storages.count(storages[-1 - number]) > 1 for number in held.changed):
+    if any(storages.count(storages[-1 - number]) > 1 for tape in tapes for number in tape.changed if number < 0):
         raise Uncapturable("it changes a tensor that shares its memory with another")

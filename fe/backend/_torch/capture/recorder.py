@@ -35,8 +35,6 @@ class Held:
     def __init__(self) -> None:
         self.mode = private.FakeTensorMode(allow_fallback_kernels=False)
         self.tensors: list[Tensor] = []
-        self.changed: set[int] = set()
-        """The numbers of those that are changed in place."""
         self.made: list[weakref.ref[Tensor]] = []
         self._stand_ins: dict[int, Tensor] = {}
 
@@ -270,7 +268,6 @@ class Recorder(private.TorchDispatchMode):
         if bases & self._borrowed:
             self.refuse("changes its input, or an array, in place")
         self.tape.changed |= bases
-        self.held.changed |= {base for base in bases if base < 0}
         return changed
 
     def _reshape_in_place(self, op: Any, tensor: Tensor, args: Any, refs: Any) -> Tensor:

@@ -32,6 +32,7 @@ class Segment:
 
     Attributes:
         following: After a decision, one for False and one for True.
+        on_host: Whether the step runs on the CPU.
         takes: The inputs of its graph.
         gives: The outputs of its graph.
         needs: The tensors that it, or a later segment, takes from before it.
@@ -64,7 +65,7 @@ class Segment:
             factors = torch.tensor(builder.factors, dtype=torch.float64, device=builder.device)
             self.feeds[number := next(numbers)] = Feed(lambda: factors)
             builder.add_factors(number, Layout.of(factors))
-        self._on_host = get_framework("torch").device.type == "cpu"
+        self.on_host = get_framework("torch").device.type == "cpu"
         self.takes, self.gives = list(builder.takes), list(gives)
         self.graph = CompiledGraph(builder.finish(list(gives.values())), list(builder.takes.values()), self.takes)
         self.needs: set[int] = {*later, *self.takes, *self.results} - {*builder.made, *gives, *self.feeds}
@@ -74,7 +75,7 @@ class Segment:
         for number, feed in self.feeds.items():
             tensors[number] = feed.make()
         try:
-            with OrderedSums(self._on_host):
+            with OrderedSums(self.on_host):
                 found = self.graph.run([tensors[number] for number in self.takes])
         except (RuntimeError, IndexError, ValueError) as error:
             raise ranges.explained(error) from None
@@ -152,14 +153,15 @@ class _GraphBuilder:
     def _checked_ranges(self, call: Call) -> dict[int, torch.fx.Node]:
         tape, checked = self._tape, dict[int, torch.fx.Node]()
         for bounds in ranges.bounds_of(call, tape):
-            on_host = tape.layouts[call.args[0].number].device.type == "cpu"
-            if on_host and not ranges.are_within(bounds, tape, self._calls):
+            if not ranges.are_within(bounds, tape, self._calls):
                 node = checked.get(bounds.number) or self.node(bounds.number)
                 checked[bounds.number] = ranges.checked(self._graph, node, bounds, call.op.overloadpacket.__name__)
         return checked
 
     def _add(self, call: Call) -> torch.fx.Node:
-        checked = self._checked_ranges(call)
+        first: Any = call.args[0] if call.args else None
+        on_host = type(first) is Ref and self._tape.layouts[first.number].device.type == "cpu"
+        checked = self._checked_ranges(call) if on_host else {}
         args, kwargs = map_aggregate(
             (call.args, call.kwargs), lambda v: checked.get(v.number) or self.node(v.number) if type(v) is Ref else v
         )
@@ -170,8 +172,6 @@ class _GraphBuilder:
                 factor = add(_aten.select.int, (self._factors, 0, len(self.factors)))
                 self.factors.append(args[1])
                 args = args[0], add(_aten.to.dtype, (factor, dtype)), *args[2:]
-        first: Any = call.args[0] if call.args else None
-        on_host = type(first) is Ref and self._tape.layouts[first.number].device.type == "cpu"
         if call.op in _VIEWS and self._tape.base_of(first.number) not in self._tape.changed:
             return self._graph.call_function(_aten.reshape.default, tuple(args))  # See `laid_out`.
         if on_host and call.op is _aten.addmm.default and not kwargs and self._is_float32(first):
